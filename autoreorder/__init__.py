@@ -1,0 +1,1 @@
+"""Finds the best instruction order for an XLA:GPU program."""

@@ -1,0 +1,1 @@
+"""Running inside XLA: the pass and its plans. Private."""

@@ -1,0 +1,1 @@
+"""The HLO module, and its text and proto forms. Private."""

@@ -1,0 +1,151 @@
+"""An HLO module as plain data, the same whether it was read from text or from a proto.
+
+Instructions and computations refer to each other by name and are never changed once built, so a rewritten module
+shares all that the rewrite left alone.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from autoreorder.errors import InputError
+from autoreorder.hlo.shapes import Index, Shape
+from autoreorder.hlo.syntax import format_attributes, integers, parse_attributes, unquote
+
+
+@dataclass(eq=False, slots=True)
+class Instruction:
+    """`called` is (condition, body) for a `while`, and the branches in operand order for a `conditional`."""
+
+    name: str
+    opcode: str
+    shape: Shape
+    operands: tuple[str, ...] = ()
+    attribute_text: str = ""  # `, key=value` for each attribute, in HLO text's spelling
+    control_predecessors: tuple[str, ...] = ()
+    called: tuple[str, ...] = ()
+    literal: str = ""  # a parameter's number or a constant's value
+    line: int = 0  # in the text; 0 for a proto
+    text: str | None = None  # the original lines, for as long as they describe the instruction
+    origin: Any = None  # the proto message that it was read from; rewrites hand it on
+    aliases: tuple[str, ...] = ()  # earlier names, under which a profile may list it
+    _attributes: dict[str, str] | None = field(default=None, init=False, repr=False)
+
+    @property
+    def attributes(self) -> dict[str, str]:
+        """Values are spelled as in HLO text. For callees and control edges, trust the fields instead."""
+        if self._attributes is None:
+            self._attributes = parse_attributes(self.attribute_text)
+        return self._attributes
+
+    def attribute(self, key: str) -> str:
+        """The value without quotes, or the empty string."""
+        return unquote(self.attributes.get(key, "")) if key in self.attribute_text else ""
+
+    @property
+    def frontend_attributes(self) -> dict[str, str]:
+        listed = self.attribute("frontend_attributes")
+        return {key: unquote(value) for key, value in parse_attributes(listed[1:-1]).items()} if listed else {}
+
+    @property
+    def backend_config(self) -> dict[str, Any]:
+        """Empty unless it is a JSON object."""
+        try:
+            config = json.loads(self.attribute("backend_config") or "{}")
+        except (ValueError, RecursionError):
+            return {}
+        return config if isinstance(config, dict) else {}
+
+    @property
+    def is_implicit(self) -> bool:
+        """Whether it is a get-tuple-element that a compact dump spells as the operand `tuple#1`."""
+        return "#" in self.name
+
+    @property
+    def number(self) -> int:
+        """Of a parameter, or of the element that a get-tuple-element takes."""
+        return int(self.literal if self.opcode == "parameter" else self.attributes["index"])
+
+    def edited(self, *, attributes: dict[str, str] | None = None, **changes: Any) -> Instruction:
+        """A changed copy, which is printed from its fields."""
+        if attributes is not None:
+            changes["attribute_text"] = format_attributes(attributes)
+        return replace(self, text=None, **changes)
+
+
+@dataclass(frozen=True, eq=False)
+class Computation:
+    """`instructions` is the schedule if the module has one, and always lists operands before their users."""
+
+    name: str
+    instructions: tuple[Instruction, ...]
+    root_name: str
+    opening: str | None = None  # the original text up to and including `{`
+    closing: str = "\n}"
+    origin: Any = None  # the proto message that it was read from
+
+    @cached_property
+    def by_name(self) -> dict[str, Instruction]:
+        return {instruction.name: instruction for instruction in self.instructions}
+
+    @property
+    def root(self) -> Instruction:
+        return self.by_name[self.root_name]
+
+    @property
+    def parameters(self) -> list[Instruction]:
+        return sorted((each for each in self.instructions if each.opcode == "parameter"), key=lambda each: each.number)
+
+    def operands_of(self, instruction: Instruction) -> list[Instruction]:
+        return [self.by_name[name] for name in instruction.operands]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Module:
+    """An HLO module. Get one from `autoreorder.load`; only `name` and the methods are public."""
+
+    name: str
+    source: str  # what messages call it: the file's name
+    computations: dict[str, Computation]  # callees before their callers
+    entry_name: str
+    attributes: dict[str, str]  # of the `HloModule` line, in HLO text's spelling
+    header: str | None = None  # the original `HloModule` line
+    tables: str = ""  # FileNames, FunctionNames, FileLocations and StackFrames, in HLO text's spelling
+    trailer: str = "\n"
+    origin: Any = None  # the proto message that it was read from
+    warnings: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"<Module {self.name} from {self.source}>"
+
+    @property
+    def entry(self) -> Computation:
+        return self.computations[self.entry_name]
+
+    @property
+    def is_scheduled(self) -> bool:
+        return self.attributes.get("is_scheduled") == "true"
+
+    @property
+    def donated(self) -> dict[Index, tuple[int, Index]]:
+        """For each result array that is stored in an argument: the parameter's number and the index in it."""
+        return parse_aliasing(self.attributes.get("input_output_alias", ""))
+
+    def callees(self, instruction: Instruction) -> list[Computation]:
+        return [self.computations[name] for name in instruction.called]
+
+    def place(self, instruction: Instruction) -> str:
+        return f"{self.source}:{instruction.line}" if instruction.line else self.source
+
+    def error(self, instruction: Instruction, cause: str) -> InputError:
+        return InputError(f"{self.place(instruction)}: {instruction.name}: {cause}")
+
+
+def parse_aliasing(value: str) -> dict[Index, tuple[int, Index]]:
+    """`{ {0}: (2, {1}) }` as `{(0,): (2, (1,))}`."""
+    entries = re.findall(r"\{([\d,\s]*)\}\s*:\s*(?:\(\s*)?(\d{1,9})(?:\s*,\s*\{([\d,\s]*)\})?", value)
+    return {integers(result): (int(number), integers(index)) for result, number, index in entries}

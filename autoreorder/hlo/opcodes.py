@@ -1,0 +1,106 @@
+"""What an instruction is, whichever of XLA's spellings it has."""
+
+from __future__ import annotations
+
+import re
+
+from autoreorder.hlo.limits import MAX_TRIP_COUNT
+from autoreorder.hlo.module import Computation, Instruction, Module
+from autoreorder.hlo.shapes import Index, Shape
+
+POINT_TO_POINT = frozenset({"send", "recv"})
+COLLECTIVES = frozenset({
+    "all-gather", "all-reduce", "all-to-all", "collective-broadcast", "collective-permute", "ragged-all-to-all",
+    "reduce-scatter",
+})  # fmt: skip
+CONTROL_FLOW = frozenset({"call", "conditional", "while"})
+VIEWS = frozenset({"bitcast", "constant", "get-tuple-element", "parameter", "tuple"})
+FORWARDERS = frozenset({"add-dependency", "async-update", "bitcast", "domain", "opt-barrier"})  # yield operand 0
+LAUNCH_NOTHING = VIEWS | FORWARDERS | {"after-all"}
+
+STREAM_ATTRIBUTE = "_xla_stream_annotation"
+GROUP_ATTRIBUTE = "_scheduling_group_id"
+IS_SYNC = re.compile(r'(is_sync\\?"\s*:\s*)true')
+_UPDATES = frozenset({"async-update", "call-update", "custom-call-update", "fusion-update"})
+
+
+def is_start(instruction: Instruction) -> bool:
+    return instruction.opcode.endswith("-start") or instruction.opcode in POINT_TO_POINT
+
+
+def is_done(instruction: Instruction) -> bool:
+    return instruction.opcode.endswith("-done")
+
+
+def is_update(instruction: Instruction) -> bool:
+    """Whether it stands between an async start and its done."""
+    return instruction.opcode in _UPDATES
+
+
+def is_marked_sync(start: Instruction) -> bool:
+    return "is_sync" in start.attribute_text and IS_SYNC.search(start.attributes.get("backend_config", "")) is not None
+
+
+def wrapped(module: Module, instruction: Instruction) -> Instruction:
+    """The instruction that carries the work's attributes: the root inside an `async-start`, else itself."""
+    return module.computations[instruction.called[0]].root if instruction.opcode == "async-start" else instruction
+
+
+def kind(module: Module, instruction: Instruction) -> str:
+    """The opcode of the work: `all-gather` for a bare one, an `all-gather-start` and an `async-start` around one."""
+    return wrapped(module, instruction).opcode.removesuffix("-start")
+
+
+def result_index(instruction: Instruction) -> Index:
+    """Where in a start's shape its result is. Empty for other instructions."""
+    if not is_start(instruction):
+        return ()
+    if instruction.opcode == "all-reduce-start":  # the dedicated opcode has the result's own shape; sugar nests
+        elements = instruction.shape.elements
+        return (1,) if elements and elements[0].is_tuple else ()
+    return (0,) if instruction.opcode in ("copy-start", "recv") else (1,)
+
+
+def result_shape(instruction: Instruction) -> Shape:
+    return instruction.shape.at(result_index(instruction))
+
+
+def sequences_run_by(module: Module, instruction: Instruction) -> list[Computation]:
+    """The computations that it runs instruction by instruction, on whichever stream."""
+    if not instruction.called:
+        return []
+    work = wrapped(module, instruction)
+    return module.callees(work) if work.opcode.removesuffix("-start") in CONTROL_FLOW else []
+
+
+def sequences(module: Module) -> list[Computation]:
+    """Every computation whose order matters, callees first and the entry last."""
+    reached = {module.entry_name}
+    for computation in reversed(module.computations.values()):
+        if computation.name in reached:
+            for instruction in computation.instructions:
+                reached.update(callee.name for callee in sequences_run_by(module, instruction))
+    return [computation for name, computation in module.computations.items() if name in reached]
+
+
+def dones_by_start(computation: Computation) -> dict[str, Instruction]:
+    """Each start's done, where both are in this computation. A pipelined send or recv has none."""
+    found = {}
+    for instruction in computation.instructions:
+        if is_done(instruction):
+            start = computation.by_name[instruction.operands[0]]
+            while is_update(start):
+                start = computation.by_name[start.operands[0]]
+            if is_start(start):
+                found[start.name] = instruction
+    return found
+
+
+def trip_count(module: Module, loop: Instruction) -> int | None:
+    known = loop.backend_config.get("known_trip_count")
+    if known is None:
+        return None
+    count = str(known.get("n", 0)) if isinstance(known, dict) else ""  # proto JSON leaves a zero out
+    if not re.fullmatch(r"[0-9]{1,18}", count) or int(count) > MAX_TRIP_COUNT:
+        raise module.error(loop, f"known_trip_count must be a whole number from 0 to {MAX_TRIP_COUNT:,}, not {known}")
+    return int(count)

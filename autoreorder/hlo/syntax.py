@@ -1,0 +1,55 @@
+"""The grammar of attribute lists, which instructions and the module's header share."""
+
+from __future__ import annotations
+
+import re
+
+from autoreorder.hlo.limits import MAX_BRACKET_DEPTH
+
+STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
+BLANKS = r"\s*+(?:(?://[^\n]*+|/\*(?s:.*?)\*/)\s*+)*+"  # comments included
+NAME = r"[\w.\-]++"
+_PLAIN = r'[^"(){}\[\]]'
+
+
+def _bracketed(depth: int) -> str:
+    inner = f"|{_bracketed(depth - 1)}" if depth > 1 else ""
+    return rf"[({{\[]{_PLAIN}*+(?:(?:{STRING}{inner}){_PLAIN}*+)*+[)}}\]]"
+
+
+BRACKETED = _bracketed(MAX_BRACKET_DEPTH)
+# A mesh replica group is the one value that holds a blank and a comma outside brackets.
+_MESH = r"mesh\[[^\]]*+\](?:,\s*+device_ids=\((?:[^()]|\([^()]*+\))*+\))?+\s*+\{[^}]*+\}"
+VALUE = rf'(?:{_MESH}|(?:[^\s,"(){{}}\[\]/]++|{STRING}|{BRACKETED})++)'
+ATTRIBUTE_LIST = rf"(?:{BLANKS},{BLANKS}{NAME}\s*+=\s*+{VALUE})*+"
+
+_ATTRIBUTE = re.compile(rf"{BLANKS},?{BLANKS}({NAME})\s*+=\s*+({VALUE})")
+_ESCAPE = re.compile(r"\\(?:([0-7]{1,3})|(.))", re.DOTALL)
+
+
+def parse_attributes(text: str) -> dict[str, str]:
+    """`, a=1, b={2}` as `{"a": "1", "b": "{2}"}`: each value as the text spells it."""
+    found, at = {}, 0
+    while match := _ATTRIBUTE.match(text, at):
+        found[match[1]] = match[2]
+        at = match.end()
+    return found
+
+
+def format_attributes(attributes: dict[str, str]) -> str:
+    return "".join(f", {key}={value}" for key, value in attributes.items())
+
+
+def unquote(value: str) -> str:
+    """A quoted value without its quotes and C escapes. Any other is returned as it is."""
+    if not value.startswith('"'):
+        return value
+    return _ESCAPE.sub(lambda m: chr(int(m[1], 8)) if m[1] else {"n": "\n", "t": "\t"}.get(m[2], m[2]), value[1:-1])
+
+
+def quote(value: str) -> str:
+    return '"' + value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
+
+
+def integers(value: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d{1,19}", value)))

@@ -1,0 +1,1 @@
+"""From a module and its durations to scheduling problems, and back. Private."""

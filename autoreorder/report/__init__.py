@@ -1,0 +1,1 @@
+"""Results as a terminal table, JSON, a page or a trace. Private."""

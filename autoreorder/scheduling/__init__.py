@@ -1,0 +1,1 @@
+"""The scheduling problem, its simulator, its rules and its bounds. Private."""

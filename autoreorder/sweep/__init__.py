@@ -1,0 +1,1 @@
+"""Modules against many clusters. Private."""

@@ -1,0 +1,1 @@
+"""The time of GPU collectives, kernels and copies, from plain numbers."""
