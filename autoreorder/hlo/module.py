@@ -96,7 +96,7 @@ class Computation:
     def root(self) -> Instruction:
         return self.by_name[self.root_name]
 
-    @property
+    @cached_property
     def parameters(self) -> list[Instruction]:
         return sorted((each for each in self.instructions if each.opcode == "parameter"), key=lambda each: each.number)
 
@@ -106,7 +106,7 @@ class Computation:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Module:
-    """An HLO module. Get one from `autoreorder.load`; only `name` and the methods are public."""
+    """An HLO module. Get one from `autoreorder.load`; only `name` is public."""
 
     name: str
     source: str  # what messages call it: the file's name

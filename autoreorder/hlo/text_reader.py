@@ -1,0 +1,171 @@
+"""Reads HLO text. Each piece keeps its original spelling, so that writing it back gives the same bytes."""
+
+from __future__ import annotations
+
+import re
+
+from autoreorder.errors import InputError
+from autoreorder.hlo.limits import MAX_BRACKET_DEPTH, MAX_INSTRUCTIONS
+from autoreorder.hlo.module import Computation, Instruction, Module
+from autoreorder.hlo.shapes import parse_shape
+from autoreorder.hlo.syntax import ATTRIBUTE_LIST, BLANKS, BRACKETED, NAME, parse_attributes
+from autoreorder.hlo.validation import validate
+
+_SHAPE = rf"(?:(?=\(){BRACKETED}|\w++\[[^\]\n]*+\](?:\{{[\d,]*+(?::[^}}\n]*+)?\}})?+)"
+_TRAILING_COMMENT = r"(?:[ \t]*+//[^\n]*+)?+"
+_HEADER = re.compile(rf"HloModule\s++(\"[^\"\n]*+\"|[^\s,]++)({ATTRIBUTE_LIST})")
+_TABLES = re.compile(r"(?:\s*+(?:FileNames|FunctionNames|FileLocations|StackFrames)(?:\s++\d++ [^\n]*+)*+)*+")
+_OPENING = re.compile(
+    rf"{BLANKS}(ENTRY\s++)?%?({NAME})\s*+(?:(?=\(){BRACKETED}\s*+->\s*+{_SHAPE}\s*+)?\{{{_TRAILING_COMMENT}"
+)
+_CLOSING = re.compile(rf"{BLANKS}\}}{ATTRIBUTE_LIST}")
+_INSTRUCTION = re.compile(
+    rf"{BLANKS}(ROOT\s++)?%?({NAME})\s*+=\s*+({_SHAPE})\s*+([\w\-]++)\s*+(?=\()({BRACKETED})({ATTRIBUTE_LIST})"
+    rf"{_TRAILING_COMMENT}"
+)
+_OPERAND_DECORATION = re.compile(r"/\*.*?\*/|//[^\n]*+|\b\w++\[[^\]]*+\](?:\{[^}]*+\})?", re.DOTALL)
+_REFERENCE = re.compile(r"[\w.\-#]+")
+_SKIP_BLANKS = re.compile(BLANKS)
+_LOOKS_LIKE_HLO = re.compile(r"^\s*(?:ROOT |ENTRY |HloModule |%[\w.\-]+ [=(])", re.MULTILINE)
+
+# In the order of `Instruction.called`.
+CALLEE_ATTRIBUTES = (
+    "condition", "body", "true_computation", "false_computation", "branch_computations", "calls", "to_apply",
+    "called_computations", "select", "scatter",
+)  # fmt: skip
+CONTROL_ATTRIBUTE = "control-predecessors"
+_NAMES_OTHERS = re.compile(r"(?:calls|apply|body|computations?|select|predecessors) *=")
+
+
+def parse_module(text: str, source: str = "<text>") -> Module:
+    """Log lines before `HloModule` and after the last computation are dropped."""
+    return validate(_Reader(text, source).module())
+
+
+class _Reader:
+    def __init__(self, text: str, source: str) -> None:
+        self.text, self.source = text, source
+        self.at = 0
+        self.counted_to, self.line = 0, 1
+        self.instruction_count = 0
+
+    def module(self) -> Module:
+        header = _HEADER.search(self.text)
+        if not header:
+            raise InputError(f"{self.source}: not HLO text: there is no `HloModule` line")
+        tables = _TABLES.match(self.text, header.end())
+        assert tables
+        self.at = tables.end()
+        computations: dict[str, Computation] = {}
+        entry_name = ""
+        while opening := _OPENING.match(self.text, self.at):
+            if opening[2] in computations:
+                raise self.error(f"computation {opening[2]} is defined twice")
+            if opening[1] and entry_name:
+                raise self.error(f"a second ENTRY computation, after {entry_name}")
+            entry_name = opening[2] if opening[1] else entry_name
+            computations[opening[2]] = self.computation(opening)
+        trailer = self.trailer(bool(computations))
+        attributes = parse_attributes(header[2])
+        if not entry_name and ("entry_computation_layout" in attributes or "is_scheduled" in attributes):
+            raise self.error("there is no ENTRY computation: the file is truncated")
+        entry_name = entry_name or next(reversed(computations))
+        return Module(header[1], self.source, computations, entry_name, attributes, header[0], tables[0], trailer)
+
+    def trailer(self, has_computations: bool) -> str:
+        rest = self.text[self.at :]
+        if has_computations and _SKIP_BLANKS.fullmatch(rest):
+            return rest
+        if re.search(r"\bHloModule\s", rest):
+            self.at = self.text.index("HloModule", self.at)
+            raise self.error("a second module; keep one module in a file")
+        if not has_computations or _LOOKS_LIKE_HLO.search(rest):
+            raise self.unexpected("a computation")
+        return "\n"
+
+    def computation(self, opening: re.Match[str]) -> Computation:
+        self.at = opening.end()
+        found: dict[str, Instruction] = {}
+        root_name = ""
+        while match := _INSTRUCTION.match(self.text, self.at):
+            instruction = self.instruction(match)
+            if instruction.name in found:
+                raise self.error(f"{instruction.name} is defined twice, first on line {found[instruction.name].line}")
+            if match[1] and root_name:
+                raise self.error(f"a second ROOT, after {root_name}")
+            if "#" in match[5]:
+                self.add_implicit_operands(instruction, found)
+            found[instruction.name] = instruction
+            root_name = instruction.name if match[1] else root_name
+            self.at = match.end()
+        closing = _CLOSING.match(self.text, self.at)
+        if not closing or not found:
+            raise self.unexpected(f"an instruction of {opening[2]}")
+        self.at = closing.end()
+        return Computation(
+            opening[2], tuple(found.values()), root_name or next(reversed(found)), opening[0], closing[0]
+        )
+
+    def instruction(self, match: re.Match[str]) -> Instruction:
+        _, name, shape_text, opcode, inside, attribute_text = match.groups()
+        self.instruction_count += 1
+        if self.instruction_count > MAX_INSTRUCTIONS:
+            raise self.error(f"more instructions than the limit of {MAX_INSTRUCTIONS:,}")
+        try:
+            shape = parse_shape(shape_text)
+        except ValueError as error:
+            raise self.error(f"{name}: {error}") from None
+        instruction = Instruction(name, opcode, shape, (), attribute_text, line=self.line_at(match.start(2)))
+        instruction.text = match[0]
+        if opcode in ("parameter", "constant"):
+            instruction.literal = inside[1:-1]
+        else:
+            bare = _OPERAND_DECORATION.sub("", inside) if "/" in inside or "[" in inside else inside
+            instruction.operands = tuple(_REFERENCE.findall(bare))
+        if _NAMES_OTHERS.search(attribute_text):
+            attributes = instruction.attributes
+            callees = " ".join(attributes[key] for key in CALLEE_ATTRIBUTES if key in attributes)
+            instruction.called = tuple(_REFERENCE.findall(callees))
+            if CONTROL_ATTRIBUTE in attributes:
+                listed = _OPERAND_DECORATION.sub("", attributes[CONTROL_ATTRIBUTE])
+                instruction.control_predecessors = tuple(_REFERENCE.findall(listed))
+        return instruction
+
+    def add_implicit_operands(self, user: Instruction, found: dict[str, Instruction]) -> None:
+        """A compact dump writes `t#0#2` for get-tuple-element instructions that it leaves out."""
+        for operand in user.operands:
+            whole, *steps = operand.split("#")
+            for step in steps if whole in found else ():
+                elements = found[whole].shape.elements
+                if not re.fullmatch(r"[0-9]{1,9}", step) or int(step) >= len(elements):
+                    raise self.error(f"{user.name}: {whole} has no element {step}")
+                name = f"{whole}#{step}"
+                if name not in found:
+                    shape = elements[int(step)]
+                    found[name] = Instruction(name, "get-tuple-element", shape, (whole,), f", index={step}")
+                    found[name].line = user.line
+                whole = name
+
+    def line_at(self, offset: int) -> int:
+        if offset < self.counted_to:
+            return self.text.count("\n", 0, offset) + 1
+        self.line += self.text.count("\n", self.counted_to, offset)
+        self.counted_to = offset
+        return self.line
+
+    def next_word_at(self) -> int:
+        blanks = _SKIP_BLANKS.match(self.text, self.at)
+        assert blanks
+        return blanks.end()
+
+    def error(self, cause: str) -> InputError:
+        return InputError(f"{self.source}:{self.line_at(min(self.next_word_at(), len(self.text) - 1))}: {cause}")
+
+    def unexpected(self, wanted: str) -> InputError:
+        start = self.next_word_at()
+        found, _, later = self.text[start:].rstrip().partition("\n")
+        if not later and not found.endswith("}") or "}" not in later and wanted != "a computation":
+            return self.error(f"the file ends where {wanted} should follow: it is truncated")
+        if re.search(rf"(?:[({{\[][^(){{}}\[\]]*+){{{MAX_BRACKET_DEPTH}}}", found):
+            return self.error(f"brackets nest deeper than the limit of {MAX_BRACKET_DEPTH}")
+        return self.error(f"expected {wanted}, but the line is malformed or truncated at: {found[:80]}")

@@ -1,0 +1,178 @@
+"""What every module must satisfy, whatever it was read from, so that later stages can rely on it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from autoreorder.errors import InputError
+from autoreorder.hlo import opcodes
+from autoreorder.hlo.limits import MAX_CALL_DEPTH
+from autoreorder.hlo.module import Computation, Instruction, Module, parse_aliasing
+from autoreorder.hlo.shapes import Index, Shape
+
+_NEEDS_OPERAND = opcodes.FORWARDERS | {"get-tuple-element", "while", "conditional", "copy", "copy-start", "send"}
+_CALLEE_COUNTS = {"while": 2, "call": 1, "fusion": 1, "async-start": 1}
+_NUMBER = re.compile(r"\s*[0-9]{1,9}\s*")
+
+
+def validate(module: Module) -> Module:
+    """Returns the module with its warnings, or raises an error that names the first fault."""
+    depths: dict[str, int] = {}
+    dangling = elided = 0
+    is_compact = any(each.is_implicit for c in module.computations.values() for each in c.instructions)
+    for computation in module.computations.values():
+        defined: set[str] = set()
+        depth = 0
+        for instruction in computation.instructions:
+            if not defined.issuperset(instruction.operands):
+                raise _undefined(module, computation, instruction, instruction.operands, defined)
+            if not defined.issuperset(instruction.control_predecessors):
+                known = tuple(name for name in instruction.control_predecessors if name in computation.by_name)
+                if not is_compact or not defined.issuperset(known):
+                    named = known if is_compact else instruction.control_predecessors
+                    raise _undefined(module, computation, instruction, named, defined)
+                dangling += len(instruction.control_predecessors) - len(known)
+                instruction.control_predecessors = known
+            if instruction.called:
+                depth = max(depth, _call_depth(module, instruction, depths))
+            if cause := _malformed(module, computation, instruction):
+                raise module.error(instruction, cause)
+            elided += instruction.literal == "{...}"
+            defined.add(instruction.name)
+        depths[computation.name] = depth
+        _check_parameters(module, computation)
+    for computation in opcodes.sequences(module):
+        _check_pairs(module, computation)
+    _check_donation(module)
+    return replace(module, warnings=module.warnings + _warnings(module, dangling, elided))
+
+
+def _warnings(module: Module, dangling: int, elided: int) -> tuple[str, ...]:
+    found = []
+    if dangling:
+        found.append(
+            f"{module.source}: {dangling} control edges name instructions that this compact dump leaves out, and are "
+            "ignored; dump with --xla_dump_compact_gte=false to have them honoured"
+        )
+    if elided:
+        found.append(
+            f"{module.source}: {elided} constants are elided as {{...}}, so the output is fit for analysis and plans "
+            "but not for running; dump with --xla_dump_large_constants=true to keep them"
+        )
+    return tuple(found)
+
+
+def _undefined(
+    module: Module, computation: Computation, user: Instruction, names: tuple[str, ...], defined: set[str]
+) -> InputError:
+    name = next(name for name in names if name not in defined)
+    if name not in computation.by_name:
+        return module.error(user, f"{name} is undefined in {computation.name}")
+    if cycle := _path(computation, name, user.name):
+        shown = cycle if len(cycle) < 12 else [*cycle[:5], "...", *cycle[-5:]]
+        return module.error(user, f"a cycle: {' needs '.join([user.name, *shown])}")
+    return module.error(user, f"{name} is used before its definition")
+
+
+def _path(computation: Computation, source: str, target: str) -> list[str]:
+    """A chain of dependencies from `source` back to `target`, or nothing."""
+    came_from, waiting = {source: ""}, [source]
+    for name in waiting:
+        instruction = computation.by_name[name]
+        for earlier in instruction.operands + instruction.control_predecessors:
+            if earlier not in came_from and earlier in computation.by_name:
+                came_from[earlier] = name
+                waiting.append(earlier)
+    path = [target] if target in came_from else []
+    while path and came_from[path[-1]]:
+        path.append(came_from[path[-1]])
+    return path[::-1]
+
+
+def _call_depth(module: Module, caller: Instruction, depths: dict[str, int]) -> int:
+    for name in caller.called:
+        if name not in depths:
+            cause = "is called before its definition, or in a cycle" if name in module.computations else "is undefined"
+            raise module.error(caller, f"computation {name} {cause}")
+    depth = 1 + max(depths[name] for name in caller.called)
+    if depth > MAX_CALL_DEPTH:
+        raise module.error(caller, f"calls nest deeper than the limit of {MAX_CALL_DEPTH}")
+    return depth
+
+
+def _malformed(module: Module, computation: Computation, instruction: Instruction) -> str:
+    """Why later stages could not follow this instruction's arrays or callees, if they could not."""
+    opcode, operands = instruction.opcode, instruction.operands
+    if not operands and (opcode in _NEEDS_OPERAND or opcodes.is_done(instruction) or opcodes.is_update(instruction)):
+        return f"{opcode} needs an operand"
+    if opcode == "parameter":
+        return "" if _NUMBER.fullmatch(instruction.literal) else "the parameter's number is not a whole number"
+    if opcode == "get-tuple-element":
+        whole, index = computation.by_name[operands[0]], instruction.attributes.get("index", "")
+        fits = _NUMBER.fullmatch(index) and int(index) < len(whole.shape.elements)
+        return "" if fits else f"{whole.name} has no element {index or '(index= is missing)'}"
+    if opcode == "tuple":
+        fits = instruction.shape.is_tuple and len(operands) == len(instruction.shape.elements)
+        return "" if fits else "its shape does not have one element for each operand"
+    if opcodes.is_start(instruction) and not _has(instruction.shape, opcodes.result_index(instruction)):
+        return f"the shape of {opcode} must be a tuple that holds its result"
+    if "operand_aliasing" in instruction.attribute_text:
+        for result, (number, index) in parse_aliasing(instruction.attribute("output_to_operand_aliasing")).items():
+            if number >= len(operands) or not _has(computation.by_name[operands[number]].shape, index):
+                return f"output_to_operand_aliasing stores {result} in an operand that does not exist"
+    return _malformed_call(module, instruction) if instruction.called or opcode in _CALLEE_COUNTS else ""
+
+
+def _malformed_call(module: Module, caller: Instruction) -> str:
+    opcode, callees = caller.opcode, module.callees(caller)
+    if len(callees) != _CALLEE_COUNTS.get(opcode, len(callees)):
+        return f"{opcode} must name {_CALLEE_COUNTS[opcode]} computation(s), not {len(callees)}"
+    if opcode == "conditional" and len(callees) != len(caller.operands) - 1:
+        return "conditional needs one operand for each branch, after the selector"
+    if opcode not in _CALLEE_COUNTS and opcode != "conditional":
+        return ""
+    given = 1 if opcode == "conditional" else len(caller.operands)
+    wrong = next((callee for callee in callees if len(callee.parameters) != given), None)
+    return f"{wrong.name} takes {len(wrong.parameters)} parameters, but is given {given}" if wrong else ""
+
+
+def _has(shape: Shape, index: Index) -> bool:
+    try:
+        shape.at(index)
+    except IndexError:
+        return False
+    return True
+
+
+def _check_parameters(module: Module, computation: Computation) -> None:
+    for expected, parameter in enumerate(computation.parameters):
+        if parameter.number != expected:
+            raise module.error(parameter, f"parameters must be numbered from 0 with no gap; expected {expected}")
+
+
+def _check_pairs(module: Module, computation: Computation) -> None:
+    """Only send and recv may have their two halves in different iterations or computations."""
+    dones = opcodes.dones_by_start(computation)
+    paired = {done.name for done in dones.values()}
+    for instruction in computation.instructions:
+        if opcodes.is_start(instruction):
+            if instruction.name not in dones and instruction.opcode not in opcodes.POINT_TO_POINT:
+                raise module.error(instruction, "a start with no done")
+        elif opcodes.is_done(instruction) and instruction.name not in paired:
+            is_pipelined = instruction.opcode in ("send-done", "recv-done") and instruction.operands[0] not in dones
+            if not is_pipelined:
+                raise module.error(instruction, f"a done whose operand {instruction.operands[0]} is not its own start")
+
+
+def _check_donation(module: Module) -> None:
+    parameters = module.entry.parameters
+    for result, (number, index) in module.donated.items():
+        if not (_has(module.entry.root.shape, result) and number < len(parameters)):
+            raise InputError(
+                f"{module.source}: input_output_alias names result {result} or parameter {number}, which does not exist"
+            )
+        if not _has(parameters[number].shape, index):
+            raise module.error(
+                parameters[number], f"input_output_alias names its element {index}, which does not exist"
+            )
