@@ -1,0 +1,118 @@
+"""A cluster: the figures of its GPU and of its links. Each field is a key of a cluster file."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from cost_models._hardware import GPUS, NICS
+
+MAX_DEVICES = 1 << 20
+
+# The bounds that pydantic checks. They keep every time finite, and catch a figure given in the wrong unit.
+_COUNT = {"ge": 1, "le": MAX_DEVICES}
+_RATE = {"ge": 0.001, "le": 1e6}
+_SHARE = {"ge": 0.001, "le": 1}
+_MICROSECONDS = {"ge": 0, "le": 1e6}
+_FACTOR = {"ge": 1, "le": 1000}
+
+
+@dataclass(frozen=True)
+class Correction:
+    """Measured time over modelled time, at some sizes, for one collective on one shape of group."""
+
+    op: str
+    nodes: int = field(metadata=_COUNT)
+    ranks: int = field(metadata=_COUNT)
+    size_bytes: tuple[int, ...]
+    factors: tuple[float, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cluster:
+    """Get one from `load_cluster` and change it with `with_values`, both of which validate.
+
+    It has as many nodes as a program needs. Bandwidths are for one GPU in one direction.
+    """
+
+    name: str
+    description: str = ""
+
+    gpu: str
+    memory_gib: float = field(metadata=_RATE)
+    hbm_gb_per_s: float = field(metadata=_RATE)
+    multiprocessors: int = field(metadata=_COUNT)
+    bf16_tflops: float = field(metadata=_RATE)
+    fp8_tflops: float = field(metadata=_RATE)
+    tf32_tflops: float = field(metadata=_RATE)
+    fp32_tflops: float = field(metadata=_RATE)
+    fp64_tflops: float = field(metadata=_RATE)
+    host_gb_per_s: float = field(metadata=_RATE)
+    gemm_efficiency: float = field(metadata=_SHARE)
+    attention_efficiency: float = field(metadata=_SHARE)
+    hbm_efficiency: float = field(default=0.9, metadata=_SHARE)
+    host_efficiency: float = field(default=0.8, metadata=_SHARE)
+    kernel_launch_us: float = field(default=1.5, metadata=_MICROSECONDS)
+
+    gpus_per_node: int = field(default=8, metadata=_COUNT)
+    nvlink_domain_gpus: int = field(default=0, metadata=_COUNT | {"ge": 0})  # 0: a node
+    nvlink_gb_per_s: float = field(metadata=_RATE | {"ge": 0})  # 0: no NVLink
+    nvlink_switch: bool
+    nvlink_reduction: bool
+    nvlink_efficiency: float = field(default=0.8, metadata=_SHARE)
+    nvlink_latency_us: float = field(default=0.7, metadata=_MICROSECONDS)
+    pcie_gb_per_s: float = field(metadata=_RATE)
+    pcie_efficiency: float = field(default=0.62, metadata=_SHARE)
+    collective_launch_us: float = field(metadata=_MICROSECONDS)
+
+    nic: str
+    nic_gbit_per_gpu: float = field(default=400.0, metadata=_RATE)
+    nic_efficiency: float = field(metadata=_SHARE)
+    nic_ring_efficiency: float = field(metadata=_SHARE)
+    nic_latency_us: float = field(metadata=_MICROSECONDS)
+    network_reduction: bool = False
+    oversubscription: float = field(default=1.0, metadata=_FACTOR)
+    nodes_per_leaf: int = field(default=1, metadata=_COUNT)
+
+    overlap_slowdown: float = field(default=1.0, metadata=_FACTOR)
+    custom_call_us: tuple[tuple[str, float], ...] = ()  # by target, sorted
+    corrections: tuple[Correction, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"<Cluster {self.name}>"
+
+    @property
+    def device_memory_bytes(self) -> int:
+        return round(self.memory_gib * 2**30)
+
+    @property
+    def domain_gpus(self) -> int:
+        """How many consecutive devices reach each other without a NIC."""
+        return self.nvlink_domain_gpus if self.nvlink_domain_gpus and self.nvlink_gb_per_s else self.gpus_per_node
+
+    def with_values(self, values: Mapping[str, object]) -> Cluster:
+        """A copy with these keys of a cluster file set. Numbers may be given as strings. Raises CostModelError."""
+        from cost_models._cluster_validation import checked_values
+
+        return Cluster(**overlaid(self._values(), checked_values(values, self.name)))
+
+    def to_json(self) -> str:
+        """Every figure, with sorted keys: equal clusters give equal text."""
+        return json.dumps(asdict(self) | {"custom_call_us": dict(self.custom_call_us)}, sort_keys=True)
+
+    def _values(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+
+def overlaid(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Another `gpu` or `nic` brings its own figures, and voids the corrections that were measured on the old one."""
+    values = dict(base)
+    if changes.get("gpu", base.get("gpu")) != base.get("gpu"):
+        values |= {**GPUS[changes["gpu"]], "corrections": ()}
+    if changes.get("nic", base.get("nic")) != base.get("nic"):
+        inside_a_node = tuple(each for each in values.get("corrections", ()) if each.nodes == 1)
+        values |= {**NICS[changes["nic"]], "corrections": inside_a_node}
+    custom_calls = dict(base.get("custom_call_us", ())) | dict(changes.get("custom_call_us", ()))
+    return {**values, **changes, "custom_call_us": tuple(sorted(custom_calls.items()))}
