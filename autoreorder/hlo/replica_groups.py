@@ -1,4 +1,7 @@
-"""Which devices a collective joins, in every spelling. Device d is replica d // partitions, partition d % partitions."""
+"""Which devices a collective joins, in every spelling.
+
+Device d is replica d // partitions, partition d % partitions.
+"""
 
 from __future__ import annotations
 

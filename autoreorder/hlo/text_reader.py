@@ -164,7 +164,7 @@ class _Reader:
     def unexpected(self, wanted: str) -> InputError:
         start = self.next_word_at()
         found, _, later = self.text[start:].rstrip().partition("\n")
-        if not later and not found.endswith("}") or "}" not in later and wanted != "a computation":
+        if (not later and not found.endswith("}")) or ("}" not in later and wanted != "a computation"):
             return self.error(f"the file ends where {wanted} should follow: it is truncated")
         if re.search(rf"(?:[({{\[][^(){{}}\[\]]*+){{{MAX_BRACKET_DEPTH}}}", found):
             return self.error(f"brackets nest deeper than the limit of {MAX_BRACKET_DEPTH}")

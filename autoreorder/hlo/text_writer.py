@@ -46,7 +46,8 @@ def _format_instruction(instruction: Instruction) -> str:
     if instruction.control_predecessors:
         attributes[CONTROL_ATTRIBUTE] = f"{{{_references(instruction.control_predecessors)}}}"
     inside = instruction.literal or _references(instruction.operands)
-    return f"\n  %{instruction.name} = {instruction.shape.text} {instruction.opcode}({inside}){format_attributes(attributes)}"
+    definition = f"%{instruction.name} = {instruction.shape.text} {instruction.opcode}({inside})"
+    return f"\n  {definition}{format_attributes(attributes)}"
 
 
 def _references(names: Iterable[str]) -> str:

@@ -109,9 +109,9 @@ def _malformed(module: Module, computation: Computation, instruction: Instructio
     if opcode == "parameter":
         return "" if _NUMBER.fullmatch(instruction.literal) else "the parameter's number is not a whole number"
     if opcode == "get-tuple-element":
-        whole, index = computation.by_name[operands[0]], instruction.attributes.get("index", "")
-        fits = _NUMBER.fullmatch(index) and int(index) < len(whole.shape.elements)
-        return "" if fits else f"{whole.name} has no element {index or '(index= is missing)'}"
+        whole, step = computation.by_name[operands[0]], instruction.attributes.get("index", "")
+        fits = _NUMBER.fullmatch(step) and int(step) < len(whole.shape.elements)
+        return "" if fits else f"{whole.name} has no element {step or '(index= is missing)'}"
     if opcode == "tuple":
         fits = instruction.shape.is_tuple and len(operands) == len(instruction.shape.elements)
         return "" if fits else "its shape does not have one element for each operand"

@@ -2,10 +2,25 @@
 
 from __future__ import annotations
 
+import os
+import re
+
 from autoreorder import files
+from autoreorder.errors import InputError
 from autoreorder.hlo.module import Module
+from autoreorder.hlo.proto_writer import format_proto
 from autoreorder.hlo.text_writer import format_module
 
 
 def write_module(module: Module, path: files.PathLike) -> None:
-    files.write_bytes(path, format_module(module).encode())
+    check_output_name(module, path)
+    files.write_bytes(path, format_proto(module) if module.origin else format_module(module).encode())
+
+
+def check_output_name(module: Module, path: files.PathLike) -> None:
+    """Refuses a name that asks for the other form: neither can be made from the other without XLA."""
+    ending = re.search(r"\.(pb|hlo|txt)(?:\.[gx]z)?$", os.fspath(path), re.IGNORECASE)
+    if not ending or (ending[1].lower() == "pb") == bool(module.origin):
+        return
+    form, endings = ("a proto", ".pb") if module.origin else ("text", ".hlo or .txt")
+    raise InputError(f"{path}: {module.source} is {form}, and is written as {form}; end the name in {endings}")

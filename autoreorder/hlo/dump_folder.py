@@ -1,0 +1,57 @@
+"""Finds the module that matters among the files that `--xla_dump_to` writes."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from autoreorder.errors import InputError
+
+DUMP_ADVICE = "run with XLA_FLAGS=--xla_dump_to=FOLDER and pass that folder, or its *after_optimizations.txt"
+HOOK_SUFFIX = ".hook.pb"  # of what the compiler pass saves
+
+# From the most wanted to the least. Only text states the device count.
+_FORMS = tuple(
+    re.compile(rf"{pattern}(?:\.[gx]z)?$")
+    for pattern in (
+        r"gpu_after_optimizations\.txt",
+        r"gpu_after_optimizations\.hlo\.pb",
+        r"after_optimizations\.txt",
+        r"after_optimizations\.hlo\.pb",
+        re.escape(HOOK_SUFFIX),
+    )
+)
+
+
+def pick_module(folder: Path) -> tuple[Path, str]:
+    """The largest final module, and a line that says so. A training step dwarfs the helpers compiled with it."""
+    try:
+        candidates = _final_modules(list(folder.iterdir())) or _final_modules(list(folder.glob("*/*")))
+        ranked = sorted(candidates, key=lambda path: (path.stat().st_size, str(path)), reverse=True)
+    except OSError as error:
+        raise InputError(f"{folder}: cannot be read: {error.strerror or error}") from error
+    if not ranked:
+        is_early = any(folder.glob("*before_optimizations*"))
+        cause = "only modules from before optimization: the compile did not finish" if is_early else "no final module"
+        raise InputError(
+            f"{folder}: the folder holds {cause}; {DUMP_ADVICE}. A program that comes from JAX's compilation cache is "
+            "not dumped"
+        )
+    note = f"{folder}: reading {ranked[0].relative_to(folder)}"
+    if len(ranked) > 1:
+        note += f", the largest of {len(ranked)} final modules (next: {ranked[1].relative_to(folder)})"
+    return ranked[0], note
+
+
+def final_module_beside(path: Path) -> Path | None:
+    """The final module of the compile that wrote this file."""
+    number = re.search(r"module_\d+\.", path.name)
+    found = _final_modules(sorted(path.parent.glob(f"*{number[0]}*"))) if number else []
+    return next((each for each in found if each != path), None)
+
+
+def _final_modules(paths: list[Path]) -> list[Path]:
+    for form in _FORMS:
+        if found := [path for path in paths if form.search(path.name) and path.is_file()]:
+            return found
+    return []

@@ -1,0 +1,187 @@
+"""Reads an `HloModuleProto`, bare or inside an `HloProto`, into the same model as text."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from autoreorder.errors import InputError
+from autoreorder.hlo.limits import MAX_INSTRUCTIONS
+from autoreorder.hlo.module import Computation, Instruction, Module
+from autoreorder.hlo.proto_attributes import aliasing, attributes_of, string_map
+from autoreorder.hlo.proto_schema import LOCAL_ID_BITS, MESSAGES
+from autoreorder.hlo.proto_shapes import decode_shape
+from autoreorder.hlo.shapes import Shape
+from autoreorder.hlo.syntax import NAME, format_attributes, quote
+from autoreorder.hlo.validation import validate
+from autoreorder.protobuf import DecodeError
+
+_LOCAL_ID = (1 << LOCAL_ID_BITS) - 1
+_IS_NAME = re.compile(NAME).fullmatch
+_CALLEE_KEYS = {
+    "while": ("condition", "body"),
+    "select-and-scatter": ("select", "scatter"),
+    **dict.fromkeys(("fusion", "async-start", "async-update", "async-done"), ("calls",)),
+}
+
+
+@dataclass(frozen=True)
+class ProtoOrigin:
+    """A module's `origin`. An instruction's is its computation's place in the proto, and its own place in that."""
+
+    data: bytes  # the HloModuleProto
+    is_wrapped: bool  # in an HloProto
+    computations: dict[str, Computation]  # as they were read, to tell what a rewrite changed
+
+
+def parse_proto(data: bytes, source: str = "<proto>") -> Module:
+    inner = _wrapped_module(data)
+    message = decode_module(inner or data, source)
+    if sum(len(each.instructions) for each in message.computations) > MAX_INSTRUCTIONS:
+        raise InputError(f"{source}: more instructions than the limit of {MAX_INSTRUCTIONS:,}")
+    reader = _Reader(message, source)
+    computations = {each.name: reader.computation(each, place) for place, each in enumerate(message.computations)}
+    if len(reader.names) != len(message.computations) or len(computations) != len(message.computations):
+        raise InputError(f"{source}: two computations have the same name or id")
+    entry_name = reader.names.get(message.entry_computation_id, message.entry_computation_name)
+    if entry_name not in computations:
+        raise InputError(f"{source}: there is no entry computation: the proto is truncated or damaged")
+    origin = ProtoOrigin(inner or data, bool(inner), computations)
+    tables = _tables(message.stack_frame_index)
+    return validate(
+        Module(message.name, source, computations, entry_name, _header(message), None, tables, origin=origin)
+    )
+
+
+def decode_module(data: bytes, source: str) -> Any:
+    """The `HloModuleProto` message alone, which takes a small part of the time of `parse_proto`."""
+    try:
+        message = MESSAGES["Module"].FromString(data)
+    except DecodeError:
+        message = None
+    if message is None or not message.computations:
+        raise InputError(f"{source}: not an HloModuleProto or an HloProto, or a truncated or damaged one")
+    return message
+
+
+def _wrapped_module(data: bytes) -> bytes:
+    """Field 1 of an HloProto is the module. That of a bare module is its name, which does not parse as one."""
+    try:
+        inner = bytes(MESSAGES["HloProto"].FromString(data).hlo_module)
+        return inner if MESSAGES["Module"].FromString(inner).computations else b""
+    except DecodeError:
+        return b""
+
+
+class _Reader:
+    def __init__(self, message: Any, source: str) -> None:
+        self.source = source
+        self.payloads = list(message.payloads)
+        self.names = {each.id: each.name for each in message.computations}
+        self.sequences = {entry.key: entry.value.instruction_ids for entry in message.schedule.sequences}
+
+    def computation(self, message: Any, place: int) -> Computation:
+        names = {each.id & _LOCAL_ID: each.name for each in message.instructions}
+        found = {}
+        for index, each in enumerate(message.instructions):
+            try:
+                found[each.name] = self.instruction(each, names, (place, index))
+            except (ValueError, DecodeError) as error:
+                raise InputError(f"{self.source}: {each.name!r} in {message.name}: {error}") from None
+        try:
+            if not len(found) == len(names) == len(message.instructions):
+                raise ValueError("two instructions have the same name or id")
+            (root_name,) = _named([message.root_id], names, "the root")
+            order = _named(self.sequences[message.id], names, "scheduled") if message.id in self.sequences else found
+            if len(order) != len(found) or len(set(order)) != len(found):
+                raise ValueError("the schedule does not list each instruction once")
+        except ValueError as error:
+            raise InputError(f"{self.source}: computation {message.name}: {error}") from None
+        return Computation(message.name, tuple(found[name] for name in order), root_name)
+
+    def instruction(self, message: Any, names: dict[int, str], origin: tuple[int, int]) -> Instruction:
+        name, opcode, shape = message.name, message.opcode, decode_shape(message.shape)
+        if not (_IS_NAME(name) and _IS_NAME(opcode)):
+            raise ValueError(f"its name or its opcode {opcode!r} is not a word")
+        instruction = Instruction(name, opcode, shape, _named(message.operand_ids, names, "operand"), origin=origin)
+        attributes = attributes_of(message, self.payloads)
+        if opcode == "parameter":
+            instruction.literal = str(message.parameter_number)
+        elif opcode == "constant":
+            instruction.literal = _literal(message.literal, shape)
+        if message.called_computation_ids:
+            instruction.called = self.callees(opcode, message.called_computation_ids)
+            attributes |= _callee_attributes(opcode, instruction.called)
+        if message.control_predecessor_ids:
+            instruction.control_predecessors = _named(message.control_predecessor_ids, names, "control predecessor")
+        instruction.attribute_text = format_attributes(attributes)
+        return instruction
+
+    def callees(self, opcode: str, ids: Sequence[int]) -> tuple[str, ...]:
+        if not all(each in self.names for each in ids):
+            raise ValueError("it calls a computation that is undefined")
+        called = tuple(self.names[each] for each in ids)
+        return called[::-1] if opcode == "while" else called  # a proto lists the body first
+
+
+def _named(ids: Iterable[int], names: dict[int, str], role: str) -> tuple[str, ...]:
+    try:
+        return tuple([names[each & _LOCAL_ID] for each in ids])
+    except KeyError as error:
+        raise ValueError(f"{role} instruction {error} is undefined") from None
+
+
+def _callee_attributes(opcode: str, called: tuple[str, ...]) -> dict[str, str]:
+    references = [f"%{name}" for name in called]
+    if opcode in ("conditional", "custom-call"):
+        key = "branch_computations" if opcode == "conditional" else "called_computations"
+        return {key: f"{{{', '.join(references)}}}"}
+    return dict(zip(_CALLEE_KEYS.get(opcode, ("to_apply",)), references, strict=False))
+
+
+def _literal(data: bytes, shape: Shape) -> str:
+    """A whole number or truth value as text spells it. Any other constant needs only to be told from its like."""
+    if not shape.dimensions:
+        for _, values in MESSAGES["Literal"].FromString(data).ListFields():
+            return str(values[0]).lower()
+    return f"crc32:{zlib.crc32(data):08x}"
+
+
+def _header(message: Any) -> dict[str, str]:
+    grid = message.device_assignment
+    attributes = {
+        "is_scheduled": "true" if message.HasField("schedule") else "",
+        "input_output_alias": aliasing(message.input_output_alias.entries)
+        if message.input_output_alias.entries
+        else "",
+        "replica_count": str(grid.replica_count) if grid.replica_count > 1 else "",
+        "num_partitions": str(grid.computation_count) if grid.computation_count > 1 else "",
+        "frontend_attributes": string_map(message.frontend_attributes),
+        "device_type": quote(message.device_type) if message.device_type else "",
+    }
+    return {key: value for key, value in attributes.items() if value}
+
+
+def _tables(index: Any) -> str:
+    if not index.stack_frames:
+        return ""
+    keys = ("file_name_id", "function_name_id", "line", "end_line", "column", "end_column")
+    tables = {
+        "FileNames": map(quote, index.file_names),
+        "FunctionNames": map(quote, index.function_names),
+        "FileLocations": (
+            "{" + " ".join(f"{k}={getattr(each, k)}" for k in keys) + "}" for each in index.file_locations
+        ),
+        # Text prints a parent's id one too high.
+        "StackFrames": (
+            f"{{file_location_id={each.file_location_id} parent_frame_id={each.parent_frame_id + 1}}}"
+            for each in index.stack_frames
+        ),
+    }
+    return "".join(
+        f"\n\n{title}" + "".join(f"\n{number} {row}" for number, row in enumerate(rows, 1))
+        for title, rows in tables.items()
+    )
