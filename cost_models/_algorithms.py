@@ -74,7 +74,10 @@ def _local_link(cluster: Cluster, members: int, tuning: Tuning) -> tuple[float, 
 
 def _network_link(cluster: Cluster, spine_share: float) -> tuple[float, str]:
     squeeze = max(1.0, cluster.oversubscription * spine_share)
-    return cluster.nic_gbit_per_gpu / 8 * cluster.nic_efficiency * _GB_PER_S / squeeze, "spine" if squeeze > 1 else "NIC"
+    return (
+        cluster.nic_gbit_per_gpu / 8 * cluster.nic_efficiency * _GB_PER_S / squeeze,
+        "spine" if squeeze > 1 else "NIC",
+    )
 
 
 def _rings(cluster: Cluster, op: str, size: float, group: Placement, tuning: Tuning) -> Iterator[Run]:
@@ -99,5 +102,7 @@ def _exchange(cluster: Cluster, op: str, size: float, group: Placement, tuning: 
     wire = size * (1 if op == PERMUTE else (group.most_per_node - 1) / group.ranks) / rate
     if group.crosses_nodes:
         nic, nic_link = _network_link(cluster, 1)
-        wire, link = max((wire, link), (size * (1 if op == PERMUTE else 1 - group.fewest_per_node / group.ranks) / nic, nic_link))
+        wire, link = max(
+            (wire, link), (size * (1 if op == PERMUTE else 1 - group.fewest_per_node / group.ranks) / nic, nic_link)
+        )
     return Run(cluster.collective_launch_us + tuning.exchange_us + wire, wire, "send/recv", link)

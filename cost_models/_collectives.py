@@ -26,7 +26,9 @@ class CollectiveCost:
     bus_gb_per_s: float  # as nccl-tests reports it
 
 
-def collective_cost(cluster: Cluster, op: str, size_bytes: float, groups: int | Sequence[Sequence[int]]) -> CollectiveCost:
+def collective_cost(
+    cluster: Cluster, op: str, size_bytes: float, groups: int | Sequence[Sequence[int]]
+) -> CollectiveCost:
     """The cost of the slowest of the groups, which run at once.
 
     `op` is an HLO opcode. `size_bytes` is the full buffer: an all-gather's output, a reduce-scatter's input, or all
@@ -59,7 +61,9 @@ def slowest_cost(cluster: Cluster, op: str, size_bytes: float, shapes: Sequence[
     return max((placed_cost(cluster, op, size_bytes, shape) for shape in shapes), key=lambda cost: cost.time_us)
 
 
-def placed_cost(cluster: Cluster, op: str, size_bytes: float, group: Placement, tuning: Tuning = NCCL) -> CollectiveCost:
+def placed_cost(
+    cluster: Cluster, op: str, size_bytes: float, group: Placement, tuning: Tuning = NCCL
+) -> CollectiveCost:
     time_us, wire_us, algorithm, link = fastest(cluster, op, size_bytes, group, tuning)
     link = link if 2 * wire_us >= time_us else "latency"
     if cluster.corrections and group.ranks > 1:
@@ -81,7 +85,9 @@ def _correction_factor(corrections: Sequence[Correction], op: str, size_bytes: f
         alike = [
             each
             for each in corrections
-            if each.op == kind and (each.nodes > 1) == (group.nodes > 1) and each.ranks * group.nodes == group.ranks * each.nodes
+            if each.op == kind
+            and (each.nodes > 1) == (group.nodes > 1)
+            and each.ranks * group.nodes == group.ranks * each.nodes
         ]
         below = max((each for each in alike if each.nodes <= group.nodes), key=lambda each: each.nodes, default=None)
         above = min((each for each in alike if each.nodes >= group.nodes), key=lambda each: each.nodes, default=None)

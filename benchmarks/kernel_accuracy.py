@@ -1,0 +1,92 @@
+"""Scores the kernel model against measured durations.
+
+    python -m benchmarks.kernel_accuracy FOLDER [--cluster NAME|FILE]
+
+FOLDER holds modules (NAME.hlo or NAME.hlo.xz), each with a profile (NAME.pbtxt, NAME.xplane.pb or NAME.xplane.pb.xz).
+The error of a module is the sum of |model - measured| over the sum of measured, with each kernel counted as often as
+it runs in a step. Collectives are left out; host copies are scored apart.
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from autoreorder.hlo import opcodes
+from autoreorder.hlo.module import Instruction, Module
+from autoreorder.hlo.reader import read_module
+from autoreorder.pricing.executions import execution_counts
+from autoreorder.pricing.pricer import Pricer
+from autoreorder.pricing.profile import Profile, read_profile
+from cost_models import Cluster, load_cluster
+
+KERNELS = ("GEMM", "attention", "other")
+HOST_COPY = "host copy"
+
+
+@dataclass
+class Score:
+    measured: float = 0.0
+    modelled: float = 0.0
+    absolute_error: float = 0.0
+
+    def add(self, measured: float, modelled: float) -> None:
+        self.measured += measured
+        self.modelled += modelled
+        self.absolute_error += abs(modelled - measured)
+
+    def __str__(self) -> str:
+        return f"{self.absolute_error / self.measured:.1%}" if self.measured else "-"
+
+
+def family(module: Module, instruction: Instruction) -> str:
+    work = opcodes.wrapped(module, instruction)
+    inside = module.computations[work.called[0]].instructions if work.opcode.startswith("fusion") else ()
+    words = " ".join(f"{each.opcode} {each.attribute('custom_call_target')}" for each in (work, *inside))
+    return (
+        "attention"
+        if "attn" in words or "fmha" in words
+        else "GEMM"
+        if "cublas" in words or "dot" in words
+        else "other"
+    )
+
+
+def score(module: Module, profile: Profile, cluster: Cluster) -> dict[str, Score]:
+    measured, model = Pricer(module, cluster, profile), Pricer(module, cluster)
+    runs = execution_counts(module)
+    scores: dict[str, Score] = defaultdict(Score)
+    for computation in opcodes.sequences(module):
+        for instruction in computation.instructions:
+            modelled_ns = (
+                0 if opcodes.sequences_run_by(module, instruction) else model.duration_ns(computation, instruction)
+            )
+            measured_ns = measured.profiled_ns(computation, instruction) if modelled_ns else None
+            transfer = model.transfer(computation, instruction)
+            if measured_ns is None or (transfer and transfer.group != "host"):
+                continue
+            for name in [HOST_COPY] if transfer else ["all", family(module, instruction)]:
+                scores[name].add(measured_ns * runs[computation.name], modelled_ns * runs[computation.name])
+    return scores
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--cluster", default="dgx-h100")
+    arguments = parser.parse_args()
+    print("| Module | All kernels | Model / measured | GEMM | Attention | Other | Host copies |\n" + "|---" * 7 + "|")
+    for path in sorted(arguments.folder.glob("*.hlo*")):
+        name = path.name.partition(".hlo")[0]
+        profiles = [each for suffix in (".pbtxt", ".xplane.pb*") for each in arguments.folder.glob(name + suffix)]
+        if profiles:
+            scores = score(read_module(path), read_profile(profiles[0]), load_cluster(arguments.cluster))
+            ratio = scores["all"].modelled / max(scores["all"].measured, 1)
+            by_family = " | ".join(str(scores[each]) for each in (*KERNELS, HOST_COPY))
+            print(f"| `{name}` | {scores['all']} | {ratio:.2f} | {by_family} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
