@@ -1,8 +1,9 @@
-"""Sizes past which a module is refused. All are well above real use; docs/formats.md lists them."""
+"""Sizes past which a module is refused. All are well above real use; docs/dumps.md lists them."""
 
 MAX_INSTRUCTIONS = 5_000_000  # fusion interiors included
 MAX_BRACKET_DEPTH = 32  # in a shape or an attribute
 MAX_CALL_DEPTH = 100  # computations that call one another
 MAX_DEVICES = 1 << 20  # in a module, and so in a replica group
 MAX_ARRAY_BYTES = 1 << 44
+MAX_RANK = 256  # dimensions of an array; tensor networks use dozens
 MAX_TRIP_COUNT = 1 << 40

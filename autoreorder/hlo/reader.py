@@ -13,7 +13,7 @@ from autoreorder.hlo import wrong_files
 from autoreorder.hlo.dump_folder import DUMP_ADVICE, final_module_beside, pick_module
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.proto_reader import parse_proto
-from autoreorder.hlo.text_reader import parse_module
+from autoreorder.hlo.text_reader import find_header, parse_module
 
 _PROTO_TAGS = re.compile(rb"[\x00-\x06\x10-\x1a]")  # every module's proto has some early on, and no text has
 _MAX_PREFIX_LENGTH = 300
@@ -59,7 +59,7 @@ def _wrong_file(path: files.PathLike, kind: str) -> InputError:
 
 def _without_log_prefix(text: str) -> str:
     """Drops what a logger or launcher put before every line: what precedes `HloModule`, with any numbers."""
-    header = max(text.find("HloModule "), 0)
+    header = max(find_header(text), 0)
     prefix = text[text.rfind("\n", 0, header) + 1 : header].strip()
     if not prefix or len(prefix) > _MAX_PREFIX_LENGTH:
         return text

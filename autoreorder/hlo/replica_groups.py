@@ -12,7 +12,7 @@ from itertools import pairwise
 
 from autoreorder.errors import InputError
 from autoreorder.hlo import opcodes
-from autoreorder.hlo.limits import MAX_DEVICES
+from autoreorder.hlo.limits import MAX_DEVICES, MAX_RANK
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.syntax import integers
 
@@ -20,18 +20,18 @@ Groups = tuple[tuple[int, ...], ...]
 
 PAIRS_ATTRIBUTE = "_xla_send_recv_source_target_pairs"
 _IOTA = r"\[([\d,\s]+)\](?:T\(([\d,\s]+)\))?"
-_MESH = re.compile(r"mesh\[([^\]]*)\](?:,\s*device_ids=\((.*)\))?\s*\{([^}]*)\}")
+_MESH = re.compile(r"mesh\[([^\]]{0,4096})\](?:,\s*device_ids=\(([^{]*)\))?\s*\{([^}]{0,4096})\}")
 _EXPLICIT = re.compile(r"\{\s*+(?:\{[\d,\s]++\}\s*+,?\s*+)*+\}")
 _COMMUNICATING = opcodes.COLLECTIVES | opcodes.POINT_TO_POINT
 _HAS_GLOBAL_ID_FIELD = ("all-gather", "all-reduce", "reduce-scatter")
 
 
 def device_count(module: Module) -> int:
-    """From the header. A proto has no counts, and hand-written text may have none: then the groups tell."""
+    """From the header. Old dumps, some protos and hand-written text have no counts: then the groups tell."""
     stated = _header_count(module, "replica_count") * _header_count(module, "num_partitions")
     if stated > MAX_DEVICES:
         raise InputError(f"{module.source}: {stated:,} devices are more than the limit of {MAX_DEVICES:,}")
-    highest = 0
+    highest = _sharded_over(module) - 1 if stated == 1 else 0
     for computation in module.computations.values():
         for instruction in computation.instructions:
             if instruction.opcode.removesuffix("-start") in _COMMUNICATING:
@@ -59,6 +59,12 @@ def _header_count(module: Module, key: str) -> int:
     return int(value)
 
 
+def _sharded_over(module: Module) -> int:
+    """A header from 2023 has no counts, and its groups may list replicas only. Its parameters' shardings do tell."""
+    tilings = (re.search(r"devices=\[([\d,]{1,200})\]", each.attribute("sharding")) for each in module.entry.parameters)
+    return min(max((math.prod(integers(tiling[1])) for tiling in tilings if tiling), default=1), MAX_DEVICES)
+
+
 def _grid(module: Module, devices: int) -> tuple[int, int]:
     """Replicas and partitions. Where the header does not account for the devices, ids are taken as devices."""
     replicas, partitions = _header_count(module, "replica_count"), _header_count(module, "num_partitions")
@@ -77,6 +83,8 @@ def _listed(module: Module, work: Instruction) -> Groups:
         raise module.error(work, f"cannot read the devices {spelling[:80]}: {error}") from None
     if is_paired and any(len(pair) != 2 for pair in groups):
         raise module.error(work, f"{spelling[:80]} is not a list of source-target pairs")
+    if _has_repeats(groups, is_paired):
+        raise module.error(work, f"{spelling[:80]} lists a device twice")
     return groups
 
 
@@ -89,12 +97,20 @@ def _id_space(work: Instruction) -> str:
 
 
 @lru_cache(maxsize=256)
+def _has_repeats(groups: Groups, is_paired: bool) -> bool:
+    listed = groups if is_paired else [device for group in groups for device in group]
+    return len(set(listed)) < len(listed)
+
+
+@lru_cache(maxsize=256)
 def _highest(groups: Groups) -> int:
     return max((max(group) for group in groups), default=0)
 
 
 @lru_cache(maxsize=256)
 def _as_devices(groups: Groups, space: str, replicas: int, partitions: int) -> Groups:
+    if space == "replicas with partitions" and groups == ((0,),) and not replicas:
+        replicas = 1
     id_count = partitions if space == "partitions" else replicas
     if space == "devices" or not replicas or _highest(groups) >= id_count:
         return groups or (tuple(range(max(replicas, 1) * partitions)),)
@@ -124,6 +140,8 @@ def parse_groups(spelling: str) -> Groups:
 
 
 def _bounded(sizes: tuple[int, ...]) -> int:
+    if len(sizes) > MAX_RANK:
+        raise ValueError(f"more axes than the limit of {MAX_RANK}")
     count = math.prod(sizes)
     if not 0 < count <= MAX_DEVICES:
         raise ValueError(f"{count:,} devices, where 1 to the limit of {MAX_DEVICES:,} are allowed")

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-from autoreorder.hlo.limits import MAX_ARRAY_BYTES, MAX_BRACKET_DEPTH
+from autoreorder.hlo.limits import MAX_ARRAY_BYTES, MAX_BRACKET_DEPTH, MAX_RANK
 
 Index = tuple[int, ...]  # a path through nested tuples
 
 _HOST_MEMORY_SPACES = (5, 6)  # pinned and unpinned
 _TOKEN = re.compile(r"\s*(?:/\*.*?\*/|([a-z]\w*)\[([^\]]*)\](\{[^}]*\})?|([(),]))\s*")
-_DIMENSION = re.compile(r"\s*(?:<=)?\s*(\d{1,19}|\?)\s*")
+_DIMENSION = re.compile(r"\s*+(?:<=)?\s*+([0-9]{1,19}|\?)\s*+")
 _UNNUMBERED_BITS = {"pred": 8, "token": 0, "opaque": 0}
 
 
@@ -90,10 +90,12 @@ def _array(element_type: str, sizes: str, layout: str) -> Shape:
     dimensions = tuple(1 if match[1] == "?" else int(match[1]) for match in matches if match)
     if len(dimensions) != len(matches):
         raise ValueError(f"the dimensions of {text[:80]} are not whole numbers")
+    if len(dimensions) > MAX_RANK:
+        raise ValueError(f"{text[:80]} has more dimensions than the limit of {MAX_RANK}")
     stated_bits = re.search(r"E\((\d+)\)", layout)
     bits = int(stated_bits[1]) if stated_bits else element_bits(element_type)
     size_bytes = -(-_padded_count(dimensions, layout) * bits // 8)
-    if size_bytes > MAX_ARRAY_BYTES:
+    if size_bytes > MAX_ARRAY_BYTES or math.prod(filter(None, dimensions)) > 8 * MAX_ARRAY_BYTES:
         raise ValueError(f"{text[:80]} is larger than the limit of {MAX_ARRAY_BYTES:,} bytes for one array")
     space = re.search(r"S\((\d+)\)", layout)
     return Shape(text, element_type, dimensions, (), size_bytes, bool(space and int(space[1]) in _HOST_MEMORY_SPACES))

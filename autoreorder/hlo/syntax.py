@@ -19,12 +19,12 @@ def _bracketed(depth: int) -> str:
 
 BRACKETED = _bracketed(MAX_BRACKET_DEPTH)
 # A mesh replica group is the one value that holds a blank and a comma outside brackets.
-_MESH = r"mesh\[[^\]]*+\](?:,\s*+device_ids=\((?:[^()]|\([^()]*+\))*+\))?+\s*+\{[^}]*+\}"
+_MESH = r"mesh\[[^\[\]]*+\](?:,\s*+device_ids=\((?:[^()]|\([^()]*+\))*+\))?+\s*+\{[^{}]*+\}"
 VALUE = rf'(?:{_MESH}|(?:[^\s,"(){{}}\[\]/]++|{STRING}|{BRACKETED})++)'
 ATTRIBUTE_LIST = rf"(?:{BLANKS},{BLANKS}{NAME}\s*+=\s*+{VALUE})*+"
 
 _ATTRIBUTE = re.compile(rf"{BLANKS},?{BLANKS}({NAME})\s*+=\s*+({VALUE})")
-_ESCAPE = re.compile(r"\\(?:([0-7]{1,3})|(.))", re.DOTALL)
+_ESCAPE = re.compile(r"((?:\\[0-7]{1,3})++)|\\(.)", re.DOTALL)
 
 
 def parse_attributes(text: str) -> dict[str, str]:
@@ -44,7 +44,13 @@ def unquote(value: str) -> str:
     """A quoted value without its quotes and C escapes. Any other is returned as it is."""
     if not value.startswith('"'):
         return value
-    return _ESCAPE.sub(lambda m: chr(int(m[1], 8)) if m[1] else {"n": "\n", "t": "\t"}.get(m[2], m[2]), value[1:-1])
+    return _ESCAPE.sub(_unescaped, value[1:-1])
+
+
+def _unescaped(escape: re.Match[str]) -> str:
+    if escape[1]:  # XLA spells each byte of a UTF-8 character in octal
+        return bytes(int(code, 8) & 0xFF for code in escape[1].split("\\")[1:]).decode(errors="replace")
+    return {"n": "\n", "r": "\r", "t": "\t"}.get(escape[2], escape[2])
 
 
 def quote(value: str) -> str:

@@ -14,6 +14,7 @@ from autoreorder.hlo.validation import validate
 _SHAPE = rf"(?:(?=\(){BRACKETED}|\w++\[[^\]\n]*+\](?:\{{[\d,]*+(?::[^}}\n]*+)?\}})?+)"
 _TRAILING_COMMENT = r"(?:[ \t]*+//[^\n]*+)?+"
 _HEADER = re.compile(rf"HloModule\s++(\"[^\"\n]*+\"|[^\s,]++)({ATTRIBUTE_LIST})")
+_HEADER_START = re.compile(r"HloModule[ \t]++[^\s,]{1,1000}+[ \t]*+(?:,|//|$)", re.MULTILINE)
 _TABLES = re.compile(r"(?:\s*+(?:FileNames|FunctionNames|FileLocations|StackFrames)(?:\s++\d++ [^\n]*+)*+)*+")
 _OPENING = re.compile(
     rf"{BLANKS}(ENTRY\s++)?%?({NAME})\s*+(?:(?=\(){BRACKETED}\s*+->\s*+{_SHAPE}\s*+)?\{{{_TRAILING_COMMENT}"
@@ -23,10 +24,10 @@ _INSTRUCTION = re.compile(
     rf"{BLANKS}(ROOT\s++)?%?({NAME})\s*+=\s*+({_SHAPE})\s*+([\w\-]++)\s*+(?=\()({BRACKETED})({ATTRIBUTE_LIST})"
     rf"{_TRAILING_COMMENT}"
 )
-_OPERAND_DECORATION = re.compile(r"/\*.*?\*/|//[^\n]*+|\b\w++\[[^\]]*+\](?:\{[^}]*+\})?", re.DOTALL)
+_OPERAND_DECORATION = re.compile(r"/\*.*?(?:\*/|\Z)|//[^\n]*+|\b\w++\[[^\[\]]*+\](?:\{[^{}]*+\})?", re.DOTALL)
 _REFERENCE = re.compile(r"[\w.\-#]+")
 _SKIP_BLANKS = re.compile(BLANKS)
-_LOOKS_LIKE_HLO = re.compile(r"^\s*(?:ROOT |ENTRY |HloModule |%[\w.\-]+ [=(])", re.MULTILINE)
+_LOOKS_LIKE_HLO = re.compile(r"^[ \t]*+(?:ROOT |ENTRY |%[\w.\-]++ [=(])", re.MULTILINE)
 
 # In the order of `Instruction.called`.
 CALLEE_ATTRIBUTES = (
@@ -42,6 +43,12 @@ def parse_module(text: str, source: str = "<text>") -> Module:
     return validate(_Reader(text, source).module())
 
 
+def find_header(text: str) -> int:
+    """Where the `HloModule` line begins, or -1. A log line may use the word too, but goes on after the next one."""
+    header = _HEADER_START.search(text)
+    return header.start() if header else -1
+
+
 class _Reader:
     def __init__(self, text: str, source: str) -> None:
         self.text, self.source = text, source
@@ -50,7 +57,7 @@ class _Reader:
         self.instruction_count = 0
 
     def module(self) -> Module:
-        header = _HEADER.search(self.text)
+        header = _HEADER.search(self.text, max(find_header(self.text), 0))
         if not header:
             raise InputError(f"{self.source}: not HLO text: there is no `HloModule` line")
         tables = _TABLES.match(self.text, header.end())
@@ -76,8 +83,8 @@ class _Reader:
         rest = self.text[self.at :]
         if has_computations and _SKIP_BLANKS.fullmatch(rest):
             return rest
-        if re.search(r"\bHloModule\s", rest):
-            self.at = self.text.index("HloModule", self.at)
+        if (second := find_header(rest)) >= 0:
+            self.at += second
             raise self.error("a second module; keep one module in a file")
         if not has_computations or _LOOKS_LIKE_HLO.search(rest):
             raise self.unexpected("a computation")

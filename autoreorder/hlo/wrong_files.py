@@ -9,12 +9,13 @@ from autoreorder.hlo.module import Module
 
 _HEAD_BYTES = 1 << 14
 _BY_CONTENT = {
-    "StableHLO, which is neither partitioned nor scheduled": r"\AML\xefR|^module (?:@|attributes|\{)|func\.func ",
-    "XLA's buffer assignment": r"^BufferAssignment|^allocation \d+: |^Used values:|^<\d+ \S+ @\d+>",
+    "StableHLO or other MLIR, not an HLO module": r"\AML\xefR|^module (?:@|attributes|\{)|func\.func ",
+    "XLA's buffer assignment": r"\ABufferAssignment|\Aallocation \d+: |^Used values:",
     "XLA's table of live ranges": r"^HloLiveRange",
     "XLA's memory usage report": r"^Total bytes(?: used)?: |^Memory Space: |^Allocations sorted by size",
     "XLA's sequence of thunks": r"^(?:\d+: )?k[A-Z]\w++(?: *+\[|\t)",
     "LLVM IR": r"^; ModuleID = |^target triple = ",
+    "machine code": r"\A\x7fELF",
     "PTX": r"^\.target sm_",
     "a PGLE profile, which goes with --profile": r"^costs ?\{",
     "a proto in text format; dump with --xla_dump_hlo_as_text or --xla_dump_hlo_as_proto": (
