@@ -1,0 +1,117 @@
+"""Fits a cluster to measurements: first its few link constants, then a correction for each measured curve."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import median
+
+from cost_models._algorithms import NCCL, Tuning
+from cost_models._cluster import Cluster, Correction
+from cost_models._collectives import placed_cost
+from cost_models._measurement import Measurement
+
+_EFFICIENCY, _LATENCY_US = (0.01, 1.0), (0.01, 1e4)
+FITTED_KEYS = {
+    "collective_launch_us": _LATENCY_US,
+    "nvlink_efficiency": _EFFICIENCY,
+    "nvlink_latency_us": _LATENCY_US,
+    "pcie_efficiency": _EFFICIENCY,
+    "nic_efficiency": _EFFICIENCY,
+    "nic_ring_efficiency": _EFFICIENCY,
+    "nic_latency_us": _LATENCY_US,
+}
+_PRIOR_WEIGHT = 0.05  # holds a constant that the rows say little about near its old value
+_OUTLIER_ERROR = 0.05  # beyond it, a row's pull stops growing
+_MOST_ROWS_FITTED = 2000
+_IMPOSSIBLE_RATIO, _WIRE_BOUND_BYTES = 0.8, 1 << 26
+_SIZES_PER_OCTAVE = 2  # rows closer than this share one point of a correction
+
+
+def predicted_us(cluster: Cluster, rows: Sequence[Measurement], tuning: Tuning = NCCL) -> list[float]:
+    return [placed_cost(cluster, row.op, row.size_bytes, row.placement(cluster), tuning).time_us for row in rows]
+
+
+def calibrated(cluster: Cluster, rows: Sequence[Measurement]) -> Cluster:
+    """The corrections that the cluster had are dropped, since they belong to its old constants."""
+    return with_corrections(fit_constants(cluster, rows), rows)
+
+
+def beats_the_links(cluster: Cluster, rows: Sequence[Measurement]) -> list[bool]:
+    """For each row, whether it is much faster than links with no loss and no latency could make it."""
+    ideal = _with(cluster, {key: 1.0 if bounds is _EFFICIENCY else 0.0 for key, bounds in FITTED_KEYS.items()})
+    ratios = _ratios(replace(ideal, corrections=()), rows, NCCL)
+    return [
+        ratio < _IMPOSSIBLE_RATIO and row.size_bytes >= _WIRE_BOUND_BYTES
+        for row, ratio in zip(rows, ratios, strict=True)
+    ]
+
+
+def fit_constants(cluster: Cluster, rows: Sequence[Measurement], tuning: Tuning = NCCL) -> Cluster:
+    """Robust least squares on the logarithm of time. The result has no corrections."""
+    from scipy.optimize import least_squares
+
+    rows = rows[:: math.ceil(len(rows) / _MOST_ROWS_FITTED)]
+    cluster = replace(cluster, corrections=())
+    before = predicted_us(cluster, rows, tuning)
+    bounded = {key: min(max(getattr(cluster, key), low), high) for key, (low, high) in FITTED_KEYS.items()}
+    keys = [key for key in bounded if predicted_us(_with(cluster, {key: bounded[key] / 1.5}), rows, tuning) != before]
+    if not keys:
+        return cluster
+    start = [math.log(bounded[key]) for key in keys]
+
+    def residuals(logs: Sequence[float]) -> list[float]:
+        trial = _with(cluster, dict(zip(keys, map(math.exp, logs), strict=True)))
+        misses = [-math.log(ratio) for ratio in _ratios(trial, rows, tuning)]
+        return misses + [_PRIOR_WEIGHT * (new - old) for new, old in zip(logs, start, strict=True)]
+
+    bounds = [[math.log(FITTED_KEYS[key][side]) for key in keys] for side in (0, 1)]
+    fit = least_squares(residuals, start, bounds=bounds, loss="soft_l1", f_scale=_OUTLIER_ERROR, ftol=1e-4, max_nfev=60)
+    return _with(cluster, {key: _rounded(math.exp(log)) for key, log in zip(keys, fit.x, strict=True)})
+
+
+def with_corrections(cluster: Cluster, rows: Sequence[Measurement], tuning: Tuning = NCCL) -> Cluster:
+    """A cluster that reproduces the rows, and follows the formulas' shape between their sizes."""
+    cluster = replace(cluster, corrections=())
+    curves: dict[tuple[str, int, int], dict[int, list[tuple[int, float]]]] = defaultdict(lambda: defaultdict(list))
+    for row, ratio in zip(rows, _ratios(cluster, rows, tuning), strict=True):
+        group = row.placement(cluster)
+        if row.size_bytes and group.ranks > 1:
+            point = round(math.log2(row.size_bytes) * _SIZES_PER_OCTAVE)
+            curves[row.op, group.nodes, group.ranks][point].append((row.size_bytes, ratio))
+    corrections = []
+    for shape, curve in sorted(curves.items()):
+        points = [curve[point] for point in sorted(curve)]
+        sizes = tuple(round(median(size for size, _ in point)) for point in points)
+        factors = tuple(_rounded(min(max(median(ratio for _, ratio in point), 1e-6), 1e6)) for point in points)
+        corrections.append(Correction(*shape, sizes, factors))
+    return replace(cluster, corrections=tuple(corrections))
+
+
+def held_out_us(cluster: Cluster, rows: Sequence[Measurement]) -> list[float]:
+    """Each row's time by corrections from every second size, its own not among them."""
+    curves = defaultdict(set)
+    for row in rows:
+        curves[row.op, row.nodes, row.ranks].add(row.size_bytes)
+    half = {(*shape, size): at % 2 for shape, sizes in curves.items() for at, size in enumerate(sorted(sizes))}
+    halves = [half[row.op, row.nodes, row.ranks, row.size_bytes] for row in rows]
+    by_other_half = [
+        predicted_us(with_corrections(cluster, [row for row, at in zip(rows, halves, strict=True) if at != side]), rows)
+        for side in (0, 1)
+    ]
+    return [by_other_half[side][number] for number, side in enumerate(halves)]
+
+
+def _ratios(cluster: Cluster, rows: Sequence[Measurement], tuning: Tuning) -> list[float]:
+    modelled = predicted_us(cluster, rows, tuning)
+    return [row.time_us / us if row.time_us and us else 1.0 for row, us in zip(rows, modelled, strict=True)]
+
+
+def _with(cluster: Cluster, values: dict[str, float]) -> Cluster:
+    return Cluster(**cluster._values() | values)
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}")
