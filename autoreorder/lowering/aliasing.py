@@ -1,0 +1,57 @@
+"""Which result arrays an instruction must store in one of its operands (XLA's `alias_info.cc`)."""
+
+from __future__ import annotations
+
+from autoreorder.hlo import opcodes
+from autoreorder.hlo.module import Computation, Instruction, Module, parse_aliasing
+from autoreorder.hlo.shapes import Index
+
+Slot = tuple[int, Index]  # an operand's or a parameter's number, and an array in it
+Sharing = dict[Index, Slot]  # by index in the result
+
+_UPDATE_EACH_OPERAND = ("all-reduce", "dynamic-update-slice", "scatter", "set-dimension-size")
+_TRACED_IN_FUSIONS = ("bitcast", "reshape")
+
+
+def forced_sharing(module: Module, instruction: Instruction) -> Sharing:
+    """For a start, indices count from its result. Calls and conditionals are left to the storage analysis."""
+    work = opcodes.wrapped(module, instruction)
+    found = _implied(module, instruction) if work is instruction else forced_sharing(module, work)
+    if "operand_aliasing" in instruction.attribute_text:
+        at = opcodes.result_index(instruction)
+        for index, slot in parse_aliasing(instruction.attribute("output_to_operand_aliasing")).items():
+            found[index[len(at) :] if index[: len(at)] == at else index] = slot
+    return found
+
+
+def _implied(module: Module, instruction: Instruction) -> Sharing:
+    kind = instruction.opcode.removesuffix("-start")
+    leaves = (index for index, _ in opcodes.result_shape(instruction).leaves())
+    if kind == "fusion" and instruction.called:
+        body = module.computations[instruction.called[0]]
+        return {index: slot for index in leaves if (slot := _overwritten_parameter(module, body, index))}
+    if kind in _UPDATE_EACH_OPERAND:
+        return {index: (index[0] if index else 0, ()) for index in leaves}
+    if kind == "ragged-all-to-all" or (kind == "collective-permute" and instruction.attribute("slice_sizes")):
+        return {index: (1, index) for index in leaves}
+    if kind == "while":
+        return {index: (0, index) for index in leaves}
+    return {}
+
+
+def _overwritten_parameter(module: Module, body: Computation, index: Index) -> Slot | None:
+    """Follows one result of a fusion back through views and in-place updates. It takes at least one update."""
+    instruction, is_updated = body.root, False
+    while instruction.opcode != "parameter":
+        operand = 0
+        if instruction.opcode == "tuple":
+            operand, index = index[0], index[1:]
+        elif instruction.opcode == "get-tuple-element":
+            index = (instruction.number, *index)
+        elif instruction.opcode not in _TRACED_IN_FUSIONS:
+            slot = forced_sharing(module, instruction).get(index)
+            if slot is None:
+                return None
+            (operand, index), is_updated = slot, True
+        instruction = body.by_name[instruction.operands[operand]]
+    return (instruction.number, index) if is_updated else None

@@ -1,0 +1,126 @@
+"""Judges whether one module is a legal reordering of another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from autoreorder.hlo import opcodes
+from autoreorder.hlo.module import Computation, Instruction, Module
+from autoreorder.lowering.edges import Reason
+from autoreorder.lowering.equivalence import PLUMBING, Comparison
+from autoreorder.lowering.graph import Graph
+from autoreorder.lowering.lower import Lowered, grouped_graphs
+from autoreorder.lowering.rules import Rules
+from autoreorder.lowering.sequence import Sequence, as_written, bare_sequence
+from autoreorder.passes.inlining import inline_calls
+from autoreorder.passes.streams import clear_inside_stream_calls
+from autoreorder.scheduling.problem import DONE, NONE, START, Order, Problem, identity, integers, positions
+from autoreorder.scheduling.rules import Fault, broken_edges, faults
+
+
+def find_faults(original: Module, reordered: Module, rules: Rules) -> list[str]:
+    """Each broken rule as a sentence."""
+    calls = {each.name for c in opcodes.sequences(reordered) for each in c.instructions if each.opcode == "call"}
+    prepared = inline_calls(clear_inside_stream_calls(original), calls)
+    sequences = [bare_sequence(graph, groups) for graph, groups in grouped_graphs(prepared, None, rules, [])]
+    return list(_faults(prepared, sequences, reordered))
+
+
+def find_faults_of_lowered(lowered: Lowered, reordered: Module) -> list[str]:
+    """The same for a module that is lowered already."""
+    return list(_faults(lowered.module, lowered.sequences, reordered))
+
+
+def _faults(original: Module, sequences: list[Sequence], reordered: Module) -> Iterator[str]:
+    if original.donated != reordered.donated:
+        yield "input_output_alias was changed"
+    if original.is_scheduled and not reordered.is_scheduled:
+        yield "is_scheduled=true is missing, so XLA would not keep the order"
+    comparison = Comparison(original, reordered)
+    for sequence in sequences:
+        old = sequence.graph.computation
+        new = reordered.entry if old is original.entry else reordered.computations.get(old.name)
+        if new is None:
+            yield f"computation {old.name} is missing"
+        elif differences := list(comparison.differences(old, new)):
+            yield from differences
+        else:
+            yield from _order_faults(sequence, new, comparison.added_starts(old, new))
+
+
+def _order_faults(sequence: Sequence, new: Computation, starts: dict[str, Instruction]) -> Iterator[str]:
+    graph = sequence.graph
+    order = _order_of(graph, new, starts)
+    name = [instruction.name for instruction in graph.instructions]
+    problem = Problem(tuple(graph.nodes), (), sequence.problem.max_in_flight)
+    position = positions(order)
+    kept_orders = [edge for edge, reason in graph.reasons.items() if reason is Reason.GROUP_ORDER]
+    for edge in broken_edges(problem, order) + [(a, b) for a, b in kept_orders if position[a] > position[b]]:
+        if (reason := graph.reasons.get(edge, "a data dependency")) is not Reason.ROUNDING:
+            yield f"{name[edge[0]]} must precede {name[edge[1]]}: {reason}"
+    for gemm, others in graph.dependencies.rivalries():
+        nodes = [graph.last[each.name] for each in (gemm, *others)]
+        if (max(nodes) == nodes[0]) != (position[nodes].argmax() == 0):
+            yield f"{gemm.name} must be the last to touch its addend exactly if it was: {Reason.ROUNDING}"
+    yield from _network_faults(graph, problem, order, new, starts)
+    annotated = sequence.shrunk.project(positions(sequence.graph_node)[order])
+    if (annotated != sequence.written_order).any():  # an order that was left alone is not blamed for the input's faults
+        yield from _annotation_faults(sequence, annotated)
+
+
+def _order_of(graph: Graph, new: Computation, starts: dict[str, Instruction]) -> Order:
+    """Plumbing that the other module spells differently is taken to follow its predecessors at once."""
+    written_at = {instruction.name: at for at, instruction in enumerate(new.instructions)}
+    place: list[int] = []
+    for node, instruction in enumerate(graph.instructions):
+        name = instruction.name
+        if instruction.is_implicit or (instruction.opcode in PLUMBING and name not in written_at):
+            place.append(max((place[earlier] for earlier in graph.nodes[node].predecessors), default=0))
+        else:
+            place.append(written_at[starts[name].name if name in starts and graph.last[name] != node else name])
+    return integers(np.argsort(place, kind="stable"))
+
+
+def _network_faults(
+    graph: Graph, problem: Problem, order: Order, new: Computation, starts: dict[str, Instruction]
+) -> Iterator[str]:
+    blocking = {}
+    for start, node in enumerate(graph.nodes):
+        if node.role == START:
+            name = graph.instructions[start].name
+            now = starts.get(name) or new.by_name[name]
+            blocking[start] = node._replace(blocks=not opcodes.is_start(now) or opcodes.is_marked_sync(now))
+    found = faults(problem.with_nodes(blocking), order)
+    inherited = faults(as_written(problem), identity(len(order))) & Fault.SHARED_TIME
+    excused = {_start_of(graph, node) for node in np.flatnonzero(inherited).tolist()}
+    crowded = dict.fromkeys(_start_of(graph, node) for node in np.flatnonzero(found & Fault.SHARED_TIME).tolist())
+    for start in (start for start in crowded if start not in excused):
+        yield f"{graph.instructions[start].name} shares time with another collective, and one of them is synchronous"
+    for start in np.flatnonzero(found & Fault.IN_FLIGHT).tolist():
+        yield f"{graph.instructions[start].name} starts with {problem.max_in_flight} collectives in flight already"
+    position, work_before = positions(order), np.cumsum(problem.arrays.is_work[order])
+    for start, node in blocking.items():
+        must_block = graph.nodes[start].blocks and not node.blocks and node.partner != NONE
+        if must_block and work_before[position[node.partner] - 1] > work_before[position[start]]:
+            yield f"{graph.instructions[start].name} must be synchronous"
+
+
+def _start_of(graph: Graph, node: int) -> int:
+    return graph.nodes[node].partner if graph.nodes[node].role == DONE else node
+
+
+def _annotation_faults(sequence: Sequence, order: Order) -> Iterator[str]:
+    problem = sequence.problem
+    if not problem.is_annotated:
+        return
+    found = faults(problem, order)
+    for group in sorted({problem.nodes[node].group for node in np.flatnonzero(found & Fault.GROUP).tolist()}):
+        members = ", ".join(
+            dict.fromkeys(sequence.instruction(i).name for i, n in enumerate(problem.nodes) if n.group == group)
+        )
+        yield f"scheduling group {sequence.group_ids[group]} is not one block: {members}"
+    for node in np.flatnonzero(found & Fault.HINT).tolist():
+        hinted = sequence.instruction(node)
+        yield f"{hinted.name} is not where schedule={hinted.attribute('schedule')} puts it"

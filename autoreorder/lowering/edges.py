@@ -1,0 +1,138 @@
+"""Every pair of instructions that must keep its order although no operand joins them, with the reason."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from enum import StrEnum
+from itertools import pairwise
+from typing import NamedTuple
+
+from autoreorder.hlo import opcodes
+from autoreorder.hlo.module import Computation, Instruction
+from autoreorder.lowering.rules import Rules
+from autoreorder.lowering.storage import Storage, Storages, Touch, leaves
+from autoreorder.lowering.traits import Traits
+
+_BETA = re.compile(r'"beta\\?"\s*:\s*-?([\d.]+)')
+_ADDEND = 2  # the operand that cuBLASLt scales by beta
+
+
+class Reason(StrEnum):
+    CONTROL = "a control edge"
+    HAZARD = "a buffer hazard"
+    ROUNDING = "the GEMM rounding rule"
+    SIDE_EFFECT = "the order of side effects"
+    POINT_TO_POINT = "the order of sends and receives"
+    COLLECTIVE_ORDER = "the kept order of collectives"
+    GROUP_ORDER = "the kept order in a scheduling group"
+    GROUP = "a scheduling group"
+
+
+class Edge(NamedTuple):
+    """Where a synchronous collective may yet be split, `from_start` lets `later` follow its start alone."""
+
+    earlier: Instruction
+    later: Instruction
+    reason: Reason
+    from_start: bool = False
+
+
+class Rivalry(NamedTuple):
+    """cuBLASLt runs in place, and then rounds otherwise, exactly when it is the last to touch its addend."""
+
+    gemm: Instruction
+    others: list[Instruction]
+
+
+class Dependencies:
+    """The input's order is what tells which of two clashing instructions comes first."""
+
+    def __init__(self, computation: Computation, storages: Storages, traits: Traits, rules: Rules) -> None:
+        self.computation, self.storages, self.traits, self.rules = computation, storages, traits, rules
+        self.position = {instruction: i for i, instruction in enumerate(computation.instructions)}
+        self.lodgers: dict[Storage, list[Storage]] = {}
+        for storage in storages.all:
+            for home in storage.homes:
+                self.lodgers.setdefault(home, []).append(storage)
+
+    def edges(self) -> Iterator[Edge]:
+        yield from self.control_edges()
+        for storage in self.storages.all:
+            if not storage.homes:
+                yield from self.hazards(self.touches(storage), Reason.HAZARD)
+        yield from self.rounding_edges()
+        yield from self.side_effect_edges()
+        yield from self.network_edges()
+
+    def control_edges(self) -> Iterator[Edge]:
+        for instruction in self.computation.instructions:
+            for name in instruction.control_predecessors:
+                yield Edge(self.computation.by_name[name], instruction, Reason.CONTROL)
+
+    def touches(self, storage: Storage) -> list[Touch]:
+        """Of everything that lives where this array does, in the input's order."""
+        homes = storage.homes or (storage,)
+        if homes[0] not in self.lodgers:
+            return storage.touches
+        merged = (touch for home in homes for each in (home, *self.lodgers[home]) for touch in each.touches)
+        return sorted(merged, key=lambda touch: self.position[touch.first])
+
+    def hazards(self, touches: Iterable[Touch], reason: Reason) -> Iterator[Edge]:
+        """A write follows every earlier touch, and a read every earlier write."""
+        writes: list[Touch] = []
+        reads: list[Touch] = []
+        for touch in touches:
+            at = self.position[touch.first]
+            for earlier in writes + reads if touch.writes else writes:
+                if earlier.first is not touch.first:
+                    has_ended = self.position[earlier.last] < at
+                    yield Edge(earlier.last if has_ended else earlier.first, touch.first, reason)
+            if touch.writes:  # what has ended before this write is implied from here on
+                writes = [each for each in writes if self.position[each.last] > at] + [touch]
+                reads = [each for each in reads if self.position[each.last] > at]
+            else:
+                reads.append(touch)
+
+    def rivalries(self) -> Iterator[Rivalry]:
+        for gemm in self.computation.instructions:
+            if gemm.opcode == "custom-call" and len(gemm.operands) > _ADDEND and _adds_in_cublaslt(gemm):
+                addend = self.storages.values[gemm.operands[_ADDEND]]
+                others = dict.fromkeys(touch.last for _, storage in leaves(addend) for touch in self.touches(storage))
+                yield Rivalry(gemm, [other for other in others if other is not gemm])
+
+    def rounding_edges(self) -> Iterator[Edge]:
+        for gemm, others in self.rivalries():
+            last = max([gemm, *others], key=self.position.__getitem__)
+            if last is gemm:
+                yield from (Edge(other, gemm, Reason.ROUNDING) for other in others)
+            else:
+                yield Edge(gemm, last, Reason.ROUNDING)
+
+    def side_effect_edges(self) -> Iterator[Edge]:
+        dones = opcodes.dones_by_start(self.computation)
+        effects = (
+            Touch(each, each if each.opcode in opcodes.POINT_TO_POINT else dones.get(each.name, each), True)
+            for each in self.computation.instructions
+            if self.traits.has_side_effect(each)
+        )
+        return self.hazards(effects, Reason.SIDE_EFFECT)
+
+    def network_edges(self) -> Iterator[Edge]:
+        """A send's peer keeps the input's order, so no collective may pass a send or a recv."""
+        paired = set(opcodes.dones_by_start(self.computation).values())
+        queue = [
+            Touch(each, each, is_pipelined_done or self.traits.is_point_to_point(each))
+            for each in self.computation.instructions
+            if (is_pipelined_done := opcodes.is_done(each) and each not in paired) or self.traits.meets_peers(each)
+        ]
+        yield from (edge._replace(from_start=True) for edge in self.hazards(queue, Reason.POINT_TO_POINT))
+        if self.rules.keep_collective_order:
+            yield from (Edge(a.first, b.first, Reason.COLLECTIVE_ORDER, True) for a, b in pairwise(queue))
+
+
+def _adds_in_cublaslt(call: Instruction) -> bool:
+    if "__cublas$lt$matmul" not in call.attribute_text:
+        return False
+    beta = _BETA.search(call.attribute_text)
+    return bool(beta and beta[1].strip("0."))

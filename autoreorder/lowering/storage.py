@@ -1,0 +1,222 @@
+"""Finds the storage behind every array of a sequence, and who reads and writes it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from autoreorder.hlo import opcodes
+from autoreorder.hlo.module import Computation, Instruction, Module
+from autoreorder.hlo.shapes import Index, Shape
+from autoreorder.lowering.aliasing import Sharing, Slot, forced_sharing
+
+_USUAL_WORKSPACE_BYTES = 32 << 20  # what XLA gives cuBLAS on Hopper before autotuning
+_AUTOTUNED_TARGETS = ("__cublas", "__cudnn")
+
+
+class Touch(NamedTuple):
+    """An async operation touches its storage from its start to its done."""
+
+    first: Instruction
+    last: Instruction
+    writes: bool
+
+
+@dataclass(eq=False, slots=True)
+class Storage:
+    maker: Instruction
+    shape: Shape
+    size: int  # on the device
+    is_temporary: bool  # neither an argument, a constant nor a result of its sequence
+    touches: list[Touch] = field(default_factory=list)
+    homes: tuple[Storage, ...] = ()  # the arguments that this result overwrites
+
+
+Value: TypeAlias = "Storage | tuple[Value, ...]"
+
+
+@dataclass(eq=False)
+class Storages:
+    """Of one sequence. `returned` and `written` are what a caller needs to know."""
+
+    all: list[Storage] = field(default_factory=list)
+    values: dict[str, Value] = field(default_factory=dict)
+    arguments: dict[Slot, Storage] = field(default_factory=dict)
+    results: dict[Index, Storage] = field(default_factory=dict)
+    returned: Sharing = field(default_factory=dict)  # results that are arguments
+    written: set[Slot] = field(default_factory=set)  # arguments that it updates in place
+
+
+def analyze_storage(module: Module, fixed_workspaces: bool = False) -> dict[str, Storages]:
+    """For every sequence, by name."""
+    found: dict[str, Storages] = {}
+    sequences = opcodes.sequences(module)
+    for computation in sequences:
+        found[computation.name] = _Tracer(module, computation, found, fixed_workspaces).trace()
+    _store_results_in(found[module.entry_name], module.donated)
+    for computation in reversed(sequences):
+        _pass_homes_to_callees(module, computation, found)
+    return found
+
+
+def leaves(value: Value, prefix: Index = ()) -> Iterator[tuple[Index, Storage]]:
+    if isinstance(value, Storage):
+        yield prefix, value
+    else:
+        for step, element in enumerate(value):
+            yield from leaves(element, (*prefix, step))
+
+
+def _at(value: Value, index: Index) -> Value:
+    for step in index:
+        if isinstance(value, Storage):
+            raise IndexError(step)
+        value = value[step]
+    return value
+
+
+class _Tracer:
+    def __init__(
+        self, module: Module, computation: Computation, callees: dict[str, Storages], fixed_workspaces: bool
+    ) -> None:
+        self.module, self.computation, self.callees = module, computation, callees
+        self.fixed_workspaces = fixed_workspaces
+        self.dones = opcodes.dones_by_start(computation)
+        self.starts = {done.name: computation.by_name[name] for name, done in self.dones.items()}
+        self.found = Storages()
+
+    def trace(self) -> Storages:
+        found = self.found
+        for instruction in self.computation.instructions:
+            try:
+                found.values[instruction.name] = self.value(instruction)
+            except IndexError:
+                raise self.module.error(instruction, "its shape does not fit its operands or its callee") from None
+        for parameter in self.computation.parameters:
+            found.arguments |= {(parameter.number, i): s for i, s in leaves(found.values[parameter.name])}
+        slots = {storage: slot for slot, storage in found.arguments.items()}
+        found.results = dict(leaves(found.values[self.computation.root_name]))
+        for storage in found.results.values():
+            storage.is_temporary = False
+        found.returned = {index: slots[storage] for index, storage in found.results.items() if storage in slots}
+        found.written = {slot for storage, slot in slots.items() if any(touch.writes for touch in storage.touches)}
+        return found
+
+    def value(self, instruction: Instruction) -> Value:
+        opcode = instruction.opcode
+        operands = [self.found.values[name] for name in instruction.operands]
+        if opcode == "get-tuple-element":
+            return _at(operands[0], (instruction.number,))
+        if opcode == "tuple":
+            return tuple(operands)
+        if opcode in opcodes.FORWARDERS or opcodes.is_update(instruction):
+            return operands[0]
+        if opcode == "copy" and instruction.shape.is_tuple:  # only the table of pointers is copied
+            return operands[0]
+        if opcodes.is_done(instruction):
+            return self.finished(instruction, operands[0])
+        return self.computed(instruction, operands)
+
+    def finished(self, done: Instruction, pending: Value) -> Value:
+        start = self.starts.get(done.name)
+        if start is None:  # pipelined: the transfer has been under way since before this sequence
+            for _, storage in leaves(pending):
+                storage.touches.append(Touch(done, done, done.opcode == "recv-done"))
+        if done.opcode == "recv-done" or start is None:
+            return pending
+        return _at(pending, opcodes.result_index(start))
+
+    def computed(self, instruction: Instruction, operands: list[Value]) -> Value:
+        last = self.dones.get(instruction.name, instruction)
+        sharing, written = self.effects(instruction)
+        for number, operand in enumerate(operands):
+            for index, storage in leaves(operand):
+                storage.touches.append(Touch(instruction, last, (number, index) in written))
+
+        def build(shape: Shape, index: Index | None) -> Value:
+            if shape.is_tuple:
+                return tuple(build(s, None if index is None else (*index, i)) for i, s in enumerate(shape.elements))
+            if index is not None and index in sharing:
+                return _at(operands[sharing[index][0]], sharing[index][1])
+            return self.allocate(instruction, last, shape)
+
+        at = opcodes.result_index(instruction)
+        if not at:
+            return build(instruction.shape, ())
+        # A start's shape names its operands beside its result; any further element is a small context.
+        parts = []
+        for step, shape in enumerate(instruction.shape.elements):
+            if step != 1 - at[0]:
+                parts.append(build(shape, () if step == at[0] else None))
+            elif instruction.opcode == "send":
+                parts.append(operands[0])
+            else:
+                parts.append(Storage(instruction, shape, 0, False))
+        return tuple(parts)
+
+    def allocate(self, maker: Instruction, last: Instruction, shape: Shape) -> Storage:
+        is_given = maker.opcode in ("parameter", "constant")
+        size = 0 if shape.on_host else shape.size_bytes
+        if self.fixed_workspaces and _is_workspace(maker, shape):
+            size = _USUAL_WORKSPACE_BYTES
+        storage = Storage(maker, shape, size, not is_given, [] if is_given else [Touch(maker, last, True)])
+        self.found.all.append(storage)
+        return storage
+
+    def effects(self, instruction: Instruction) -> tuple[Sharing, set[Slot]]:
+        """The results that it stores in operands, and the operand arrays that it overwrites."""
+        sharing = forced_sharing(self.module, instruction)
+        callees = [self.callees[c.name] for c in opcodes.sequences_run_by(self.module, instruction)]
+        if not callees:
+            return sharing, set(sharing.values())
+        kind = opcodes.kind(self.module, instruction)
+        written: set[Slot] = set()
+        for branch, callee in enumerate(callees):
+            shift = branch + 1 if kind == "conditional" else 0
+            written |= {(number + shift, index) for number, index in callee.written}
+            if kind != "while":
+                sharing |= {at: (number + shift, index) for at, (number, index) in callee.returned.items()}
+        if kind == "while":
+            written |= {slot for index, slot in sharing.items() if callees[-1].returned.get(index) != slot}
+        elif kind == "conditional":  # another branch may fill what one branch hands through
+            written |= set(sharing.values())
+        return sharing, written
+
+
+def _is_workspace(maker: Instruction, shape: Shape) -> bool:
+    is_last = maker.shape.is_tuple and shape is maker.shape.elements[-1]
+    is_bytes = shape.element_type in ("s8", "u8") and len(shape.dimensions) == 1
+    return is_last and is_bytes and maker.attribute("custom_call_target").startswith(_AUTOTUNED_TARGETS)
+
+
+def _store_results_in(storages: Storages, sharing: Sharing) -> None:
+    for index, slot in sharing.items():
+        result, argument = storages.results.get(index), storages.arguments.get(slot)
+        if result and argument and result is not argument and argument not in result.homes:
+            result.homes += (argument,)
+
+
+def _pass_homes_to_callees(module: Module, computation: Computation, found: dict[str, Storages]) -> None:
+    """A callee's result overwrites its argument where the caller keeps both in one place. A loop body's always does."""
+    values = found[computation.name].values
+    for caller in computation.instructions:
+        callees = opcodes.sequences_run_by(module, caller)
+        if not callees:
+            continue
+        kind = opcodes.kind(module, caller)
+        if kind == "while":
+            body = found[callees[-1].name]
+            _store_results_in(body, {index: (0, index) for index in body.results})
+            continue
+        results = list(leaves(_at(values[caller.name], opcodes.result_index(caller))))
+        for branch, callee in enumerate(callees):
+            operands = caller.operands[branch + 1 : branch + 2] if kind == "conditional" else caller.operands
+            given = {
+                home: (number, index)
+                for number, operand in enumerate(operands)
+                for index, storage in leaves(values[operand])
+                for home in storage.homes or (storage,)
+            }
+            stored = {i: given[home] for i, storage in results for home in storage.homes or (storage,) if home in given}
+            _store_results_in(found[callee.name], stored)

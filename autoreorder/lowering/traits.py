@@ -1,0 +1,67 @@
+"""What an instruction does besides computing, counting the computations that it calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from autoreorder.hlo import opcodes
+from autoreorder.hlo.module import Instruction, Module
+
+NETWORK_STREAM = "network"
+_EFFECTS = opcodes.POINT_TO_POINT | {"infeed", "outfeed", "rng", "rng-get-and-update-state"}
+_ON_THE_NETWORK = opcodes.COLLECTIVES | opcodes.POINT_TO_POINT
+_COLLECTIVE_OPCODES = _ON_THE_NETWORK | {f"{kind}-start" for kind in opcodes.COLLECTIVES}
+
+
+class Traits:
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.has_side_effect = self._inherited(_has_own_effect)
+        self.is_point_to_point = self._inherited(lambda each: each.opcode in opcodes.POINT_TO_POINT)
+        # Unlike `uses_network`, this sees a collective that is fused into a kernel.
+        self.meets_peers = self._inherited(lambda each: each.opcode in _COLLECTIVE_OPCODES)
+        self._networked: set[str] = set()
+        for computation in opcodes.sequences(module):
+            if any(map(self.uses_network, computation.instructions)):
+                self._networked.add(computation.name)
+
+    def _inherited(self, is_own: Callable[[Instruction], bool]) -> Callable[[Instruction], bool]:
+        """Extends a test of one instruction to all that it calls."""
+        holders: set[str] = set()
+
+        def test(instruction: Instruction) -> bool:
+            return is_own(instruction) or not holders.isdisjoint(instruction.called)
+
+        for name, computation in self.module.computations.items():
+            if any(map(test, computation.instructions)):
+                holders.add(name)
+        return test
+
+    def uses_network(self, instruction: Instruction) -> bool:
+        callees = opcodes.sequences_run_by(self.module, instruction)
+        return self.stream(instruction) == NETWORK_STREAM or any(c.name in self._networked for c in callees)
+
+    def stream(self, instruction: Instruction) -> str | None:
+        """The side stream that it runs on, if any."""
+        if opcodes.kind(self.module, instruction) in _ON_THE_NETWORK:
+            return NETWORK_STREAM
+        is_start = opcodes.is_start(instruction)
+        if not is_start and instruction.opcode != "call":
+            return None
+        asked = instruction.frontend_attributes
+        lane = asked.get(opcodes.STREAM_ATTRIBUTE)
+        if lane == "collective" or "_collectives_group" in asked:
+            return NETWORK_STREAM
+        if is_start and instruction.shape.on_host:
+            return "to host" if opcodes.result_shape(instruction).on_host else "from host"
+        if lane is not None:
+            return f"stream {lane}"
+        return "async compute" if is_start else None
+
+
+def _has_own_effect(instruction: Instruction) -> bool:
+    if instruction.opcode in _EFFECTS:
+        return True
+    return (
+        instruction.opcode.startswith("custom-call") and instruction.attribute("custom_call_has_side_effect") == "true"
+    )
