@@ -16,6 +16,7 @@ from autoreorder.hlo.proto_reader import parse_proto
 from autoreorder.hlo.text_reader import find_header, parse_module
 
 _PROTO_TAGS = re.compile(rb"[\x00-\x06\x10-\x1a]")  # every module's proto has some early on, and no text has
+_COLOUR = re.compile(r"\x1b\[[0-9;]*+m")
 _MAX_PREFIX_LENGTH = 300
 _SAMPLE_LENGTH = 1 << 20  # spans the header line of a large module
 
@@ -45,7 +46,7 @@ def _parse(data: bytes, path: files.PathLike) -> Module:
             if kind := wrong_files.describe_file(data, Path(name).name):
                 raise _wrong_file(path, kind) from None
             raise
-    text = files.decode(data, name)
+    text = _COLOUR.sub("", files.decode(data, name))
     if "HloModule" not in text and (kind := wrong_files.describe_file(text[:_SAMPLE_LENGTH].encode(), Path(name).name)):
         raise _wrong_file(path, kind)
     return parse_module(_without_log_prefix(text), name)

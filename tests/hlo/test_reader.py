@@ -10,6 +10,7 @@ from autoreorder.hlo.text_reader import parse_module
 from autoreorder.hlo.writer import write_module
 from tests.hlo.samples import FOLDER, SMALL, dump, entry_module, outline, unpacked
 
+GREEN = "\x1b[32m"
 FINAL = "module_0007.jit_step.sm_9.0_gpu_after_optimizations"
 
 
@@ -30,7 +31,7 @@ def saved(folder, name, data):
         SMALL.encode("utf-16"),
         SMALL.replace("\n", " \t\n").encode(),
         f"Here it is:\n```\n{SMALL}```\nThanks".encode(),
-        f"\x1b[32mstarting\x1b[0m\nINFO: {SMALL}done\n".encode(),
+        f"starting\nINFO: {SMALL.replace('ROOT', GREEN + 'ROOT')}done\n".encode(),
         gzip.compress(SMALL.encode()),
         prefixed(lambda number: "[rank0]: "),
         prefixed(lambda number: " 0: "),
