@@ -4,7 +4,8 @@
 
 FOLDER holds modules (NAME.hlo or NAME.hlo.xz), each with a profile (NAME.pbtxt, NAME.xplane.pb or NAME.xplane.pb.xz).
 The error of a module is the sum of |model - measured| over the sum of measured, with each kernel counted as often as
-it runs in a step. Collectives are left out; host copies are scored apart.
+it runs in a step. Collectives are left out; host copies are scored apart. "Possible ones" leaves out
+GEMMs and attention that the profile has far faster than the GPU's peak rate allows.
 """
 
 from __future__ import annotations
@@ -23,7 +24,8 @@ from autoreorder.pricing.profile import Profile, read_profile
 from cost_models import Cluster, load_cluster
 
 KERNELS = ("GEMM", "attention", "other")
-HOST_COPY = "host copy"
+ALL, POSSIBLE, HOST_COPY = "all", "possible", "host copy"
+IMPOSSIBLE = 0.6  # of the time at the data sheet's peak rate
 
 
 @dataclass
@@ -56,6 +58,7 @@ def family(module: Module, instruction: Instruction) -> str:
 
 def score(module: Module, profile: Profile, cluster: Cluster) -> dict[str, Score]:
     measured, model = Pricer(module, cluster, profile), Pricer(module, cluster)
+    at_peak = Pricer(module, cluster.with_values({"gemm_efficiency": 1, "attention_efficiency": 1}))
     runs = execution_counts(module)
     scores: dict[str, Score] = defaultdict(Score)
     for computation in opcodes.sequences(module):
@@ -67,7 +70,12 @@ def score(module: Module, profile: Profile, cluster: Cluster) -> dict[str, Score
             transfer = model.transfer(computation, instruction)
             if measured_ns is None or (transfer and transfer.group != "host"):
                 continue
-            for name in [HOST_COPY] if transfer else ["all", family(module, instruction)]:
+            names = [HOST_COPY] if transfer else [ALL, family(module, instruction)]
+            if ALL in names and (
+                names[1] == "other" or measured_ns > IMPOSSIBLE * at_peak.duration_ns(computation, instruction)
+            ):
+                names.append(POSSIBLE)
+            for name in names:
                 scores[name].add(measured_ns * runs[computation.name], modelled_ns * runs[computation.name])
     return scores
 
@@ -77,15 +85,19 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--cluster", default="dgx-h100")
     arguments = parser.parse_args()
-    print("| Module | All kernels | Model / measured | GEMM | Attention | Other | Host copies |\n" + "|---" * 7 + "|")
+    print(
+        "| Module | All kernels | Possible ones | Model / measured | GEMM | Attention | Other | Host copies |\n"
+        + "|---" * 8
+        + "|"
+    )
     for path in sorted(arguments.folder.glob("*.hlo*")):
         name = path.name.partition(".hlo")[0]
         profiles = [each for suffix in (".pbtxt", ".xplane.pb*") for each in arguments.folder.glob(name + suffix)]
         if profiles:
             scores = score(read_module(path), read_profile(profiles[0]), load_cluster(arguments.cluster))
-            ratio = scores["all"].modelled / max(scores["all"].measured, 1)
+            ratio = scores[ALL].modelled / max(scores[ALL].measured, 1)
             by_family = " | ".join(str(scores[each]) for each in (*KERNELS, HOST_COPY))
-            print(f"| `{name}` | {scores['all']} | {ratio:.2f} | {by_family} |", flush=True)
+            print(f"| `{name}` | {scores[ALL]} | {scores[POSSIBLE]} | {ratio:.2f} | {by_family} |", flush=True)
 
 
 if __name__ == "__main__":

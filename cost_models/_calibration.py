@@ -9,7 +9,7 @@ from dataclasses import replace
 from statistics import median
 
 from cost_models._algorithms import NCCL, Tuning
-from cost_models._cluster import Cluster, Correction
+from cost_models._cluster import Cluster, Correction, with_unchecked
 from cost_models._collectives import placed_cost
 from cost_models._measurement import Measurement
 
@@ -17,16 +17,20 @@ _EFFICIENCY, _LATENCY_US = (0.01, 1.0), (0.01, 1e4)
 FITTED_KEYS = {
     "collective_launch_us": _LATENCY_US,
     "nvlink_efficiency": _EFFICIENCY,
+    "nvlink_ll128_efficiency": _EFFICIENCY,
     "nvlink_latency_us": _LATENCY_US,
     "pcie_efficiency": _EFFICIENCY,
     "nic_efficiency": _EFFICIENCY,
     "nic_ring_efficiency": _EFFICIENCY,
+    "nic_tree_efficiency": _EFFICIENCY,
     "nic_latency_us": _LATENCY_US,
+    "ring_step_us": _LATENCY_US,
 }
 _PRIOR_WEIGHT = 0.05  # holds a constant that the rows say little about near its old value
 _OUTLIER_ERROR = 0.05  # beyond it, a row's pull stops growing
 _MOST_ROWS_FITTED = 2000
 _IMPOSSIBLE_RATIO, _WIRE_BOUND_BYTES = 0.8, 1 << 26
+_SPIKE = 1.1
 _SIZES_PER_OCTAVE = 2  # rows closer than this share one point of a correction
 
 
@@ -41,7 +45,7 @@ def calibrated(cluster: Cluster, rows: Sequence[Measurement]) -> Cluster:
 
 def beats_the_links(cluster: Cluster, rows: Sequence[Measurement]) -> list[bool]:
     """For each row, whether it is much faster than links with no loss and no latency could make it."""
-    ideal = _with(cluster, {key: 1.0 if bounds is _EFFICIENCY else 0.0 for key, bounds in FITTED_KEYS.items()})
+    ideal = with_unchecked(cluster, {key: 1.0 if bounds is _EFFICIENCY else 0.0 for key, bounds in FITTED_KEYS.items()})
     ratios = _ratios(replace(ideal, corrections=()), rows, NCCL)
     return [
         ratio < _IMPOSSIBLE_RATIO and row.size_bytes >= _WIRE_BOUND_BYTES
@@ -57,19 +61,23 @@ def fit_constants(cluster: Cluster, rows: Sequence[Measurement], tuning: Tuning 
     cluster = replace(cluster, corrections=())
     before = predicted_us(cluster, rows, tuning)
     bounded = {key: min(max(getattr(cluster, key), low), high) for key, (low, high) in FITTED_KEYS.items()}
-    keys = [key for key in bounded if predicted_us(_with(cluster, {key: bounded[key] / 1.5}), rows, tuning) != before]
+    keys = [
+        key
+        for key in bounded
+        if predicted_us(with_unchecked(cluster, {key: bounded[key] / 1.5}), rows, tuning) != before
+    ]
     if not keys:
         return cluster
     start = [math.log(bounded[key]) for key in keys]
 
     def residuals(logs: Sequence[float]) -> list[float]:
-        trial = _with(cluster, dict(zip(keys, map(math.exp, logs), strict=True)))
+        trial = with_unchecked(cluster, dict(zip(keys, map(math.exp, logs), strict=True)))
         misses = [-math.log(ratio) for ratio in _ratios(trial, rows, tuning)]
         return misses + [_PRIOR_WEIGHT * (new - old) for new, old in zip(logs, start, strict=True)]
 
     bounds = [[math.log(FITTED_KEYS[key][side]) for key in keys] for side in (0, 1)]
     fit = least_squares(residuals, start, bounds=bounds, loss="soft_l1", f_scale=_OUTLIER_ERROR, ftol=1e-4, max_nfev=60)
-    return _with(cluster, {key: _rounded(math.exp(log)) for key, log in zip(keys, fit.x, strict=True)})
+    return with_unchecked(cluster, {key: _rounded(math.exp(log)) for key, log in zip(keys, fit.x, strict=True)})
 
 
 def with_corrections(cluster: Cluster, rows: Sequence[Measurement], tuning: Tuning = NCCL) -> Cluster:
@@ -83,11 +91,25 @@ def with_corrections(cluster: Cluster, rows: Sequence[Measurement], tuning: Tuni
             curves[row.op, group.nodes, group.ranks][point].append((row.size_bytes, ratio))
     corrections = []
     for shape, curve in sorted(curves.items()):
-        points = [curve[point] for point in sorted(curve)]
-        sizes = tuple(round(median(size for size, _ in point)) for point in points)
-        factors = tuple(_rounded(min(max(median(ratio for _, ratio in point), 1e-6), 1e6)) for point in points)
-        corrections.append(Correction(*shape, sizes, factors))
+        medians = {round(median(s for s, _ in point)): median(ratio for _, ratio in point) for point in curve.values()}
+        points = _with_spikes_narrowed(medians)
+        factors = tuple(_rounded(min(max(factor, 1e-6), 1e6)) for factor in points.values())
+        corrections.append(Correction(*shape, tuple(points), factors))
     return replace(cluster, corrections=tuple(corrections))
+
+
+def _with_spikes_narrowed(curve: dict[int, float]) -> dict[int, float]:
+    """A size that is much slower than the formulas and its neighbours suggest says little about twice that size."""
+    sizes, narrowed = sorted(curve), dict(curve)
+    for at, size in enumerate(sizes):
+        neighbours = [each for each in sizes[max(at - 1, 0) : at + 2] if each != size]
+        ceiling = _SPIKE * max([1.0, *(curve[each] for each in neighbours)])
+        if neighbours and curve[size] > ceiling:
+            guards = [each for each in (size // 2, size * 2) if each]
+            narrowed |= {
+                guard: ceiling for guard in guards if all(abs(math.log2(each / guard)) > 0.5 for each in sizes)
+            }
+    return dict(sorted(narrowed.items()))
 
 
 def held_out_us(cluster: Cluster, rows: Sequence[Measurement]) -> list[float]:
@@ -107,10 +129,6 @@ def held_out_us(cluster: Cluster, rows: Sequence[Measurement]) -> list[float]:
 def _ratios(cluster: Cluster, rows: Sequence[Measurement], tuning: Tuning) -> list[float]:
     modelled = predicted_us(cluster, rows, tuning)
     return [row.time_us / us if row.time_us and us else 1.0 for row, us in zip(rows, modelled, strict=True)]
-
-
-def _with(cluster: Cluster, values: dict[str, float]) -> Cluster:
-    return Cluster(**cluster._values() | values)
 
 
 def _rounded(value: float) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from cost_models._hardware import GPUS, NICS
@@ -52,7 +52,7 @@ class Cluster:
     host_gb_per_s: float = field(metadata=_RATE)
     gemm_efficiency: float = field(metadata=_SHARE)
     attention_efficiency: float = field(metadata=_SHARE)
-    hbm_efficiency: float = field(default=0.9, metadata=_SHARE)
+    hbm_efficiency: float = field(default=0.92, metadata=_SHARE)
     host_efficiency: float = field(default=0.8, metadata=_SHARE)
     kernel_launch_us: float = field(default=1.5, metadata=_MICROSECONDS)
 
@@ -61,17 +61,21 @@ class Cluster:
     nvlink_gb_per_s: float = field(metadata=_RATE | {"ge": 0})  # 0: no NVLink
     nvlink_switch: bool
     nvlink_reduction: bool
-    nvlink_efficiency: float = field(default=0.8, metadata=_SHARE)
-    nvlink_latency_us: float = field(default=0.7, metadata=_MICROSECONDS)
+    nvlink_efficiency: float = field(metadata=_SHARE)
+    nvlink_ll128_efficiency: float = field(metadata=_SHARE)
+    nvlink_latency_us: float = field(metadata=_MICROSECONDS)
     pcie_gb_per_s: float = field(metadata=_RATE)
     pcie_efficiency: float = field(default=0.62, metadata=_SHARE)
+    protocol_switch_kib: float = field(metadata=_RATE)
     collective_launch_us: float = field(metadata=_MICROSECONDS)
 
     nic: str
     nic_gbit_per_gpu: float = field(default=400.0, metadata=_RATE)
     nic_efficiency: float = field(metadata=_SHARE)
     nic_ring_efficiency: float = field(metadata=_SHARE)
+    nic_tree_efficiency: float = field(default=0.73, metadata=_SHARE)
     nic_latency_us: float = field(metadata=_MICROSECONDS)
+    ring_step_us: float = field(metadata=_MICROSECONDS)
     network_reduction: bool = False
     oversubscription: float = field(default=1.0, metadata=_FACTOR)
     nodes_per_leaf: int = field(default=1, metadata=_COUNT)
@@ -90,20 +94,26 @@ class Cluster:
     @property
     def domain_gpus(self) -> int:
         """How many consecutive devices reach each other without a NIC."""
-        return self.nvlink_domain_gpus if self.nvlink_domain_gpus and self.nvlink_gb_per_s else self.gpus_per_node
+        return self.nvlink_domain_gpus or self.gpus_per_node
 
     def with_values(self, values: Mapping[str, object]) -> Cluster:
         """A copy with these keys of a cluster file set. Numbers may be given as strings. Raises CostModelError."""
         from cost_models._cluster_validation import checked_values
 
-        return Cluster(**overlaid(self._values(), checked_values(values, self.name)))
+        return Cluster(**overlaid(values_of(self), checked_values(values, self.name)))
 
     def to_json(self) -> str:
         """Every figure, with sorted keys: equal clusters give equal text."""
         return json.dumps(asdict(self) | {"custom_call_us": dict(self.custom_call_us)}, sort_keys=True)
 
-    def _values(self) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+def values_of(cluster: Cluster) -> dict[str, Any]:
+    return {each.name: getattr(cluster, each.name) for each in fields(cluster)}
+
+
+def with_unchecked(cluster: Cluster, values: Mapping[str, Any]) -> Cluster:
+    """For a fit's inner loop, whose values are within bounds."""
+    return replace(cluster, **values)
 
 
 def overlaid(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from cost_models import _files
-from cost_models._cluster import Cluster, overlaid
+from cost_models._cluster import Cluster, overlaid, values_of
 from cost_models.errors import CostModelError
 
 DEFAULT_CLUSTER = "dgx-h100"
 FORMAT_VERSION = 1
 MAX_CLUSTER_FILE_CHARACTERS = 1 << 24
 MAX_EXTENDS_DEPTH = 32
+_HEADER_KEYS = ("extends", "format_version")
 _PRESET_PACKAGE = "autoreorder.configs"
 
 
@@ -39,7 +40,7 @@ def preset_names() -> tuple[str, ...]:
 @cache
 def _preset(name: str) -> Cluster:
     table = tomllib.loads(resources.files(_PRESET_PACKAGE).joinpath(f"{name}.toml").read_text(encoding="utf-8"))
-    base = _preset(table.pop("extends"))._values() if "extends" in table else {}
+    base = values_of(_preset(table.pop("extends"))) if "extends" in table else {}
     return Cluster(**overlaid(base, table | {"name": name}))
 
 
@@ -73,17 +74,14 @@ def _from_file(path: str, chain: tuple[str, ...]) -> Cluster:
     header = {canonical_key(key): table.pop(key) for key in list(table) if canonical_key(key) in _HEADER_KEYS}
     _check_version(header.get("format_version", FORMAT_VERSION), place("format_version"))
     own = {"name": Path(source).name.split(".toml")[0], "description": ""} | checked_values(table, place)
-    if not header.keys() & {"extends"} and "gpu" not in own:
+    if "extends" not in header and "gpu" not in own:
         raise CostModelError(f'{source}: a cluster file needs `gpu`, or a base such as extends = "{DEFAULT_CLUSTER}"')
     if "extends" not in header:
         return Cluster(**overlaid({}, {"nic": "InfiniBand"} | own))
     if not isinstance(header["extends"], str) or "\0" in header["extends"]:
         raise CostModelError(f"{place('extends')}: extends: must be the name of one preset or file, in quotes")
     base = _load(header["extends"], Path(path).parent, chain, f"{place('extends')}: extends: ")
-    return Cluster(**overlaid(base._values(), own))
-
-
-_HEADER_KEYS = ("extends", "format_version")
+    return Cluster(**overlaid(values_of(base), own))
 
 
 def _parse(text: str, source: str) -> dict[str, Any]:
@@ -116,7 +114,7 @@ def _check_version(version: object, place: str) -> None:
 
 def format_cluster(cluster: Cluster) -> str:
     """A cluster file that stands alone, with every figure written out."""
-    values = cluster._values()
+    values = values_of(cluster)
     custom_calls, corrections = values.pop("custom_call_us"), values.pop("corrections")
     lines = [f"format_version = {FORMAT_VERSION}", *(f"{key} = {_toml(value)}" for key, value in values.items())]
     if custom_calls:

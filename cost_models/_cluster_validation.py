@@ -69,7 +69,8 @@ def _checked(key: str, value: object) -> Any:
 
 @cache
 def _adapter(key: str) -> TypeAdapter[Any]:
-    return TypeAdapter(Annotated[get_type_hints(Cluster)[key], Field(**KEYS[key].metadata)])
+    bounded: Any = Annotated[get_type_hints(Cluster)[key], Field(**KEYS[key].metadata)]
+    return TypeAdapter(bounded)
 
 
 def _named(value: object, recognize: Callable[[str], str | None], known: Iterable[str]) -> str:

@@ -22,7 +22,7 @@ class CollectiveCost:
 
     time_us: float
     algorithm: str  # with NCCL's protocol, such as "ring, LL128"
-    limiting_link: str  # "NVLink", "PCIe", "NIC" or "spine"; "latency" if the bytes take less than half the time
+    limiting_link: str  # such as "NVLink" or "NIC"; "latency" if the bytes take less than half the time
     bus_gb_per_s: float  # as nccl-tests reports it
 
 

@@ -11,15 +11,25 @@ _SHEET_COLUMNS = (
     "fp64_tflops", "nvlink_gb_per_s", "pcie_gb_per_s", "host_gb_per_s",
 )  # fmt: skip
 
-# What a generation reaches of its data sheet, and whether its NVSwitch can reduce.
-_AMPERE: Figures = {
-    "nvlink_switch": True, "nvlink_reduction": False, "collective_launch_us": 12.0, "nic_ring_efficiency": 1.0,
-    "gemm_efficiency": 0.85, "attention_efficiency": 0.65,
-}  # fmt: skip
-_HOPPER: Figures = _AMPERE | {"nvlink_reduction": True, "collective_launch_us": 6.0, "gemm_efficiency": 0.82}
-_BLACKWELL: Figures = _HOPPER | {
-    "collective_launch_us": 9.0, "nic_ring_efficiency": 0.85, "gemm_efficiency": 0.72, "attention_efficiency": 0.55,
-}  # fmt: skip
+# What a generation reaches of its data sheet: (Ampere, Hopper, Blackwell).
+_BY_GENERATION: dict[str, tuple[float | bool, ...]] = {
+    "nvlink_switch": (True, True, True),
+    "nvlink_reduction": (False, True, True),
+    # Fitted by benchmarks/collective_accuracy.py.
+    "collective_launch_us": (10.4, 6.1, 9.6),
+    "nvlink_efficiency": (0.674, 0.838, 0.732),
+    "nvlink_ll128_efficiency": (0.75, 0.94, 0.48),
+    "nvlink_latency_us": (1.19, 0.56, 0.86),
+    "nic_ring_efficiency": (1.0, 1.0, 0.83),
+    "ring_step_us": (3.3, 3.3, 6.6),
+    # 1 us / (1 / LL's rate - 1 / the ring's), at the rates that NCCL's tuner assumes: 87.7 and 240 GB/s, 141 and 360,
+    # 282 and 720.
+    "protocol_switch_kib": (135.0, 226.0, 452.0),
+    # Measured on Hopper, and assumed for the others.
+    "gemm_efficiency": (0.9, 0.86, 0.75),
+    "attention_efficiency": (0.75, 0.75, 0.62),
+}
+_AMPERE, _HOPPER, _BLACKWELL = ({key: row[at] for key, row in _BY_GENERATION.items()} for at in range(3))
 _NO_SWITCH: Figures = {"nvlink_switch": False, "nvlink_reduction": False}
 
 
@@ -51,12 +61,14 @@ GPUS = {
 }
 
 NICS: dict[str, Figures] = {
-    "InfiniBand": {"nic_efficiency": 0.95, "nic_latency_us": 5.0},
-    "RoCE": {"nic_efficiency": 0.93, "nic_latency_us": 6.0},
-    "EFA": {"nic_efficiency": 0.85, "nic_latency_us": 20.0},
-    "TCPXO": {"nic_efficiency": 0.93, "nic_latency_us": 25.0},
-    "Slingshot": {"nic_efficiency": 0.85, "nic_latency_us": 12.0},
-    "TCP": {"nic_efficiency": 0.4, "nic_latency_us": 50.0},
+    # Fitted by benchmarks/collective_accuracy.py.
+    "InfiniBand": {"nic_efficiency": 0.916, "nic_latency_us": 6.8},
+    "EFA": {"nic_efficiency": 0.886, "nic_latency_us": 32.0},
+    "TCPXO": {"nic_efficiency": 0.907, "nic_latency_us": 43.0},
+    "Slingshot": {"nic_efficiency": 0.877, "nic_latency_us": 15.0},
+    # Assumed: RoCE as InfiniBand with longer headers and slower switches; TCP as sockets through the host.
+    "RoCE": {"nic_efficiency": 0.905, "nic_latency_us": 8.0},
+    "TCP": {"nic_efficiency": 0.4, "nic_latency_us": 60.0},
 }
 
 _NIC_SPELLINGS = (

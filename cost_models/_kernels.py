@@ -10,13 +10,15 @@ from cost_models.errors import CostModelError
 
 _GB_PER_S = 1e3  # in bytes per microsecond
 _TFLOPS = 1e6  # in operations per microsecond
-_GEMM_TILE = 128  # rows and columns of the result that a multiprocessor computes at a time
+_GEMM_TILES = ((128, 256), (256, 128), (128, 192), (192, 128), (128, 128), (128, 64), (64, 128))  # of the result
 _GEMM_SETUP_DEPTH = 128  # a tile's prologue and epilogue take as long as this much more of the contracted dimension
-_FP8_SHARE = 0.9  # of bf16's efficiency that fp8 reaches
-_ATTENTION_TILE = 128  # queries that a thread block takes; masked tiles are skipped, but those on the edge are whole
-_ATTENTION_SETUP_KEYS = 256  # a thread block's prologue and epilogue take as long as this many more keys
+_GEMM_HBM_SHARE = 0.92  # of the rate that a streaming kernel reaches
+_SPLIT_OCCUPANCY = 0.5  # what a library reaches by splitting the contracted dimension, where there are few tiles
+_FP8_SHARE = 0.95  # of bf16's efficiency that fp8 reaches
+_ATTENTION_TILE = 128  # masked tiles of keys are skipped, but those on the mask's edge are computed whole
+_ATTENTION_SETUP_KEYS = 1024  # what each query costs beside its keys, in keys
 _BACKWARD_PRODUCTS, _FORWARD_PRODUCTS = 5, 2
-_BACKWARD_SHARE = 0.8  # of the forward pass's rate
+_BACKWARD_SHARE = 0.83  # of the forward pass's rate
 _HOST_COPY_LATENCY_US = 5.0
 
 
@@ -24,7 +26,7 @@ def kernel_us(cluster: Cluster, size_bytes: float, flops: float = 0, dtype: str 
     """A kernel that reads and writes `size_bytes` in all, and computes outside the tensor cores. Also a device copy."""
     _refuse_negative(size_bytes=size_bytes, flops=flops)
     tflops = cluster.fp64_tflops if dtype in ("f64", "c128") else cluster.fp32_tflops
-    return cluster.kernel_launch_us + max(_memory_us(cluster, size_bytes), flops / (tflops * _TFLOPS))
+    return cluster.kernel_launch_us + _overlapped(flops / (tflops * _TFLOPS), _memory_us(cluster, size_bytes))
 
 
 def gemm_us(
@@ -37,12 +39,10 @@ def gemm_us(
     _refuse_negative(m=m, n=n, k=k, batch=batch, size_bytes=size_bytes or 0)
     if size_bytes is None:
         size_bytes = batch * (m * k + k * n + m * n) * _bits(dtype) / 8
-    tiles = batch * math.ceil(m / _GEMM_TILE) * math.ceil(n / _GEMM_TILE)
-    # The last wave of tiles leaves half the GPU idle on average. With few tiles, the library splits k instead.
-    occupancy = max(tiles / (tiles + cluster.multiprocessors / 2), 0.5)
+    occupancy = _occupancy(cluster.multiprocessors, m, n, batch)
     flops = 2 * batch * m * n * (k + _GEMM_SETUP_DEPTH) * (4 if dtype.startswith("c") else 1)
     compute_us = flops / (_matrix_tflops(cluster, dtype) * _TFLOPS * cluster.gemm_efficiency * occupancy)
-    return cluster.kernel_launch_us + _overlapped(compute_us, _memory_us(cluster, size_bytes))
+    return cluster.kernel_launch_us + _overlapped(compute_us, _memory_us(cluster, size_bytes) / _GEMM_HBM_SHARE)
 
 
 def attention_us(
@@ -78,6 +78,15 @@ def host_copy_us(cluster: Cluster, size_bytes: float) -> float:
     return _HOST_COPY_LATENCY_US + size_bytes / (cluster.host_gb_per_s * cluster.host_efficiency * _GB_PER_S)
 
 
+def _occupancy(multiprocessors: int, m: int, n: int, batch: int) -> float:
+    """The share of the GPU that does useful work. Tiles run in waves, and the edges and the last wave are padded."""
+    padded = min(
+        math.ceil(batch * math.ceil(m / rows) * math.ceil(n / columns) / multiprocessors) * rows * columns
+        for rows, columns in _GEMM_TILES
+    )
+    return max(batch * m * n / max(padded * multiprocessors, 1), _SPLIT_OCCUPANCY)
+
+
 def _memory_us(cluster: Cluster, size_bytes: float) -> float:
     return size_bytes / (cluster.hbm_gb_per_s * cluster.hbm_efficiency * _GB_PER_S)
 
@@ -107,5 +116,5 @@ def _bits(dtype: str) -> int:
 
 def _refuse_negative(**amounts: float) -> None:
     for name, amount in amounts.items():
-        if not 0 <= amount < 1e60:
+        if not 0 <= amount < 1e20:
             raise CostModelError(f"{name} must be a finite number that is not negative, not {amount}")

@@ -47,7 +47,7 @@ class Measurement:
             return Placement(per_node)
         # In a shift, one GPU of a leaf sends to the next leaf; from one half to the other, all do.
         spare = 1 if self.layout == "one-way" else per_node * cluster.nodes_per_leaf
-        return Placement(self.ranks, self.nodes, nodes_per_leaf=spare, crosses_nodes=True)
+        return Placement(self.ranks, self.nodes, nodes_per_leaf=spare)
 
 
 def op_named(spelling: str) -> str:

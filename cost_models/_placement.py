@@ -21,12 +21,11 @@ class Placement:
     fewest_per_node: int = 1  # these members' NICs are all that the group has on that node
     most_per_node: int = 1
     nodes_per_leaf: int = 1  # of the group's nodes, the fewest that share a leaf switch
-    crosses_nodes: bool = False
 
 
 def even_placement(cluster: Cluster, nodes: int, per_node: int) -> Placement:
     """A group with equally many members on each of some consecutive nodes."""
-    return Placement(nodes * per_node, nodes, per_node, per_node, min(nodes, cluster.nodes_per_leaf), nodes > 1)
+    return Placement(nodes * per_node, nodes, per_node, per_node, min(nodes, cluster.nodes_per_leaf))
 
 
 def group_placements(cluster: Cluster, groups: Sequence[Sequence[int]]) -> list[Placement]:
@@ -39,7 +38,7 @@ def _group_placement(cluster: Cluster, group: Sequence[int]) -> Placement:
     per_node = Counter(device // domain for device in set(group))
     per_leaf = Counter(node // cluster.nodes_per_leaf for node in per_node)
     members = per_node.values()
-    return Placement(sum(members), len(members), min(members), max(members), min(per_leaf.values()), len(members) > 1)
+    return Placement(sum(members), len(members), min(members), max(members), min(per_leaf.values()))
 
 
 def pair_placement(cluster: Cluster, pairs: Sequence[Sequence[int]]) -> Placement:
@@ -56,4 +55,4 @@ def pair_placement(cluster: Cluster, pairs: Sequence[Sequence[int]]) -> Placemen
     leaf_gpus = domain * cluster.nodes_per_leaf
     leaving = Counter(source // leaf_gpus for source, target in crossing if source // leaf_gpus != target // leaf_gpus)
     spare = leaf_gpus // max(leaving.values()) if leaving else leaf_gpus * nodes
-    return Placement(len(devices), nodes, nodes_per_leaf=max(spare, 1), crosses_nodes=True)
+    return Placement(len(devices), nodes, nodes_per_leaf=max(spare, 1))

@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 
 from cost_models._algorithms import NCCL, Tuning
 from cost_models._calibration import fit_constants, predicted_us, with_corrections
@@ -38,7 +39,7 @@ def recognized(table: Table) -> tuple[list[Measurement], list[str]]:
             row = replace(row, nodes=1)
         elif row.nodes > 1 and not (given.nic and given.nic_gbit_per_gpu):
             raise CostModelError(
-                f"{place}: a group on {row.nodes} nodes needs `nic` and `nic_gbit_per_gpu`; an NVLink domain is one node"
+                f"{place}: a group on {row.nodes} nodes needs `nic` and `nic_gbit_per_gpu`; an NVL72 rack is one node"
             )
         elif row.nodes > 1 and not nic:
             warnings.setdefault(
@@ -49,6 +50,7 @@ def recognized(table: Table) -> tuple[list[Measurement], list[str]]:
     return rows, list(warnings.values())
 
 
+@cache
 def data_sheet_cluster(hardware: Hardware) -> Cluster:
     values = {"name": hardware.gpu, "gpu": hardware.gpu, "nic": hardware.nic or _FALLBACK.nic}
     cluster = Cluster(**overlaid({}, values))
@@ -82,7 +84,7 @@ def predict(
 
 
 def same_hardware(known: Sequence[Measurement], hardware: Hardware) -> list[Measurement]:
-    """The timed rows of this GPU and network. Failing those, the ones inside a node, where the network plays no part."""
+    """The timed rows of this GPU and network. Failing those, the ones inside a node, which use no network."""
     timed = [row for row in known if row.time_us and row.hardware.gpu == hardware.gpu]
     return [row for row in timed if row.hardware == hardware] or [row for row in timed if row.nodes == 1]
 

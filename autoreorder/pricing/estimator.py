@@ -8,21 +8,24 @@ from fnmatch import fnmatchcase
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.pricing import library_calls
-from autoreorder.pricing.traffic import traffic
+from autoreorder.pricing.fusion_work import fusion_work
+from autoreorder.pricing.traffic import Traffic, traffic
 from autoreorder.pricing.transfers import Transfers
 from cost_models import Cluster, CostModelError, kernel_us
 
 # Opcodes whose time is that of their memory traffic.
-_STREAMING = frozenset(
-    """abs acos acosh add and asin asinh atan2 atanh batch-norm-grad batch-norm-inference batch-norm-training
-    bitcast-convert broadcast cbrt ceil clamp compare complex concatenate convert copy cosh cosine count-leading-zeros
-    divide dynamic-reshape dynamic-slice dynamic-update-slice erf exponential exponential-minus-one floor gather
-    get-dimension-size imag iota is-finite log log-plus-one logistic map maximum minimum mulhi multiply negate not or pad
-    partition-id popcnt power real reduce reduce-precision reduce-window remainder replica-id reshape reverse rng
-    rng-bit-generator rng-get-and-update-state round-nearest-afz round-nearest-even rsqrt scatter select
-    select-and-scatter set-dimension-size shift-left shift-right-arithmetic shift-right-logical sign sine sinh slice sqrt
-    stochastic-convert subtract tan tanh topk transpose xor""".split()  # noqa: SIM905
-)
+_STREAMING = frozenset({
+    "abs", "acos", "acosh", "add", "and", "asin", "asinh", "atan2", "atanh", "batch-norm-grad", "batch-norm-inference",
+    "batch-norm-training", "bitcast-convert", "broadcast", "cbrt", "ceil", "clamp", "compare", "complex", "concatenate",
+    "convert", "copy", "cosh", "cosine", "count-leading-zeros", "divide", "dynamic-reshape", "dynamic-slice",
+    "dynamic-update-slice", "erf", "exponential", "exponential-minus-one", "floor", "gather", "get-dimension-size",
+    "imag", "iota", "is-finite", "log", "log-plus-one", "logistic", "map", "maximum", "minimum", "mulhi", "multiply",
+    "negate", "not", "or", "pad", "partition-id", "popcnt", "power", "real", "reduce", "reduce-precision",
+    "reduce-window", "remainder", "replica-id", "reshape", "reverse", "rng", "rng-bit-generator",
+    "rng-get-and-update-state", "round-nearest-afz", "round-nearest-even", "rsqrt", "scatter", "select",
+    "select-and-scatter", "set-dimension-size", "shift-left", "shift-right-arithmetic", "shift-right-logical", "sign",
+    "sine", "sinh", "slice", "sqrt", "stochastic-convert", "subtract", "tan", "tanh", "topk", "transpose", "xor",
+})  # fmt: skip
 _STREAMING_CALLS = re.compile(
     r"TopK|__gpu\$TopK|__cudnn\$norm|PadToStatic|SliceToDynamic|cu(?:da)?_(?:threefry2x32|lu_pivots_to_permutation)"
     r"|te_(?:(?:layer|rms)?norm|d?act_lu|d?gelu|\w*quantize|\w*transpose|scaled_\w*softmax)"
@@ -32,6 +35,8 @@ _MARKER_CALLS = re.compile(  # they launch nothing
     r"|LayoutConstraint|annotate_device_placement|xla\.sdy\..*)$"
 )
 _WITH_FORMULA = frozenset({"convolution", "custom-call", "dot", "fft", "fusion", "ragged-dot", "scaled-dot", "sort"})
+_COPIES = frozenset({"copy", "dynamic-slice", "dynamic-update-slice", "slice"})
+_SIDE_COPY_SHARE = 0.47  # of a kernel's rate that copies on a side stream reach in traces, beside other work
 _DOUBTS_SHOWN = 8
 
 
@@ -65,10 +70,30 @@ class Estimator:
         if timed := self.transfers.timed(computation, instruction):
             return timed[0]
         opcode = instruction.opcode.removesuffix("-start")
+        if opcode == "async" and len(launched := self._launched_by(instruction)) == 1:
+            return self._work_us(self._module.computations[instruction.called[0]], launched[0], is_async=True)
+        return self._work_us(computation, instruction, is_async=opcodes.is_start(instruction))
+
+    def _launched_by(self, start: Instruction) -> list[Instruction]:
+        inside = self._module.computations[start.called[0]].instructions
+        return [each for each in inside if each.opcode not in opcodes.LAUNCH_NOTHING]
+
+    def _work_us(self, computation: Computation, work: Instruction, is_async: bool) -> float:
+        opcode = work.opcode.removesuffix("-start")
         if opcode == "async" or opcode in opcodes.CONTROL_FLOW:
-            return sum(self._one_after_another(callee) for callee in self._module.callees(instruction))
-        size_bytes = traffic(self._module, computation, instruction).total
-        return self._kernel_us(computation, instruction, opcode, size_bytes)
+            return sum(self._one_after_another(callee) for callee in self._module.callees(work))
+        moved = traffic(self._module, computation, work)
+        if is_async and self._only_copies(work):
+            return kernel_us(self._cluster, moved.total / _SIDE_COPY_SHARE)
+        return self._kernel_us(computation, work, opcode, moved)
+
+    def _only_copies(self, work: Instruction) -> bool:
+        if not (work.opcode.startswith("fusion") and work.called):
+            return work.opcode.removesuffix("-start") in _COPIES
+        inside = self._module.computations[work.called[0]].instructions
+        return all(
+            each.opcode in _COPIES or each.opcode in opcodes.VIEWS or not each.shape.dimensions for each in inside
+        )
 
     def _one_after_another(self, computation: Computation) -> float:
         if computation.name not in self._serial_us:
@@ -77,9 +102,10 @@ class Estimator:
             )
         return self._serial_us[computation.name]
 
-    def _kernel_us(self, computation: Computation, work: Instruction, opcode: str, size_bytes: float) -> float:
+    def _kernel_us(self, computation: Computation, work: Instruction, opcode: str, moved: Traffic) -> float:
         if opcode == "fusion" and work.called:
-            return self._fusion_us(self._module.computations[work.called[0]], size_bytes)
+            return self._fusion_us(self._module.computations[work.called[0]], moved)
+        size_bytes = moved.total
         streaming_us = kernel_us(self._cluster, size_bytes)
         if opcode in _STREAMING:
             return streaming_us
@@ -105,13 +131,15 @@ class Estimator:
         is_rough = library_calls.is_rough(formula)
         return self._doubted(work, us, f"{what} is a solver, whose estimate is rough") if is_rough else us
 
-    def _fusion_us(self, fusion: Computation, size_bytes: float) -> float:
+    def _fusion_us(self, fusion: Computation, moved: Traffic) -> float:
         """A GEMM or library call inside sets the pace, with the whole fusion's traffic as its own."""
         heavy = [each for each in fusion.instructions if each.opcode in _WITH_FORMULA]
         heavy = [each for each in heavy if each.opcode != "fusion" or self._has_formula_inside(each)]
         if not heavy:
-            return kernel_us(self._cluster, size_bytes)
-        return sum(self._kernel_us(fusion, each, each.opcode, size_bytes / len(heavy)) for each in heavy)
+            work = fusion_work(fusion, moved.written)
+            return kernel_us(self._cluster, moved.total + work.strided_bytes, work.flops, work.dtype)
+        share = Traffic(moved.read / len(heavy), moved.written / len(heavy))
+        return sum(self._kernel_us(fusion, each, each.opcode, share) for each in heavy)
 
     def _has_formula_inside(self, fusion: Instruction) -> bool:
         """Triton fusions wrap each operand of their dot in a fusion of its own."""

@@ -155,10 +155,10 @@ def _transformer_engine_attention(cluster: Cluster, call: Call) -> float:
     *batch, length, heads, size = query.dimensions
     if length == 3 and len(batch) > 1:
         length = batch.pop()
-    value_size = abs(int(stated.get("v_head_dim", size)))
+    keys, value_size = int(stated.get("kv_max_seqlen", length)), int(stated.get("v_head_dim", size))
     window = int(stated.get("window_size_left", -1))
     return attention_us(
-        cluster, math.prod(batch), heads, length, abs(int(stated.get("kv_max_seqlen", length))), (size + value_size) / 2,
+        cluster, math.prod(batch), heads, length, keys, (size + value_size) / 2,
         causal=stated.get("mask_type", _CAUSAL_MASKS[0]) in _CAUSAL_MASKS,
         window=window if window > 0 else None,
         backward="backward" in call.instruction.attribute("custom_call_target"),

@@ -58,8 +58,8 @@ def _updated_bytes(opcode: str, operands: list[Shape]) -> int:
 def _fused(fusion: Computation) -> Traffic:
     root = fusion.root
     if _PARTIAL.isdisjoint([each.opcode for each in fusion.instructions]):
-        read = sum([each.shape.size_bytes for each in fusion.instructions if each.opcode == "parameter"])
-        return Traffic(read, useful_bytes(root.shape) if root.opcode == "custom-call" else root.shape.size_bytes)
+        whole = sum([each.shape.size_bytes for each in fusion.instructions if each.opcode == "parameter"])
+        return Traffic(whole, useful_bytes(root.shape) if root.opcode == "custom-call" else root.shape.size_bytes)
     needed: dict[str, float] = defaultdict(float)  # the share of each instruction's elements
     read = written = 0.0
     for output in fusion.operands_of(root) if root.opcode == "tuple" else [root]:

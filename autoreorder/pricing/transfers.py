@@ -97,7 +97,7 @@ class Transfers:
     def _host_direction(self, computation: Computation, work: Instruction, kind: str) -> str:
         if kind in _MAY_COPY:
             to_host = opcodes.result_shape(work).on_host
-            from_host = any([computation.by_name[name].shape.on_host for name in work.operands])
+            from_host = any(computation.by_name[name].shape.on_host for name in work.operands)
             return "copy to host" if to_host else "copy from host" if from_host else ""
         if kind == "custom-call":
             return _HOST_CALLS.get(work.attribute("custom_call_target"), "")
