@@ -1,1 +1,38 @@
-"""Finds the best instruction order for an XLA:GPU program."""
+"""Finds the best instruction order for an XLA:GPU program.
+
+The names in `__all__` and the module `autoreorder.jax` are the public API. Everything else is private.
+"""
+
+from typing import TYPE_CHECKING
+
+from autoreorder.api import analyze, check, load, optimize, save
+from autoreorder.errors import AutoreorderError, InputError, NoLegalOrderError
+from autoreorder.hlo.module import Module
+from autoreorder.results import Analysis, Figures, Result
+
+if TYPE_CHECKING:
+    from autoreorder.compiler.reorder_pass import ReorderPass
+
+__all__ = [
+    "Analysis",
+    "AutoreorderError",
+    "Figures",
+    "InputError",
+    "Module",
+    "NoLegalOrderError",
+    "ReorderPass",
+    "Result",
+    "analyze",
+    "check",
+    "load",
+    "optimize",
+    "save",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name != "ReorderPass":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from autoreorder.compiler.reorder_pass import ReorderPass
+
+    return ReorderPass

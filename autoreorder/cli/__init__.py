@@ -1,1 +1,72 @@
-"""The command line."""
+"""The command line. Exit status: 0 done, 1 no legal order or a failed check, 2 bad input."""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError, Parameter
+
+from autoreorder.cli import cost_commands, optimize_commands
+from autoreorder.cli.console import complain
+from autoreorder.errors import InputError, NoLegalOrderError
+from cost_models.errors import CostModelError
+
+_INTERRUPTED, _BROKEN_PIPE = 130, 141  # what a shell reports for these signals
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("autoreorder")
+
+
+def _app() -> App:
+    app = App(
+        name="autoreorder",
+        help="Find the best instruction order for an XLA:GPU program.",
+        version=_version,
+        default_parameter=Parameter(negative=()),
+    )
+    commands = (
+        optimize_commands.optimize,
+        optimize_commands.analyze,
+        optimize_commands.check,
+        cost_commands.clusters,
+        cost_commands.calibrate,
+        cost_commands.predict,
+    )
+    for rank, command in enumerate(commands):
+        app.command(command, sort_key=rank)
+    return app
+
+
+def run(arguments: Sequence[str]) -> int:
+    try:
+        command, bound, _ = _app().parse_args(list(arguments), exit_on_error=False, print_error=False)
+        return int(command(*bound.args, **bound.kwargs) or 0)
+    except (CycloptsError, InputError, CostModelError, NoLegalOrderError) as error:
+        if isinstance(error, CycloptsError):
+            error.verbose = False
+        complain("error", str(error))
+        return 1 if isinstance(error, NoLegalOrderError) else 2
+    except KeyboardInterrupt:
+        complain("error", "interrupted")
+        return _INTERRUPTED
+
+
+def main() -> int:
+    gc.set_threshold(
+        1_000_000
+    )  # a module is a million objects that all stay alive; collecting took a third of the time
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here needs its threads, which are slow to start
+    try:
+        status = run(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _BROKEN_PIPE
+    gc.freeze()  # nor is a last collection worth its time
+    return status

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from autoreorder.scheduling.problem import DONE, Order, Problem
+from autoreorder.scheduling.problem import NONE, Order, Problem
 from autoreorder.scheduling.simulator import Schedule, simulate
 
 
@@ -20,7 +21,7 @@ class Call:
     is_choice: bool = False  # a conditional, priced by its slowest branch
     is_measured: bool = False  # the node's own duration stands
 
-    def time(self, region_times: Sequence[int]) -> int:
+    def time(self, region_times: Mapping[int, int]) -> int:
         times = [region_times[callee] for callee in self.callees]
         return self.trips * (max(times) if self.is_choice else sum(times))
 
@@ -41,7 +42,7 @@ class Region:
     runs: int = 1  # in one step
     phases: tuple[Phase, ...] = (Phase(),)
 
-    def resolved(self, times: Sequence[int], peaks: Sequence[int]) -> list[Problem]:
+    def resolved(self, times: Mapping[int, int], peaks: Mapping[int, int]) -> list[Problem]:
         """Its problem in each phase, given the time and the peak of every region that it calls."""
         problem = self.problem.with_durations({c.node: c.time(times) for c in self.calls if not c.is_measured})
         problem = problem.with_sizes({call.buffer: max(peaks[i] for i in call.callees) for call in self.calls})
@@ -55,57 +56,69 @@ class Region:
 Program = tuple[Region, ...]  # callees before their callers, the entry last
 
 
+class Priced(NamedTuple):
+    """A region under an order. `problem` and `schedule` are those of its first phase, which is its busiest."""
+
+    problem: Problem
+    schedule: Schedule
+    time: int  # of one run, as a mean over the phases
+    busy: int  # the part of `time` in which the main stream runs kernels, those of callees included
+
+
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """By region. `problems` and `schedules` are those of each region's first phase, which is its busiest."""
+    """A program under an order for each region."""
 
-    problems: list[Problem]
-    schedules: list[Schedule]
-    times: list[int]  # of one run, as a mean over the phases
-    exposed: list[int]  # the part of `times` in which the main stream is idle, callees included
+    program: Program
+    regions: list[Priced]
 
     @property
     def orders(self) -> list[Order]:
-        return [schedule.order for schedule in self.schedules]
-
-    @property
-    def peaks(self) -> list[int]:
-        return [schedule.peak for schedule in self.schedules]
+        return [region.schedule.order for region in self.regions]
 
     @property
     def time(self) -> int:
-        return self.times[-1]
+        return self.regions[-1].time
+
+    @property
+    def exposed(self) -> int:
+        return self.time - self.regions[-1].busy
 
     @property
     def peak(self) -> int:
-        return self.schedules[-1].peak
+        return self.regions[-1].schedule.peak
+
+    def with_order(self, index: int, order: Order) -> Evaluation:
+        """Prices again only that region and its callers."""
+        regions, changed = list(self.regions), {index}
+        regions[index] = _price(self.program[index], order, regions)
+        for at, region in enumerate(self.program[index + 1 :], index + 1):
+            if any(not changed.isdisjoint(call.callees) for call in region.calls):
+                changed.add(at)
+                regions[at] = _price(region, regions[at].schedule.order, regions)
+        return Evaluation(self.program, regions)
 
 
 def evaluate(program: Program, orders: Sequence[Order]) -> Evaluation:
-    found = Evaluation([], [], [], [])
-    peaks: list[int] = []
+    regions: list[Priced] = []
     for region, order in zip(program, orders, strict=True):
-        problems = region.resolved(found.times, peaks)
-        schedules = [simulate(problem, order) for problem in problems]
-        busy = [t - e for t, e in zip(found.times, found.exposed, strict=True)] if region.calls else []
-        found.problems.append(problems[0])
-        found.schedules.append(schedules[0])
-        found.times.append(region.mean([schedule.time for schedule in schedules]))
-        found.exposed.append(found.times[-1] - _busy_time(region, problems[0], found.times, busy))
-        peaks.append(schedules[0].peak)
-    return found
+        regions.append(_price(region, order, regions))
+    return Evaluation(program, regions)
 
 
-def _busy_time(region: Region, problem: Problem, times: Sequence[int], busy: Sequence[int]) -> int:
-    """The time of kernels on the main stream, those of callees included."""
-    arrays = problem.arrays
-    total = int(arrays.duration[(arrays.stream < 0) & (arrays.role != DONE)].sum())
+def _price(region: Region, order: Order, priced: Sequence[Priced]) -> Priced:
+    callees = {callee for call in region.calls for callee in call.callees}
+    times = {callee: priced[callee].time for callee in callees}
+    problems = region.resolved(times, {callee: priced[callee].schedule.peak for callee in callees})
+    schedules = [simulate(problem, order) for problem in problems]
+    arrays = problems[0].arrays
+    busy = int(arrays.duration[arrays.stream == NONE].sum())
     for call in region.calls:
-        node = problem.nodes[call.node]
+        node = problems[0].nodes[call.node]
         taken = (max(call.callees, key=times.__getitem__),) if call.is_choice else call.callees
-        inside = call.trips * sum(busy[callee] for callee in taken)
-        if node.stream < 0:
-            total += inside - node.duration
-        elif node.blocks and node.partner < 0:  # a loop that holds the network too
-            total += inside
-    return total
+        inside = call.trips * sum(priced[callee].busy for callee in taken)
+        if node.stream == NONE:
+            busy += inside - node.duration
+        elif node.blocks and node.partner == NONE:  # it holds the network too, but runs on the main stream
+            busy += inside
+    return Priced(problems[0], schedules[0], region.mean([schedule.time for schedule in schedules]), busy)

@@ -1,0 +1,78 @@
+"""Combines the local search and an exact back end on one problem, as the chosen solver says."""
+
+from __future__ import annotations
+
+from autoreorder.scheduling.construct import construct
+from autoreorder.scheduling.problem import UNLIMITED, positions
+from autoreorder.scheduling.simulator import Schedule
+from autoreorder.solvers.exact import CP_SAT, MILP, ExactSearch, Proof
+from autoreorder.solvers.list_scheduling import list_schedule
+from autoreorder.solvers.local_search import LocalSearch
+from autoreorder.solvers.options import EFFORT_SIZE, EFFORTS, SearchOptions
+from autoreorder.solvers.task import Runner, Task
+
+TINY = 30  # nodes. Up to here an exact solver proves the optimum at once, so no tolerance or caution applies.
+_TINY_EFFORT = 2.0
+_MOST_SCALE = 30  # of the budget, however large the module
+_WORTHWHILE_GAP = 0.005  # of the time; below it, windows do not repay the solver's start-up
+
+
+class RegionSearch:
+    """A `share` is a part of the whole budget."""
+
+    def __init__(self, options: SearchOptions, runner: Runner, instruction_count: int) -> None:
+        self.runner, effort = runner, EFFORTS[options.effort]
+        scale = min(max(1.0, instruction_count / EFFORT_SIZE), _MOST_SCALE)
+        self.work = int(effort.work * scale) if options.solver in ("auto", "local-search") else 0
+        self.exact_effort = scale * {"auto": effort.exact, "local-search": 0.0}.get(options.solver, effort.exact_alone)
+        self.uses_exact = options.solver != "local-search"
+        self.exact = ExactSearch(MILP if options.solver == "milp" else CP_SAT, runner)
+        self.tiny_solves_left = 40
+        self._proofs: dict[object, Proof] = {}
+
+    def improve(self, task: Task, best: Schedule, share: float) -> Schedule:
+        if self.work and not task.is_done(best):
+            search, budget = LocalSearch(task, self.runner), int(self.work * share)
+            if task.minimize_memory:
+                best = search.squeeze(best, budget)
+            else:
+                best = search.speed_up(self._best_greedy(task, best), budget)
+        if task.is_done(best):
+            return best
+        best, bound = self.prove(task, best, share)
+        value = best.peak if task.minimize_memory else best.time
+        is_worthwhile = not self.work or (
+            not task.minimize_memory and value - task.good_enough > _WORTHWHILE_GAP * value
+        )
+        if bound < value and is_worthwhile and len(task.problem) > min(self.exact.backend.window_sizes):
+            best = self.exact.in_windows(task, best, self.exact_effort * share)
+        return best
+
+    def prove(self, task: Task, start: Schedule, share: float) -> Proof:
+        """Solves the whole problem exactly if it is small enough. The same question is never asked twice."""
+        problem = task.problem
+        is_tiny = len(problem) <= TINY and self.tiny_solves_left > 0
+        effort = max(self.exact_effort * share / 2, _TINY_EFFORT * is_tiny)
+        fits = len(problem) <= self.exact.backend.whole_size and (is_tiny or effort >= 1 or not self.work)
+        if not self.uses_exact or not fits or self.runner.is_stopped:
+            return Proof(start, 0)
+        question = problem.nodes, problem.buffers, task.minimize_memory, task.memory_limit, task.deadline
+        if question not in self._proofs:
+            self.tiny_solves_left -= is_tiny
+            self._proofs[question] = self.exact.whole(task, start, effort)
+        best, bound = self._proofs[question]
+        return Proof(min([start, best], key=task.rank), bound)
+
+    def cushion(self, task: Task, best: Schedule, share: float) -> Schedule:
+        return LocalSearch(task, self.runner).cushion(best, int(self.work * share)) if self.work else best
+
+    def _best_greedy(self, task: Task, best: Schedule) -> Schedule:
+        """A list schedule is taken only if it all but meets the bound: elsewhere the input anneals to a better end."""
+        problem = task.problem
+        order = list_schedule(problem, positions(best.order).tolist())
+        if problem.is_annotated or problem.max_in_flight != UNLIMITED:
+            order = construct(problem, positions(order).tolist())
+        found = task.legalized(order)
+        if found is None or 10 * (found.time - task.good_enough) > best.time - task.good_enough:
+            return best
+        return min([best, found], key=task.rank)

@@ -1,0 +1,219 @@
+"""Solves a whole program: shares memory, slack and effort among its regions, and bounds the result."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from autoreorder.scheduling.problem import START, UNLIMITED, Order, Problem
+from autoreorder.scheduling.program import Evaluation, Program, evaluate
+from autoreorder.scheduling.program_bounds import Bounds, peak_path, rooms
+from autoreorder.scheduling.simulator import simulate
+from autoreorder.solvers.exact import WORK_PER_EFFORT
+from autoreorder.solvers.options import EFFORTS, SearchOptions
+from autoreorder.solvers.region_search import TINY, RegionSearch
+from autoreorder.solvers.task import Runner, Task
+from autoreorder.solvers.ties import break_ties
+
+# Shares of the budget, beside the 1.0 of the main goal.
+_TIE_SHARE, _CUSHION_SHARE, _LENDING_SHARE, _SLACK_SHARE = 0.12, 0.08, 0.1, 0.2
+_MEASURED_STRESS_PERCENT, _ESTIMATED_STRESS_PERCENT = 25, 60
+
+
+@dataclass(frozen=True)
+class Request:
+    start: Sequence[Order]  # legal, for each region
+    input_time: int = UNLIMITED  # `minimize="memory"` keeps within it
+    warm_start: Sequence[Order] | None = None
+    memory_limit: int = UNLIMITED
+    instruction_count: int = 0
+    is_measured: bool = True  # whether the durations come from a profile
+
+
+@dataclass(frozen=True)
+class Solution:
+    """If `best.peak` is above the limit, no order was found that fits; if `memory_floor` is too, none exists."""
+
+    best: Evaluation
+    lower_bound: int
+    memory_floor: int
+
+
+def solve(
+    program: Program,
+    request: Request,
+    options: SearchOptions,
+    progress: Callable[[float], None] | None = None,
+    stop: threading.Event | None = None,
+) -> Solution:
+    return _Solver(program, request, options, progress or (lambda _: None), stop or threading.Event()).run()
+
+
+class _Solver:
+    def __init__(
+        self,
+        program: Program,
+        request: Request,
+        options: SearchOptions,
+        progress: Callable[[float], None],
+        stop: threading.Event,
+    ) -> None:
+        self.program, self.request, self.options, self.progress = program, request, options, progress
+        self.runner = Runner(stop, options.time_limit, self.note_work)
+        self.search = RegionSearch(options, self.runner, request.instruction_count)
+        self.best = evaluate(program, request.start)
+        if request.warm_start is not None:
+            candidates = self.best, evaluate(program, request.warm_start)
+            self.best = min(candidates, key=lambda each: (max(each.peak, request.memory_limit), each.time))
+        self.bounds = Bounds(program)
+        self.stress_percent = _MEASURED_STRESS_PERCENT if request.is_measured else _ESTIMATED_STRESS_PERCENT
+        self.tolerance = EFFORTS[options.effort].tolerance * self.best.time
+        self.overlapping = [
+            index
+            for index, region in enumerate(program)
+            if region.runs and any(node.role == START and not node.blocks for node in region.problem.nodes)
+        ]
+        self.spent = 0
+
+    def note_work(self, work: int) -> None:
+        self.spent += work
+        self.progress(min(1.0, self.spent / (1.2 * self.search.work + self.search.exact_effort * WORK_PER_EFFORT)))
+
+    def run(self) -> Solution:
+        limit = self.request.memory_limit
+        if self.best.peak > limit:
+            self.squeeze(limit, UNLIMITED, 1.0)
+        if self.best.peak > limit:
+            return Solution(self.best, 0, self.memory_floor())
+        if self.options.minimize == "memory":
+            self.speed_up(limit, _SLACK_SHARE)
+            self.squeeze(0, max(self.request.input_time, self.best.time), 1.0)
+            self.speed_up(self.best.peak, _SLACK_SHARE / 2)
+        else:
+            self.speed_up(limit, 1.0)
+            self.lend_memory(limit)
+            self.squeeze(0, self.best.time, _TIE_SHARE, is_cautious=True)
+        self.finish()
+        return Solution(self.best, min(self.lower_bound(), self.best.time), 0)
+
+    def task(self, index: int) -> Task:
+        return Task(self.best.regions[index].problem, stress_percent=self.stress_percent)
+
+    def adopt(self, index: int, order: Order, time_limit: int, memory_limit: int) -> None:
+        """A search sees one phase of one region, so the whole program has the last word."""
+        if (order != self.best.regions[index].schedule.order).any():
+            found = self.best.with_order(index, order)
+            if found.time <= time_limit and found.peak <= max(memory_limit, self.best.peak):
+                self.best = found
+
+    def shortfall(self, index: int) -> int:
+        """What a step could still gain in this region alone."""
+        priced = self.best.regions[index]
+        return self.program[index].runs * (priced.schedule.time - self.bounds.of(priced.problem))
+
+    def speed_up(self, limit: int, share: float) -> None:
+        """Callees go first, as their time counts once for each trip. They may use all that their callers leave free."""
+        shortfalls = {index: self.shortfall(index) for index in self.overlapping}
+        total = sum(shortfalls.values())
+        for index, shortfall in shortfalls.items():
+            if shortfall and not self.runner.is_stopped:
+                self.speed_up_region(index, limit, share * max(shortfall / total, 0.5 / len(shortfalls)))
+
+    def speed_up_region(self, index: int, limit: int, share: float) -> None:
+        problem, schedule, *_ = self.best.regions[index]
+        slack = 0 if len(problem) <= TINY else int(self.tolerance / self.program[index].runs / len(self.overlapping))
+        room = rooms(self.best, limit)[index]
+        task = replace(self.task(index), memory_limit=room, good_enough=self.bounds.of(problem) + slack)
+        self.adopt(index, self.search.improve(task, schedule, share).order, self.best.time, limit)
+
+    def lend_memory(self, limit: int) -> None:
+        """Where a callee is short of memory, its caller tries to hold less across the call."""
+        for caller, region in enumerate(self.program if limit != UNLIMITED else ()):
+            for call in region.calls:
+                needy = [i for i in call.callees if i in self.overlapping and self.shortfall(i) > self.tolerance]
+                if not needy or self.runner.is_stopped:
+                    continue
+                before, room = self.best, rooms(self.best, limit)
+                problem, schedule, *_ = before.regions[caller]
+                most = room[caller] - self.bounds.held_across(caller, call)
+                if most <= min(room[i] for i in needy) * 1.01:
+                    continue
+                # With the callee's buffer as large as can be, the caller's peak is wherever it holds too much.
+                inflated = problem.with_sizes({call.buffer: most})
+                deadline = schedule.time + sum(map(self.shortfall, needy)) // max(region.runs, 1)
+                task = Task(inflated, minimize_memory=True, deadline=deadline, good_enough=room[caller])
+                order = self.search.improve(task, simulate(inflated, schedule.order), _LENDING_SHARE).order
+                self.adopt(caller, order, UNLIMITED, limit)
+                if self.best is not before:
+                    for index in (*needy, caller) if caller in self.overlapping else needy:
+                        self.speed_up_region(index, limit, _LENDING_SHARE)
+                    self.best = self.best if self.best.time < before.time else before
+
+    def squeeze(self, target: int, deadline: int, share: float, is_cautious: bool = False) -> None:
+        """Lowers the peak towards `target`. Only the chain of calls that is running at the peak can do that."""
+        rounds = 1 if len(self.program) == 1 else 3
+        for _ in range(rounds):
+            before = self.best.peak
+            path = peak_path(self.best)
+            for index in path:
+                if self.best.peak > target and not self.runner.is_stopped:
+                    part = share / len(path) / min(rounds, 2)
+                    self.squeeze_region(index, target, deadline, part, is_cautious, len(path) - path.index(index))
+            if self.best.peak == before:
+                break
+
+    def squeeze_region(
+        self, index: int, target: int, deadline: int, share: float, is_cautious: bool, claims: int
+    ) -> None:
+        """`claims` is how many regions, this one included, still want some of the slack."""
+        problem, schedule, *_ = self.best.regions[index]
+        slack = (deadline - self.best.time) // claims // max(self.program[index].runs, 1)
+        task = replace(
+            self.task(index),
+            minimize_memory=True,
+            deadline=UNLIMITED if deadline == UNLIMITED else schedule.time + slack,
+            good_enough=max(rooms(self.best, target)[index], self.bounds.peak_floor(problem, schedule)),
+        )
+        if is_cautious and len(problem) > TINY:
+            task = replace(task, stressed_deadline=self.stressed_deadline(index, task))
+        self.adopt(index, self.search.improve(task, schedule, share).order, deadline, 0)
+
+    def stressed_deadline(self, index: int, task: Task) -> int:
+        """A smaller peak is worth some of the slack that the order has gained over the input's, but not all."""
+        now = task.stressed_time(self.best.regions[index].schedule.order)
+        spare = max(task.stressed_time(self.request.start[index]) - now, 0)
+        return now + (spare // 4 if self.request.is_measured else 0)
+
+    def finish(self) -> None:
+        """Uses what freedom is left, at the same time and peak."""
+        for index, region in enumerate(self.program):
+            problem, schedule, *_ = self.best.regions[index]
+            has_changed = bool((schedule.order != self.request.start[index]).any())
+            if self.runner.is_stopped or not (has_changed or any(node.leaning for node in region.problem.nodes)):
+                continue
+            room = rooms(self.best, self.best.peak)[index]
+            task = replace(self.task(index), memory_limit=room, deadline=schedule.time)
+            if has_changed and index in self.overlapping and len(problem) > TINY:
+                schedule = self.search.cushion(task, schedule, _CUSHION_SHARE)
+            self.adopt(index, break_ties(task, schedule).order, self.best.time, 0)
+
+    def lower_bound(self) -> int:
+        def proven(index: int, relaxed: Problem, room: int, floor: int) -> int:
+            start = simulate(relaxed, self.best.regions[index].schedule.order)
+            is_close = len(relaxed) > TINY and (start.time - floor) * self.program[index].runs <= self.tolerance
+            if start.time <= floor or is_close or start.peak > room:
+                return floor
+            return max(floor, self.search.prove(Task(relaxed, memory_limit=room), start, 1.0).bound)
+
+        return self.bounds.step_time(self.best, self.request.memory_limit, proven)
+
+    def memory_floor(self) -> int:
+        def proven(index: int, relaxed: Problem, floor: int) -> int:
+            start = simulate(relaxed, self.best.regions[index].schedule.order)
+            return max(
+                floor,
+                self.search.prove(Task(relaxed, minimize_memory=True), start, 1.0).bound if start.peak > floor else 0,
+            )
+
+        return self.bounds.peak(self.best, proven)

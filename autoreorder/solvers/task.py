@@ -1,0 +1,112 @@
+"""What a search is asked to do with one problem, and what all searches share."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from autoreorder.scheduling.construct import settle
+from autoreorder.scheduling.problem import START, UNLIMITED, Integers, Order, Problem
+from autoreorder.scheduling.rules import faults, is_legal
+from autoreorder.scheduling.simulator import Schedule, simulate
+
+LANES = 2  # searches that run side by side. It is fixed, so that the result does not depend on the machine's cores.
+_POLL_SECONDS = 0.05
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """Lower the time within `memory_limit`, or the peak within `deadline`, and stop at `good_enough`.
+
+    Estimates are never exact, so searches also watch the time with every transfer `stress_percent` longer.
+    """
+
+    problem: Problem
+    minimize_memory: bool = False
+    memory_limit: int = UNLIMITED
+    deadline: int = UNLIMITED
+    good_enough: int = 0
+    stress_percent: int = 25
+    stressed_deadline: int = UNLIMITED
+
+    @cached_property
+    def stressed_durations(self) -> Integers:
+        arrays = self.problem.arrays
+        overlaps = (arrays.role == START) & ~arrays.blocks
+        return np.asarray(arrays.duration + overlaps * (arrays.duration * self.stress_percent // 100))
+
+    def stressed_time(self, order: Order) -> int:
+        return simulate(self.problem, order, self.stressed_durations).time
+
+    def rank(self, schedule: Schedule) -> tuple[int, ...]:
+        """Lower is better: first by how far it misses what is required, then by the goal."""
+        late = max(schedule.time - self.deadline, 0)
+        if self.stressed_deadline != UNLIMITED:
+            late += max(self.stressed_time(schedule.order) - self.stressed_deadline, 0)
+        if self.minimize_memory:
+            return late, max(schedule.peak, self.good_enough), schedule.time
+        return max(schedule.peak - self.memory_limit, 0), late, schedule.time
+
+    def is_done(self, schedule: Schedule) -> bool:
+        if self.minimize_memory:
+            return schedule.peak <= self.good_enough
+        return schedule.time <= self.good_enough and schedule.peak <= self.memory_limit
+
+    def legalized(self, order: Order) -> Schedule | None:
+        """Priced, once synchronous collectives have been made to run alone. None if it breaks a rule even then."""
+        if faults(self.problem, order).any():
+            order = settle(self.problem, order)
+        return simulate(self.problem, order) if is_legal(self.problem, order) else None
+
+
+class Window(NamedTuple):
+    low: int
+    high: int
+
+
+def combinations(changes: Sequence[tuple[Window, Order]]) -> Iterable[Order]:
+    """Orders that each changed one window of the same order; and, where the windows are disjoint, all changes at once."""
+    ranked = sorted(changes, key=lambda change: change[0])
+    if len(ranked) > 1 and all(a[0].high <= b[0].low for a, b in pairwise(ranked)):
+        merged = ranked[0][1].copy()
+        for (low, high), order in ranked[1:]:
+            merged[low:high] = order[low:high]
+        yield merged
+    yield from (order for _, order in changes)
+
+
+@dataclass(eq=False)
+class Runner:
+    """Runs the lanes, and knows when to give up early. Nothing but `stop` and `seconds` depends on the clock."""
+
+    stop: threading.Event = field(default_factory=threading.Event)
+    seconds: float | None = None
+    on_work: Callable[[int], None] = lambda _: None
+    _began: float = field(default_factory=time.monotonic)
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.stop.is_set() or (self.seconds is not None and time.monotonic() - self._began > self.seconds)
+
+    def run(self, jobs: Sequence[Callable[[], _Result]], interrupt: Callable[[], None]) -> list[_Result]:
+        """`interrupt` must make the jobs return soon. Waiting in short steps lets signal handlers run."""
+        with ThreadPoolExecutor(LANES) as pool:
+            futures = [pool.submit(job) for job in jobs]
+            try:
+                while wait(futures, _POLL_SECONDS).not_done:
+                    if self.is_stopped:
+                        interrupt()
+            except BaseException:
+                while wait(futures, _POLL_SECONDS).not_done:
+                    interrupt()
+                raise
+            return [future.result() for future in futures]
