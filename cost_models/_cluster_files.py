@@ -6,6 +6,7 @@ import json
 import os
 import re
 import tomllib
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
 from importlib import resources
@@ -18,9 +19,12 @@ from cost_models.errors import CostModelError
 
 DEFAULT_CLUSTER = "dgx-h100"
 FORMAT_VERSION = 1
-MAX_CLUSTER_FILE_CHARACTERS = 1 << 24
+MAX_CLUSTER_FILE_CHARACTERS = 1 << 22
 MAX_EXTENDS_DEPTH = 32
 _HEADER_KEYS = ("extends", "format_version")
+_TYPOGRAPHY = str.maketrans("\u00a0\u201c\u201d", ' ""')
+_TOML_LINE = re.compile(r"""\s*+(?:[\w.-]++\s*+=|["']|\[+[\w ]++\]+\s*+$|[\d.,\s]*+\]\s*+$)""")
+_MOST_LINES_AROUND = 200
 _PRESET_PACKAGE = "autoreorder.configs"
 
 
@@ -88,7 +92,9 @@ def _parse(text: str, source: str) -> dict[str, Any]:
     if len(text) > MAX_CLUSTER_FILE_CHARACTERS:
         raise CostModelError(f"{source}: longer than the limit of {MAX_CLUSTER_FILE_CHARACTERS:,} characters")
     try:
-        return tomllib.loads(text)
+        with suppress(ValueError):
+            return tomllib.loads(text)
+        return tomllib.loads(_as_pasted(text))
     except RecursionError:
         raise CostModelError(f"{source}: not a cluster file: its brackets nest too deeply") from None
     except ValueError as error:
@@ -100,6 +106,17 @@ def _parse(text: str, source: str) -> dict[str, Any]:
             f"{source}:{at[1]}: not valid TOML: {str(error)[: at.start()]}: `{line}`. "
             'Write key = 1.5 or key = "text", with no unit, and begin a comment with #'
         ) from None
+
+
+def _as_pasted(text: str) -> str:
+    """Without what pasting adds: a title or log lines around the keys, typographic blanks and quotes, `True`."""
+    from cost_models._cluster_validation import resembles_key
+
+    text = re.sub(r"(?im)(=[ \t]*)(true|false)(?=[ \t]*(?:#|$))", lambda m: m[0].lower(), text.translate(_TYPOGRAPHY))
+    lines = text.split("\n")
+    inner = range(_MOST_LINES_AROUND, len(lines) - _MOST_LINES_AROUND)
+    own = [at for at, line in enumerate(lines) if at in inner or _TOML_LINE.match(line) or resembles_key(line)]
+    return "\n" * own[0] + "\n".join(lines[own[0] : own[-1] + 1]) if own else text
 
 
 def _check_version(version: object, place: str) -> None:

@@ -14,10 +14,12 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from cost_models._cluster import Cluster, Correction
 from cost_models._hardware import GPUS, NICS, gpu_named, nic_named
+from cost_models._numbers import BYTE_UNITS, parse_number
 from cost_models._placement import OPS
 from cost_models.errors import CostModelError
 
 KEYS = {each.name: each for each in fields(Cluster)}
+_FILE_KEYS = [*KEYS, "extends", "format_version"]
 _CORRECTION_KEYS = [each.name for each in fields(Correction)]
 _Microseconds = Annotated[float, Field(ge=0, le=1e9, allow_inf_nan=False)]
 
@@ -51,9 +53,15 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f"; did you mean {by_lower_case[close[0]]}?" if close else ""
 
 
+def resembles_key(line: str) -> bool:
+    """Whether the line begins with something like a key, and so is no title or log line."""
+    word = re.match(r"\s*([\w-]*)", line)
+    return bool(word and difflib.get_close_matches(canonical_key(word[1][:100]), _FILE_KEYS, n=1, cutoff=0.8))
+
+
 def _checked(key: str, value: object) -> Any:
     if key not in KEYS:
-        raise ValueError(f"not a key of a cluster{suggestion(key, [*KEYS, 'extends', 'format_version'])}")
+        raise ValueError(f"not a key of a cluster{suggestion(key, _FILE_KEYS)}")
     if key == "gpu":
         return _named(value, gpu_named, GPUS)
     if key == "nic":
@@ -62,6 +70,8 @@ def _checked(key: str, value: object) -> Any:
         return tuple(TypeAdapter(dict[str, _Microseconds]).validate_python(value).items())
     if isinstance(value, bool) and KEYS[key].type != "bool":
         raise ValueError(f"cannot be {str(value).lower()}")
+    if key == "memory_gib" and isinstance(value, str) and value.strip()[-1:].isalpha():
+        value = parse_number(value, ".", BYTE_UNITS) / 2**30
     if key == "corrections":
         return _corrections(value)
     return _adapter(key).validate_python(value.strip() if isinstance(value, str) else value)

@@ -25,6 +25,7 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_COLOUR_CODE = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _FENCE = re.compile(r"^[ \t]*(?:```|~~~).*$", re.MULTILINE)
 
 PathLike = str | os.PathLike[str]
@@ -83,7 +84,7 @@ def text_encoding(data: bytes) -> str:
 
 
 def decode(data: bytes, name: str) -> str:
-    """Text with `\\n` line ends and no Markdown fence. Every line keeps its number."""
+    """Text with `\\n` line ends, no colour codes and no Markdown fence. Every line keeps its number."""
     encoding = text_encoding(data)
     try:
         text = data.decode(encoding)
@@ -93,6 +94,8 @@ def decode(data: bytes, name: str) -> str:
         text = data.decode("cp1252", errors="replace")  # what Windows editors and spreadsheets save
     if "\0" in text:
         raise CostModelError(f"{name}: binary data, where text was expected")
+    if "\x1b" in text:
+        text = _COLOUR_CODE.sub("", text)
     if "\r" in text:
         text = re.sub(r"\r+\n|\r", "\n", text)
     if not text or text.isspace():

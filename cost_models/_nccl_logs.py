@@ -15,7 +15,6 @@ from cost_models._placement import PERMUTE
 from cost_models.errors import CostModelError
 
 _MAX_LINE = 2000  # characters; the rest of a longer line is no part of a table
-_COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _DEBUG = re.compile(r"(?:[a-z][\w.-]{0,80}:\d+:\d+ \[\d+\] (?:\S+:\d+ )?)?nccl (?:info|warn|version)\b.*")
 _TYPE = r"(?:u?int\d*|half|float\d*|double|bfloat16|f8e\dm\d|fp8\w*|char)"
 # nccl-tests prints a row in two goes, and other output can come between them.
@@ -82,7 +81,7 @@ def _runs(text: str, source: str) -> list[_Run]:
     runs = [_Run()]
     begun: re.Match[str] | None = None
     for number, whole in enumerate(text.lower().split("\n"), 1):
-        line = _COLOUR.sub("", whole[:_MAX_LINE])
+        line = whole[:_MAX_LINE]
         line = _DEBUG.sub("", line) if "nccl " in line else line
         start = _ROW_START.search(line)
         if start and begun:
@@ -165,7 +164,7 @@ def _ranks(run: _Run, op: str, given: int | None, cluster: Cluster) -> int:
         fewest, most = (1 / max(1 - factor / whole, 1 / MAX_DEVICES) for factor in (low, high))
         counts = range(math.ceil(fewest), math.floor(most) + 1)
         counts = counts if len(counts) < 2 else counts[-counts[0] % cluster.gpus_per_node :: cluster.gpus_per_node]
-        if len(counts) == 1 and counts[0] > len(run.hosts):
+        if len(counts) == 1 and len(run.hosts) < counts[0] < MAX_DEVICES:
             run.hosts.clear()
             return counts[0]
     if run.hosts:

@@ -55,6 +55,8 @@ def parse_table(text: str, source: str, needed: Sequence[str] = ()) -> Table:
     records = [(line, cells) for line, cells in records if cells != header]  # tables joined end to end
     while records and sum(map(bool, records[-1][1][1:])) < len(columns) / 4 and not _is_cut_short(records, columns):
         records.pop()  # a footnote or a log line
+    if records and re.fullmatch(r"(?i)(?:grand )?total|sum|average|mean", records[-1][1][0]):
+        records.pop()
     if not records:
         raise CostModelError(f"{source}: the table has no rows")
     numbers = (cells[columns[name]] for _, cells in records for name in _NUMERIC if columns.get(name, 1e9) < len(cells))
@@ -146,8 +148,7 @@ class _Row:
         rate = self._read("nic_gbit_per_gpu", self._rate) if self._has("nic_gbit_per_gpu") else 0.0
         hardware = Hardware(self.cells.get("gpu", ""), self.cells["nic"] if self._has("nic") else "", rate)
         time_us = self._read("time_us", self._time) if self._has("time_us") else None
-        layout = self.cells["group_layout"].lower() if self._has("group_layout") else ""
-        layout = self._read("group_layout", _permute_layout) if layout and op == PERMUTE else layout
+        layout = self._read("group_layout", lambda cell: _layout(cell, op)) if self._has("group_layout") else ""
         return Measurement(op, nodes, ranks, self._read("bytes", self._size), time_us, layout, hardware)
 
     def _shape(self) -> tuple[int, int]:
@@ -194,7 +195,11 @@ class _Row:
         return rate
 
 
-def _permute_layout(cell: str) -> str:
-    if _letters(cell) not in _PERMUTE_LAYOUTS and not re.fullmatch(r"\d+x\d+", _letters(cell)):
+def _layout(cell: str, op: str) -> str:
+    """For a permute, its pattern. For the rest, a label such as `2x4`, which only tells measurements apart."""
+    letters = _letters(cell.replace("\u00d7", "x"))
+    if letters.isdigit():
+        raise ValueError(f"{cell[:40]} is no layout; if it belongs to the time before it, write a decimal point")
+    if op == PERMUTE and letters not in _PERMUTE_LAYOUTS and not re.fullmatch(r"\d+x\d+", letters):
         raise ValueError(f"{cell[:40]!r} is not shift, pairs or one-way")
-    return _PERMUTE_LAYOUTS.get(_letters(cell), "")
+    return _PERMUTE_LAYOUTS.get(letters, letters)

@@ -11,6 +11,7 @@ from autoreorder.pricing import library_calls
 from autoreorder.pricing.fusion_work import fusion_work
 from autoreorder.pricing.traffic import Traffic, traffic
 from autoreorder.pricing.transfers import Transfers
+from autoreorder.pricing.wrappers import launched_inside
 from cost_models import Cluster, CostModelError, kernel_us
 
 # Opcodes whose time is that of their memory traffic.
@@ -34,7 +35,7 @@ _MARKER_CALLS = re.compile(  # they launch nothing
     r"(?:AllocateBuffer|CreateBuffer|Pin|Unpin|NopReturnToken|Sharding|SPMD(?:FullToShard|ShardToFull)Shape"
     r"|LayoutConstraint|annotate_device_placement|xla\.sdy\..*)$"
 )
-_WITH_FORMULA = frozenset({"convolution", "custom-call", "dot", "fft", "fusion", "ragged-dot", "scaled-dot", "sort"})
+_WITH_FORMULA = frozenset({"convolution", "custom-call", "dot", "fft", "ragged-dot", "scaled-dot", "sort"})
 _COPIES = frozenset({"copy", "dynamic-slice", "dynamic-update-slice", "slice"})
 _SIDE_COPY_SHARE = 0.47  # of a kernel's rate that copies on a side stream reach in traces, beside other work
 _DOUBTS_SHOWN = 8
@@ -69,14 +70,9 @@ class Estimator:
             return 0.0
         if timed := self.transfers.timed(computation, instruction):
             return timed[0]
-        opcode = instruction.opcode.removesuffix("-start")
-        if opcode == "async" and len(launched := self._launched_by(instruction)) == 1:
-            return self._work_us(self._module.computations[instruction.called[0]], launched[0], is_async=True)
+        if instruction.opcode == "async-start" and len(launched := launched_inside(self._module, instruction)) == 1:
+            return self._work_us(*launched[0], is_async=True)
         return self._work_us(computation, instruction, is_async=opcodes.is_start(instruction))
-
-    def _launched_by(self, start: Instruction) -> list[Instruction]:
-        inside = self._module.computations[start.called[0]].instructions
-        return [each for each in inside if each.opcode not in opcodes.LAUNCH_NOTHING]
 
     def _work_us(self, computation: Computation, work: Instruction, is_async: bool) -> float:
         opcode = work.opcode.removesuffix("-start")
@@ -133,18 +129,16 @@ class Estimator:
 
     def _fusion_us(self, fusion: Computation, moved: Traffic) -> float:
         """A GEMM or library call inside sets the pace, with the whole fusion's traffic as its own."""
-        heavy = [each for each in fusion.instructions if each.opcode in _WITH_FORMULA]
-        heavy = [each for each in heavy if each.opcode != "fusion" or self._has_formula_inside(each)]
+        # Triton's fusions nest others, one level deep.
+        nested = [self._module.computations[each.called[0]] for each in fusion.instructions if each.opcode == "fusion"]
+        heavy = [
+            (part, each) for part in (fusion, *nested) for each in part.instructions if each.opcode in _WITH_FORMULA
+        ]
         if not heavy:
             work = fusion_work(fusion, moved.written)
             return kernel_us(self._cluster, moved.total + work.strided_bytes, work.flops, work.dtype)
         share = Traffic(moved.read / len(heavy), moved.written / len(heavy))
-        return sum(self._kernel_us(fusion, each, each.opcode, share) for each in heavy)
-
-    def _has_formula_inside(self, fusion: Instruction) -> bool:
-        """Triton fusions wrap each operand of their dot in a fusion of its own."""
-        inside = self._module.computations[fusion.called[0]].instructions
-        return any(each.opcode in _WITH_FORMULA and each.opcode != "fusion" for each in inside)
+        return sum(self._kernel_us(part, each, each.opcode, share) for part, each in heavy)
 
     def _given_us(self, target: str) -> float | None:
         """An exact name wins over a pattern, and a longer pattern over a shorter."""

@@ -10,6 +10,7 @@ from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.syntax import parse_attributes, unquote
 from autoreorder.pricing.profile import Profile, Recording
+from autoreorder.pricing.wrappers import launched_inside
 
 _REMATERIALIZED = re.compile(r"(.+)\.remat\d*")
 
@@ -54,11 +55,7 @@ class ProfileLookup:
         """A trace names a fusion around a library call, or an async group, after what is inside it."""
         if not self._is_trace or opcodes.kind(self._module, instruction) in opcodes.CONTROL_FLOW:
             return []
-        if instruction.opcode not in ("fusion", "fusion-start", "async-start") or not instruction.called:
-            return []
-        inside = self._module.computations[instruction.called[0]].instructions
-        launched = [each for each in inside if each.opcode not in opcodes.LAUNCH_NOTHING]
-        return [name for each in launched for name in self._own_or_inside(each)]
+        return [name for _, each in launched_inside(self._module, instruction) for name in self._own_or_inside(each)]
 
     def _own_or_inside(self, instruction: Instruction) -> list[str]:
         return [instruction.name] if instruction.name in self._costs_us else self._kernels_inside(instruction)

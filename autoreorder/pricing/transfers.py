@@ -8,12 +8,12 @@ from functools import cached_property
 from autoreorder.hlo import opcodes, replica_groups
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.pricing.traffic import traffic
+from autoreorder.pricing.wrappers import launched_inside
 from cost_models import Cluster, host_copy_us
 from cost_models._collectives import canonical_op, placements, slowest_cost
 from cost_models._placement import PERMUTE, Placement
 
 _COMMUNICATING = opcodes.COLLECTIVES | opcodes.POINT_TO_POINT
-_WRAPPERS = ("async-start", "fusion", "fusion-start")
 _MAY_COPY = frozenset({"copy", "dynamic-slice", "dynamic-update-slice", "fusion", "slice"})
 _HOST_CALLS = {"MoveToHost": "copy to host", "MoveToDevice": "copy from host"}  # before the offloading pass
 
@@ -44,7 +44,7 @@ class Transfers:
         """Whether it involves other GPUs."""
         if instruction.opcode.removesuffix("-start") in _COMMUNICATING:
             return instruction.attribute("is_host_transfer") != "true"
-        return any(self.communicates(each) for each in self._inside(instruction))
+        return any(self.communicates(each) for _, each in self._inside(instruction))
 
     def describe(self, computation: Computation, instruction: Instruction) -> Transfer | None:
         timed = self.timed(computation, instruction)
@@ -57,20 +57,13 @@ class Transfers:
             return self._collective(computation, instruction, kind)
         if direction := self._host_direction(computation, instruction, kind):
             return self._host_copy(computation, instruction, direction)
-        if not (inside := self._inside(instruction)):
-            return None
-        callee = self._module.computations[instruction.called[0]]
-        parts = [timed for each in inside if (timed := self.timed(callee, each))]
+        parts = [timed for inner in self._inside(instruction) if (timed := self.timed(*inner))]
         return self._grouped(parts) if parts else None
 
-    def _inside(self, instruction: Instruction) -> list[Instruction]:
-        """What may be a transfer in an async computation, or in a fusion around a library call."""
-        if instruction.opcode not in _WRAPPERS or not instruction.called:
-            return []
-        if instruction.opcode != "async-start" and "kCustom" not in instruction.attribute_text:
-            return []
-        inside = self._module.computations[instruction.called[0]].instructions
-        return [each for each in inside if each.opcode not in opcodes.LAUNCH_NOTHING]
+    def _inside(self, instruction: Instruction) -> list[tuple[Computation, Instruction]]:
+        """Of fusions, only those around a library call can hold a transfer."""
+        may_hold = instruction.opcode == "async-start" or "kCustom" in instruction.attribute_text
+        return launched_inside(self._module, instruction) if may_hold else []
 
     def _grouped(self, parts: list[tuple[float, Transfer]]) -> tuple[float, Transfer]:
         """Collectives in one async computation are one NCCL group, with one launch."""

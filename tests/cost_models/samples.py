@@ -1,0 +1,47 @@
+"""Made-up logs and tables, in the layouts of nccl-tests."""
+
+from cost_models._collectives import bus_factor
+
+TABLE = """\
+gpu,nodes,gpus_per_node,ranks,nic,nic_gbit_per_gpu,op,bytes,time_us,group_layout
+H100,1,8,8,none,0,all-gather,1048576,17.5,
+H100,2,8,16,IB-NDR,400,all-reduce,1073741824,4500.25,
+H100,2,8,16,IB-NDR,400,collective-permute,4194304,130,shift
+"""
+
+CLUSTER = """\
+extends = "dgx-h100"
+gpu = "H200"
+nic_gbit_per_gpu = 200
+network_reduction = true
+
+[custom_call_us]
+my_kernel = 1250.5
+
+[[corrections]]
+op = "all-reduce"
+nodes = 1
+ranks = 8
+size_bytes = [1048576, 4194304]
+factors = [2.0, 8.0]
+"""
+
+TIMES_US = {1 << 10: 40.5, 1 << 20: 90.25, 1 << 30: 12345}
+
+
+def nccl_log(op="all-reduce", nodes=2, per_node=8, times_us=TIMES_US, *, banner=True, rank_list=True, old=False):
+    ranks = nodes * per_node
+    lines = [f"# Collective test starting: {op.replace('-', '_')}_perf"] * banner
+    lines.append("# nThread 1 nGpus 1 minBytes 8 maxBytes 1073741824 step: 2(factor)")
+    group = "" if old else "Group  0 "
+    lines += [
+        f"#  Rank {rank:2} {group}Pid {rank + 100} on host{rank // per_node} device  {rank % per_node} [0x1b] H100"
+        for rank in range(ranks * rank_list)
+    ]
+    lines.append("#  size  count  type  redop  root  time  algbw  busbw #wrong  time  algbw  busbw #wrong")
+    reduction = "sum" if "reduce" in op else "" if old else "none"
+    for size, us in times_us.items():
+        rate = size / us / 1e3
+        result = f"{us:7g} {rate:7.2f} {rate * bus_factor(op, ranks):7.2f}  {'2e-07' if old else 0}"
+        lines.append(f"{size:12} {size // 4:12}  float {reduction:>6} {'' if old else -1:>6} {result} {result}")
+    return "\n".join([*lines, "# Avg bus bandwidth    : 54.3", ""])
