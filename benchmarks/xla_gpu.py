@@ -52,7 +52,7 @@ def compile_and_dump(workload: Workload, path: Path, flags: Mapping[str, Any] | 
     """Also saves the final module, as XLA dumps it."""
     with tempfile.TemporaryDirectory() as folder:
         compiled = compile_workload(workload, {"xla_dump_to": folder, "xla_dump_compact_gte": False, **(flags or {})})
-        (dump,) = Path(folder).glob("*gpu_after_optimizations.txt")
+        (dump,) = Path(folder).glob("*after_optimizations.txt")
         files.write_bytes(path, dump.read_bytes())
     return compiled
 

@@ -39,7 +39,7 @@ class ProtoOrigin:
 
 def parse_proto(data: bytes, source: str = "<proto>") -> Module:
     inner = _wrapped_module(data)
-    message = decode_module(inner or data, source)
+    message = _decode(inner or data, source)
     if sum(len(each.instructions) for each in message.computations) > MAX_INSTRUCTIONS:
         raise InputError(f"{source}: more instructions than the limit of {MAX_INSTRUCTIONS:,}")
     reader = _Reader(message, source)
@@ -58,6 +58,10 @@ def parse_proto(data: bytes, source: str = "<proto>") -> Module:
 
 def decode_module(data: bytes, source: str) -> Any:
     """The `HloModuleProto` message alone, which takes a small part of the time of `parse_proto`."""
+    return _decode(_wrapped_module(data) or data, source)
+
+
+def _decode(data: bytes, source: str) -> Any:
     try:
         message = MESSAGES["Module"].FromString(data)
     except DecodeError:

@@ -1,0 +1,116 @@
+"""Plans: an order that is solved once and saved, to be replayed on the same program in any later compile."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from autoreorder import files
+from autoreorder.compiler.structure import Structure, structures
+from autoreorder.errors import InputError
+from autoreorder.hlo import opcodes
+from autoreorder.hlo.module import Module
+from autoreorder.hlo.replica_groups import device_count
+
+if TYPE_CHECKING:
+    from autoreorder import Result
+
+FORMAT, VERSION = "autoreorder-plan", 1
+START_MARK = "+"
+SOURCE_DIGITS, USE_DIGITS = 8, 6
+_STEP = re.compile(rf"[0-9a-f]{{{SOURCE_DIGITS}}}(?:\.[0-9a-f]{{{USE_DIGITS}}})?{re.escape(START_MARK)}?")
+_MAX_RATIO = 1e12
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A step is an instruction's source digest; then its use digest, if that is needed; then a mark, if it starts."""
+
+    module: str
+    devices: int
+    time_ratio: float  # predicted, against the order that the plan was made from
+    memory_ratio: float
+    sequences: dict[str, str]  # by the key of its structure: the steps, with blanks between them
+    source: str = field(default="", compare=False, repr=False)
+
+
+def write_plan(result: Result, path: files.PathLike) -> None:
+    before, after = result.input, result.output
+    time_ratio = after.step_us / before.step_us if before.step_us else 1.0
+    plan = make_plan(result.module, time_ratio, after.temporary_bytes / max(before.temporary_bytes, 1))
+    files.write_bytes(path, format_plan(plan).encode())
+
+
+def make_plan(module: Module, time_ratio: float = 1.0, memory_ratio: float = 1.0) -> Plan:
+    """Of the order that the module has."""
+    sequences = {structure.key: " ".join(_steps(structure)) for structure in structures(module)}
+    return Plan(module.name, device_count(module), round(time_ratio, 6), round(memory_ratio, 6), sequences)
+
+
+def _steps(structure: Structure) -> Iterator[str]:
+    counts = Counter(source[:SOURCE_DIGITS] for source in structure.sources.values())
+    dones = opcodes.dones_by_start(structure.computation)
+    starts = {done.name: start for start, done in dones.items()}
+    for instruction in structure.computation.instructions:
+        name = starts.get(instruction.name, instruction.name)
+        if name in structure.sources:
+            step = structure.sources[name][:SOURCE_DIGITS]
+            step += f".{structure.uses[name][:USE_DIGITS]}" if counts[step] > 1 else ""
+            yield step + START_MARK * (instruction.name in dones)
+
+
+def format_plan(plan: Plan) -> str:
+    fields = {key: value for key, value in asdict(plan).items() if key != "source"}
+    return json.dumps({"format": FORMAT, "version": VERSION, **fields}, indent=1) + "\n"
+
+
+def read_plans(path: files.PathLike) -> list[Plan]:
+    """From a file, or from every `*.json` of a folder."""
+    paths = sorted(Path(path).glob("*.json")) if Path(path).is_dir() else [Path(path)]
+    if not paths:
+        raise InputError(f"{path}: the folder holds no plan (*.json)")
+    return [parse_plan(files.read_text(each), files.display_name(each)) for each in paths]
+
+
+def parse_plan(text: str, source: str) -> Plan:
+    try:
+        fields = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{source}:{error.lineno}: not a plan, or a truncated one: {error.msg}") from None
+    except (ValueError, RecursionError):
+        raise InputError(f"{source}: not a plan: its numbers or its nesting are too large") from None
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+        raise InputError(f"{source}: not a plan; `autoreorder optimize --plan FILE` writes one")
+    if fields.get("version") != VERSION:
+        raise InputError(
+            f"{source}: a plan of version {fields.get('version')!r:.40}, but this release reads version {VERSION}; "
+            "make it again"
+        )
+    for key, (is_valid, wanted) in _FIELDS.items():
+        if not is_valid(fields.get(key)):
+            raise InputError(f"{source}: the plan is damaged: `{key}` must be {wanted}")
+    return Plan(**{key: fields[key] for key in _FIELDS}, source=source)
+
+
+def _is_ratio(value: Any) -> bool:
+    return isinstance(value, int | float) and 0 <= value <= _MAX_RATIO
+
+
+def _are_sequences(value: Any) -> bool:
+    return isinstance(value, dict) and all(
+        isinstance(steps, str) and all(map(_STEP.fullmatch, steps.split())) for steps in value.values()
+    )
+
+
+_FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "module": (lambda value: isinstance(value, str), "a name"),
+    "devices": (lambda value: isinstance(value, int) and value > 0, "a positive whole number"),
+    "time_ratio": (_is_ratio, "a number of at least 0"),
+    "memory_ratio": (_is_ratio, "a number of at least 0"),
+    "sequences": (_are_sequences, "a table of lists of steps"),
+}
