@@ -23,6 +23,7 @@ from scipy.optimize import least_squares
 
 from cost_models import Cluster, _files
 from cost_models._algorithms import Tuning, fastest
+from cost_models._calibration import softened
 from cost_models._cluster import with_unchecked
 from cost_models._measurement import LARGE_BYTES, Hardware, Measurement, errors
 from cost_models._placement import PERMUTE
@@ -121,8 +122,8 @@ def fit(constants: Constants, rows: Sequence[Row], across_nodes: bool) -> Consta
         trial = with_logs(logs)
         tuning, clusters = tuning_with(trial), [cluster_with(trial, *setup) for setup in setups]
         misses = np.log([fastest(clusters[at], op, size, group, tuning)[0] for at, op, size, group in cases]) - measured
-        softened = np.sign(misses) * OUTLIER_ERROR * np.sqrt(2 * weights * (np.hypot(1, misses / OUTLIER_ERROR) - 1))
-        return np.concatenate([softened, pull * (logs - start)])
+        weighted = np.sqrt(weights) * [softened(miss, OUTLIER_ERROR) for miss in misses.tolist()]
+        return np.concatenate([weighted, pull * (logs - start)])
 
     highest = [0 if name.endswith(("_share", "_ring_efficiency")) else np.inf for name in priors]
     return with_logs(least_squares(residuals, start, bounds=(-np.inf, highest), ftol=1e-3, max_nfev=30).x)

@@ -26,7 +26,10 @@ FITTED_KEYS = {
     "nic_latency_us": _LATENCY_US,
     "ring_step_us": _LATENCY_US,
 }
-_PRIOR_WEIGHT = 0.05  # holds a constant that the rows say little about near its old value
+# These hold a constant near its old value where the rows say little about it. Left free, the efficiency of one
+# algorithm would explain away a few slow sizes, and ruin the times of node counts that were not measured.
+_PRIOR_WEIGHT = 0.25
+_PRIOR_WEIGHTS = {"nic_ring_efficiency": 1.2, "nic_tree_efficiency": 1.2}
 _OUTLIER_ERROR = 0.05  # beyond it, a row's pull stops growing
 _MOST_ROWS_FITTED = 2000
 _IMPOSSIBLE_RATIO, _WIRE_BOUND_BYTES = 0.8, 1 << 26
@@ -68,16 +71,22 @@ def fit_constants(cluster: Cluster, rows: Sequence[Measurement], tuning: Tuning 
     ]
     if not keys:
         return cluster
+    pulls = [_PRIOR_WEIGHTS.get(key, _PRIOR_WEIGHT) for key in keys]
     start = [math.log(bounded[key]) for key in keys]
 
     def residuals(logs: Sequence[float]) -> list[float]:
         trial = with_unchecked(cluster, dict(zip(keys, map(math.exp, logs), strict=True)))
-        misses = [-math.log(ratio) for ratio in _ratios(trial, rows, tuning)]
-        return misses + [_PRIOR_WEIGHT * (new - old) for new, old in zip(logs, start, strict=True)]
+        misses = [softened(math.log(ratio), _OUTLIER_ERROR) for ratio in _ratios(trial, rows, tuning)]
+        return misses + [pull * (new - old) for pull, new, old in zip(pulls, logs, start, strict=True)]
 
     bounds = [[math.log(FITTED_KEYS[key][side]) for key in keys] for side in (0, 1)]
-    fit = least_squares(residuals, start, bounds=bounds, loss="soft_l1", f_scale=_OUTLIER_ERROR, ftol=1e-4, max_nfev=60)
+    fit = least_squares(residuals, start, bounds=bounds, ftol=1e-4, max_nfev=60)
     return with_unchecked(cluster, {key: _rounded(math.exp(log)) for key, log in zip(keys, fit.x, strict=True)})
+
+
+def softened(miss: float, outlier: float) -> float:
+    """Its square is the soft L1 loss. SciPy's own would soften the pull of the prior too."""
+    return miss * math.sqrt(2 / (math.hypot(1, miss / outlier) + 1))
 
 
 def with_corrections(cluster: Cluster, rows: Sequence[Measurement], tuning: Tuning = NCCL) -> Cluster:
