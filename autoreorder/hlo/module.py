@@ -31,7 +31,7 @@ class Instruction:
     literal: str = ""  # a parameter's number or a constant's value
     line: int = 0  # in the text; 0 for a proto
     text: str | None = None  # the original lines, for as long as they describe the instruction
-    origin: Any = None  # the proto message that it was read from; rewrites hand it on
+    origin: tuple[int, int] | None = None  # its computation's place in the proto, and its own; rewrites hand it on
     aliases: tuple[str, ...] = ()  # earlier names, under which a profile may list it
     _attributes: dict[str, str] | None = field(default=None, init=False, repr=False)
 
@@ -86,7 +86,6 @@ class Computation:
     root_name: str
     opening: str | None = None  # the original text up to and including `{`
     closing: str = "\n}"
-    origin: Any = None  # the proto message that it was read from
 
     @cached_property
     def by_name(self) -> dict[str, Instruction]:
@@ -116,7 +115,7 @@ class Module:
     header: str | None = None  # the original `HloModule` line
     tables: str = ""  # FileNames, FunctionNames, FileLocations and StackFrames, in HLO text's spelling
     trailer: str = "\n"
-    origin: Any = None  # the proto message that it was read from
+    origin: Any = None  # a `ProtoOrigin`, if it was read from a proto
     warnings: tuple[str, ...] = ()
 
     def __repr__(self) -> str:

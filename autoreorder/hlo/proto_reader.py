@@ -30,7 +30,7 @@ _CALLEE_KEYS = {
 
 @dataclass(frozen=True)
 class ProtoOrigin:
-    """A module's `origin`. An instruction's is its computation's place in the proto, and its own place in that."""
+    """Plain data, so that a module can be sent to another process."""
 
     data: bytes  # the HloModuleProto
     is_wrapped: bool  # in an HloProto

@@ -106,6 +106,8 @@ def _malformed(module: Module, computation: Computation, instruction: Instructio
     opcode, operands = instruction.opcode, instruction.operands
     if not operands and (opcode in _NEEDS_OPERAND or opcodes.is_done(instruction) or opcodes.is_update(instruction)):
         return f"{opcode} needs an operand"
+    if operands and opcode in ("parameter", "constant"):
+        return f"a {opcode} takes no operand"
     if opcode == "parameter":
         return "" if _NUMBER.fullmatch(instruction.literal) else "the parameter's number is not a whole number"
     if opcode == "get-tuple-element":

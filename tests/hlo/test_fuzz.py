@@ -1,15 +1,14 @@
-"""Damaged input is refused with our own error, or is read and can be written and read again."""
+"""Damaged input is refused with our own error, or can be analyzed, written and read again."""
 
 import random
 import sys
 
 import pytest
 
-from autoreorder.errors import InputError
+from autoreorder import AutoreorderError, analyze
 from autoreorder.hlo.proto_reader import parse_proto
 from autoreorder.hlo.proto_writer import format_proto
 from autoreorder.hlo.reader import read_module
-from autoreorder.hlo.replica_groups import device_count
 from autoreorder.hlo.text_reader import parse_module
 from autoreorder.hlo.text_writer import format_module
 from tests.hlo.mutation import mutate_proto, mutate_text
@@ -26,8 +25,8 @@ def count_refusals(path, seeds):
     for seed in seeds:
         try:
             module = parse(mutate(data, random.Random(seed)))
-            device_count(module)
-        except InputError:
+            analyze(module)
+        except AutoreorderError:
             refusals += 1
         else:
             assert outline(parse(write(module))) == outline(module), seed

@@ -142,6 +142,7 @@ def test_an_unscheduled_proto_gets_a_schedule(xla):
             lambda m: m.computations[-1].instructions[-1].operand_ids.append(9999),
             "operand instruction 9999 is undefined",
         ),
+        (lambda m: setattr(m.computations[-1].instructions[-1], "opcode", "constant"), "takes no operand"),
         (lambda m: m.computations.pop(0), "calls a computation that is undefined"),
         (lambda m: m.computations.pop(), "no entry computation"),
         (lambda m: m.computations[0].instructions[0].ClearField("shape"), "unknown element type"),
