@@ -34,6 +34,11 @@ def changed(data, change):
     return message.SerializeToString()
 
 
+@pytest.fixture(scope="module")
+def usual_orders():
+    return orders(ReorderPass(effort="low")(DATA_PARALLEL))
+
+
 @pytest.fixture(autouse=True)
 def _log_everything(caplog):
     caplog.set_level(logging.INFO, "autoreorder")
@@ -50,9 +55,9 @@ def test_it_changes_only_the_schedule_and_logs_one_line(caplog):
     assert shares
 
 
-def test_the_groups_tell_the_device_count():
+def test_the_groups_tell_the_device_count(usual_orders):
     anonymous = changed(DATA_PARALLEL, lambda m: m.ClearField("device_assignment"))
-    assert orders(ReorderPass(effort="low")(anonymous)) == orders(ReorderPass(effort="low")(DATA_PARALLEL))
+    assert orders(ReorderPass(effort="low")(anonymous)) == usual_orders
 
 
 def test_a_module_with_nothing_to_overlap_is_not_even_read(monkeypatch, caplog):
@@ -62,7 +67,7 @@ def test_a_module_with_nothing_to_overlap_is_not_even_read(monkeypatch, caplog):
     assert not caplog.messages
 
 
-def test_autotuned_fields_do_not_change_the_order():
+def test_autotuned_fields_do_not_change_the_order(usual_orders):
     def retuned(gemm, number):
         if not gemm.attribute("custom_call_target").startswith("__cublas"):
             return gemm
@@ -78,7 +83,7 @@ def test_autotuned_fields_do_not_change_the_order():
     )
     other_host = format_proto(replace(module, computations=module.computations | {entry.name: entry}))
     assert b"selected_algorithm" in other_host
-    assert orders(ReorderPass(effort="low")(other_host)) == orders(ReorderPass(effort="low")(DATA_PARALLEL))
+    assert orders(ReorderPass(effort="low")(other_host)) == usual_orders
 
 
 def test_processes_with_other_hash_seeds_and_core_counts_return_the_same_bytes():
