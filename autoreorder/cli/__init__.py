@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -30,7 +30,7 @@ def _app() -> App:
         version=_version,
         default_parameter=Parameter(negative=()),
     )
-    commands = (
+    commands: tuple[Callable[..., int | None], ...] = (
         optimize_commands.optimize,
         optimize_commands.analyze,
         optimize_commands.check,

@@ -1,16 +1,19 @@
-"""Standard error: messages, the progress bar, and Ctrl-C."""
+"""What the commands share: messages, the progress bar, Ctrl-C, and a first look at their output paths."""
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
+from autoreorder.errors import InputError
 from autoreorder.report.text import printable
 
 InputFile = Annotated[str, Parameter(allow_leading_hyphen=True)]  # `-` is standard input
@@ -18,6 +21,21 @@ InputFile = Annotated[str, Parameter(allow_leading_hyphen=True)]  # `-` is stand
 
 def complain(level: str, message: str) -> None:
     print(f"{level}: {printable(message)}", file=sys.stderr)
+
+
+def check_writable(*paths: Path | None, inputs: Iterable[str | None] = ()) -> None:
+    """Before the search, so that a mistyped name costs neither its result nor another file."""
+    taken = {os.path.realpath(each) for each in filter(None, inputs)}
+    for path in filter(None, paths):
+        if os.path.isdir(path):
+            raise InputError(f"{path}: cannot be written: it is a folder")
+        if not os.path.isdir(path.parent):
+            raise InputError(f"{path}: cannot be written: there is no folder {path.parent}")
+        if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+            raise InputError(f"{path}: cannot be written: permission denied")
+        if os.path.realpath(path) in taken and not path.is_char_device():
+            raise InputError(f"{path}: cannot be written: the command also reads or writes it as another file")
+        taken.add(os.path.realpath(path))
 
 
 @contextmanager

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import json as json_text
-import os
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from cyclopts import Parameter
+from cyclopts import Parameter, validators
 
 from autoreorder import api, files
-from autoreorder.cli.console import InputFile, complain, progress_bar, stop_on_interrupt
-from autoreorder.errors import InputError
+from autoreorder.cli.console import InputFile, check_writable, complain, progress_bar, stop_on_interrupt
 from autoreorder.hlo.module import Module
 from autoreorder.report.text import printable
-from autoreorder.results import Result
+from autoreorder.results import Figures, Result
+from autoreorder.solvers.options import SearchOptions
+
+if TYPE_CHECKING:
+    from autoreorder.explain.explanation import Explanation
+    from autoreorder.pipeline import Study
 
 
 def optimize(
@@ -33,6 +37,9 @@ def optimize(
     keep_collective_order: bool = False,
     max_in_flight: int | None = None,
     force_sync: list[str] | None = None,
+    frontier: bool = False,
+    report: Path | None = None,
+    trace: Path | None = None,
     plan: Path | None = None,
     export_model: Path | None = None,
     json: bool = False,
@@ -67,6 +74,12 @@ def optimize(
         The most collectives that may be queued at once.
     force_sync
         A kind of collective to leave synchronous, such as all-reduce. May be repeated.
+    frontier
+        Also search at other memory limits, for the curve of step time against memory.
+    report
+        Where to write a page with timelines, memory and waits.
+    trace
+        Where to write the timelines as JSON for Perfetto.
     plan
         Where to write a plan that `autoreorder.jax.install` can replay.
     export_model
@@ -74,7 +87,8 @@ def optimize(
     json
         Print one JSON object instead of the table.
     """
-    _check_writable(output, plan, export_model)
+    check_writable(output, plan, export_model, report, trace, inputs=(profile,))
+    check_writable(plan, export_model, report, trace, inputs=(module,))  # only the module may replace itself
     with stop_on_interrupt() as stop, progress_bar("Optimizing") as progress:
         loaded = api.load(module)
         _check_output_names(loaded, output, export_model)
@@ -102,12 +116,27 @@ def optimize(
         write_plan(result, plan)
     if export_model:
         _export_model(result, export_model, minimize)
-    from autoreorder.report.summary import format_result, result_json
+    curve = _frontier(result, SearchOptions(minimize, effort, solver, time_limit)) if frontier else {}
+    from autoreorder.explain.robustness import assess
+    from autoreorder.report.as_json import result_json
+    from autoreorder.report.terminal import format_result
 
+    robustness = assess(result._study)
+    if report or trace:
+        from autoreorder.explain.explanation import explain_result
+        from autoreorder.report.page import result_page
+
+        explanations = explain_result(result)
+        _write_trace(trace, result._study, explanations)
+        if report:
+            files.write_bytes(report, result_page(result, explanations, robustness, curve).encode())
     for warning in result.warnings:
         complain("warning", warning)
-    written = f"Wrote {output}" if output else "Add -o FILE to save the reordered module."
-    print(json_text.dumps(result_json(result), indent=1) if json else f"{format_result(result)}\n{printable(written)}")
+    if json:
+        print(json_text.dumps(result_json(result, robustness, curve), indent=1))
+        return
+    print(format_result(result, robustness, curve))
+    print(printable(f"Wrote {output}" if output else "Add -o FILE to save the reordered module."))
 
 
 def analyze(
@@ -116,11 +145,15 @@ def analyze(
     *,
     cluster: str = api.DEFAULT_CLUSTER,
     profile: str | None = None,
+    memory_limit: Annotated[str, Parameter(allow_leading_hyphen=True)] = "input",
     ignore_groups: bool = False,
+    top: Annotated[int, Parameter(validator=validators.Number(gte=0))] = 5,
+    report: Path | None = None,
+    trace: Path | None = None,
     export_profile: Path | None = None,
     json: bool = False,
 ) -> None:
-    """Price a module in the order that it has, and say what reordering could gain.
+    """Say where a module waits in the order that it has, why, and what reordering could gain.
 
     Parameters
     ----------
@@ -130,23 +163,44 @@ def analyze(
         A preset (see `autoreorder clusters`) or a cluster file.
     profile
         Measured durations: a PGLE profile or an .xplane.pb trace.
+    memory_limit
+        The limit that a wait may be blamed on: input, none, or a size such as 40GB.
     ignore_groups
-        Drop the scheduling groups from the bound.
+        Drop the scheduling groups from the bound and the reasons.
+    top
+        How many waits and buffers to print. The JSON has them all.
+    report
+        Where to write a page with timelines, memory and waits.
+    trace
+        Where to write the timelines as JSON for Perfetto.
     export_profile
         Where to write our durations as a PGLE profile.
     json
         Print one JSON object instead of the table.
     """
-    _check_writable(export_profile)
+    check_writable(export_profile, report, trace, inputs=(module, profile))
     analysis = api.analyze(api.load(module), cluster=cluster, profile=profile, ignore_groups=ignore_groups)
+    from autoreorder.explain.explanation import explain_analysis
+    from autoreorder.pipeline import resolve_memory_limit
+    from autoreorder.report.as_json import analysis_json
     from autoreorder.report.exported_profile import exported_profile
-    from autoreorder.report.summary import analysis_json, format_analysis
+    from autoreorder.report.page import analysis_page
+    from autoreorder.report.terminal import format_analysis
 
+    study = replace(analysis._study, memory_limit=resolve_memory_limit(memory_limit, analysis._study))
+    analysis = replace(analysis, _study=study)
+    explanation = explain_analysis(analysis)
     if export_profile:
-        files.write_bytes(export_profile, exported_profile(analysis._study).encode())
+        files.write_bytes(export_profile, exported_profile(study).encode())
+    if report:
+        files.write_bytes(report, analysis_page(analysis, explanation).encode())
+    _write_trace(trace, study, [explanation])
     for warning in analysis.warnings:
         complain("warning", warning)
-    print(json_text.dumps(analysis_json(analysis), indent=1) if json else format_analysis(analysis))
+    if json:
+        print(json_text.dumps(analysis_json(analysis, explanation), indent=1))
+    else:
+        print(format_analysis(analysis, explanation, top))
 
 
 def check(
@@ -191,15 +245,20 @@ def check(
     return 1 if faults else 0
 
 
-def _check_writable(*paths: Path | None) -> None:
-    """Before the search, so that a mistyped folder does not cost its result."""
-    for path in filter(None, paths):
-        if path.is_dir():
-            raise InputError(f"{path}: cannot be written: it is a folder")
-        if not path.parent.is_dir():
-            raise InputError(f"{path}: cannot be written: there is no folder {path.parent}")
-        if not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise InputError(f"{path}: cannot be written: permission denied")
+def _frontier(result: Result, options: SearchOptions) -> dict[str, Figures]:
+    from autoreorder.frontier import trace_frontier
+
+    if result.interrupted:
+        return {}
+    with stop_on_interrupt() as stop, progress_bar("Tracing the frontier") as progress:
+        return trace_frontier(result, options, progress, stop)
+
+
+def _write_trace(path: Path | None, study: Study, explanations: list[Explanation]) -> None:
+    from autoreorder.report.perfetto import format_trace
+
+    if path:
+        files.write_bytes(path, format_trace(study, explanations).encode())
 
 
 def _check_output_names(module: Module, output: Path | None, export_model: Path | None) -> None:

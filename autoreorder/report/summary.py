@@ -1,76 +1,47 @@
-"""A result in brief: as a table for the terminal, and as JSON."""
+"""A result in brief: the tables and sentences that the terminal and the page share."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Mapping
 
+from autoreorder.explain.causes import Cause
+from autoreorder.explain.peak import Peak
+from autoreorder.explain.robustness import Robustness
+from autoreorder.explain.waits import Wait, time_by_cause
 from autoreorder.pipeline import Study
-from autoreorder.report.text import printable
+from autoreorder.report.text import Table, counted, format_change, format_time
 from autoreorder.results import Analysis, Figures, Result
 from autoreorder.sizes import format_size
 
-JSON_VERSION = 1
 _NEGLIGIBLE_GAP = 0.0005
+_NOTABLE_SHARE = 0.005  # of the step
 _NO_ORDER_HELPS = "No order can make this step faster: the input is at the lower bound."
+_REMEDIES = {
+    Cause.MEMORY: "The memory limit accounts for {}: see `optimize --frontier`.",
+    Cause.GROUP: "Scheduling groups account for {}: see `optimize --ignore-groups`.",
+}
 
 
-def format_time(us: float) -> str:
-    return f"{us / 1000:,.2f} ms" if us >= 1000 else f"{us:.1f} us"
-
-
-def format_result(result: Result) -> str:
-    before, after = _cells(result.input), _cells(result.output)
-    rows = [("", "Before", "After", "Change")]
-    rows += [
-        (label, before[label][1], text, _change(before[label][0], value)) for label, (value, text) in after.items()
-    ]
-    rows.append(("Lower bound", "", format_time(result.lower_bound_us), f"gap {result.gap:.2%}"))
-    return printable("\n".join([_heading(result._study), "", *_aligned(rows), "", _verdict(result)]))
-
-
-def format_analysis(analysis: Analysis) -> str:
-    rows = [(label, text, "") for label, (_, text) in _cells(analysis).items()]
-    rows.append(("Lower bound", format_time(analysis.lower_bound_us), f"gap {analysis.gap:.2%}"))
-    gain = 1 - analysis.lower_bound_us / analysis.step_us if analysis.step_us else 0.0
-    verdict = f"Reordering can gain at most {gain:.1%}." if analysis.gap > _NEGLIGIBLE_GAP else _NO_ORDER_HELPS
-    return printable("\n".join([_heading(analysis._study), "", *_aligned(rows), "", verdict]))
-
-
-def result_json(result: Result) -> dict[str, Any]:
-    return _common_json(result, result._study) | {
-        "input": asdict(result.input),
-        "output": asdict(result.output),
-        "memory_limit_bytes": result.memory_limit_bytes,
-        "interrupted": result.interrupted,
-    }
-
-
-def analysis_json(analysis: Analysis) -> dict[str, Any]:
-    return _common_json(analysis, analysis._study) | asdict(analysis._study.input)
-
-
-def _common_json(outcome: Result | Analysis, study: Study) -> dict[str, Any]:
-    coverage = study.pricer.coverage
-    return {
-        "version": JSON_VERSION,
-        "module": study.source.name,
-        "cluster": study.pricing.cluster.name,
-        "lower_bound_us": outcome.lower_bound_us,
-        "gap": outcome.gap,
-        "profile_coverage": coverage and asdict(coverage),
-        "warnings": list(outcome.warnings),
-    }
-
-
-def _heading(study: Study) -> str:
+def heading(study: Study) -> str:
     coverage, devices = study.pricer.coverage, study.pricer.device_count
     source = "durations from the cost model"
     if coverage:
         share = f"{coverage.profiled_time_share:.0%} of the time"
         source = f"profile coverage {coverage.profiled:,} of {coverage.priced:,} instructions, {share}"
-    return f"{study.source.name}: {devices:,} GPU{'s' * (devices != 1)} of {study.pricing.cluster.name}, simulated; {source}"
+    return f"{study.source.name}: {counted(devices, 'GPU')} of {study.pricing.cluster.name}, simulated; {source}"
+
+
+def result_table(result: Result) -> Table:
+    before, after = _cells(result.input), _cells(result.output)
+    rows = [(label, before[label][1], text, format_change(before[label][0], v)) for label, (v, text) in after.items()]
+    rows.append(("Lower bound", "", format_time(result.lower_bound_us), f"gap {result.gap:.2%}"))
+    return Table(("", "Before", "After", "Change"), "<>>>", rows)
+
+
+def analysis_table(analysis: Analysis) -> Table:
+    rows = [(label, text, "") for label, (_, text) in _cells(analysis).items()]
+    rows.append(("Lower bound", format_time(analysis.lower_bound_us), f"gap {analysis.gap:.2%}"))
+    return Table((), "<>>", rows)
 
 
 def _cells(figures: Figures) -> dict[str, tuple[float, str]]:
@@ -81,21 +52,81 @@ def _cells(figures: Figures) -> dict[str, tuple[float, str]]:
     }
 
 
-def _change(before: float, after: float) -> str:
-    return f"{after / before - 1:+.1%}" if before and before != after else ""
-
-
-def _aligned(rows: Sequence[tuple[str, ...]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]
-
-
-def _verdict(result: Result) -> str:
+def result_verdict(result: Result) -> str:
     if result.interrupted:
         return "The search was stopped early; this is the best order so far."
     within = "" if result.memory_limit_bytes is None else " within the memory limit"
     if result.gap > _NEGLIGIBLE_GAP:
-        return f"No order{within} is more than {1 - result.lower_bound_us / result.output.step_us:.2%} faster than this one."
+        most = 1 - result.lower_bound_us / result.output.step_us
+        return f"No order{within} is more than {most:.2%} faster than this one."
     if result.output.step_us == result.input.step_us:
         return _NO_ORDER_HELPS.replace("No order", f"No order{within}")
     return f"This order is optimal{within}" + (f", to {_NEGLIGIBLE_GAP:.2%}." if result.gap else ".")
+
+
+def analysis_verdict(analysis: Analysis, waits: list[Wait]) -> list[str]:
+    gain_us, notable_us = analysis.step_us - analysis.lower_bound_us, _NOTABLE_SHARE * analysis.step_us
+    can_gain, by_cause = analysis.gap > _NEGLIGIBLE_GAP, time_by_cause(waits)
+    found = [_NO_ORDER_HELPS]
+    if can_gain:
+        found = [f"Reordering can gain at most {gain_us / analysis.step_us:.1%} ({format_time(gain_us)})."]
+    ruled_us = by_cause.get(Cause.GROUP, 0.0)
+    if (stuck_us := analysis.exposed_us - gain_us - ruled_us) > notable_us:
+        which = f"the {'other ' * (can_gain or ruled_us > 0)}{format_time(stuck_us)}"
+        found.append(f"Only another sharding, pipelining or a faster link can remove {which} of waiting.")
+    notable = [cause for cause in _REMEDIES if by_cause.get(cause, 0.0) > notable_us]
+    return found + [_REMEDIES[cause].format(format_time(by_cause[cause])) for cause in notable]
+
+
+def robustness_table(robustness: Robustness) -> Table:
+    spread = f"{robustness.least_gain:.1%} to {robustness.most_gain:.1%}"
+    origin = "overlap_slowdown not set" if robustness.overlap_slowdown_is_assumed else ""
+    rows = [
+        (f"If durations are off by {robustness.duration_error:.0%}", f"{robustness.median_gain:.1%}", spread),
+        (
+            f"If overlap slows both sides {robustness.overlap_slowdown:g}x",
+            f"{robustness.gain_with_overlap_slowdown:.1%}",
+            origin,
+        ),
+    ]
+    return Table(("", "Gain", ""), "<><", rows)
+
+
+def frontier_table(frontier: Mapping[str, Figures], input_figures: Figures) -> Table:
+    rows = [
+        (
+            limit,
+            format_size(each.temporary_bytes),
+            format_change(input_figures.temporary_bytes, each.temporary_bytes),
+            format_time(each.step_us),
+            format_change(input_figures.step_us, each.step_us),
+        )
+        for limit, each in frontier.items()
+    ]
+    return Table(("--memory-limit", "Peak", "Change", "Step time", "Change"), "<>>>>", rows)
+
+
+def cause_table(waits: list[Wait]) -> Table:
+    by_cause = time_by_cause(waits)
+    total = sum(by_cause.values())
+    rows = [(cause, format_time(us), f"{us / total:.0%}") for cause, us in by_cause.items()]
+    return Table(("Reason for waiting", "Each step", "Share"), "<>>", rows)
+
+
+def transfer_of(wait: Wait) -> str:
+    size = "" if wait.size_bytes is None else f" of {format_size(wait.size_bytes)}"
+    return ", ".join(filter(None, (wait.kind + size, wait.group, f"limited by {wait.limiting_link}")))
+
+
+def peak_heading(peak: Peak) -> str:
+    return f"{counted(len(peak.buffers), 'buffer')} alive at the peak, during {peak.instruction} in {peak.computation}"
+
+
+def peak_table(peak: Peak, most: int) -> Table:
+    rows = [
+        (format_size(each.size_bytes), each.name, each.shape, each.last_user, each.source)
+        for each in peak.buffers[:most]
+    ]
+    if others := peak.buffers[most:]:
+        rows.append((format_size(sum(each.size_bytes for each in others)), f"{len(others):,} more", "", "", ""))
+    return Table(("Size", "Made by", "Shape", "Last used by", "Source"), "><<<<", rows)

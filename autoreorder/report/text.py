@@ -1,8 +1,44 @@
-"""Keeps a user's names and paths plain text."""
+"""Plain text: times, tables, and a user's names and paths."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Table(NamedTuple):
+    """For the terminal and the page alike. `sides` has `<` or `>` for each column."""
+
+    header: Sequence[str]
+    sides: str
+    rows: Sequence[Sequence[str]]
 
 
 def printable(text: str) -> str:
     """Control characters are spelled out, so that none reaches a terminal. Line breaks stay."""
     return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+
+
+def one_line(text: str) -> str:
+    return text if text.isprintable() else printable(text).replace("\n", "\\n")
+
+
+def format_time(us: float) -> str:
+    return f"{us / 1000:,.2f} ms" if us >= 1000 else f"{us:.1f} us"
+
+
+def format_change(before: float, after: float) -> str:
+    return f"{after / before - 1:+.1%}" if before and before != after else ""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def aligned(table: Table) -> list[str]:
+    rows = [[one_line(cell) for cell in row] for row in (table.header, *table.rows) if row]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    layout = list(zip(table.sides, widths, strict=False))
+    return [
+        "   ".join(f"{c:{side}{width}}" for c, (side, width) in zip(row, layout, strict=True)).rstrip() for row in rows
+    ]

@@ -1,0 +1,202 @@
+"""Shares a wait among its causes, by asking which work could have run beside the transfer.
+
+Work counts only while the transfer's stream is idle, and only for one wait. This is an attribution, not a proof: the
+lower bound is the proof, and what is blamed on the order never exceeds it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autoreorder.explain.stalls import Stall, is_on_main_stream, main_clock
+from autoreorder.explain.ties import FREE, Ties
+from autoreorder.lowering.edges import Reason
+from autoreorder.lowering.sequence import Sequence
+from autoreorder.scheduling.problem import KERNEL, NETWORK, NONE, Flags, Integers, positions
+from autoreorder.scheduling.program import Priced, Region
+
+Floats = NDArray[np.float64]
+
+
+class Cause(StrEnum):
+    ORDER = "poor order"
+    MEMORY = "memory limit"
+    GROUP = "scheduling group"
+    EDGE = "control edge or hazard"
+    SYNCHRONOUS = "kept synchronous"
+    SATURATED = "network saturated"
+    DEPENDENT = "nothing independent to run"
+
+
+class Share(NamedTuple):
+    cause: Cause
+    each_ns: float
+    detail: str
+
+
+@dataclass
+class Headroom:
+    """What the bounds still allow a step to gain, in nanoseconds."""
+
+    within_limit: float
+    unlimited: float
+
+
+class _Work(NamedTuple):
+    """The positions near a transfer, sorted by what keeps each from running beside it."""
+
+    near: slice
+    start_at: int
+    tie: Integers
+    free: Flags
+    grouped: Flags
+
+
+class Diagnosis:
+    """Of one region. Arrays are by position in its order. Ask about the costliest wait first."""
+
+    def __init__(self, sequence: Sequence, region: Region, priced: Priced, room: int, reach: int) -> None:
+        self.sequence, self.problem, self.schedule = sequence, priced.problem, priced.schedule
+        self.room, self.reach = room, reach
+        arrays, order = self.problem.arrays, self.schedule.order
+        self.position, self.ties = positions(order), Ties(sequence, order)
+        self.clock, self.group = main_clock(self.problem, self.schedule), arrays.group[order]
+        self.allocated = arrays.allocated[order]
+        self.freed = self.schedule.memory - np.append((self.schedule.memory - self.allocated)[1:], 0)
+        self.kernel_ns = (arrays.duration * (arrays.role == KERNEL))[order]
+        self.loops = {call.node for call in region.calls if is_on_main_stream(self.problem.nodes[call.node])}
+        self.queues = [order[arrays.stream[order] == stream] for stream in range(arrays.stream_count)]
+        self.busy_curves = [self._busy_curve(queue) for queue in self.queues]
+        self.spare = [self._spare_work(stream) for stream in range(arrays.stream_count)]
+        self.hiding = [np.maximum(self.kernel_ns - spare, 0) for spare in self.spare]
+
+    def shares(self, stall: Stall, headroom: Headroom) -> list[Share]:
+        """They add up to the wait."""
+        start, found = stall.start, list[Share]()
+        work, spare = self._work_around(start), self.spare[self.problem.nodes[start].stream]
+
+        def rest() -> float:
+            return round(stall.each_ns - sum(share.each_ns for share in found), 6) if found else stall.each_ns
+
+        def gain(cause: Cause, near: _Work, usable: Flags, most: float, wording: str) -> None:
+            allowed = min(headroom.unlimited, headroom.within_limit) if cause is Cause.ORDER else headroom.unlimited
+            ns, at = _claim(spare, near, usable, min(most, allowed / stall.runs))
+            if ns:
+                found.append(Share(cause, ns, wording.replace("WORK", self._name_at(at), 1)))
+                headroom.unlimited -= ns * stall.runs
+                headroom.within_limit -= ns * stall.runs * (cause is Cause.ORDER)
+
+        if start in self.loops:
+            return [Share(Cause.SATURATED, rest(), "the loop needs the network, which is still in use")]
+        if self.sequence.problem.nodes[start].blocks:
+            ns, at = _claim(spare, work, work.free, rest())
+            found += [Share(Cause.SYNCHRONOUS, ns, f"{self._name_at(at)} could run beside it otherwise")] * (ns > 0)
+        gain(Cause.ORDER, work, work.free & self._fits(start, work), rest(), "WORK could run beside it")
+        if rest() > 0 and (ahead := self._needless_queue(start, work)) != NONE:
+            other, most = self._work_around(ahead), min(rest(), self.problem.nodes[ahead].duration)
+            wording = f"WORK could run beside {self.sequence.instruction(ahead).name}, which it queues behind"
+            gain(Cause.ORDER, other, other.free & self._fits(ahead, other), most, wording)
+        gain(Cause.MEMORY, work, work.free, rest(), "WORK could run beside it with more memory")
+        if (claimed := _claim(spare, work, work.grouped, rest()))[0]:
+            found.append(Share(Cause.GROUP, claimed[0], self._group_detail(start, claimed[1])))
+        if (claimed := _claim(spare, work, work.tie >= 0, rest()))[0]:
+            reason, earlier, later = self.ties.edge(int(work.tie[claimed[1] - work.near.start]))
+            cause = Cause.GROUP if reason is Reason.GROUP_ORDER else Cause.EDGE
+            found.append(Share(cause, claimed[0], f"{reason} keeps {earlier} before {later}"))
+        if rest() > 0 and (crowded := self._crowded_ns(start, work, rest())):
+            stream = self.sequence.graph.streams[self.problem.nodes[start].stream]
+            found.append(Share(Cause.SATURATED, crowded, f"other transfers occupy its stream ({stream})"))
+        if rest() > 0:
+            found.append(Share(Cause.DEPENDENT, rest(), "the work left either feeds it or needs its result"))
+        return found
+
+    def _name_at(self, at: int) -> str:
+        return self.sequence.instruction(int(self.schedule.order[at])).name
+
+    def _done_at(self, start: int) -> int:
+        node = self.problem.nodes[start]
+        if node.partner != NONE:
+            return int(self.position[node.partner])
+        return int(self.position[start]) if node.blocks else len(self.position) - 1
+
+    def _busy_curve(self, queue: Integers) -> tuple[Floats, Floats]:
+        """Moments, and how long the stream has been busy by each."""
+        begin, end = self.schedule.begin[queue], self.schedule.end[queue]
+        total = np.cumsum(end - begin)
+        moments, busy = np.column_stack((begin, end)).ravel(), np.column_stack((total - (end - begin), total)).ravel()
+        return np.append(0.0, moments), np.append(0.0, busy)
+
+    def _spare_work(self, stream: int) -> Floats:
+        """The part of each position's work that hides nothing on this stream. No collective may span a loop's own."""
+        is_work = self.kernel_ns > 0
+        is_work[self.position[list(self.loops)]] |= stream != NETWORK
+        idle = np.diff(self.clock - np.interp(self.clock, *self.busy_curves[stream]))
+        return np.asarray(np.rint(idle) * is_work)
+
+    def _work_around(self, start: int) -> _Work:
+        start_at, done_at = int(self.position[start]), self._done_at(start)
+        near = slice(max(start_at - self.reach, 0), min(done_at + self.reach + 1, len(self.position)))
+        tie, group, own = self.ties.around(start_at, done_at, near), self.group[near], self.group[start_at]
+        if own != NONE and own == self.group[done_at]:
+            grouped = group != own
+        elif self.problem.is_annotated:
+            grouped = np.isin(group, group[(tie != FREE) & (group != NONE) & (group != own)])
+        else:
+            grouped = np.zeros(len(tie), np.bool_)
+        return _Work(near, start_at, tie, (tie == FREE) & ~grouped, (tie == FREE) & grouped)
+
+    def _fits(self, start: int, work: _Work) -> Flags:
+        """Whether memory lets the window be stretched over each position, or its work be brought into the window."""
+        memory, near, start_at, done_at = self.schedule.memory, work.near, work.start_at, self._done_at(start)
+        stretched = np.concatenate(
+            (
+                np.maximum.accumulate(memory[near.start : start_at][::-1])[::-1] + self.allocated[start_at],
+                memory[start_at : done_at + 1],
+                np.maximum.accumulate(memory[done_at + 1 : near.stop]) + self.freed[done_at],
+            )
+        )
+        brought = memory[done_at] + self.allocated[near] + self.freed[near]
+        return np.asarray(np.minimum(stretched, brought) <= self.room)
+
+    def _needless_queue(self, start: int, work: _Work) -> int:
+        """The transfer just ahead on the stream, if it delays this one and is itself wanted later."""
+        queue = self.queues[self.problem.nodes[start].stream]
+        earlier = queue[self.position[queue] < work.start_at]
+        if not len(earlier) or self.schedule.begin[start] == self.clock[work.start_at]:
+            return NONE
+        ahead = int(earlier[-1])
+        at = int(self.position[ahead]) - work.near.start
+        return ahead if at >= 0 and work.free[at] and self._done_at(ahead) > self._done_at(start) else NONE
+
+    def _group_detail(self, start: int, at: int) -> str:
+        own, ids = self.group[self.position[start]], self.sequence.group_ids
+        if own != NONE and own == self.group[self._done_at(start)]:
+            return f"group {ids[own]} does not admit {self._name_at(at)}"
+        return f"{self._name_at(at)} is bound to group {ids[self.group[at]]}"
+
+    def _crowded_ns(self, start: int, work: _Work, most: float) -> float:
+        """How long others held the stream after the operands were ready, and the independent work that hides others."""
+        node = self.problem.nodes[start]
+        ready = max((self.clock[self.position[each] + 1] for each in node.predecessors), default=0)
+        since, until = np.rint(np.interp([ready, self.schedule.begin[start]], *self.busy_curves[node.stream]))
+        queued = min(float(until - since), most)
+        outside = work.free.copy()
+        outside[work.start_at - work.near.start : self._done_at(start) - work.near.start] = False
+        return queued + _claim(self.hiding[node.stream], work, outside, most - queued)[0]
+
+
+def _claim(spare: Floats, work: _Work, usable: Flags, wanted: float) -> tuple[float, int]:
+    """Takes up to `wanted` from the nearest usable work. Returns how much, and the position that gave most."""
+    found = np.flatnonzero(usable & (spare[work.near] > 0)) + work.near.start
+    if wanted <= 0 or not len(found):
+        return 0.0, NONE
+    nearest = found[np.argsort(np.abs(found - work.start_at), kind="stable")]
+    total = np.minimum(np.cumsum(spare[nearest]), wanted)
+    taken = np.diff(total, prepend=0)
+    spare[nearest] -= taken
+    return float(total[-1]), int(nearest[taken.argmax()])

@@ -1,0 +1,69 @@
+"""A line chart as inline SVG."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from autoreorder.report import markup
+
+COLOURS = ("#2f6fde", "#e08a00", "#12936a", "#c2379b", "#6b4fd8", "#8a6a3b")
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 620, 320, 64, 36, 24, 46
+_INSET = 12
+
+
+class Dot(NamedTuple):
+    x: float
+    y: float
+    hint: str  # shown on hover
+    is_ringed: bool = False
+
+
+class Line(NamedTuple):
+    label: str  # empty: not in the legend
+    colour: str
+    dots: Sequence[Dot]
+    is_dashed: bool = False
+
+
+def line_chart(lines: Sequence[Line], x_title: str, y_title: str, x_ticks: Mapping[float, str] | None = None) -> str:
+    dots = [dot for line in lines for dot in line.dots]
+    x_ticks, y_ticks = x_ticks or _ticks([dot.x for dot in dots]), _ticks([dot.y for dot in dots])
+    to_x = _scale(x_ticks, _LEFT + _INSET, _WIDTH - _RIGHT)
+    to_y = _scale(y_ticks, _HEIGHT - _BOTTOM, _TOP)
+    parts = [_label(x_title, (_LEFT + _WIDTH - _RIGHT) / 2, _HEIGHT - 6, "middle"), _label(y_title, 0, 11, "start")]
+    for value, name in y_ticks.items():
+        parts.append(f'<path class="grid" d="M{_LEFT} {to_y(value):.1f}H{_WIDTH - _RIGHT + _INSET}"/>')
+        parts.append(_label(name, _LEFT - 8, to_y(value) + 4, "end"))
+    parts += [_label(name, to_x(value), _HEIGHT - _BOTTOM + 18, "middle") for value, name in x_ticks.items()]
+    for line in lines:
+        corners = " ".join(f"{to_x(dot.x):.1f},{to_y(dot.y):.1f}" for dot in line.dots)
+        style = "dashed" if line.is_dashed else "solid"
+        parts.append(f'<g class="{style}" color="{line.colour}"><polyline points="{corners}"/>')
+        for dot in line.dots:
+            at = f'cx="{to_x(dot.x):.1f}" cy="{to_y(dot.y):.1f}"'
+            parts.append(f'<circle class="ring" {at} r="8"/>' * dot.is_ringed)
+            parts.append(f'<circle {at} r="3.5">{markup.tag("title", dot.hint)}</circle>')
+        parts.append("</g>")
+    keys = (f'<span><i style="background:{e.colour}"></i>{markup.text(e.label)}</span>' for e in lines if e.label)
+    return f'<svg class="chart" viewBox="0 0 {_WIDTH} {_HEIGHT}">{"".join(parts)}</svg>{markup.box("legend", *keys)}'
+
+
+def _label(value: str, x: float, y: float, anchor: str) -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{markup.text(value)}</text>'
+
+
+def _scale(ticks: Mapping[float, str], first: float, last: float) -> Callable[[float], float]:
+    low, high = min(ticks), max(ticks)
+    return lambda value: first + (last - first) * ((value - low) / (high - low) if high > low else 0.5)
+
+
+def _ticks(values: Sequence[float]) -> dict[float, str]:
+    """Round numbers that span the values. The span is at least a twentieth of them, so noise stays flat."""
+    low, high = min(values), max(values)
+    pad = max(high / 20 - (high - low), 0) / 2 if high else 0.5
+    low, high = max(low - pad, 0), high + pad
+    power = 10.0 ** math.floor(math.log10((high - low) / 5))
+    step = next(power * each for each in (1, 2, 5, 10) if (high - low) / (power * each) <= 6)
+    return {i * step: f"{i * step:,.10g}" for i in range(math.floor(low / step), math.ceil(high / step) + 1)}

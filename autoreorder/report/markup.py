@@ -1,0 +1,66 @@
+"""The pieces of a self-contained page. Text goes in only through `text`, so that a user's names stay text."""
+
+from __future__ import annotations
+
+import html
+import json
+from collections.abc import Iterable
+from importlib import resources
+
+from autoreorder.report.text import Table, one_line
+
+# The page loads nothing, and the browser is told to hold it to that.
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
+
+
+def text(value: str) -> str:
+    return html.escape(one_line(value))
+
+
+def tag(name: str, value: str, style: str = "") -> str:
+    opening = f'{name} class="{style}"' if style else name
+    return f"<{opening}>{text(value)}</{name}>"
+
+
+def box(style: str, *parts: str) -> str:
+    return f'<div class="{style}">{"".join(parts)}</div>'
+
+
+def section(title: str, *parts: str) -> str:
+    return f"<section>{tag('h2', title)}{''.join(parts)}</section>"
+
+
+def table(content: Table) -> str:
+    def row(name: str, cells: Iterable[str]) -> str:
+        styles = ("number" if side == ">" else "" for side in content.sides)
+        return f"<tr>{''.join(tag(name, cell, style) for cell, style in zip(cells, styles, strict=True))}</tr>"
+
+    head = f"<thead>{row('th', content.header)}</thead>" if content.header else ""
+    return box("scroll", f"<table>{head}<tbody>{''.join(row('td', cells) for cells in content.rows)}</tbody></table>")
+
+
+def data_block(data: object) -> str:
+    """With `<` spelled as an escape, nothing in it can end the element."""
+    spelled = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+    return f'<script id="data" type="application/json">{spelled}</script>'
+
+
+def asset(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def script(*names: str) -> str:
+    return f'<script>"use strict";\n{"".join(map(asset, names))}</script>'
+
+
+def opening(kind: str) -> str:
+    """How every page of a kind begins."""
+    return f'<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><meta name="generator" content="{kind}">'
+
+
+def document(kind: str, title: str, *parts: str) -> str:
+    return (
+        f'{opening(kind)}<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        f'<meta name="viewport" content="width=device-width, initial-scale=1">{tag("title", title)}'
+        f"<style>\n{asset('page.css')}</style></head>\n<body>{''.join(parts)}</body></html>\n"
+    )

@@ -1,0 +1,82 @@
+"""One run of a region as bars on lanes, for the page and the trace. Times are nanoseconds from its beginning."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from autoreorder.explain.sources import Sources
+from autoreorder.explain.stalls import Pause, is_on_main_stream, main_clock, pauses
+from autoreorder.hlo import opcodes
+from autoreorder.pipeline import Study
+from autoreorder.scheduling.problem import KERNEL, START
+from autoreorder.scheduling.program import Evaluation
+from autoreorder.scheduling.program_bounds import rooms
+from autoreorder.sizes import format_size
+
+MAIN_LANE = 0  # side stream i is lane i + 1
+
+
+class Label(NamedTuple):
+    name: str
+    kind: str
+    detail: str
+    source: str
+    op_name: str
+
+
+class Bar(NamedTuple):
+    node: int
+    lane: int
+    begin: int
+    end: int
+
+
+class Timeline(NamedTuple):
+    time: int
+    bars: list[Bar]  # in the order of their begins, on each lane
+    pauses: list[Pause]
+    memory: list[tuple[int, int]]  # from each moment on, the bytes alive, with the most that callers hold
+
+
+def lane_names(study: Study, region: int) -> list[str]:
+    return ["compute", *study.lowered.sequences[region].graph.streams]
+
+
+def labels(study: Study, region: int, sources: Sources) -> dict[int, Label]:
+    """By node, for those that have a bar."""
+    sequence, found = study.lowered.sequences[region], {}
+    graph = sequence.graph
+    for number, node in enumerate(sequence.problem.nodes):
+        if node.role not in (KERNEL, START):
+            continue
+        instruction = sequence.instruction(number)
+        kind, detail = opcodes.kind(graph.module, instruction), ""
+        if node.role == START and (transfer := study.pricer.transfer(graph.computation, instruction)):
+            kind = transfer.kind
+            detail = f"{format_size(transfer.size_bytes)}, {transfer.group}, limited by {transfer.limiting_link}"
+        elif kind == "custom-call":
+            detail = opcodes.wrapped(graph.module, instruction).attribute("custom_call_target")
+        found[number] = Label(instruction.name, kind, detail, *sources.of(instruction))
+    return found
+
+
+def timelines(evaluation: Evaluation) -> list[Timeline]:
+    """By region."""
+    room = rooms(evaluation, evaluation.peak)
+    return [_timeline(evaluation, index, evaluation.peak - each) for index, each in enumerate(room)]
+
+
+def _timeline(evaluation: Evaluation, index: int, held: int) -> Timeline:
+    (problem, schedule, *_), calls = evaluation.regions[index], evaluation.program[index].calls
+    loops = {call.node for call in calls if is_on_main_stream(problem.nodes[call.node])}
+    begin, end, bars = schedule.begin.tolist(), schedule.end.tolist(), []
+    for number in schedule.order.tolist():
+        node = problem.nodes[number]
+        if node.role in (KERNEL, START):
+            lane = MAIN_LANE if node.role == KERNEL or number in loops else node.stream + 1
+            bars.append(Bar(number, lane, begin[number], end[number]))
+    memory: list[tuple[int, int]] = []
+    for moment, size in zip(main_clock(problem, schedule).tolist(), schedule.memory.tolist(), strict=False):
+        if not memory or memory[-1][1] != held + size:
+            memory.append((moment, held + size))
+    return Timeline(schedule.time, bars, pauses(problem, schedule, calls), memory)
