@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-from autoreorder.cli import cost_commands, optimize_commands
+from autoreorder.cli import cost_commands, optimize_commands, sweep_commands
 from autoreorder.cli.console import complain
 from autoreorder.errors import InputError, NoLegalOrderError
 from cost_models.errors import CostModelError
@@ -34,6 +34,7 @@ def _app() -> App:
         optimize_commands.optimize,
         optimize_commands.analyze,
         optimize_commands.check,
+        sweep_commands.sweep,
         cost_commands.clusters,
         cost_commands.calibrate,
         cost_commands.predict,

@@ -1,0 +1,163 @@
+"""The command that covers many modules and clusters."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from cyclopts import Parameter, validators
+
+from autoreorder import files
+from autoreorder.cli.console import check_writable, complain, progress_bar
+from autoreorder.errors import InputError
+from autoreorder.report.text import aligned, counted, one_line
+
+if TYPE_CHECKING:
+    from autoreorder.sweep.pools import Pool
+    from autoreorder.sweep.rows import Row
+    from autoreorder.sweep.settings import Settings
+
+_MOST_WARNINGS = 10
+
+
+def sweep(
+    *inputs: str,
+    output: Annotated[Path, Parameter(name=["--output", "-o"])],
+    preset: str | None = None,
+    cluster: list[str] | None = None,
+    vary: list[str] | None = None,
+    memory_limit: list[str] | None = None,
+    effort: Literal["low", "normal", "high"] | None = None,
+    profile: list[str] | None = None,
+    profile_cluster: str | None = None,
+    keep_kernel_times: bool = False,
+    report: Path | None = None,
+    workers: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
+    scheduler: str | None = None,
+) -> int:
+    """Optimize modules on many clusters, and tabulate the results. A sweep that was stopped resumes.
+
+    A dump fixes the device count and the sharding: only the hardware varies.
+
+    Parameters
+    ----------
+    inputs
+        Modules or dump folders, a sweep file (.toml), or both. Flags replace what the file says.
+    output
+        The CSV file. Finished points are saved beside it, in a folder named NAME.points.
+    preset
+        A sweep file that comes with autoreorder: network, gpus or nvlink.
+    cluster
+        A preset or a cluster file; dgx-h100 by default. May be repeated.
+    vary
+        KEY=V1,V2 for a key of a cluster file, such as nic_gbit_per_gpu=100,400. May be repeated.
+    memory_limit
+        input (the default), none, or a size such as 40GB. May be repeated.
+    effort
+        How much work each search may do; normal by default.
+    profile
+        Measured kernel times, once for each module. Collectives always come from the cost model.
+    profile_cluster
+        Where the profiles were recorded; the first cluster by default. On other GPUs, kernels are rescaled.
+    keep_kernel_times
+        Do not rescale the profiles' kernels.
+    report
+        Where to write the page of plots; NAME.html beside the CSV by default.
+    workers
+        How many local processes; one for each core by default.
+    scheduler
+        The address of a Dask scheduler, to run there instead.
+    """
+    from autoreorder.sweep.page import sweep_page
+    from autoreorder.sweep.rows import format_csv
+    from autoreorder.sweep.settings import parse_memory_limits
+
+    if output.suffix.lower() != ".csv":
+        raise InputError(f"{output}: the name of the output must end in .csv")
+    if scheduler and workers:
+        raise InputError("--workers counts local processes, and --scheduler uses Dask's; give only one")
+    settings = _settings(
+        inputs,
+        preset,
+        vary or [],
+        clusters=tuple(cluster or ()),
+        memory_limits=parse_memory_limits(memory_limit or ()),
+        effort=effort,
+        profiles=tuple(profile or ()),
+        profile_cluster=profile_cluster,
+        keep_kernel_times=keep_kernel_times,
+    )
+    page = report or _default_page(output)
+    check_writable(output, page, inputs=(*inputs, *settings.modules, *settings.profiles, *settings.clusters))
+    rows = _run(settings, output.with_suffix(".points"), workers, scheduler)
+    files.write_bytes(output, format_csv(rows).encode())
+    files.write_bytes(page, sweep_page(rows).encode())
+    _print(rows)
+    print(one_line(f"Wrote {output} and {page}; all figures are simulated."))
+    return 1 if all(row.outcome.error for row in rows) else 0
+
+
+def _settings(inputs: tuple[str, ...], preset: str | None, vary: list[str], **flags: Any) -> Settings:
+    from autoreorder.sweep.settings import Settings, parse_vary, preset_path, read_settings
+
+    sweep_files = [each for each in inputs if each.lower().endswith(".toml")]
+    flags["modules"] = tuple(each for each in inputs if each not in sweep_files)
+    sweep_files += [preset_path(preset)] if preset else []
+    if len(sweep_files) > 1:
+        raise InputError(f"{sweep_files[1]}: a second sweep file; give one. A cluster file goes after --cluster")
+    base = read_settings(sweep_files[0]) if sweep_files else Settings()
+    return replace(base, vary={**base.vary, **parse_vary(vary)}, **{key: each for key, each in flags.items() if each})
+
+
+def _default_page(output: Path) -> Path:
+    """The user did not name this file, so only an earlier sweep's page is replaced."""
+    from autoreorder.report.markup import opening
+    from autoreorder.sweep.page import KIND
+
+    page = output.with_suffix(".html")
+    if page.is_file() and not files.read_bytes(page).startswith(opening(KIND).encode()):
+        raise InputError(f"{page}: this file is not a sweep's page, and would be replaced; name one with --report")
+    return page
+
+
+def _run(settings: Settings, folder: Path, workers: int | None, scheduler: str | None) -> list[Row]:
+    from autoreorder.sweep.outcome import SavedPoints
+    from autoreorder.sweep.points import plan
+    from autoreorder.sweep.rows import Row
+    from autoreorder.sweep.runner import Run
+
+    points, subjects = plan(settings)
+    run = Run((point.job for point in points), subjects, SavedPoints(folder))
+    if saved := sum(point.job in run.outcomes for point in points):
+        complain("note", f"{saved:,} of {counted(len(points), 'point')} found in {folder}")
+    if not run.is_complete:
+        with closing(_pool(workers, scheduler)) as pool, progress_bar(counted(len(points), "point")) as progress:
+            run.finish(pool, progress)
+    return [Row(point.coordinates, run.outcomes[point.job]) for point in points]
+
+
+def _pool(workers: int | None, scheduler: str | None) -> Pool:
+    from autoreorder.sweep.pools import DaskPool, LocalPool
+
+    if not scheduler:
+        return LocalPool(workers)
+    pool = DaskPool(scheduler)
+    if not pool.has_workers:
+        complain("note", f"{scheduler} has no workers yet; waiting for one")
+    return pool
+
+
+def _print(rows: list[Row]) -> None:
+    from autoreorder.sweep.curves import findings_table
+    from autoreorder.sweep.rows import failures, rows_table
+
+    for messages in (list(dict.fromkeys(each for row in rows for each in row.outcome.warnings)), failures(rows)):
+        for message in messages[:_MOST_WARNINGS]:
+            complain("warning", message)
+        if len(messages) > _MOST_WARNINGS:
+            complain("warning", f"and {len(messages) - _MOST_WARNINGS:,} more")
+    for table in (rows_table(rows), findings_table(rows)):
+        if table.rows:
+            print(*aligned(table), "", sep="\n")

@@ -1,0 +1,112 @@
+"""Where points run: in local processes, or on a Dask cluster."""
+
+from __future__ import annotations
+
+import gc
+import multiprocessing
+import os
+import signal
+import threading
+from concurrent.futures import CancelledError, Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.connection import Connection
+from typing import Protocol
+
+from autoreorder.errors import InputError
+from autoreorder.sweep.outcome import Outcome
+from autoreorder.sweep.points import Job, release
+from autoreorder.sweep.worker import run_job
+
+_CONNECT_SECONDS = 10
+_MOST_TASKS_ON_DASK = 2000
+_LOCAL_TRIES = 3
+
+
+class Pool(Protocol):
+    capacity: int  # how many jobs to submit at a time
+
+    def submit(self, packed: bytes, job: Job, warm_start: list[list[int]]) -> Future[Outcome]: ...
+
+    def should_retry(self, error: BaseException, tries: int) -> bool:
+        """Raises if the pool itself is lost."""
+
+    def close(self) -> None: ...
+
+
+class LocalPool:
+    """Each process is an executor of its own, so that a killed one takes no other point with it."""
+
+    def __init__(self, workers: int | None) -> None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        self.capacity = workers or cores or 1
+        self._context = multiprocessing.get_context("spawn")  # a fork would copy the progress bar's locks
+        self._lifeline, self._held_end = self._context.Pipe(duplex=False)
+        self._latest: dict[ProcessPoolExecutor, Future[Outcome]] = {}
+
+    def submit(self, packed: bytes, job: Job, warm_start: list[list[int]]) -> Future[Outcome]:
+        while True:
+            idle = next((each for each, future in self._latest.items() if future.done()), None)
+            executor = idle or ProcessPoolExecutor(1, self._context, _start_worker, (self._lifeline,))
+            try:
+                self._latest[executor] = executor.submit(run_job, packed, job, warm_start, release())
+                return self._latest[executor]
+            except BrokenProcessPool:
+                del self._latest[executor]
+                executor.shutdown()
+
+    def should_retry(self, error: BaseException, tries: int) -> bool:
+        return isinstance(error, BrokenProcessPool) and tries < _LOCAL_TRIES
+
+    def close(self) -> None:
+        self._held_end.close()
+        for executor in self._latest:
+            executor.shutdown()
+        self._lifeline.close()
+
+
+def _start_worker(lifeline: Connection) -> None:
+    """The worker ends when the sweep's end of the pipe closes, as it does even if the sweep is killed."""
+
+    def watch() -> None:
+        lifeline.poll(None)
+        os._exit(0)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    gc.set_threshold(1_000_000)  # as in the command line
+    threading.Thread(target=watch, daemon=True).start()
+
+
+class DaskPool:
+    """The scheduler keeps each module, and runs a killed worker's points again by itself."""
+
+    capacity = _MOST_TASKS_ON_DASK
+
+    def __init__(self, address: str) -> None:
+        try:
+            from distributed import Client
+        except ImportError:
+            raise InputError("--scheduler needs Dask: pip install 'autoreorder[dask]'") from None
+        try:
+            self._client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(f"{address}: no Dask scheduler answers there: {error}") from error
+        self._address, self._executor = address, self._client.get_executor(pure=False)
+        self._modules: dict[str, object] = {}
+
+    @property
+    def has_workers(self) -> bool:
+        return bool(self._client.nthreads())
+
+    def submit(self, packed: bytes, job: Job, warm_start: list[list[int]]) -> Future[Outcome]:
+        if job.subject not in self._modules:  # a task, since scattered data dies with the worker that holds it
+            self._modules[job.subject] = self._client.submit(bytes, packed, pure=False)
+        future: Future[Outcome] = self._executor.submit(run_job, self._modules[job.subject], job, warm_start, release())
+        return future
+
+    def should_retry(self, error: BaseException, tries: int) -> bool:
+        if isinstance(error, CancelledError) or self._client.status != "running":
+            raise InputError(f"{self._address}: the scheduler is lost. Finished points are saved; run the sweep again")
+        return False
+
+    def close(self) -> None:
+        self._client.close()

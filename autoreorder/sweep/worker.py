@@ -1,0 +1,58 @@
+"""What a worker process runs. All that it needs arrives as arguments, so it reads no file."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import zlib
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from google.protobuf.message import Message
+
+from autoreorder import pipeline
+from autoreorder.errors import AutoreorderError
+from autoreorder.lowering.rules import Rules
+from autoreorder.scheduling.problem import integers
+from autoreorder.solvers.options import SearchOptions
+from autoreorder.sweep.outcome import Outcome
+from autoreorder.sweep.points import Job, Subject, release
+from cost_models import CostModelError
+
+
+class _Packer(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        """A module's proto is needed only to write it back, and its class cannot be pickled."""
+        return (type(None), ()) if isinstance(value, Message) else NotImplemented
+
+
+def pack(subject: Subject) -> bytes:
+    packed = io.BytesIO()
+    _Packer(packed, pickle.HIGHEST_PROTOCOL).dump(subject)
+    return zlib.compress(packed.getvalue(), 1)
+
+
+@lru_cache(maxsize=2)  # points come module by module
+def _unpack(packed: bytes) -> Subject:
+    subject: Subject = pickle.loads(zlib.decompress(packed))
+    return subject
+
+
+def run_job(packed: bytes, job: Job, warm_start: list[list[int]], sender_release: str) -> Outcome:
+    """A failure that the inputs decide is an outcome. Any other is raised, and so is not saved."""
+    if sender_release != release():
+        raise RuntimeError(f"the worker has autoreorder {release()}, and the sweep {sender_release}")
+    subject, outcome = _unpack(packed), Outcome()
+    pricing = pipeline.Pricing(job.cluster, subject.profile, True, job.profile_cluster)
+    try:
+        study = pipeline.prepare(subject.module, pricing, Rules())
+        outcome = Outcome(study.input, warnings=study.warnings)
+        limit = "input" if job.memory_limit is None else job.memory_limit
+        start = [integers(order) for order in warm_start] or None
+        result = pipeline.optimize_study(study, limit, SearchOptions(effort=job.effort), warm_start=start)
+    except (AutoreorderError, CostModelError) as error:
+        return replace(outcome, error=str(error))
+    assert result._study.after
+    orders = [] if job.anchor else [order.tolist() for order in result._study.after.orders]
+    return Outcome(result.input, result.output, result.lower_bound_us, "", result.warnings, orders)
