@@ -18,7 +18,7 @@ from autoreorder.passes.streams import wrap_stream_calls
 from autoreorder.pricing.pricer import Pricer
 from autoreorder.results import Analysis, Figures, Result
 from autoreorder.scheduling.problem import UNLIMITED, Order
-from autoreorder.scheduling.program import Evaluation
+from autoreorder.scheduling.program import Evaluation, evaluate, guarded
 from autoreorder.scheduling.program_bounds import Bounds
 from autoreorder.sizes import format_size, parse_size
 
@@ -146,16 +146,26 @@ def optimize_study(
         instruction_count=sum(len(sequence.graph.computation.instructions) for sequence in lowered.sequences),
         is_measured=coverage is not None and coverage.profiled_time_share >= _WELL_MEASURED,
     )
-    solution = solve(lowered.program, request, options, progress, stop)
-    if solution.best.peak > limit:
-        raise _does_not_fit(study.source, limit, solution.best.peak, solution.memory_floor)
-    output, module = figures(solution.best), checked_module(lowered, solution.best.orders)
-    study = replace(study, after=solution.best, memory_limit=limit)
+    program = guarded(lowered.program, study.before) if limit == study.input.temporary_bytes else lowered.program
+    solution = solve(program, request, options, progress, stop)
+    best = solution.best if program == lowered.program else evaluate(lowered.program, solution.best.orders)
+    if best.peak > limit:
+        raise _does_not_fit(study.source, limit, best.peak, solution.memory_floor or 0)
+    output, module = figures(best), checked_module(lowered, best.orders)
+    study = replace(study, after=best, memory_limit=limit)
     warnings = (*study.warnings, *_result_warnings(study, output, options))
-    interrupted = stop is not None and stop.is_set()
-    stated_limit = None if limit == UNLIMITED else limit
-    bound_us = solution.lower_bound / 1000
-    return Result(module, study.source, study.input, output, bound_us, stated_limit, interrupted, warnings, study)
+    return Result(
+        module=module,
+        source=study.source,
+        input=study.input,
+        output=output,
+        lower_bound_us=solution.lower_bound / 1000,
+        lower_bound_bytes=solution.memory_floor,
+        memory_limit_bytes=None if limit == UNLIMITED else limit,
+        interrupted=stop is not None and stop.is_set(),
+        warnings=warnings,
+        _study=study,
+    )
 
 
 def checked_module(lowered: Lowered, orders: Sequence[Order]) -> Module:

@@ -42,6 +42,7 @@ class Result:
     input: Figures
     output: Figures
     lower_bound_us: float  # no order within the memory limit is faster
+    lower_bound_bytes: int | None  # no order, however slow, needs less; None unless memory was minimized
     memory_limit_bytes: int | None
     interrupted: bool  # the search was stopped early
     warnings: tuple[str, ...]

@@ -17,7 +17,10 @@ _ANNOTATIONS = (opcodes.GROUP_ATTRIBUTE, opcodes.STREAM_ATTRIBUTE)  # XLA clears
 
 
 class Comparison:
-    """A reorder may flip `is_sync`, add control edges, and split a collective or a stream call whose done keeps its name."""
+    """A reorder may flip `is_sync`, add control edges, and split a collective or a stream call.
+
+    The done of such a pair keeps the name.
+    """
 
     def __init__(self, before: Module, after: Module) -> None:
         self.before, self.after = before, after

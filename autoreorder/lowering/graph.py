@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from autoreorder.hlo import opcodes
@@ -12,7 +12,7 @@ from autoreorder.lowering.rules import Rules
 from autoreorder.lowering.storage import Storage
 from autoreorder.lowering.traits import NETWORK_STREAM, Traits
 from autoreorder.passes.streams import is_stream_call
-from autoreorder.scheduling.problem import DONE, EARLY, KERNEL, LATE, NONE, START, VIEW, Buffer, Node
+from autoreorder.scheduling.problem import DONE, EARLY, KERNEL, LATE, NONE, START, VIEW, Buffer, Carried, Node
 
 _HINTS = {"SCHEDULE_EARLIEST": EARLY, "SCHEDULE_LATEST": LATE}
 # XLA schedules from the end backwards, so these names read backwards.
@@ -135,3 +135,13 @@ def _add_buffers(graph: Graph) -> None:
             graph.callee_buffers[caller] = len(graph.buffers)
             graph.buffers.append(Buffer(0, caller, (caller if done == NONE else done,)))
             graph.storages.append(None)
+
+
+def carried_arrays(graph: Graph) -> Iterator[Carried]:
+    """The results of a callee that replace an argument, with a stretch between in which the place holds nothing."""
+    for storage in graph.dependencies.storages.all if graph.computation is not graph.module.entry else ():
+        if len(storage.homes) == 1 and storage.touches and storage.maker.opcode not in opcodes.VIEWS:
+            writer = graph.first[storage.maker.name]
+            readers = sorted({graph.last[touch.last.name] for touch in storage.homes[0].touches})
+            if storage.size and all(reader < writer for reader in readers):
+                yield Carried(storage.size, writer, tuple(readers))

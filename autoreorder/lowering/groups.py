@@ -10,6 +10,7 @@ from itertools import pairwise
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.lowering.graph import Graph
+from autoreorder.passes.streams import is_stream_call
 from autoreorder.scheduling.problem import DONE, NONE, START, VIEW, Problem
 
 Groups = dict[int, list[int]]  # the nodes of each id, in the input's order
@@ -48,7 +49,7 @@ def ids_with_async_work(module: Module) -> set[int | None]:
         group_id(module, each)
         for computation in opcodes.sequences(module)
         for each in computation.instructions
-        if opcodes.is_start(each) or opcodes.is_done(each) or each.opcode in opcodes.COLLECTIVES
+        if opcodes.is_start(each) or opcodes.is_done(each) or each.opcode in opcodes.COLLECTIVES or is_stream_call(each)
     }
 
 
@@ -67,7 +68,7 @@ def legalize(graph: Graph, active_ids: set[int | None], warnings: list[str]) -> 
     legalizer = _Legalizer(graph, ids)
     groups: Groups = {}
     for found, nodes in annotated.items():
-        if legalizer.is_one_block(nodes):  # XLA made or accepted it so: none of it is stripped
+        if legalizer.is_one_block(nodes):  # the input has it so, and it stays so: nothing is stripped
             members = nodes
         else:
             members = [node for node in nodes if found in active_ids and _keeps_id(graph, node)]
@@ -93,7 +94,8 @@ def _keeps_id(graph: Graph, node: int) -> bool:
     if instruction.opcode == "custom-call":
         return instruction.attribute("custom_call_target") == "__cublas$gemm"
     is_product = instruction.opcode in ("dot", "convolution")
-    return is_product or instruction.opcode in opcodes.COLLECTIVES or _is_triton_gemm(instruction)
+    may_become_pair = instruction.opcode in opcodes.COLLECTIVES or is_stream_call(instruction)
+    return is_product or may_become_pair or _is_triton_gemm(instruction)
 
 
 def _check_dones(graph: Graph, ids: dict[int, int]) -> None:
@@ -112,7 +114,7 @@ class _Legalizer:
 
     def is_one_block(self, nodes: list[int]) -> bool:
         launched = sum(node.role != VIEW for node in self.graph.nodes[nodes[0] : nodes[-1] + 1])
-        return self.graph.module.is_scheduled and launched == len(nodes)
+        return launched == len(nodes)
 
     def is_lone_collective(self, members: list[int]) -> bool:
         if (

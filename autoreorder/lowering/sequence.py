@@ -11,11 +11,11 @@ import numpy as np
 from autoreorder.errors import NoLegalOrderError
 from autoreorder.hlo.module import Instruction
 from autoreorder.lowering.edges import Reason
-from autoreorder.lowering.graph import Graph
+from autoreorder.lowering.graph import Graph, carried_arrays
 from autoreorder.lowering.group_edges import hint_edges, keeps_input_order, phase_edges
 from autoreorder.lowering.groups import Groups
 from autoreorder.scheduling.construct import construct, with_annotations
-from autoreorder.scheduling.problem import DONE, NONE, UNLIMITED, Buffer, Integers, Order, Problem, integers, positions
+from autoreorder.scheduling.problem import DONE, NONE, UNLIMITED, Integers, Order, Problem, integers, positions
 from autoreorder.scheduling.rules import Fault, faults
 from autoreorder.scheduling.shrink import Shrunk, shrink
 from autoreorder.scheduling.simulator import simulate
@@ -79,7 +79,8 @@ def solvable_sequence(graph: Graph, groups: Groups, warnings: list[str]) -> Sequ
 
 def _sequence(graph: Graph, groups: Groups, with_phases: bool) -> Sequence:
     blocks = list(groups.values())
-    problem = Problem(tuple(graph.nodes), tuple(graph.buffers), graph.dependencies.rules.max_in_flight or UNLIMITED)
+    max_in_flight = graph.dependencies.rules.max_in_flight or UNLIMITED
+    problem = Problem(tuple(graph.nodes), tuple(graph.buffers), max_in_flight, tuple(carried_arrays(graph)))
     problem = problem.with_nodes(
         {node: graph.nodes[node]._replace(group=group, hint=0) for group, nodes in enumerate(blocks) for node in nodes}
     )
@@ -121,8 +122,7 @@ def _with_edges(problem: Problem, edges: Edges) -> tuple[Problem, Integers]:
         )
         for i in old
     )
-    buffers = tuple(Buffer(size, new[maker], tuple(new[u] for u in users)) for size, maker, users in problem.buffers)
-    return Problem(nodes, buffers, problem.max_in_flight), integers(old)
+    return problem.renumbered(nodes, new), integers(old)
 
 
 def _with_impossible_rules_lifted(sequence: Sequence, warnings: list[str]) -> Sequence:

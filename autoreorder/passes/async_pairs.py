@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -40,8 +41,14 @@ def split(module: Module, is_chosen: Choice, is_in_place: Choice | None = None) 
 
 
 def with_sync(start: Instruction, is_sync: bool) -> Instruction:
-    """The instruction with its `is_sync` flag, if it has one, set or cleared."""
+    """The instruction with its `is_sync` flag set or cleared."""
     config = start.attributes.get("backend_config", "")
+    if is_sync and not _IS_SYNC_VALUE.search(config):
+        settings = start.backend_config
+        settings["collective_backend_config"] = {**settings.get("collective_backend_config", {}), "is_sync": True}
+        return start.edited(
+            attributes=start.attributes | {"backend_config": json.dumps(settings, separators=(",", ":"))}
+        )
     changed = _IS_SYNC_VALUE.sub(rf"\g<1>{str(is_sync).lower()}", config)
     return start if changed == config else start.edited(attributes=start.attributes | {"backend_config": changed})
 

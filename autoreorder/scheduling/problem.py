@@ -54,6 +54,14 @@ class Buffer(NamedTuple):
     users: tuple[int, ...]  # never empty
 
 
+class Carried(NamedTuple):
+    """An array that a loop carries. It is empty from the last reader of its old value to the writer of the new one."""
+
+    size: int
+    writer: int
+    readers: tuple[int, ...]
+
+
 class Ragged(NamedTuple):
     """Row i is `values[offsets[i] : offsets[i + 1]]`."""
 
@@ -81,6 +89,10 @@ class Arrays(NamedTuple):
     released: Integers  # by node: the buffers that have no other user
     shared_uses: Ragged  # by node: its buffers that have several users
     buffer_size: Integers
+    refilled: Integers  # by node: the carried arrays that it writes
+    carried_reads: Ragged  # by node: the carried arrays whose old value it reads
+    carried_size: Integers
+    carried_allowance: int
     group_size: Integers
     stream_count: int
     max_in_flight: int
@@ -88,11 +100,17 @@ class Arrays(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """Every predecessor has a lower number than its node, so 0, 1, 2 ... is a topological order."""
+    """Every predecessor has a lower number than its node, so 0, 1, 2 ... is a topological order.
+
+    Carried arrays are the caller's memory. Only where more than `carried_allowance` bytes of them are in use does the
+    rest count here too; `program.guarded` says why.
+    """
 
     nodes: tuple[Node, ...]
     buffers: tuple[Buffer, ...] = ()
     max_in_flight: int = UNLIMITED  # collectives between their start and their done
+    carried: tuple[Carried, ...] = ()
+    carried_allowance: int = UNLIMITED
 
     def __len__(self) -> int:
         return len(self.nodes)
@@ -109,6 +127,10 @@ class Problem:
             allocated[maker] += size
             released[users[0]] += size if len(users) == 1 else 0
         shared = _inverted((users if len(users) > 1 else () for _, _, users in self.buffers), len(self))
+        carried = self.carried if self.carried_allowance != UNLIMITED else ()
+        refilled = zeros(len(self))
+        for size, writer, _ in carried:
+            refilled[writer] += size
         group = integers(columns["group"])
         return Arrays(
             role=integers(columns["role"]),
@@ -128,6 +150,10 @@ class Problem:
             released=integers(released),
             shared_uses=_ragged(shared),
             buffer_size=integers([buffer.size for buffer in self.buffers]),
+            refilled=refilled,
+            carried_reads=_ragged(_inverted((array.readers for array in carried), len(self))),
+            carried_size=integers([array.size for array in carried]),
+            carried_allowance=self.carried_allowance,
             group_size=integers(np.bincount(group[group != NONE])),
             stream_count=max(max(columns["stream"]), NETWORK) + 1,
             max_in_flight=self.max_in_flight,
@@ -145,6 +171,13 @@ class Problem:
     def with_durations(self, durations: Mapping[int, int]) -> Problem:
         changed = {i: ns for i, ns in durations.items() if self.nodes[i].duration != ns}
         return self.with_nodes({i: self.nodes[i]._replace(duration=ns) for i, ns in changed.items()})
+
+    def renumbered(self, nodes: Iterable[Node], number: Mapping[int, int]) -> Problem:
+        """The same memory and limits, on these nodes. `number` gives each old node's new number."""
+        new = number.__getitem__
+        buffers = tuple(Buffer(size, new(maker), tuple(map(new, users))) for size, maker, users in self.buffers)
+        carried = tuple(Carried(size, new(writer), tuple(map(new, readers))) for size, writer, readers in self.carried)
+        return replace(self, nodes=tuple(nodes), buffers=buffers, carried=carried)
 
     def with_sizes(self, sizes: Mapping[int, int]) -> Problem:
         if all(self.buffers[i].size == size for i, size in sizes.items()):

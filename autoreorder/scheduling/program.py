@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from autoreorder.scheduling.problem import NONE, Order, Problem
-from autoreorder.scheduling.simulator import Schedule, simulate
+from autoreorder.scheduling.simulator import Schedule, carried_in_use, simulate
+
+_UNGUARDED_PART = 100  # of the peak: XLA's packing moves its allocation by as much in any case
 
 
 @dataclass(frozen=True)
@@ -122,3 +124,21 @@ def _price(region: Region, order: Order, priced: Sequence[Priced]) -> Priced:
         elif node.blocks and node.partner == NONE:  # it holds the network too, but runs on the main stream
             busy += inside
     return Priced(problems[0], schedules[0], region.mean([schedule.time for schedule in schedules]), busy)
+
+
+def guarded(unguarded: Program, baseline: Evaluation) -> Program:
+    """The program with a count of memory that also keeps XLA's real allocation from growing.
+
+    XLA puts a loop body's temporaries into carried arrays while these are empty, so an order that empties them for
+    less long needs more memory, although it has no more temporaries. Such an order is charged for the reuse that it
+    gives up against the baseline, whose own peak stays as it is.
+    """
+    program = []
+    for region, (problem, schedule, *_) in zip(unguarded, baseline.regions, strict=True):
+        if problem.carried:
+            allowance = int((schedule.memory + carried_in_use(problem, schedule.order)).max()) - schedule.peak
+            allowance += baseline.peak // _UNGUARDED_PART
+            if allowance < sum(array.size for array in problem.carried):
+                region = replace(region, problem=replace(region.problem, carried_allowance=allowance))
+        program.append(region)
+    return tuple(program)

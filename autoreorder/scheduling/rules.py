@@ -56,7 +56,7 @@ def is_legal(problem: Problem, order: Order) -> bool:
 
 @compiled
 def mark_faults(arrays: Arrays, order: Order, low: int, high: int, in_flight: Integers, found: Integers) -> bool:
-    """Checks positions `low` to `high`, given the counts of `note_in_flight` at `low`. Returns whether any is at fault."""
+    """Checks positions `low` to `high`, given the counts of `note_in_flight` at `low`. True if any is at fault."""
     any_fault = False
     for at in range(low, high):
         node, fault = order[at], 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -14,7 +14,6 @@ from autoreorder.scheduling.problem import (
     EARLY,
     NONE,
     VIEW,
-    Buffer,
     Integers,
     Order,
     Problem,
@@ -40,8 +39,8 @@ class Shrunk:
         return found
 
     def project(self, full_order: Order) -> Order:
-        order: Order = self.number[full_order]
-        return order[order != NONE]
+        order = self.number[full_order]
+        return integers(order[order != NONE])
 
     def expand(self, order: Order) -> Order:
         """Views follow their operands at once, but wait their turn behind a node that is hinted to be early."""
@@ -68,9 +67,6 @@ class Shrunk:
                 while ready:
                     emit(heapq.heappop(ready))
             emit(node)
-            done = nodes[node].partner
-            if nodes[node].blocks and done != NONE and missing[done] == 0 and not self.full.is_annotated:
-                emit(done)  # a synchronous pair reads as one step
         while ready:
             emit(heapq.heappop(ready))
         return integers(list(emitted))
@@ -98,11 +94,9 @@ def shrink(full: Problem) -> Shrunk:
         if node.role == DONE and partner not in direct:  # bounds follow a transfer along this edge
             direct = (*direct, partner)
         nodes.append(node._replace(predecessors=direct, partner=partner))
-    buffers = tuple(
-        Buffer(size, number[maker], ancestry.last_of(number[user] for user in users))
-        for size, maker, users in full.buffers
-    )
-    return Shrunk(full, Problem(tuple(nodes), buffers, full.max_in_flight), integers(kept))
+    problem = full.renumbered(nodes, number)
+    buffers = tuple(buffer._replace(users=ancestry.last_of(buffer.users)) for buffer in problem.buffers)
+    return Shrunk(full, replace(problem, buffers=buffers), integers(kept))
 
 
 def _without_views(full: Problem) -> tuple[list[int], list[set[int]]]:

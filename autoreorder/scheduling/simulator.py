@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from autoreorder.scheduling.compiled import compiled
-from autoreorder.scheduling.problem import DONE, START, Arrays, Flags, Integers, Order, Problem, zeros
+from autoreorder.scheduling.problem import DONE, START, Arrays, Flags, Integers, Order, Problem, positions, zeros
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +33,19 @@ def simulate(problem: Problem, order: Order, durations: Integers | None = None) 
     durations = arrays.duration if durations is None else durations
     time = _run(arrays, durations, order, zeros(arrays.stream_count), begin, end, wait)
     _count_memory(arrays, order, np.zeros(len(arrays.buffer_size), np.bool_), memory)
+    if arrays.carried_size.size:
+        memory += np.maximum(carried_in_use(problem, order) - problem.carried_allowance, 0)
     return Schedule(order, int(time), int(memory.max()), begin, end, wait, memory)
+
+
+def carried_in_use(problem: Problem, order: Order) -> Integers:
+    """By position, the bytes of carried arrays that hold a value."""
+    position, change = positions(order).tolist(), zeros(len(order) + 1)
+    for size, writer, readers in problem.carried:
+        change[0] += size
+        change[max((position[reader] + 1 for reader in readers), default=0)] -= size
+        change[position[writer]] += size
+    return np.cumsum(change[:-1])
 
 
 @compiled

@@ -1,8 +1,8 @@
 """The compiled core of the local search: simulated annealing on one window of an order.
 
 A move shifts a short run of nodes and drags along what depends on it. It is priced exactly, in time proportional to the
-span that it changes: the order before the span reduces to the stream clocks (`heads`), the order after it to the longest
-path from each clock to the end (`tails`), and the memory outside it does not change at all.
+span that it changes: the order before the span reduces to the stream clocks (`heads`), the order after it to the
+longest path from each clock to the end (`tails`), and the memory outside it does not change at all.
 
 Only integers and the four basic floating-point operations are used, so every machine makes the same moves.
 """

@@ -133,11 +133,6 @@ class CpSat(Formulation):
         parameters.catch_sigint_signal = False  # it would take Python's handler away for good
         parameters.linearization_level = 0
         parameters.cp_model_probing_level = 0
-        import os
-
-        for kv in os.environ.get("CPP", "").split():
-            k, v = kv.split("=")
-            setattr(parameters, k, eval(v))
         status = self.solver.solve(self.model)
         if status == cp_model.MODEL_INVALID:
             raise AssertionError(f"CP-SAT refuses our model: {self.model.validate()}")

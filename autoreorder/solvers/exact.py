@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import random
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -14,8 +13,6 @@ from autoreorder.scheduling.simulator import Schedule, simulate
 from autoreorder.solvers.formulation import Formulation, Outcome
 from autoreorder.solvers.task import LANES, Runner, Task, Window, combinations
 from autoreorder.solvers.windows import excerpt, widened
-
-T = lambda k, d: eval(os.environ.get(k, d))
 
 WORK_PER_EFFORT = 50_000_000  # nodes that the local search visits in the time of one unit of an exact solver's effort
 _LARGEST_PRODUCT = 1 << 61  # of ticks and variables; CP-SAT refuses a model whose sums could overflow
@@ -39,7 +36,7 @@ class Backend(NamedTuple):
         return CpSat(task, horizon)
 
 
-CP_SAT = Backend("cp-sat", 150, T("WS", "(30, 45, 60)"), T("WE", "0.2"))
+CP_SAT = Backend("cp-sat", 150, (30, 45, 60), 0.2)
 MILP = Backend("milp", 40, (12, 16), 0.3)
 
 

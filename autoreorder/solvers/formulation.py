@@ -117,7 +117,7 @@ class Formulation(ABC):
                     self.require_any(self.before(a, stranger), self.before(stranger, b))
 
     def add_hints(self) -> None:
-        """What runs before an early node runs before one of its predecessors too, unless it outranks it; late ones mirror that."""
+        """What precedes an early node outranks it, or precedes one of its predecessors too. Late ones mirror that."""
         for hinted, node in enumerate(self.nodes):
             if not node.hint:
                 continue

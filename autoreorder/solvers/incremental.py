@@ -26,6 +26,8 @@ class State(NamedTuple):
     open_count: Integers  # by boundary: the transfers that are started and not done
     memory: Integers  # by position
     alive_after: Integers  # by position: the bytes that outlast it
+    carried_after: Integers  # by position: the same for carried arrays
+    last_read: Integers  # by carried array: a position
     last_use: Integers  # by shared buffer: a position
     time: Integers  # by scenario
     heads: Integers  # [scenario, boundary, stream]: when it is free
@@ -36,11 +38,13 @@ class State(NamedTuple):
     trial_time: Integers
     trial_memory: Integers
     trial_alive_after: Integers
+    trial_carried_after: Integers
     trial_finish: Integers
     trial_free: Integers
     moving: Integers
     marks: Integers  # by node
     buffer_marks: Integers
+    carried_marks: Integers
     stamp: Integers  # a counter that makes old marks stale
     in_flight: Integers
     halt: Integers  # another thread sets it to end the run
@@ -64,6 +68,10 @@ def new_state(problem: Problem, stressed: Integers) -> State:
         durations=np.stack([problem.arrays.duration, stressed]),
         position=np.full(count + 1, count, np.int64),
         open_count=zeros(count + 1),
+        carried_after=zeros(count),
+        trial_carried_after=zeros(count),
+        last_read=zeros(len(problem.carried)),
+        carried_marks=zeros(len(problem.carried)),
         last_use=zeros(buffers),
         time=zeros(SCENARIOS),
         heads=zeros(SCENARIOS, count + 1, columns),
@@ -88,7 +96,10 @@ def load(arrays: Arrays, state: State, order: Order) -> None:
         state.trial[at] = order[at]
     for buffer in range(len(state.last_use)):
         state.last_use[buffer] = 0
-    state.alive_after[count - 1] = 0
+    state.alive_after[count - 1] = state.carried_after[count - 1] = 0
+    for array in range(len(arrays.carried_size)):
+        state.last_read[array] = 0
+        state.carried_after[count - 1] += arrays.carried_size[array]
     count_trial_memory(arrays, state, 0, count)
     commit(arrays, state, 0, count)
 
@@ -106,6 +117,12 @@ def commit(arrays: Arrays, state: State, low: int, high: int) -> None:
         for use in range(uses.offsets[node], uses.offsets[node + 1]):
             if state.last_use[uses.values[use]] < high:
                 state.last_use[uses.values[use]] = at
+    reads = arrays.carried_reads
+    for at in range(low, high if len(arrays.carried_size) else low):
+        state.carried_after[at] = state.trial_carried_after[at]
+        for read in range(reads.offsets[state.order[at]], reads.offsets[state.order[at] + 1]):
+            if state.last_read[reads.values[read]] < high:
+                state.last_read[reads.values[read]] = at
     for scenario in range(SCENARIOS):
         state.time[scenario] = state.trial_time[scenario]
         state.valid[scenario, 0] = min(state.valid[scenario, 0], low)
@@ -128,6 +145,17 @@ def count_trial_memory(arrays: Arrays, state: State, low: int, high: int) -> Non
                 alive += arrays.buffer_size[buffer]
         state.trial_memory[at] = alive
         alive -= arrays.allocated[node]
+    reads, in_use = arrays.carried_reads, state.carried_after[high - 1]
+    for at in range(high - 1, (low if len(arrays.carried_size) else high) - 1, -1):
+        node = state.trial[at]
+        state.trial_carried_after[at] = in_use
+        for read in range(reads.offsets[node], reads.offsets[node + 1]):
+            array = reads.values[read]
+            if state.last_read[array] < high and state.carried_marks[array] != mark:
+                state.carried_marks[array] = mark
+                in_use += arrays.carried_size[array]
+        state.trial_memory[at] += max(in_use - arrays.carried_allowance, 0)
+        in_use -= arrays.refilled[node]
 
 
 @compiled_helper

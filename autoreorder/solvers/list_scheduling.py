@@ -33,7 +33,9 @@ def list_schedule(problem: Problem, priority: Sequence[float]) -> Order:
         for stream, idle_from in enumerate(free):
             if ready[stream] and idle_from <= horizon:
                 return heapq.heappop(ready[stream])[1]
-        return heapq.heappop(ready[NONE] or arriving or next(filter(None, ready.values())))[1]
+        if arriving and not ready[NONE]:
+            return heapq.heappop(arriving)[1]
+        return heapq.heappop(next(filter(None, ready.values())))[1]
 
     for i in range(len(nodes)):
         if missing[i] == 0:

@@ -1,216 +1,175 @@
-"""Chooses where, how hot and for how long to anneal. Budgets count the nodes visited in each lane, never seconds."""
+"""The local search's strategies: where, how hot and for how long to anneal, for time, for memory and for slack."""
 
 from __future__ import annotations
 
-import os
-import random
-from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import cycle, pairwise
-from typing import NamedTuple
+from dataclasses import replace
+from itertools import cycle
 
 import numpy as np
 
-from autoreorder.scheduling.problem import KERNEL, START, UNLIMITED, Integers, integers
+from autoreorder.scheduling.memory_floor import MemoryFloor
+from autoreorder.scheduling.problem import UNLIMITED, Integers
 from autoreorder.scheduling.simulator import Schedule, simulate
-from autoreorder.solvers.annealing import Objective, Run, anneal
-from autoreorder.solvers.incremental import new_state
-from autoreorder.solvers.task import LANES, Runner, Task, Window, combinations
-
-T = lambda k, d: float(os.environ.get(k, d))
-
-
-class Level(NamedTuple):
-    """One pass over the order."""
-
-    width: int  # of a window, in nodes
-    work_per_node: int
-    heat: float  # the first temperature, as a share of a typical transfer
-    reach_bits: int
-
+from autoreorder.solvers.annealer import Annealer, Level
+from autoreorder.solvers.annealing import Objective
+from autoreorder.solvers.task import LANES, Runner, Task
 
 # Cheap passes come first, so that an easy problem ends early. Most of the gain on a hard one is from the long pass.
-_WARM_UP = (Level(200, 600, 0.05, 7), Level(500, 2500, 0.1, 8))
-_LONG_WIDTH, _LONG_HEAT, _LONG_REACH_BITS = 2000, 0.25, 9
-_POLISH = (Level(500, 4000, 0.03, 8), Level(150, 4000, 0.02, 7))
+_QUICK = (Level(200, 600, 0.05, 7), Level(450, 2500, 0.1, 8))
+_FIRST_LONG_WORK = 10_000
+_LONG = tuple(Level(width, _FIRST_LONG_WORK, heat, 9) for width, heat in ((2000, 0.25), (500, 0.03), (1200, 0.06)))
+_POLISH = (Level(500, 3000, 0.03, 8), Level(150, 3000, 0.02, 7))
+_CUSHIONING = (Level(300, 400, 0.005, 7), Level(600, 2500, 0.02, 8), Level(2000, 15_000, 0.05, 9))
+# How far under the peak the level lies, the window's width, and the pressure on what stands above the level.
+_SQUEEZES = ((0.1, 1000, 0.3), (0.03, 400, 1.0), (0.3, 3000, 0.1), (0.01, 2000, 3.0))
 _MOST_WORK_PER_NODE = 1_000_000
-_COOLING = 0.94  # over all stages, to a fiftieth
-_DULL_INTEREST = 24  # of 256: how often a kernel that is short and small is picked for a move
 _STRESS_WEIGHT = 0.1
+_GAP_WORTH_ALL_WORK = 0.02  # of the time; a smaller gap gets a smaller share of the budget without a gain
+_NEAR_FLOOR = 1.001
+_DIVES = 5
 
 
-class LocalSearch:
-    def __init__(self, task: Task, runner: Runner, seed: int = 0) -> None:
-        self.task, self.runner = task, runner
-        self.random = random.Random(seed)
-        self.spent = 0
-        problem = task.problem
-        arrays = problem.arrays
-        self.states = [new_state(problem, task.stressed_durations) for _ in range(LANES)]
-        transfers = arrays.duration[(arrays.role == START) & ~arrays.blocks]
-        self.time_unit = _typical(transfers if transfers.any() else arrays.duration)
-        self.memory_unit = _typical(arrays.allocated)
-        is_small = np.maximum(arrays.allocated, arrays.released) < self.memory_unit / 20
-        is_dull = (arrays.role == KERNEL) & (arrays.duration < self.time_unit / 20) & is_small
-        self.interest = integers(np.where(is_dull, _DULL_INTEREST, 256))
-        # Elsewhere the rule that synchronous collectives run alone is cheaper to restore afterwards than to keep.
-        self.checks_rules = problem.is_annotated or problem.max_in_flight != UNLIMITED
+def speed_up(task: Task, best: Schedule, runner: Runner, budget: int) -> Schedule:
+    """`best` is within the memory limit, and so is the result."""
+    return _SpeedUp(Annealer(task, runner, budget), best).run()
 
-    def speed_up(self, best: Schedule, budget: int) -> Schedule:
-        """`best` is within the memory limit, and so is the result."""
-        objective = self._objective((1.0, _STRESS_WEIGHT), self.task.memory_limit, 0.02, is_level_hard=True)
-        polishing = objective._replace(time_weights=(1.0, 0.0), area_weight=objective.area_weight / 10)
-        budget += self.spent
 
-        def where(schedule: Schedule) -> Integers:
-            return schedule.wait[schedule.order]
+class _SpeedUp:
+    def __init__(self, annealer: Annealer, best: Schedule) -> None:
+        self.annealer, self.task, self.best = annealer, annealer.task, best
+        self.searching = annealer.objective((1.0, _STRESS_WEIGHT), pressure=0.02, slope=1e-4)
+        self.polishing = annealer.objective((1.0, 0.0), pressure=0.02, slope=1e-5)
+        self.last_gain_at = 0
 
-        for level in _WARM_UP:
-            best = self._pass(best, objective, level, where, budget)
-        best = self._pass(best, polishing, _POLISH[0]._replace(work_per_node=1000), where, budget)
-        work_per_node, idle_rounds = 12_000, 0
-        while idle_rounds < 2 and not self._is_over(best, budget):
-            before = best.time
-            windows = len(self._windows(_LONG_WIDTH, where(best)))
-            nodes = min(_LONG_WIDTH, len(best.order)) * -(-windows // LANES)
-            affordable = (budget - self.spent) * 9 // 10 // max(nodes, 1)
-            if affordable < 4 * work_per_node:  # one long pass beats two short ones
-                work_per_node = affordable
-            level = Level(_LONG_WIDTH, work_per_node, _LONG_HEAT, _LONG_REACH_BITS)
-            best = self._pass(best, objective, level, where, budget)
-            for level in _POLISH:
-                best = self._pass(best, polishing, level, where, budget)
-            idle_rounds = idle_rounds + 1 if before - best.time <= (before - self.task.good_enough) // 50 else 0
-            work_per_node = min(8 * work_per_node, _MOST_WORK_PER_NODE)
-        return best
+    @property
+    def gap(self) -> int:
+        return self.best.time - self.task.good_enough
 
-    def cushion(self, best: Schedule, budget: int) -> Schedule:
-        """Gives transfers slack, at no cost beyond the task's deadline and memory limit."""
-        task = self.task
-        objective = self._objective((0.0, 1.0), task.memory_limit, 0.5, is_level_hard=True)
-        budget += self.spent
+    def patience(self) -> int:
+        """The work that may yet be spent before the next gain."""
+        annealer = self.annealer
+        allowed = annealer.budget * min(1.0, self.gap / self.task.own_time(self.best) / _GAP_WORTH_ALL_WORK)
+        return min(annealer.budget, self.last_gain_at + int(allowed)) - annealer.spent
 
-        def where(schedule: Schedule) -> Integers:
-            return simulate(task.problem, schedule.order, task.stressed_durations).wait[schedule.order]
+    def run(self) -> Schedule:
+        for level in _QUICK:
+            while self.sweep(self.searching, level, progress=0.1):
+                pass
+            self.sweep(self.polishing, level._replace(heat=0.02))
+        work_per_node, failures, kind = _FIRST_LONG_WORK, 0, 0
+        while self.gap > 0 and failures < 2 * len(_LONG) and self.patience() > 0 and not self.annealer.is_spent:
+            if self.long_pass(kind, work_per_node):
+                failures = 0
+            else:  # another kind of pass may suit this problem better
+                failures, kind = failures + 1, (kind + 1) % len(_LONG)
+            if failures % len(_LONG) == 0:
+                work_per_node = min(work_per_node * (8 if kind == 0 else 2), _MOST_WORK_PER_NODE)
+        return self.best
 
-        def rank(schedule: Schedule) -> tuple[int, ...]:
-            return *task.rank(schedule)[:2], task.stressed_time(schedule.order), schedule.time
+    def long_pass(self, kind: int, work_per_node: int) -> bool:
+        level = _LONG[kind]
+        windows = self.annealer.windows(level.width, self.waits())
+        nodes = min(level.width, len(self.best.order)) * -(-len(windows) // LANES)
+        affordable = self.patience() * 19 // 20 // nodes
+        if affordable < (4 if kind == 0 else 1) * work_per_node:  # one long hot pass beats two short ones
+            work_per_node = affordable
+        objective = self.searching if kind == 0 else self.polishing
+        has_gained = self.sweep(objective, level._replace(work_per_node=work_per_node))
+        for level in _POLISH if has_gained else ():
+            self.sweep(self.polishing, level)
+        return has_gained
 
-        for level in (Level(300, 500, 0.005, 7), Level(600, 3000, 0.02, 8), Level(2000, 15_000, 0.05, 9)):
-            before = rank(best)
-            for windows in self._rounds(level, where(best), budget):
-                best = min([best, *self._anneal(best, objective, level, windows)], key=rank)
-            if rank(best) == before:
+    def waits(self) -> Integers:
+        found: Integers = self.best.wait[self.best.order]
+        return found
+
+    def sweep(self, objective: Objective, level: Level, progress: float = 0.02) -> bool:
+        """One pass over the waits. Says whether it closed at least the share `progress` of the gap."""
+        annealer, before = self.annealer, self.gap
+        for windows in annealer.rounds(annealer.windows(level.width, self.waits())):
+            if self.gap <= 0:
                 break
+            self.best = min([*annealer.anneal(self.best, objective, level, windows), self.best], key=self.task.rank)
+        has_gained = before > 0 and before - self.gap >= progress * before
+        self.last_gain_at = annealer.spent if has_gained else self.last_gain_at
+        return has_gained
+
+
+def cushion(task: Task, best: Schedule, runner: Runner, budget: int) -> Schedule:
+    """Gives transfers slack, within the task's deadline and memory limit."""
+    annealer = Annealer(task, runner, budget)
+    objective = annealer.objective((0.0, 1.0), pressure=0.5, slope=1e-4)
+
+    def rank(schedule: Schedule) -> tuple[int, ...]:
+        return *task.rank(schedule)[:2], task.stressed_time(schedule.order), schedule.time
+
+    for level in _CUSHIONING:
+        stressed = simulate(task.problem, best.order, task.stressed_durations)
+        need = (stressed.wait - best.wait)[best.order].clip(0)
+        for windows in annealer.rounds(annealer.windows(level.width, need) if need.any() else []):
+            best = min([best, *annealer.anneal(best, objective, level, windows)], key=rank)
+        if stressed.time - task.stressed_time(best.order) <= task.own_time(best) // 2000:
+            break
+    return best
+
+
+def squeeze(task: Task, best: Schedule, runner: Runner, budget: int) -> Schedule:
+    """Lowers the peak within the deadline: step by step, and then by dives if the floor is still far."""
+    floor = MemoryFloor(task.problem)
+    annealer = Annealer(task, runner, budget)
+    best = _press(annealer, floor, best)
+    if task.deadline == UNLIMITED or task.stressed_deadline != UNLIMITED:
         return best
+    return _dive(task, floor, best, runner, budget - annealer.spent)
 
-    def squeeze(self, best: Schedule, budget: int) -> Schedule:
-        """Presses down everything above a level somewhat under the peak, round after round."""
-        task, current = self.task, best
-        budget += self.spent
-        work_per_node, idle_rounds = T("SW0", 500), 0
-        for depth, width in cycle(eval(os.environ.get("CY", "((0.1, 1000), (0.03, 400), (0.3, 3000), (0.01, 2000))"))):
-            if idle_rounds >= 6 or self._is_over(best, budget):
-                break
-            before = best.peak
-            level = max(task.good_enough, int(best.peak * (1 - depth)))
-            objective = self._objective((T("TW", 0.05), 0.0), level, T("EW", 0.3), is_level_hard=False)
-            objective = objective._replace(excess_scale=max(1.0, (best.peak - level) / T("ES", 4)))
-            plan = Level(width, int(work_per_node), T("HEAT", 0.1), int(T("RB", 10)))
 
-            def rank(schedule: Schedule, level: int = level) -> tuple[int, ...]:
-                excess = np.maximum(schedule.memory - level, 0)
-                return task.rank(schedule)[0], int(excess.sum()) + int(excess.max()) * len(excess) // 16
-
-            for windows in self._rounds(plan, np.maximum(current.memory - level, 0), budget):
-                found = self._anneal(current, objective, plan, windows)
-                current = min([*found, current], key=rank)
-                best = min([best, *found], key=task.rank)
-                if task.is_done(best):
-                    break
-            is_gain = before - best.peak > before // 2000
-            idle_rounds = 0 if is_gain else idle_rounds + 1
-            work_per_node = min(work_per_node * (T("G1", 1.2) if is_gain else 2), _MOST_WORK_PER_NODE)
-        return best
-
-    def _objective(
-        self, time_weights: tuple[float, float], level: int, pressure: float, is_level_hard: bool
-    ) -> Objective:
-        """At `pressure` 1, a typical buffer above the level at one position costs as much as a typical transfer."""
-        per_byte = self.time_unit / self.memory_unit
-        return Objective(
-            time_weights=time_weights,
-            deadlines=(self.task.deadline, self.task.stressed_deadline),
-            lateness_weight=T("LW", 1000.0),
-            memory_level=level,
-            excess_weight=pressure * per_byte,
-            excess_scale=10.0 * self.memory_unit,
-            is_level_hard=is_level_hard,
-            area_weight=(T("AW", 1e-4) if is_level_hard else T("AW2", 1e-2)) * per_byte,
+def _press(annealer: Annealer, floor: MemoryFloor, best: Schedule) -> Schedule:
+    """Presses down everything above a level somewhat under the peak, round after round."""
+    task, current = annealer.task, best
+    work_per_node, idle_rounds = 500, 0
+    for depth, width, pressure in cycle(_SQUEEZES):
+        if idle_rounds >= 6 or annealer.is_spent or task.is_done(best):
+            break
+        before, level = best.peak, max(task.good_enough, int(best.peak * (1 - depth)))
+        objective = annealer.objective((0.3, 0.0), pressure, slope=1e-2)._replace(
+            memory_level=level, excess_scale=max(1.0, (best.peak - level) / 4), is_level_hard=False
         )
 
-    def _is_over(self, best: Schedule, budget: int) -> bool:
-        return self.spent >= budget or self.task.is_done(best) or self.runner.is_stopped
+        def rank(schedule: Schedule, level: int = level) -> tuple[int, ...]:
+            excess = np.maximum(schedule.memory - level, 0)
+            return task.rank(schedule)[0], int(excess.sum()) + int(excess.max()) * len(excess) // 16
 
-    def _pass(
-        self, best: Schedule, objective: Objective, level: Level, where: Callable[[Schedule], Integers], budget: int
-    ) -> Schedule:
-        for windows in () if self.task.is_done(best) else self._rounds(level, where(best), budget):
-            best = min([*self._anneal(best, objective, level, windows), best], key=self.task.rank)
-            if self.task.is_done(best):
+        for windows in annealer.rounds(annealer.windows(width, np.maximum(current.memory - level, 0))):
+            found = annealer.anneal(current, objective, Level(width, work_per_node, 0.1, 10), windows)
+            current, best = min([*found, current], key=rank), min([best, *found], key=task.rank)
+            if task.is_done(best):
                 break
+        idle_rounds = 0 if before - best.peak > before // 2000 else idle_rounds + 1
+        # With a limit to meet, the last bytes count.
+        if idle_rounds == 1 and best.peak <= floor.of_peak(best) * (1 if task.deadline == UNLIMITED else _NEAR_FLOOR):
+            break
+        work_per_node = min(work_per_node * 2 if idle_rounds else work_per_node * 6 // 5, _MOST_WORK_PER_NODE)
+    return best
+
+
+def _dive(task: Task, floor: MemoryFloor, best: Schedule, runner: Runner, budget: int) -> Schedule:
+    """A much smaller order may lie behind slow ones: go low at any cost in time, and then win the time back.
+
+    The limit for that is bisected between the lowest peak seen and the best one that met the deadline.
+    """
+    if budget <= 0 or best.peak <= floor.of_peak(best, tries=32) * 1.02:
         return best
-
-    def _windows(self, width: int, need: Integers) -> list[Window]:
-        """Tiles the order from a random offset, and keeps the tiles where something is to be gained, neediest first."""
-        count = len(need)
-        if count <= width:
-            return [Window(0, count)]
-        tiles = -(-count // width)
-        cuts = [
-            0,
-            *((count * i + self.random.randint(-count // 3, count // 3)) // tiles for i in range(1, tiles)),
-            count,
-        ]
-        total = np.concatenate(([0], np.cumsum(need)))
-        found = [Window(low, high) for low, high in pairwise(cuts) if total[high] > total[low] or high == count]
-        return sorted(found, key=lambda window: int(total[window.low] - total[window.high]))
-
-    def _rounds(self, level: Level, need: Integers, budget: int) -> Iterator[list[Window]]:
-        windows = self._windows(level.width, need)
-        for at in range(0, len(windows), LANES):
-            if self.spent >= budget or self.runner.is_stopped:
-                return
-            batch = windows[at : at + LANES]
-            yield (batch * LANES)[:LANES]  # a spare lane tries the same window with another seed
-
-    def _anneal(self, start: Schedule, objective: Objective, level: Level, windows: list[Window]) -> list[Schedule]:
-        """The legal results of one round."""
-        work = level.work_per_node * sum(high - low for low, high in windows) // LANES + 1
-        orders = [start.order.copy() for _ in windows]
-        arrays, heat = self.task.problem.arrays, level.heat * self.time_unit
-        jobs = []
-        for state, order, (low, high) in zip(self.states, orders, windows, strict=True):
-            reach_bits = max(1, min(level.reach_bits, (high - low).bit_length()))
-            run = Run(low, high, work, heat, _COOLING, reach_bits, self.checks_rules, self.random.getrandbits(60))
-            jobs.append(partial(anneal, arrays, state, self.interest, objective, run, order))
-        self.runner.run(jobs, self._halt)
-        work += 20 * len(start.order)  # what a round costs outside its windows
-        self.spent += work
-        self.runner.on_work(work)
-        found = [self.task.legalized(order) for order in combinations(list(zip(windows, orders, strict=True)))]
-        self.checks_rules |= None in found
-        return [schedule for schedule in found if schedule is not None]
-
-    def _halt(self) -> None:
-        for state in self.states:
-            state.halt[0] = 1
-
-
-def _typical(values: Integers) -> float:
-    """The size that a quarter of the total lies below, so that neither specks nor giants set the scale."""
-    ranked = np.sort(values[values > 0])
-    if not len(ranked):
-        return 1.0
-    total = np.cumsum(ranked)
-    return float(ranked[np.searchsorted(total, total[-1] // 4)])
+    unhurried = Annealer(replace(task, deadline=UNLIMITED), runner, budget // 4)
+    start = _press(unhurried, floor, best)
+    low = start.peak
+    for _ in range(_DIVES):
+        if best.peak <= low * 1.01 or task.is_done(best):
+            break
+        limit = (low + best.peak) // 2
+        hurried = Task(task.problem, memory_limit=limit, good_enough=task.deadline, stress_percent=task.stress_percent)
+        found = speed_up(hurried, start, runner, (budget - unhurried.spent) // _DIVES)
+        if found.time <= task.deadline:
+            best = found
+        else:
+            low, start = limit, found
+    return best

@@ -5,16 +5,16 @@ from __future__ import annotations
 from autoreorder.scheduling.construct import construct
 from autoreorder.scheduling.problem import UNLIMITED, positions
 from autoreorder.scheduling.simulator import Schedule
+from autoreorder.solvers import local_search
 from autoreorder.solvers.exact import CP_SAT, MILP, ExactSearch, Proof
 from autoreorder.solvers.list_scheduling import list_schedule
-from autoreorder.solvers.local_search import LocalSearch
 from autoreorder.solvers.options import EFFORT_SIZE, EFFORTS, SearchOptions
 from autoreorder.solvers.task import Runner, Task
 
 TINY = 30  # nodes. Up to here an exact solver proves the optimum at once, so no tolerance or caution applies.
-_TINY_EFFORT = 2.0
+_TINY_EFFORT, _MOST_TINY_SOLVES = 2.0, 40
 _MOST_SCALE = 30  # of the budget, however large the module
-_WORTHWHILE_GAP = 0.005  # of the time; below it, windows do not repay the solver's start-up
+_WORTHWHILE_GAP = 0.01  # of the time; below it, an exact solver beside the local search does not repay its start-up
 
 
 class RegionSearch:
@@ -26,35 +26,37 @@ class RegionSearch:
         self.work = int(effort.work * scale) if options.solver in ("auto", "local-search") else 0
         self.exact_effort = scale * {"auto": effort.exact, "local-search": 0.0}.get(options.solver, effort.exact_alone)
         self.uses_exact = options.solver != "local-search"
+        self.worthwhile_gap = _WORTHWHILE_GAP if self.work and options.effort != "high" else 0.0
         self.exact = ExactSearch(MILP if options.solver == "milp" else CP_SAT, runner)
-        self.tiny_solves_left = 40
+        self.tiny_solves_left = _MOST_TINY_SOLVES
         self._proofs: dict[object, Proof] = {}
 
     def improve(self, task: Task, best: Schedule, share: float) -> Schedule:
         if self.work and not task.is_done(best):
-            search, budget = LocalSearch(task, self.runner), int(self.work * share)
             if task.minimize_memory:
-                best = search.squeeze(best, budget)
+                best = local_search.squeeze(task, best, self.runner, int(self.work * share))
             else:
-                best = search.speed_up(self._best_greedy(task, best), budget)
+                best = local_search.speed_up(task, self._best_greedy(task, best), self.runner, int(self.work * share))
         if task.is_done(best):
             return best
         best, bound = self.prove(task, best, share)
-        value = best.peak if task.minimize_memory else best.time
-        is_worthwhile = not self.work or (
-            not task.minimize_memory and value - task.good_enough > _WORTHWHILE_GAP * value
-        )
-        if bound < value and is_worthwhile and len(task.problem) > min(self.exact.backend.window_sizes):
+        is_open = bound < (best.peak if task.minimize_memory else best.time)
+        if is_open and self._is_worthwhile(task, best) and len(task.problem) > min(self.exact.backend.window_sizes):
             best = self.exact.in_windows(task, best, self.exact_effort * share)
         return best
+
+    def _is_worthwhile(self, task: Task, best: Schedule) -> bool:
+        if task.minimize_memory:
+            return not self.work
+        return best.time - task.good_enough > self.worthwhile_gap * task.own_time(best)
 
     def prove(self, task: Task, start: Schedule, share: float) -> Proof:
         """Solves the whole problem exactly if it is small enough. The same question is never asked twice."""
         problem = task.problem
         is_tiny = len(problem) <= TINY and self.tiny_solves_left > 0
-        effort = max(self.exact_effort * share / 2, _TINY_EFFORT * is_tiny)
-        fits = len(problem) <= self.exact.backend.whole_size and (is_tiny or effort >= 1 or not self.work)
-        if not self.uses_exact or not fits or self.runner.is_stopped:
+        effort = max(self.exact_effort * share, _TINY_EFFORT * is_tiny)
+        is_small = len(problem) <= self.exact.backend.whole_size and self._is_worthwhile(task, start)
+        if not (self.uses_exact and effort and (is_tiny or is_small)) or self.runner.is_stopped:
             return Proof(start, 0)
         question = problem.nodes, problem.buffers, task.minimize_memory, task.memory_limit, task.deadline
         if question not in self._proofs:
@@ -64,7 +66,7 @@ class RegionSearch:
         return Proof(min([start, best], key=task.rank), bound)
 
     def cushion(self, task: Task, best: Schedule, share: float) -> Schedule:
-        return LocalSearch(task, self.runner).cushion(best, int(self.work * share)) if self.work else best
+        return local_search.cushion(task, best, self.runner, int(self.work * share)) if self.work else best
 
     def _best_greedy(self, task: Task, best: Schedule) -> Schedule:
         """A list schedule is taken only if it all but meets the bound: elsewhere the input anneals to a better end."""

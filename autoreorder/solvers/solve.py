@@ -37,7 +37,7 @@ class Solution:
 
     best: Evaluation
     lower_bound: int
-    memory_floor: int
+    memory_floor: int | None
 
 
 def solve(
@@ -93,9 +93,16 @@ class _Solver:
         else:
             self.speed_up(limit, 1.0)
             self.lend_memory(limit)
-            self.squeeze(0, self.best.time, _TIE_SHARE, is_cautious=True)
+            self.squeeze(0, self.equally_fast(), _TIE_SHARE, is_cautious=True)
         self.finish()
-        return Solution(self.best, min(self.lower_bound(), self.best.time), 0)
+        floor = self.memory_floor() if self.options.minimize == "memory" else None
+        return Solution(self.best, self.lower_bound(), floor)
+
+    def equally_fast(self) -> int:
+        """Times within half the search's tolerance are a tie, but the input's is never exceeded."""
+        if all(len(region.problem) <= TINY for region in self.program):
+            return self.best.time
+        return max(self.best.time, min(self.best.time + int(self.tolerance / 2), self.request.input_time))
 
     def task(self, index: int) -> Task:
         return Task(self.best.regions[index].problem, stress_percent=self.stress_percent)
@@ -187,10 +194,10 @@ class _Solver:
 
     def finish(self) -> None:
         """Uses what freedom is left, at the same time and peak."""
-        for index, region in enumerate(self.program):
+        for index in range(len(self.program)):
             problem, schedule, *_ = self.best.regions[index]
             has_changed = bool((schedule.order != self.request.start[index]).any())
-            if self.runner.is_stopped or not (has_changed or any(node.leaning for node in region.problem.nodes)):
+            if not has_changed and not any(n.leaning or (n.blocks and not n.was_sync) for n in problem.nodes):
                 continue
             room = rooms(self.best, self.best.peak)[index]
             task = replace(self.task(index), memory_limit=room, deadline=schedule.time)
@@ -204,7 +211,7 @@ class _Solver:
             is_close = len(relaxed) > TINY and (start.time - floor) * self.program[index].runs <= self.tolerance
             if start.time <= floor or is_close or start.peak > room:
                 return floor
-            return max(floor, self.search.prove(Task(relaxed, memory_limit=room), start, 1.0).bound)
+            return max(floor, self.search.prove(Task(relaxed, memory_limit=room, good_enough=floor), start, 1.0).bound)
 
         return self.bounds.step_time(self.best, self.request.memory_limit, proven)
 

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from autoreorder.scheduling.construct import settle
-from autoreorder.scheduling.problem import START, UNLIMITED, Integers, Order, Problem
+from autoreorder.scheduling.problem import NONE, START, UNLIMITED, Integers, Order, Problem
 from autoreorder.scheduling.rules import faults, is_legal
 from autoreorder.scheduling.simulator import Schedule, simulate
 
@@ -47,6 +47,11 @@ class Task:
     def stressed_time(self, order: Order) -> int:
         return simulate(self.problem, order, self.stressed_durations).time
 
+    def own_time(self, schedule: Schedule) -> int:
+        """Less what holds the network and the main stream at once, as a loop does. Gaps are judged against it."""
+        arrays = self.problem.arrays
+        return max(1, schedule.time - int(arrays.duration[arrays.blocks & (arrays.partner == NONE)].sum()))
+
     def rank(self, schedule: Schedule) -> tuple[int, ...]:
         """Lower is better: first by how far it misses what is required, then by the goal."""
         late = max(schedule.time - self.deadline, 0)
@@ -74,7 +79,7 @@ class Window(NamedTuple):
 
 
 def combinations(changes: Sequence[tuple[Window, Order]]) -> Iterable[Order]:
-    """Orders that each changed one window of the same order; and, where the windows are disjoint, all changes at once."""
+    """Orders that each changed one window of the same order; and, if the windows are disjoint, all at once."""
     ranked = sorted(changes, key=lambda change: change[0])
     if len(ranked) > 1 and all(a[0].high <= b[0].low for a, b in pairwise(ranked)):
         merged = ranked[0][1].copy()

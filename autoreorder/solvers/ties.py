@@ -16,7 +16,7 @@ def break_ties(task: Task, best: Schedule) -> Schedule:
     """The time and the peak do not rise."""
     mover = _Mover(task, best)
     for i, node in enumerate(task.problem.nodes):
-        if node.was_sync and not node.blocks and node.partner != NONE:
+        if (node.was_sync or node.blocks) and node.partner != NONE:
             mover.close_window(i, node.partner)
     leaning = [i for i, node in enumerate(task.problem.nodes) if node.leaning]
     # A node that moves goes past those that moved before it, so the one that should end up outermost moves last.

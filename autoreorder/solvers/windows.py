@@ -45,7 +45,7 @@ def widened(problem: Problem, order: Order, window: Window) -> Window:
     """So that neither end cuts a group, or parts a hinted node from its anchor."""
 
     def is_glued(at: int) -> bool:
-        before, node = problem.nodes[order[at - 1]], problem.nodes[order[at]]
+        before, node = problem.nodes[int(order[at - 1])], problem.nodes[int(order[at])]
         return node.hint == EARLY or before.hint == LATE or node.group == before.group != NONE
 
     low, high = window
@@ -120,7 +120,8 @@ class _Builder:
 
 
 def _add_rest(builder: _Builder, problem: Problem, order: list[int], position: list[int], boundary: int) -> None:
-    rest, stream_tails, done_tails = 0, {}, {NONE: 0}
+    rest, done_tails = 0, {NONE: 0}
+    stream_tails: dict[int, int] = {}
     for old in reversed(order[boundary:]):
         node = problem.nodes[old]
         if node.role == START:

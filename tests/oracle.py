@@ -1,0 +1,103 @@
+"""Random problems, and their optimum by brute force. It shares no code with the simulator or the rules."""
+
+import random
+
+from autoreorder.scheduling.problem import DONE, EARLY, KERNEL, LATE, NONE, START, UNLIMITED, Buffer, Node, Problem
+
+
+def random_problem(seed, size=8, annotated=False):
+    rng = random.Random(seed)
+    nodes, values, waiting = [], [], []
+    while len(nodes) < size or waiting:
+        at = len(nodes)
+        before = tuple(sorted(rng.sample(values[-6:], min(len(values[-6:]), rng.choice((0, 1, 1, 2))))))
+        if waiting and (rng.random() < 0.5 or len(nodes) + len(waiting) >= size):
+            start = waiting.pop(rng.randrange(len(waiting)))
+            control = before[:1] if annotated and rng.random() < 0.1 else ()
+            nodes[start] = nodes[start]._replace(partner=at)
+            nodes.append(Node(DONE, 0, tuple(sorted({start, *control})), partner=start, is_work=nodes[start].is_work))
+        elif rng.random() < 0.4 and len(nodes) + len(waiting) + 2 <= size:
+            stream, blocks = rng.choice((0, 0, 0, 1)), rng.random() < 0.15
+            start = Node(START, rng.randint(1, 9), before, stream, blocks=blocks, communicates=not stream)
+            nodes.append(start._replace(is_work=bool(stream), was_sync=blocks))
+            if not blocks or rng.random() < 0.3:
+                waiting.append(at)
+                continue
+        else:
+            hint = rng.choice((0, 0, 0, 0, EARLY, LATE)) if annotated else 0
+            nodes.append(Node(KERNEL, rng.randint(0, 9), before, hint=hint))
+        values.append(at)
+    if annotated and rng.random() < 0.7:  # neighbours in a topological order have no gap between them
+        first = rng.randrange(len(nodes) - 1)
+        for i in range(first, min(first + rng.randint(2, 4), len(nodes))):
+            nodes[i] = nodes[i]._replace(group=0, hint=0)
+    cap = rng.choice((1, 2, UNLIMITED)) if annotated else UNLIMITED
+    return Problem(tuple(nodes), _random_buffers(rng, nodes), cap)
+
+
+def _random_buffers(rng, nodes):
+    def last(i):
+        return nodes[i].partner if nodes[i].role == START and nodes[i].partner != NONE else i
+
+    return tuple(
+        Buffer(
+            rng.randint(1, 9),
+            i,
+            tuple({last(u) for u, n in enumerate(nodes) if last(i) in n.predecessors} or {last(i)}),
+        )
+        for i, node in enumerate(nodes)
+        if node.role != DONE
+    )
+
+
+def topological_orders(problem, prefix=()):
+    if len(prefix) == len(problem):
+        yield prefix
+    for i, node in enumerate(problem.nodes):
+        if i not in prefix and all(p in prefix for p in node.predecessors):
+            yield from topological_orders(problem, (*prefix, i))
+
+
+def price(problem, order):
+    """(time, peak)."""
+    clock, free, finish = 0, {}, {}
+    for i in order:
+        node = problem.nodes[i]
+        if node.role == START:
+            finish[i] = free[node.stream] = max(clock, free.get(node.stream, 0)) + node.duration
+            clock = finish[i] if node.blocks else clock
+        else:
+            clock = max(clock, finish[node.partner]) if node.role == DONE else clock + node.duration
+    at = {i: place for place, i in enumerate(order)}
+    lives = [(at[maker], max(at[user] for user in users), size) for size, maker, users in problem.buffers]
+    peak = max(sum(size for first, last, size in lives if first <= place <= last) for place in range(len(order)))
+    return max([clock, *free.values()]), peak
+
+
+def obeys_rules(problem, order):
+    nodes, at = problem.nodes, {i: place for place, i in enumerate(order)}
+    members = [at[i] for i, node in enumerate(nodes) if node.group != NONE]
+    if members and max(members) - min(members) != len(members) - 1:
+        return False
+    windows = {i: (at[i], at[i if n.partner == NONE else n.partner]) for i, n in enumerate(nodes) if n.communicates}
+    for i, (first, last) in windows.items():
+        others = [window for other, window in windows.items() if other != i]
+        is_sync = nodes[i].blocks or not any(nodes[each].is_work for each in order[first:last])
+        if is_sync and any(a < last and first < b for a, b in others):
+            return False
+        if sum(a < first < b for a, b in others) >= problem.max_in_flight:
+            return False
+    for i, node in enumerate(nodes):
+        if node.hint == EARLY:
+            between = order[max((at[p] for p in node.predecessors), default=-1) + 1 : at[i]]
+        elif node.hint == LATE:
+            between = order[at[i] + 1 : min((at[s] for s in problem.successors[i]), default=len(order))]
+        else:
+            continue
+        if any(nodes[other].hint != node.hint or (other < i) != (at[other] < at[i]) for other in between):
+            return False
+    return True
+
+
+def legal_prices(problem):
+    return {order: price(problem, order) for order in topological_orders(problem) if obeys_rules(problem, order)}

@@ -1,0 +1,85 @@
+import functools
+import random
+
+import pytest
+
+from autoreorder.scheduling.problem import UNLIMITED, integers
+from autoreorder.scheduling.program import Region
+from autoreorder.scheduling.simulator import simulate
+from autoreorder.solvers.exact import CP_SAT, MILP, ExactSearch, horizon_of
+from autoreorder.solvers.options import SOLVERS, SearchOptions
+from autoreorder.solvers.solve import Request, solve
+from autoreorder.solvers.task import Runner, Task
+from tests import oracle
+
+BACKENDS = pytest.mark.parametrize("backend", [CP_SAT, MILP], ids=lambda backend: backend.name)
+KINDS = pytest.mark.parametrize("annotated", [False, True], ids=["plain", "annotated"])
+
+
+@functools.cache
+def cases(annotated, count=25):
+    """(problem, its legal orders with their prices, the worst of them, a memory limit that some order meets)."""
+    found = []
+    for seed in range(count):
+        problem = oracle.random_problem(seed, annotated=annotated)
+        if prices := oracle.legal_prices(problem):
+            limit = random.Random(seed).choice(sorted({peak for _, peak in prices.values()})[:3])
+            found.append((problem, prices, integers(max(prices, key=prices.get)), limit))
+    assert len(found) > count // 2
+    return found
+
+
+@BACKENDS
+@KINDS
+def test_the_objective_the_decoded_sequence_and_brute_force_agree_on_time(backend, annotated):
+    for problem, prices, worst, limit in cases(annotated):
+        optimum = min(time for time, peak in prices.values() if peak <= limit)
+        task = Task(problem, memory_limit=limit)
+        best, bound = ExactSearch(backend, Runner()).whole(task, simulate(problem, worst), effort=20)
+        assert prices[tuple(best.order)] == (best.time, best.peak)
+        assert (best.time, bound) == (optimum, optimum)
+        assert best.peak <= limit
+
+
+@BACKENDS
+@KINDS
+def test_they_agree_on_the_least_memory_within_a_deadline(backend, annotated):
+    for problem, prices, _, _ in cases(annotated)[:12]:
+        deadline = min(time for time, _ in prices.values()) + 2
+        timely = {order: peak for order, (time, peak) in prices.items() if time <= deadline}
+        start = simulate(problem, integers(max(timely, key=timely.get)))
+        task = Task(problem, minimize_memory=True, deadline=deadline)
+        best, bound = ExactSearch(backend, Runner()).whole(task, start, effort=20)
+        assert timely[tuple(best.order)] == bound == min(timely.values())
+
+
+@BACKENDS
+def test_a_limit_below_every_order_is_proven_impossible(backend):
+    for problem, prices, worst, _ in cases(False)[:8]:
+        task = Task(problem, memory_limit=min(peak for _, peak in prices.values()) - 1)
+        assert ExactSearch(backend, Runner()).whole(task, simulate(problem, worst), effort=20).bound == UNLIMITED
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@KINDS
+def test_every_solver_finds_the_fastest_order_and_then_the_smallest(solver, annotated):
+    for problem, prices, worst, limit in cases(annotated)[:10]:
+        request = Request([worst], memory_limit=limit)
+        solution = solve((Region("main", problem),), request, SearchOptions(solver=solver, effort="low"))
+        optimum = min(price for price in prices.values() if price[1] <= limit)
+        assert prices[tuple(solution.best.orders[0])] == optimum
+        assert solution.lower_bound <= optimum[0]
+        assert solution.lower_bound == optimum[0] or solver == "local-search"
+
+
+def test_the_hint_to_cp_sat_is_complete_and_feasible():
+    problem = oracle.random_problem(3, size=16)
+    start = simulate(problem, integers(range(len(problem))))
+    task = Task(problem, memory_limit=start.peak)
+    formulation, log = CP_SAT.formulate(task, horizon_of(task, start)), []
+    formulation.suggest(start.order, start.peak)
+    formulation.solver.parameters.log_search_progress = True
+    formulation.solver.parameters.log_to_stdout = False
+    formulation.solver.log_callback = log.append
+    formulation.solve(1)
+    assert any("hint is complete and is feasible" in line for line in log)

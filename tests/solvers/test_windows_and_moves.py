@@ -1,0 +1,51 @@
+import random
+
+import pytest
+
+from autoreorder.scheduling.construct import construct
+from autoreorder.scheduling.problem import UNLIMITED, identity, integers
+from autoreorder.scheduling.rules import broken_edges, is_legal
+from autoreorder.scheduling.simulator import simulate
+from autoreorder.solvers.annealing import Objective, Run, anneal
+from autoreorder.solvers.incremental import new_state
+from autoreorder.solvers.task import Task, Window
+from autoreorder.solvers.windows import excerpt
+from tests import oracle
+
+
+def random_order(problem, rng):
+    return construct(problem, [i + rng.uniform(0, 12) for i in range(len(problem))])
+
+
+def test_an_excerpt_prices_every_order_of_its_window_as_the_whole_does():
+    for seed in range(40):
+        rng, problem = random.Random(seed), oracle.random_problem(seed, size=30)
+        whole, low = simulate(problem, random_order(problem, rng)), rng.randrange(21)
+        part = excerpt(problem, whole, Window(low, low + 10))
+        assert list(part.spliced(whole.order, identity(len(part.problem)))) == list(whole.order)
+        for _ in range(5):
+            inner = simulate(part.problem, random_order(part.problem, rng))
+            outer = simulate(problem, part.spliced(whole.order, inner.order))
+            assert not broken_edges(problem, outer.order)
+            assert inner.time + part.elapsed == outer.time
+            assert inner.peak == outer.memory[low : low + 10].max()
+
+
+@pytest.mark.parametrize("annotated", [False, True])
+def test_annealing_keeps_exact_books_and_stays_legal(annotated):
+    moved = 0
+    for seed in range(40):
+        problem = oracle.random_problem(seed, size=40, annotated=annotated)
+        order, task = construct(problem), Task(problem, stress_percent=50)
+        if not is_legal(problem, order):
+            continue
+        state, start = new_state(problem, task.stressed_durations), order.copy()
+        objective = Objective((1.0, 0.5), (UNLIMITED, UNLIMITED), 0.0, 20, 0.1, 10.0, False, 0.01)
+        run = Run(seed % 7, 40 - seed % 5, 20_000, 30.0, 1.0, 4, True, seed)
+        anneal(problem.arrays, state, integers([256] * 40), objective, run, order)
+        last = simulate(problem, state.order)
+        assert list(state.time) == [last.time, task.stressed_time(state.order)]
+        assert list(state.memory) == list(last.memory)
+        assert is_legal(problem, state.order)
+        moved += list(state.order) != list(start)
+    assert moved > 15
