@@ -131,8 +131,9 @@ class CpSat(Formulation):
         parameters.num_workers = 1  # several would race
         parameters.max_deterministic_time = effort * _DETERMINISTIC_UNITS_PER_EFFORT
         parameters.catch_sigint_signal = False  # it would take Python's handler away for good
-        parameters.linearization_level = 0
-        parameters.cp_model_probing_level = 0
+        # On models this small, these cost more than they save.
+        parameters.linearization_level = parameters.cp_model_probing_level = parameters.symmetry_level = 0
+        parameters.max_presolve_iterations = 1
         status = self.solver.solve(self.model)
         if status == cp_model.MODEL_INVALID:
             raise AssertionError(f"CP-SAT refuses our model: {self.model.validate()}")

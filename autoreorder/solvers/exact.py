@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from autoreorder.scheduling.problem import UNLIMITED, Order, identity
+from autoreorder.scheduling.problem import UNLIMITED, Integers, Order, identity, zeros
 from autoreorder.scheduling.simulator import Schedule, simulate
 from autoreorder.solvers.formulation import Formulation, Outcome
 from autoreorder.solvers.task import LANES, Runner, Task, Window, combinations
@@ -23,7 +23,7 @@ class Backend(NamedTuple):
     name: str
     whole_size: int  # the most nodes for which the whole problem is tried
     window_sizes: tuple[int, ...]
-    window_effort: float
+    window_effort: float  # on average; a hard window may take twice as much
 
     def formulate(self, task: Task, horizon: int) -> Formulation:
         """Imports the solver only now."""
@@ -36,7 +36,7 @@ class Backend(NamedTuple):
         return CpSat(task, horizon)
 
 
-CP_SAT = Backend("cp-sat", 150, (30, 45, 60), 0.2)
+CP_SAT = Backend("cp-sat", 150, (40, 60, 80), 0.14)
 MILP = Backend("milp", 40, (12, 16), 0.3)
 
 
@@ -66,26 +66,35 @@ class ExactSearch:
         return Proof(min([start, found or start], key=task.rank), outcome.bound)
 
     def in_windows(self, task: Task, best: Schedule, effort: float) -> Schedule:
-        """Windows are drawn around the waits, or around the memory peak."""
-        idle_rounds = 0
+        """Windows are drawn around the waits, or around the memory peak. Where they fail they grow, and get rarer."""
+        failures, idle_rounds = zeros(len(best.order)), 0
         for _ in range(round(effort / self.backend.window_effort)):
             if task.is_done(best) or self.runner.is_stopped or idle_rounds > 10 + len(best.order) // 20:
                 break
-            windows = [self._draw(task, best) for _ in range(LANES)]
+            windows = self._draw(task, best, failures[best.order])
             orders = self._run([partial(self._solve_window, task, best, window) for window in windows])
             self.runner.on_work(int(self.backend.window_effort * WORK_PER_EFFORT))
+            for (low, high), order in zip(windows, orders, strict=True):
+                has_gained = _rank(task, simulate(task.problem, order)) < _rank(task, best)
+                failures[order[low:high]] = 0 if has_gained else failures[order[low:high]] + 1
             found = (task.legalized(order) for order in combinations(list(zip(windows, orders, strict=True))))
             before, best = best, min([*filter(None, found), best], key=partial(_rank, task))
             idle_rounds = 0 if _rank(task, best) < _rank(task, before) else idle_rounds + 1
         return best
 
-    def _draw(self, task: Task, best: Schedule) -> Window:
-        need = best.memory == best.peak if task.minimize_memory else best.wait[best.order]
-        total = np.cumsum(need)
-        count, width = len(need), self.random.choice(self.backend.window_sizes)
-        centre = int(np.searchsorted(total, self.random.randrange(total[-1]), "right")) if total[-1] else count - 1
-        low = max(0, min(centre - self.random.randrange(width // 5, width - width // 5), count - width))
-        return widened(task.problem, best.order, Window(low, min(low + width, count)))
+    def _draw(self, task: Task, best: Schedule, failures: Integers) -> list[Window]:
+        """One for each lane, apart if there is room. The root of a wait weighs, as short ones are easier to hide."""
+        need = np.sqrt(1.0 * (best.memory == best.peak if task.minimize_memory else best.wait[best.order]))
+        weight, count, sizes = (need * 1024 / (1 + failures)).astype(np.int64), len(need), self.backend.window_sizes
+        windows = []
+        for _ in range(LANES):
+            total = np.cumsum(weight if weight.any() else need > 0)
+            centre = int(np.searchsorted(total, self.random.randrange(total[-1]), "right")) if total[-1] else count - 1
+            width = sizes[failures[centre] // 2 % len(sizes)]
+            low = max(0, min(centre - self.random.randrange(width // 5, width - width // 5), count - width))
+            windows.append(widened(task.problem, best.order, Window(low, min(low + width, count))))
+            weight[max(0, low - max(sizes)) : low + width + max(sizes)] = 0
+        return windows
 
     def _solve_window(self, task: Task, best: Schedule, window: Window) -> Order:
         part = excerpt(task.problem, best, window)
@@ -94,7 +103,7 @@ class ExactSearch:
         if task.minimize_memory:  # a window may spend only its share of the slack
             deadline = min(deadline, start.time + max((deadline - start.time) // 4, 0))
         inner = Task(part.problem, task.minimize_memory, task.memory_limit, deadline)
-        order = self._solve(inner, start, self.backend.window_effort).order
+        order = self._solve(inner, start, 2 * self.backend.window_effort).order
         return best.order if order is None else part.spliced(best.order, order)
 
     def _solve(self, task: Task, start: Schedule, effort: float) -> Outcome:
