@@ -21,6 +21,7 @@ def result_json(result: Result, robustness: Robustness, frontier: Mapping[str, F
     return _common_json(result) | {
         "input": asdict(result.input),
         "output": asdict(result.output),
+        "lower_bound_bytes": result.lower_bound_bytes,
         "memory_limit_bytes": result.memory_limit_bytes,
         "interrupted": result.interrupted,
         "robustness": asdict(robustness),

@@ -2,7 +2,7 @@
 const canvas = document.getElementById("timeline");
 const pen = canvas.getContext("2d");
 const view = { region: entry, from: 0, to: 1, chosen: null, isSearching: false, rows: [] };
-const [GUTTER, AXIS, TITLE, LANE, MEMORY, GAP] = [96, 20, 24, 26, 64, 4];
+const [GUTTER, AXIS, TITLE, LANE, MEMORY, GAP] = [104, 20, 24, 28, 64, 4];
 const [INK, MUTED, WASH] = ["#1c2430", "#647084", "#f4f6f9"];
 
 let plotWidth = 1;

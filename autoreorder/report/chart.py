@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from autoreorder.report import markup
 
 COLOURS = ("#2f6fde", "#e08a00", "#12936a", "#c2379b", "#6b4fd8", "#8a6a3b")
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 620, 320, 64, 36, 24, 46
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 620, 360, 64, 36, 24, 46
 _INSET = 12
+_WIDE_RATIO = 5  # over a wider range of values, a linear axis hides where a curve flattens
+
+_Scale = Callable[[float], float]
 
 
 class Dot(NamedTuple):
@@ -29,9 +33,12 @@ class Line(NamedTuple):
 
 def line_chart(lines: Sequence[Line], x_title: str, y_title: str, x_ticks: Mapping[float, str] | None = None) -> str:
     dots = [dot for line in lines for dot in line.dots]
-    x_ticks, y_ticks = x_ticks or _ticks([dot.x for dot in dots]), _ticks([dot.y for dot in dots])
-    to_x = _scale(x_ticks, _LEFT + _INSET, _WIDTH - _RIGHT)
-    to_y = _scale(y_ticks, _HEIGHT - _BOTTOM, _TOP)
+    x_ticks, heights = x_ticks or _ticks([dot.x for dot in dots]), [dot.y for dot in dots]
+    is_logarithmic = 0 < _WIDE_RATIO * min(heights) < max(heights)
+    y_ticks = _logarithmic_ticks(heights) if is_logarithmic else _ticks(heights)
+    y_title += " (log scale)" * is_logarithmic
+    to_x = _scale(x_ticks, _LEFT + _INSET, _WIDTH - _RIGHT, float)
+    to_y = _scale(y_ticks, _HEIGHT - _BOTTOM, _TOP, math.log if is_logarithmic else float)
     parts = [_label(x_title, (_LEFT + _WIDTH - _RIGHT) / 2, _HEIGHT - 6, "middle"), _label(y_title, 0, 11, "start")]
     for value, name in y_ticks.items():
         parts.append(f'<path class="grid" d="M{_LEFT} {to_y(value):.1f}H{_WIDTH - _RIGHT + _INSET}"/>')
@@ -54,9 +61,18 @@ def _label(value: str, x: float, y: float, anchor: str) -> str:
     return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{markup.text(value)}</text>'
 
 
-def _scale(ticks: Mapping[float, str], first: float, last: float) -> Callable[[float], float]:
-    low, high = min(ticks), max(ticks)
-    return lambda value: first + (last - first) * ((value - low) / (high - low) if high > low else 0.5)
+def _scale(ticks: Mapping[float, str], first: float, last: float, warp: _Scale) -> _Scale:
+    low, high = warp(min(ticks)), warp(max(ticks))
+    return lambda value: first + (last - first) * ((warp(value) - low) / (high - low) if high > low else 0.5)
+
+
+def _logarithmic_ticks(values: Sequence[float]) -> dict[float, str]:
+    low, high = min(values), max(values)
+    powers = range(math.floor(math.log10(low)) - 1, math.ceil(math.log10(high)) + 2)
+    digits = (1, 1.5, 2, 3, 5, 7) if high < 40 * low else (1, 3) if high < 1e5 * low else (1,)
+    rounds = [digit * 10.0**power for power in powers for digit in digits]
+    spanning = rounds[bisect_right(rounds, low) - 1 : bisect_left(rounds, high) + 1]
+    return {each: f"{each:,.10g}" for each in spanning}
 
 
 def _ticks(values: Sequence[float]) -> dict[float, str]:

@@ -109,7 +109,8 @@ function waitRow({ region, label, cost, runs, reason, detail, source }) {
   const row = Object.assign(element("tr", ""), { tabIndex: 0 });
   row.append(element("td", formatTime(cost), "number"), element("td", runs, "number"));
   row.append(cell(label.name, region === entry ? "" : `in ${data.regions[region].name}`));
-  row.append(cell(label.kind, label.detail), cell(reason, detail), cell(source));
+  row.append(cell(label.kind, label.detail), cell(reason, detail));
+  row.append(Object.assign(cell(source.replace(/^.*[/\\](?=[^/\\]*:\d+$)/, "")), { title: source })); // folders on hover
   row.onclick = () => {
     reveal(region, label);
     canvas.scrollIntoView({ block: "nearest" });

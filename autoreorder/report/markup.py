@@ -26,6 +26,10 @@ def box(style: str, *parts: str) -> str:
     return f'<div class="{style}">{"".join(parts)}</div>'
 
 
+def header(title: str, subtitle: str) -> str:
+    return f"<header>{tag('h1', title)}{tag('p', subtitle)}</header>"
+
+
 def section(title: str, *parts: str) -> str:
     return f"<section>{tag('h2', title)}{''.join(parts)}</section>"
 

@@ -45,9 +45,11 @@ for (const order of data.orders) {
   });
 }
 
-function formatTime(ns, digits = 2) {
-  const [scale, unit] = ns >= 1e6 ? [1e6, "ms"] : [1e3, "µs"];
-  return `${(ns / scale).toLocaleString("en", { maximumFractionDigits: digits })} ${unit}`;
+// As in the tables around it; or with up to `most` decimals, and no trailing zeros.
+function formatTime(ns, most) {
+  const [scale, unit, usual] = ns >= 1e6 ? [1e6, "ms", 2] : [1e3, "us", 1];
+  const digits = { minimumFractionDigits: most ? 0 : usual, maximumFractionDigits: most ?? usual };
+  return `${(ns / scale).toLocaleString("en", digits)} ${unit}`;
 }
 
 function formatSize(bytes) {

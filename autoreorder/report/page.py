@@ -19,13 +19,15 @@ _MOST_BUFFERS = 15
 
 def analysis_page(analysis: Analysis, explanation: Explanation) -> str:
     verdict = " ".join(summary.analysis_verdict(analysis, explanation.waits))
-    return _page(analysis, [explanation], verdict, [summary.analysis_table(analysis)], "")
+    return _page(analysis, [explanation], verdict, [summary.analysis_table(analysis), _causes([explanation])], "")
 
 
 def result_page(
     result: Result, explanations: Sequence[Explanation], robustness: Robustness, frontier: Mapping[str, Figures]
 ) -> str:
-    tables = [summary.result_table(result), summary.robustness_table(robustness)]
+    tables = [summary.result_table(result), _causes(explanations)]
+    if result.output != result.input:
+        tables.append(summary.robustness_table(robustness))
     curve = _frontier(result, frontier) if frontier else ""
     return _page(result, explanations, summary.result_verdict(result), tables, curve)
 
@@ -34,7 +36,6 @@ def _page(
     outcome: Result | Analysis, explanations: Sequence[Explanation], verdict: str, tables: list[Table], curve: str
 ) -> str:
     study = outcome._study
-    figures, causes = markup.box("column", *map(markup.table, tables)), markup.table(_causes(explanations))
     peaks = [
         markup.tag("h3", f"{each.label}: {summary.peak_heading(each.peak)}")
         + markup.table(summary.peak_table(each.peak, _MOST_BUFFERS))
@@ -45,9 +46,9 @@ def _page(
     return markup.document(
         "autoreorder report",
         f"{study.source.name} · autoreorder",
-        markup.tag("h1", summary.heading(study)),
+        markup.header(study.source.name, summary.setting(study)),
         markup.tag("p", verdict.replace("`", ""), "verdict"),
-        markup.box("columns", figures, markup.box("column", causes)),
+        markup.box("figures", *(markup.table(table) for table in tables if table.rows)),
         markup.asset("explorer.html"),
         curve,
         markup.section("Memory peak", *peaks) if peaks else "",
@@ -62,7 +63,7 @@ def _causes(explanations: Sequence[Explanation]) -> Table:
     causes = dict.fromkeys(cause for each in totals for cause in each)
     rows = [(cause, *(format_time(each[cause]) if cause in each else "" for each in totals)) for cause in causes]
     header = ("Reason for waiting", *(each.label for each in explanations))
-    return Table(header if rows else (), "<" + ">" * len(totals), rows)
+    return Table(header, "<" + ">" * len(totals), rows)
 
 
 def _frontier(result: Result, frontier: Mapping[str, Figures]) -> str:

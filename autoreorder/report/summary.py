@@ -19,22 +19,31 @@ _NO_ORDER_HELPS = "No order can make this step faster: the input is at the lower
 _REMEDIES = {
     Cause.MEMORY: "The memory limit accounts for {}: see `optimize --frontier`.",
     Cause.GROUP: "Scheduling groups account for {}: see `optimize --ignore-groups`.",
+    Cause.EDGE: "Control edges and hazards account for {}: no order may break them.",
+    Cause.SYNCHRONOUS: "Collectives that must stay synchronous account for {}.",
 }
 
 
 def heading(study: Study) -> str:
+    return f"{study.source.name}: {setting(study)}"
+
+
+def setting(study: Study) -> str:
     coverage, devices = study.pricer.coverage, study.pricer.device_count
     source = "durations from the cost model"
     if coverage:
         share = f"{coverage.profiled_time_share:.0%} of the time"
         source = f"profile coverage {coverage.profiled:,} of {coverage.priced:,} instructions, {share}"
-    return f"{study.source.name}: {counted(devices, 'GPU')} of {study.pricing.cluster.name}, simulated; {source}"
+    return f"{counted(devices, 'GPU')} of {study.pricing.cluster.name}, simulated; {source}"
 
 
 def result_table(result: Result) -> Table:
     before, after = _cells(result.input), _cells(result.output)
     rows = [(label, before[label][1], text, format_change(before[label][0], v)) for label, (v, text) in after.items()]
     rows.append(("Lower bound", "", format_time(result.lower_bound_us), f"gap {result.gap:.2%}"))
+    if (floor := result.lower_bound_bytes) is not None:
+        gap = f"gap {result.output.temporary_bytes / floor - 1:.2%}" if floor else ""
+        rows.append(("Lower bound on memory", "", format_size(floor), gap))
     return Table(("", "Before", "After", "Change"), "<>>>", rows)
 
 
@@ -55,6 +64,9 @@ def _cells(figures: Figures) -> dict[str, tuple[float, str]]:
 def result_verdict(result: Result) -> str:
     if result.interrupted:
         return "The search was stopped early; this is the best order so far."
+    if (floor := result.lower_bound_bytes) is not None:
+        least = format_size(floor) if floor < result.output.temporary_bytes else "this one"
+        return f"No order, however slow, needs less memory than {least}."
     within = "" if result.memory_limit_bytes is None else " within the memory limit"
     if result.gap > _NEGLIGIBLE_GAP:
         most = 1 - result.lower_bound_us / result.output.step_us
@@ -70,17 +82,18 @@ def analysis_verdict(analysis: Analysis, waits: list[Wait]) -> list[str]:
     found = [_NO_ORDER_HELPS]
     if can_gain:
         found = [f"Reordering can gain at most {gain_us / analysis.step_us:.1%} ({format_time(gain_us)})."]
-    ruled_us = by_cause.get(Cause.GROUP, 0.0)
-    if (stuck_us := analysis.exposed_us - gain_us - ruled_us) > notable_us:
-        which = f"the {'other ' * (can_gain or ruled_us > 0)}{format_time(stuck_us)}"
-        found.append(f"Only another sharding, pipelining or a faster link can remove {which} of waiting.")
+    inherent_us = by_cause.get(Cause.SATURATED, 0.0) + by_cause.get(Cause.DEPENDENT, 0.0)
+    if (stuck_us := min(analysis.exposed_us - gain_us, inherent_us)) > notable_us:
+        found.append(
+            f"Only another sharding, pipelining or a faster link can remove {format_time(stuck_us)} of waiting."
+        )
     notable = [cause for cause in _REMEDIES if by_cause.get(cause, 0.0) > notable_us]
     return found + [_REMEDIES[cause].format(format_time(by_cause[cause])) for cause in notable]
 
 
 def robustness_table(robustness: Robustness) -> Table:
     spread = f"{robustness.least_gain:.1%} to {robustness.most_gain:.1%}"
-    origin = "overlap_slowdown not set" if robustness.overlap_slowdown_is_assumed else ""
+    origin = "assumed factor" if robustness.overlap_slowdown_is_assumed else "the cluster's factor"
     rows = [
         (f"If durations are off by {robustness.duration_error:.0%}", f"{robustness.median_gain:.1%}", spread),
         (
@@ -89,7 +102,7 @@ def robustness_table(robustness: Robustness) -> Table:
             origin,
         ),
     ]
-    return Table(("", "Gain", ""), "<><", rows)
+    return Table(("How far to trust it", "Gain", ""), "<><", rows)
 
 
 def frontier_table(frontier: Mapping[str, Figures], input_figures: Figures) -> Table:

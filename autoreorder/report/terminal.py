@@ -28,7 +28,7 @@ def format_analysis(analysis: Analysis, explanation: Explanation, top: int) -> s
     if waits:
         blocks.append(aligned(summary.cause_table(waits)))
     if waits and top:
-        title = f"The costliest {min(top, len(waits)):,} of {counted(len(waits), 'wait')}, for each step"
+        title = f"The costliest {top:,} of " * (top < len(waits)) + f"{counted(len(waits), 'wait')}, for each step"
         blocks.append([title, *(line for wait in waits[:top] for line in _wait_lines(wait))])
     if peak.buffers and top:
         blocks.append([summary.peak_heading(peak), *aligned(summary.peak_table(peak, top))])
