@@ -71,7 +71,7 @@ def sweep(
         The address of a Dask scheduler, to run there instead.
     """
     from autoreorder.sweep.page import sweep_page
-    from autoreorder.sweep.rows import format_csv
+    from autoreorder.sweep.rows import SCOPE, format_csv
     from autoreorder.sweep.settings import parse_memory_limits
 
     if output.suffix.lower() != ".csv":
@@ -95,7 +95,7 @@ def sweep(
     files.write_bytes(output, format_csv(rows).encode())
     files.write_bytes(page, sweep_page(rows).encode())
     _print(rows)
-    print(one_line(f"Wrote {output} and {page}; all figures are simulated."))
+    print(one_line(f"Wrote {output} and {page}. {SCOPE}"))
     return 1 if all(row.outcome.error for row in rows) else 0
 
 
@@ -151,9 +151,9 @@ def _pool(workers: int | None, scheduler: str | None) -> Pool:
 
 def _print(rows: list[Row]) -> None:
     from autoreorder.sweep.curves import findings_table
-    from autoreorder.sweep.rows import failures, rows_table
+    from autoreorder.sweep.rows import failures, rows_table, warnings
 
-    for messages in (list(dict.fromkeys(each for row in rows for each in row.outcome.warnings)), failures(rows)):
+    for messages in (warnings(rows), failures(rows)):
         for message in messages[:_MOST_WARNINGS]:
             complain("warning", message)
         if len(messages) > _MOST_WARNINGS:

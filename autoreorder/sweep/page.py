@@ -10,7 +10,7 @@ from autoreorder.report import markup
 from autoreorder.report.chart import COLOURS, Dot, Line, line_chart
 from autoreorder.report.text import counted, format_time
 from autoreorder.sweep.curves import FLAT_SHARE, Curve, curves, findings_table, is_numeric
-from autoreorder.sweep.rows import Row, failures, place, rows_table, spelled, varying
+from autoreorder.sweep.rows import SCOPE, Row, failures, place, rows_table, spelled, varying, warnings
 
 KIND = "autoreorder sweep"
 _MOST_CHARTS, _MOST_TICKS, _TICK_LETTERS = 24, 10, 80
@@ -25,16 +25,20 @@ def sweep_page(rows: Sequence[Row]) -> str:
     title = f"{modules[0] if len(modules) == 1 else counted(len(modules), 'module')}: {counted(len(rows), 'point')}"
     charts = list(islice(_charts(rows), _MOST_CHARTS + 1))
     left_out = f" Only the first {_MOST_CHARTS} plots are drawn." * (len(charts) > _MOST_CHARTS)
-    findings, failed = findings_table(rows), [markup.tag("p", each) for each in failures(rows)]
+    findings, messages = findings_table(rows), {"Failed points": failures(rows), "Warnings": warnings(rows)}
     return markup.document(
         KIND,
         f"{title} · autoreorder",
-        markup.tag("h1", f"{title}, simulated"),
+        markup.header(title, SCOPE),
         markup.tag("p", _KEY + left_out, "verdict") if charts else "",
         markup.box("columns", *charts[:_MOST_CHARTS]),
         markup.section("Where a key stops mattering", markup.table(findings)) if findings.rows else "",
         markup.section("Points", markup.table(rows_table(rows))),
-        markup.section("Failed points", *failed) if failed else "",
+        *(
+            markup.section(name, *(markup.tag("p", line) for line in lines))
+            for name, lines in messages.items()
+            if lines
+        ),
     )
 
 

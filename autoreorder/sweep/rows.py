@@ -13,6 +13,7 @@ from autoreorder.sweep.outcome import Outcome
 from autoreorder.sweep.settings import Value
 
 CSV_VERSION = 1
+SCOPE = "All figures are simulated. A dump fixes the device count and the sharding."
 _FIGURES = ("step_us", "exposed_us", "temporary_bytes")
 
 
@@ -84,6 +85,10 @@ def _figures(outcome: Outcome) -> tuple[str, ...]:
 def failures(rows: Sequence[Row]) -> list[str]:
     keys = varying(rows) or ["module"]
     return [f"{place(row, keys)}: {row.outcome.error}" for row in rows if row.outcome.error]
+
+
+def warnings(rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(each for row in rows for each in row.outcome.warnings))
 
 
 def place(row: Row, keys: Sequence[str]) -> str:

@@ -15,11 +15,12 @@ from autoreorder import files
 from autoreorder.api import DEFAULT_CLUSTER
 from autoreorder.errors import InputError, as_input_error
 from autoreorder.pipeline import parse_memory_limit
-from autoreorder.solvers.options import SearchOptions
+from autoreorder.solvers.options import EFFORTS
 from cost_models._cluster_files import _check_version, _parse, preset_names
 from cost_models._cluster_validation import canonical_key, checked_values, suggestion
 
 _NOT_AXES = ("name", "description", "custom_call_us", "corrections")
+_SIZES_OF_A_JOB = ("nodes", "num_nodes", "gpus", "num_gpus", "devices", "num_devices")
 _SINGULARS = {"module": "modules", "profile": "profiles", "cluster": "clusters", "memory_limit": "memory_limits"}
 
 Value = str | float | bool
@@ -89,6 +90,8 @@ def _axes(pairs: Iterable[tuple[str, object]], place: Callable[[str], str]) -> d
             raise InputError(f"{where}: {key} is varied twice")
         if _SINGULARS.get(key, key) in _KEYS:
             raise InputError(f"{where}: {key} is no key of a cluster; give it as a flag of its own, or above [vary]")
+        if key in _SIZES_OF_A_JOB:
+            raise InputError(f"{where}: {key}: a dump fixes the device count, so give one module for each count")
         if key in _NOT_AXES or not values:
             raise InputError(f"{where}: {key} {'cannot be varied' if values else 'has no values'}")
         axes[key] = tuple(dict.fromkeys(checked_values({key: value}, where)[key] for value in values))
@@ -129,7 +132,7 @@ def _refuse_broken_keys(text: str, source: str) -> None:
     names = "|".join((*_KEYS, *_SINGULARS))
     if found := re.search(rf"(?im)^[ \t]*({names})(?![\w.-])[ \t]*[^= \t\n]", text):
         line = text.count("\n", 0, found.start()) + 1
-        raise InputError(f"{source}:{line}: not valid TOML: {found[1]} must be followed by =")
+        raise InputError(f"{source}:{line}: not valid TOML: {found[1]} must be followed by =, and a title begun with #")
 
 
 def _checked(key: str, value: object, folder: str) -> Any:
@@ -147,7 +150,9 @@ def _checked(key: str, value: object, folder: str) -> Any:
         return value
     words = _words(key, value)
     if key == "effort":
-        return SearchOptions(effort=words[0].lower()).effort
+        if words[0].lower() not in EFFORTS:
+            raise InputError(f"must be one of {', '.join(EFFORTS)}, not {words[0]!r}")
+        return words[0].lower()
     if key == "memory_limits":
         return _limits(words)
     paths = tuple(
@@ -163,5 +168,6 @@ def _words(key: str, value: object) -> list[str]:
     types = (str, int, float) if key == "memory_limits" else (str,)
     if not listed or not all(type(each) in types and str(each).strip() and str(each).isprintable() for each in listed):
         wanted = "text in quotes" + ", or a list of such" * takes_many
-        raise InputError(f"must be {wanted}, not {str(value)[:60]!r}; in a path, write / for \\")
-    return [str(each).strip() for each in listed]
+        hint = "; in a path, write / for \\" * ("\\" in repr(value))
+        raise InputError(f"must be {wanted}, not {repr(value)[:60]}{hint}")
+    return [f"{each:.17g}" if isinstance(each, float) else str(each).strip() for each in listed]
