@@ -1,22 +1,34 @@
-"""Small modules whose optimum can be worked out on paper. `A` stands for an array of 1,000 bytes."""
+"""Small modules whose optimum can be worked out on paper. `A` stands for an array of 1,000 bytes.
+
+`gather(x)` is a synchronous collective, `begin(x)` and `finish(s)` an asynchronous one, `work(x)` any kernel, and
+`gemm(x)` a kernel that keeps its scheduling group. Costs are microseconds, by name.
+"""
 
 import re
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
+
 import autoreorder
 from autoreorder.hlo.text_reader import parse_module
 from autoreorder.hlo.text_writer import format_module
 
+FOLDER = Path(__file__).parent
 ARRAY = "u16[20,25]{1,0}"
 COLLECTIVE = "channel_id=1, replica_groups={{0,1}}, dimensions={0}"
+EACH_SOLVER = pytest.mark.parametrize("solver", ["local-search", "cp-sat", "milp"])
 _SHORTHAND = {
     r"\bA\b": ARRAY,
-    r"\bgather\((\w+)\)": rf"all-to-all(\1), {COLLECTIVE}",
-    r"\bgemm\(([\w, ]+)\)": r'custom-call(\1), custom_call_target="__cublas$gemm"',
-    r"\bwork\(([\w, ]*)\)": r'custom-call(\1), custom_call_target="work"',
-    r"\bgroup=(\S+)": r'frontend_attributes={_scheduling_group_id="\1"}',
+    r"(?<![\w-])gather\(([\w.]+)\)": rf"all-to-all(\1), {COLLECTIVE}",
+    r"\bgemm\(([\w., ]+)\)": r'custom-call(\1), custom_call_target="__cublas$gemm"',
+    r"\bwork\(([\w., ]*)\)": r'custom-call(\1), custom_call_target="work"',
+    r"\bbegin\(([\w.]+)\)": r"collective-permute-start(\1), channel_id=1, source_target_pairs={{0,1},{1,0}}",
+    r"\bfinish\(([\w.]+)\)": r"collective-permute-done(\1)",
+    r"\bafter=([\w.]+)": r"control-predecessors={\1}",
+    r"\btrips=(\d+)": r'backend_config={"known_trip_count":{"n":"\1"}}',
+    r"\bgroup=([^\s,]+)": r'frontend_attributes={_scheduling_group_id="\1"}',
 }
 
 
@@ -42,7 +54,7 @@ def with_profile(function, source, costs, **options):
 
 
 def optimize(source, costs, **options):
-    """The result is also read back from its text, and checked afresh."""
+    """The result is also read back from its text and checked afresh, by us and by XLA."""
     result = with_profile(autoreorder.optimize, source, costs, **{"memory_limit": None, "effort": "low"} | options)
     switches = {
         k: v
@@ -52,7 +64,17 @@ def optimize(source, costs, **options):
     assert autoreorder.check(source, parse_module(format_module(result.module)), **switches) == [], format_module(
         result.module
     )
+    assert_xla_accepts(result.module)
     return result
+
+
+def best_us(source, costs, **options):
+    return optimize(source, costs, **options).output.step_us
+
+
+def faults(source, order, **switches):
+    """What `check` says of the entry in this order."""
+    return autoreorder.check(source, permuted(source, order), **switches)
 
 
 def analyze(source, costs):

@@ -36,6 +36,9 @@ def find_faults_of_lowered(lowered: Lowered, reordered: Module) -> list[str]:
 def _faults(original: Module, sequences: list[Sequence], reordered: Module) -> Iterator[str]:
     if original.donated != reordered.donated:
         yield "input_output_alias was changed"
+    for key in ("num_partitions", "replica_count") if not (original.origin or reordered.origin) else ():
+        if original.attributes.get(key, "1") != reordered.attributes.get(key, "1"):  # a proto has neither
+            yield f"{key} was changed"
     if original.is_scheduled and not reordered.is_scheduled:
         yield "is_scheduled=true is missing, so XLA would not keep the order"
     comparison = Comparison(original, reordered)
@@ -79,7 +82,7 @@ def _order_of(graph: Graph, new: Computation, starts: dict[str, Instruction]) ->
         if instruction.is_implicit or (instruction.opcode in PLUMBING and name not in written_at):
             place.append(max((place[earlier] for earlier in graph.nodes[node].predecessors), default=0))
         else:
-            place.append(written_at[starts[name].name if name in starts and graph.last[name] != node else name])
+            place.append(written_at[starts[name].name if name in starts and graph.first[name] == node else name])
     return integers(np.argsort(place, kind="stable"))
 
 
@@ -102,8 +105,10 @@ def _network_faults(
         yield f"{graph.instructions[start].name} starts with {problem.max_in_flight} collectives in flight already"
     position, work_before = positions(order), np.cumsum(problem.arrays.is_work[order])
     for start, node in blocking.items():
-        must_block = graph.nodes[start].blocks and not node.blocks and node.partner != NONE
-        if must_block and work_before[position[node.partner] - 1] > work_before[position[start]]:
+        if not graph.nodes[start].blocks or node.blocks:
+            continue
+        # With no partner, it was split although it may not be.
+        if node.partner == NONE or work_before[position[node.partner] - 1] > work_before[position[start]]:
             yield f"{graph.instructions[start].name} must be synchronous"
 
 

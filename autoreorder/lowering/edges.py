@@ -15,6 +15,7 @@ from autoreorder.lowering.storage import Storage, Storages, Touch, leaves
 from autoreorder.lowering.traits import Traits
 
 _BETA = re.compile(r'"beta\\?"\s*:\s*-?([\d.]+)')
+_TRANSFER_DONES = ("recv-done", "send-done")
 _ADDEND = 2  # the operand that cuBLASLt scales by beta
 
 
@@ -24,6 +25,7 @@ class Reason(StrEnum):
     ROUNDING = "the GEMM rounding rule"
     SIDE_EFFECT = "the order of side effects"
     POINT_TO_POINT = "the order of sends and receives"
+    INNER_COLLECTIVE = "a collective inside a fusion or a stream call, which must run alone"
     COLLECTIVE_ORDER = "the kept order of collectives"
     GROUP_ORDER = "the kept order in a scheduling group"
     GROUP = "a scheduling group"
@@ -53,17 +55,19 @@ class Dependencies:
         self.position = {instruction: i for i, instruction in enumerate(computation.instructions)}
         self.lodgers: dict[Storage, list[Storage]] = {}
         for storage in storages.all:
-            for home in storage.homes:
-                self.lodgers.setdefault(home, []).append(storage)
+            if storage.host:
+                self.lodgers.setdefault(storage.place, []).append(storage)
 
     def edges(self) -> Iterator[Edge]:
         yield from self.control_edges()
         for storage in self.storages.all:
-            if not storage.homes:
+            if not storage.host:
                 yield from self.hazards(self.touches(storage), Reason.HAZARD)
         yield from self.rounding_edges()
         yield from self.side_effect_edges()
+        yield from self.done_edges()
         yield from self.network_edges()
+        yield from self.inner_collective_edges()
 
     def control_edges(self) -> Iterator[Edge]:
         for instruction in self.computation.instructions:
@@ -72,10 +76,10 @@ class Dependencies:
 
     def touches(self, storage: Storage) -> list[Touch]:
         """Of everything that lives where this array does, in the input's order."""
-        homes = storage.homes or (storage,)
-        if homes[0] not in self.lodgers:
+        place = storage.place
+        if place not in self.lodgers:
             return storage.touches
-        merged = (touch for home in homes for each in (home, *self.lodgers[home]) for touch in each.touches)
+        merged = (touch for each in (place, *self.lodgers[place]) for touch in each.touches)
         return sorted(merged, key=lambda touch: self.position[touch.first])
 
     def hazards(self, touches: Iterable[Touch], reason: Reason) -> Iterator[Edge]:
@@ -117,6 +121,33 @@ class Dependencies:
             if self.traits.has_side_effect(each)
         )
         return self.hazards(effects, Reason.SIDE_EFFECT)
+
+    def done_edges(self) -> Iterator[Edge]:
+        """The done of a send or a recv stays between the side effects around it, but later transfers may start first.
+
+        Ranks in a ring that all waited for their recv before their send would hang.
+        """
+        latest: Instruction | None = None
+        dones: list[Instruction] = []
+        for each in self.computation.instructions:
+            if each.opcode in _TRANSFER_DONES:
+                dones.append(each)
+                yield from [Edge(latest, each, Reason.SIDE_EFFECT, from_start=True)] if latest else []
+            elif self.traits.has_side_effect(each):
+                latest = each
+                if each.opcode not in opcodes.POINT_TO_POINT:
+                    yield from (Edge(done, each, Reason.SIDE_EFFECT) for done in dones)
+                    dones = []
+
+    def inner_collective_edges(self) -> Iterator[Edge]:
+        """The simulator does not see these on the network, so edges keep other collectives from sharing their time."""
+        users = [each for each in self.computation.instructions if self.traits.meets_peers(each)]
+        hiding = set(filter(self.traits.hides_collective, users))
+        dones = opcodes.dones_by_start(self.computation) if hiding else {}
+        touches = (
+            Touch(each, dones.get(each.name, each), each in hiding) for each in users if not opcodes.is_done(each)
+        )
+        return self.hazards(touches, Reason.INNER_COLLECTIVE)
 
     def network_edges(self) -> Iterator[Edge]:
         """A send's peer keeps the input's order, so no collective may pass a send or a recv."""

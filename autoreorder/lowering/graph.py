@@ -54,6 +54,7 @@ def build_graph(module: Module, dependencies: Dependencies, duration: Callable[[
         graph.instructions += [instruction] * len(added)
         graph.last[instruction.name] = len(graph.nodes) - 1
     _add_edges(graph)
+    _drop_hints_with_no_anchor(graph)
     _add_buffers(graph)
     return graph
 
@@ -121,6 +122,16 @@ def _add_edges(graph: Graph) -> None:
         elif graph.reasons.get((source, target)) is Reason.ROUNDING:  # the checker is lenient with those alone
             graph.reasons[source, target] = reason
     graph.nodes = [node._replace(predecessors=tuple(sorted(p))) for node, p in zip(graph.nodes, before, strict=True)]
+
+
+def _drop_hints_with_no_anchor(graph: Graph) -> None:
+    """XLA moves a hinted call towards a neighbour, so one that has none on that side stays where it is."""
+    hinted = [at for at, node in enumerate(graph.nodes) if node.hint]
+    needed = {name for each in graph.instructions if hinted for name in (*each.operands, *each.control_predecessors)}
+    for at in hinted:
+        node, call = graph.nodes[at], graph.instructions[at]
+        if not (call.operands or call.control_predecessors if node.hint == EARLY else call.name in needed):
+            graph.nodes[at] = node._replace(hint=0)
 
 
 def _add_buffers(graph: Graph) -> None:

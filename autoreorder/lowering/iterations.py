@@ -23,7 +23,7 @@ def phases(module: Module, transfers: Mapping[int, Instruction], problem: Proble
 
     All devices step together, so a run pays for a transfer if any of its pairs is active.
     """
-    active = {node: ranges for node, each in transfers.items() if (ranges := _active_runs(module, each)) is not None}
+    active = {node: ranges for node, each in transfers.items() if (ranges := active_runs(module, each)) is not None}
     if not active:
         return (Phase(),)
     runs = max(runs, 1)
@@ -39,7 +39,7 @@ def phases(module: Module, transfers: Mapping[int, Instruction], problem: Proble
     return tuple(sorted((Phase(count, skipped) for skipped, count in counts.items()), key=traffic, reverse=True))
 
 
-def _active_runs(module: Module, transfer: Instruction) -> list[range] | None:
+def active_runs(module: Module, transfer: Instruction) -> list[range] | None:
     """One range for each source-target pair; None means always."""
     asked = transfer.frontend_attributes
     if _ATTRIBUTE not in asked:

@@ -85,6 +85,8 @@ def grouped_graphs(
         graph = build_graph(module, dependencies, partial(_own_duration, module, durations, traits, computation))
         if sum(node.duration for node in graph.nodes) > MAX_STEP_NS:
             raise _too_long(module)
+        for transfer in (each for each in computation.instructions if each.opcode in opcodes.POINT_TO_POINT):
+            iterations.active_runs(module, transfer)  # so that `check` refuses a malformed value too
         yield graph, {} if rules.ignore_groups else groups.legalize(graph, active_ids, warnings)
 
 
@@ -103,8 +105,12 @@ def _own_duration(
 
 
 def _measured(durations: Durations, traits: Traits, computation: Computation, caller: Instruction) -> int | None:
-    """A caller is priced by its contents, unless it runs on a side stream and the profile has timed it."""
-    return durations.profiled_ns(computation, caller) if traits.stream(caller) else None
+    """A caller is priced by its contents, unless it runs on a side stream and a profile or the user has timed it."""
+    if not traits.stream(caller):
+        return None
+    if opcodes.LATENCY_ATTRIBUTE in caller.frontend_attributes:
+        return durations.duration_ns(computation, caller)
+    return durations.profiled_ns(computation, caller)
 
 
 def _calls(sequence: Sequence, durations: Durations, index: dict[str, int], warnings: list[str]) -> Iterator[Call]:

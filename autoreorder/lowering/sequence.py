@@ -79,7 +79,7 @@ def solvable_sequence(graph: Graph, groups: Groups, warnings: list[str]) -> Sequ
 
 def _sequence(graph: Graph, groups: Groups, with_phases: bool) -> Sequence:
     blocks = list(groups.values())
-    max_in_flight = graph.dependencies.rules.max_in_flight or UNLIMITED
+    max_in_flight = min(graph.dependencies.rules.max_in_flight or UNLIMITED, UNLIMITED)
     problem = Problem(tuple(graph.nodes), tuple(graph.buffers), max_in_flight, tuple(carried_arrays(graph)))
     problem = problem.with_nodes(
         {node: graph.nodes[node]._replace(group=group, hint=0) for group, nodes in enumerate(blocks) for node in nodes}

@@ -31,6 +31,19 @@ class Storage:
     is_temporary: bool  # neither an argument, a constant nor a result of its sequence
     touches: list[Touch] = field(default_factory=list)
     homes: tuple[Storage, ...] = ()  # the arguments that this result overwrites
+    host: Storage | None = None  # another array at the same address
+
+    @property
+    def place(self) -> Storage:
+        """The one array that stands for all at this address."""
+        found = self
+        while found.host:
+            found = found.host
+        return found
+
+    def move_in_with(self, other: Storage) -> None:
+        if self.place is not other.place:
+            self.place.host = other.place
 
 
 Value: TypeAlias = "Storage | tuple[Value, ...]"
@@ -195,10 +208,14 @@ def _store_results_in(storages: Storages, sharing: Sharing) -> None:
         result, argument = storages.results.get(index), storages.arguments.get(slot)
         if result and argument and result is not argument and argument not in result.homes:
             result.homes += (argument,)
+            result.move_in_with(argument)
 
 
 def _pass_homes_to_callees(module: Module, computation: Computation, found: dict[str, Storages]) -> None:
-    """A callee's result overwrites its argument where the caller keeps both in one place. A loop body's always does."""
+    """What the caller keeps in one place is one array in the callee: two arguments, or a result and an argument.
+
+    A loop body's result always overwrites its argument.
+    """
     values = found[computation.name].values
     for caller in computation.instructions:
         callees = opcodes.sequences_run_by(module, caller)
@@ -212,11 +229,16 @@ def _pass_homes_to_callees(module: Module, computation: Computation, found: dict
         results = list(leaves(_at(values[caller.name], opcodes.result_index(caller))))
         for branch, callee in enumerate(callees):
             operands = caller.operands[branch + 1 : branch + 2] if kind == "conditional" else caller.operands
-            given = {
-                home: (number, index)
-                for number, operand in enumerate(operands)
-                for index, storage in leaves(values[operand])
-                for home in storage.homes or (storage,)
-            }
-            stored = {i: given[home] for i, storage in results for home in storage.homes or (storage,) if home in given}
-            _store_results_in(found[callee.name], stored)
+            given = _join_arguments(found[callee.name], [values[operand] for operand in operands])
+            _store_results_in(found[callee.name], {i: given[s.place] for i, s in results if s.place in given})
+
+
+def _join_arguments(callee: Storages, operands: list[Value]) -> dict[Storage, Slot]:
+    """Returns the first argument at each of the caller's places."""
+    given: dict[Storage, Slot] = {}
+    for number, operand in enumerate(operands):
+        for index, storage in leaves(operand):
+            first = given.setdefault(storage.place, (number, index))
+            if first in callee.arguments and (number, index) in callee.arguments:
+                callee.arguments[number, index].move_in_with(callee.arguments[first])
+    return given

@@ -41,6 +41,17 @@ class Traits:
         callees = opcodes.sequences_run_by(self.module, instruction)
         return self.stream(instruction) == NETWORK_STREAM or any(c.name in self._networked for c in callees)
 
+    def hides_collective(self, instruction: Instruction) -> bool:
+        """Whether it runs a collective that is not queued with the others: in a kernel, or in a call on a side stream.
+
+        An asynchronous fusion does not count, since XLA itself overlaps those with other collectives.
+        """
+        if opcodes.is_done(instruction) or opcodes.is_update(instruction) or not self.meets_peers(instruction):
+            return False
+        if self.stream(instruction) is None:
+            return not self.uses_network(instruction)
+        return self.stream(instruction) != NETWORK_STREAM and self.uses_network(instruction)
+
     def stream(self, instruction: Instruction) -> str | None:
         """The side stream that it runs on, if any."""
         if opcodes.kind(self.module, instruction) in _ON_THE_NETWORK:

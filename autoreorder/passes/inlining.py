@@ -77,10 +77,15 @@ class _Inliner:
             return computation
         placed: dict[str, Instruction] = {}
         renamed: dict[str, str] = {}
+        owed: dict[str, tuple[str, ...]] = {}  # control predecessors of a call that left no result to carry them
         for original in computation.instructions:
             instruction = _rewired(original, renamed, original.name)
+            needed = (*original.operands, *original.control_predecessors) if owed else ()
+            instruction = _after(instruction, tuple(name for each in needed for name in owed.get(each, ())))
             if original in self.calls:
-                renamed[original.name] = self.splice(instruction, placed, computation.by_name)
+                renamed[original.name] = result = self.splice(instruction, placed, computation.by_name)
+                if result in instruction.operands and instruction.control_predecessors:
+                    owed[original.name] = instruction.control_predecessors
             else:
                 renamed[original.name] = instruction.name
                 placed.setdefault(instruction.name, instruction)
@@ -98,12 +103,8 @@ class _Inliner:
                 continue
             clashes = is_copy or original.name in placed or original.name in neighbours
             name = self.names.fresh(original.name) if clashes and not original.is_implicit else original.name
-            instruction = _rewired(original, renamed, name)
-            inherited = () if instruction.is_implicit else call.control_predecessors
-            instruction = instruction.edited(
-                control_predecessors=tuple(dict.fromkeys(instruction.control_predecessors + inherited)),
-                called=self.own_callees(instruction) if is_copy else instruction.called,
-            )
+            instruction = _after(_rewired(original, renamed, name), call.control_predecessors)
+            instruction = instruction.edited(called=self.own_callees(instruction) if is_copy else instruction.called)
             renamed[original.name] = instruction.name
             placed.setdefault(instruction.name, instruction)
         return renamed[callee.root_name]
@@ -126,6 +127,12 @@ class _Inliner:
         root_name = renamed[computation.root_name]
         self.computations[name] = Computation(name, tuple(instructions), root_name, None, computation.closing)
         return name
+
+
+def _after(instruction: Instruction, names: tuple[str, ...]) -> Instruction:
+    if not names or instruction.is_implicit:
+        return instruction
+    return instruction.edited(control_predecessors=tuple(dict.fromkeys(instruction.control_predecessors + names)))
 
 
 def _rewired(instruction: Instruction, renamed: dict[str, str], name: str) -> Instruction:

@@ -18,7 +18,6 @@ from cost_models import Cluster
 
 __all__ = ["Coverage", "Pricer", "Transfer"]
 
-_LATENCY_ATTRIBUTE = "latency_metadata"
 _MAX_DURATION_NS = int(MAX_DURATION_US) * 1000
 
 
@@ -129,12 +128,13 @@ class Pricer:
         return _whole_ns(profiled_ns / 1000 * here / there) if there else profiled_ns
 
     def _annotated_ns(self, instruction: Instruction) -> int | None:
+        key = opcodes.LATENCY_ATTRIBUTE
         for each in (instruction, opcodes.wrapped(self._module, instruction)):
-            if _LATENCY_ATTRIBUTE in each.attribute_text and _LATENCY_ATTRIBUTE in each.frontend_attributes:
-                value = each.frontend_attributes[_LATENCY_ATTRIBUTE].strip()
+            if key in each.attribute_text and key in each.frontend_attributes:
+                value = each.frontend_attributes[key].strip()
                 if not re.fullmatch(r"[0-9]{1,18}", value) or int(value) > _MAX_DURATION_NS:
                     cause = f"must be a whole number of nanoseconds from 0 to {_MAX_DURATION_NS:,}, not {value[:40]!r}"
-                    raise self._module.error(each, f"{_LATENCY_ATTRIBUTE} {cause}")
+                    raise self._module.error(each, f"{key} {cause}")
                 return max(int(value), 1)
         return None
 
