@@ -6,12 +6,12 @@ import os
 from typing import TYPE_CHECKING
 
 from autoreorder.errors import as_input_error
+from autoreorder.hlo.module import Module
 
 if TYPE_CHECKING:
     import threading
     from collections.abc import Callable, Iterable
 
-    from autoreorder.hlo.module import Module
     from autoreorder.lowering.rules import Rules
     from autoreorder.pipeline import Pricing
     from autoreorder.results import Analysis, Result
@@ -29,9 +29,10 @@ def load(path: Path) -> Module:
 
 
 def save(module: Module, path: Path) -> None:
-    """Writes a module in the form that it was read in. The file is replaced whole or not at all."""
+    """Writes a module in its input's form. A file is replaced whole or not at all; `-` is standard output."""
     from autoreorder.hlo.writer import write_module
 
+    _require_modules(module)
     write_module(module, path)
 
 
@@ -62,6 +63,7 @@ def optimize(
     from autoreorder import pipeline
     from autoreorder.solvers.options import SearchOptions
 
+    _require_modules(module)
     options = SearchOptions(minimize, effort, solver, time_limit)
     pipeline.parse_memory_limit(memory_limit)  # a typo should not wait for the lowering
     rules = make_rules(ignore_groups, keep_collective_order, max_in_flight, force_sync)
@@ -79,6 +81,7 @@ def analyze(
     """Prices a module in the order that it has, and bounds what any other order could reach."""
     from autoreorder import pipeline
 
+    _require_modules(module)
     return pipeline.analyze_module(module, make_pricing(cluster, profile), make_rules(ignore_groups))
 
 
@@ -94,7 +97,16 @@ def check(
     """Each reason why `reordered` is not a legal reordering of `module`, as a sentence. Empty if it is one."""
     from autoreorder.lowering.checker import find_faults
 
+    _require_modules(module, reordered)
     return find_faults(module, reordered, make_rules(ignore_groups, keep_collective_order, max_in_flight, force_sync))
+
+
+def _require_modules(*modules: object) -> None:
+    for each in modules:
+        if not isinstance(each, Module):
+            raise TypeError(
+                f"expected a module from autoreorder.load, or a result's .module, not {type(each).__name__}"
+            )
 
 
 def make_rules(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import gc
 import os
 import sys
@@ -59,15 +60,19 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> int:
-    gc.set_threshold(
-        1_000_000
-    )  # a module is a million objects that all stay alive; collecting took a third of the time
+    # A module is a million objects that all stay alive: collecting takes a third of the time.
+    gc.set_threshold(1_000_000)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here needs its threads, which are slow to start
     try:
         status = run(sys.argv[1:])
         sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _BROKEN_PIPE
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.ENOSPC):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
+        if error.errno == errno.EPIPE:
+            return _BROKEN_PIPE
+        complain("error", f"{error.filename or 'standard output'}: cannot be written: {error.strerror}")
+        return 2
     gc.freeze()  # nor is a last collection worth its time
     return status

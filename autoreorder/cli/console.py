@@ -16,7 +16,15 @@ from cyclopts import Parameter
 from autoreorder.errors import InputError
 from autoreorder.report.text import printable
 
-InputFile = Annotated[str, Parameter(allow_leading_hyphen=True)]  # `-` is standard input
+
+def _refuse_option(_type: object, value: str | None) -> None:
+    if value and value.startswith("-") and value != "-":
+        raise InputError(f"unknown option {value}; see --help. Write a file of that name as ./{value}")
+
+
+# `-` is a standard stream. Allowing it lets in every word that begins with a hyphen.
+FILE_OR_STREAM = Parameter(allow_leading_hyphen=True, validator=_refuse_option)
+InputFile = Annotated[str, FILE_OR_STREAM]
 
 
 def complain(level: str, message: str) -> None:

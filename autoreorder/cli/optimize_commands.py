@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json as json_text
+import os
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -10,7 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from cyclopts import Parameter, validators
 
 from autoreorder import api, files
-from autoreorder.cli.console import InputFile, check_writable, complain, progress_bar, stop_on_interrupt
+from autoreorder.cli.console import FILE_OR_STREAM, InputFile, check_writable, complain, progress_bar, stop_on_interrupt
+from autoreorder.errors import InputError
 from autoreorder.hlo.module import Module
 from autoreorder.report.text import printable
 from autoreorder.results import Figures, Result
@@ -25,7 +28,7 @@ def optimize(
     module: InputFile,
     /,
     *,
-    output: Annotated[Path | None, Parameter(name=["--output", "-o"])] = None,
+    output: Annotated[str | None, FILE_OR_STREAM, Parameter(name=["--output", "-o"])] = None,
     cluster: str = api.DEFAULT_CLUSTER,
     profile: str | None = None,
     memory_limit: Annotated[str, Parameter(allow_leading_hyphen=True)] = "input",
@@ -51,7 +54,7 @@ def optimize(
     module
         HLO text or a proto, compressed or not; a dump folder; or - for standard input.
     output
-        Where to write the reordered module.
+        Where to write the reordered module. With -, it goes to standard output and the table to standard error.
     cluster
         A preset (see `autoreorder clusters`) or a cluster file.
     profile
@@ -87,11 +90,15 @@ def optimize(
     json
         Print one JSON object instead of the table.
     """
-    check_writable(output, plan, export_model, report, trace, inputs=(profile,))
+    is_piped = output == "-"
+    if is_piped and json:
+        raise InputError("-o - and --json both need standard output; give -o a file")
+    saved = None if output is None or is_piped else Path(output)
+    check_writable(saved, plan, export_model, report, trace, inputs=(profile, _if_file(cluster)))
     check_writable(plan, export_model, report, trace, inputs=(module,))  # only the module may replace itself
     with stop_on_interrupt() as stop, progress_bar("Optimizing") as progress:
         loaded = api.load(module)
-        _check_output_names(loaded, output, export_model)
+        _check_output_names(loaded, saved, export_model)
         result = api.optimize(
             loaded,
             cluster=cluster,
@@ -135,8 +142,9 @@ def optimize(
     if json:
         print(json_text.dumps(result_json(result, robustness, curve), indent=1))
         return
-    print(format_result(result, robustness, curve))
-    print(printable(f"Wrote {output}" if output else "Add -o FILE to save the reordered module."))
+    print(format_result(result, robustness, curve), file=sys.stderr if is_piped else sys.stdout)
+    if not is_piped:
+        print(printable(f"Wrote {output}" if output else "Add -o FILE to save the reordered module."))
 
 
 def analyze(
@@ -178,7 +186,7 @@ def analyze(
     json
         Print one JSON object instead of the table.
     """
-    check_writable(export_profile, report, trace, inputs=(module, profile))
+    check_writable(export_profile, report, trace, inputs=(module, profile, _if_file(cluster)))
     analysis = api.analyze(api.load(module), cluster=cluster, profile=profile, ignore_groups=ignore_groups)
     from autoreorder.explain.explanation import explain_analysis
     from autoreorder.pipeline import resolve_memory_limit
@@ -230,6 +238,8 @@ def check(
     force_sync
         Also require this kind of collective to be synchronous. May be repeated.
     """
+    if module == reordered == "-":
+        raise InputError("only one of the two modules can come from standard input")
     faults = api.check(
         api.load(module),
         api.load(reordered),
@@ -243,6 +253,10 @@ def check(
     )
     print(printable("\n  ".join([verdict + (":" if faults else "."), *faults])))
     return 1 if faults else 0
+
+
+def _if_file(cluster: str) -> str | None:
+    return cluster if os.path.isfile(cluster) else None
 
 
 def _frontier(result: Result, options: SearchOptions) -> dict[str, Figures]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 
 from autoreorder import files
 from autoreorder.errors import InputError
@@ -14,7 +15,13 @@ from autoreorder.hlo.text_writer import format_module
 
 def write_module(module: Module, path: files.PathLike) -> None:
     check_output_name(module, path)
-    files.write_bytes(path, format_proto(module) if module.origin else format_module(module).encode())
+    data = format_proto(module) if module.origin else format_module(module).encode()
+    if path == "-":
+        sys.stdout.flush()
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+    else:
+        files.write_bytes(path, data)
 
 
 def check_output_name(module: Module, path: files.PathLike) -> None:

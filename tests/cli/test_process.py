@@ -1,0 +1,95 @@
+"""What only a real process shows: signals, failing writes, and the order of imports."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import autoreorder
+from tests import tiny
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs POSIX signals, limits and /dev/full")
+MAIN = "\nfrom autoreorder.cli import main\nraise SystemExit(main())"
+
+
+def child(setup, line="", **streams):
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
+    return subprocess.Popen([sys.executable, "-c", setup + MAIN, *line.split()], text=True, **streams)
+
+
+def finished(process):
+    out, err = process.communicate(timeout=300)
+    return process.returncode, out, err
+
+
+# The search says when it is under way, and goes on only once the signal has arrived.
+PAUSED = """
+import sys
+from autoreorder import api
+
+def optimize(module, real=api.optimize, **options):
+    def progress(share):
+        if not options["stop"].is_set():
+            print("searching", file=sys.stderr, flush=True)
+            options["stop"].wait(60)
+
+    return real(module, **options | {"progress": progress})
+
+api.optimize = optimize
+"""
+
+
+def test_ctrl_c_writes_the_best_order_so_far(folder):
+    source = tiny.FOLDER.parent / "benchmarks" / "modules" / "gpt_fsdp_tp_32.hlo.xz"
+    process = child(PAUSED, f"optimize {source} --effort high -o out.hlo --json")
+    assert process.stderr.readline().startswith("searching")
+    process.send_signal(signal.SIGINT)
+    status, out, err = finished(process)
+    result = json.loads(out)
+    assert (status, result["interrupted"], "Traceback" in err) == (0, True, False)
+    assert result["output"]["step_us"] < result["input"]["step_us"]
+    written = autoreorder.load("out.hlo")
+    assert autoreorder.check(autoreorder.load(source), written) == []
+    assert autoreorder.analyze(written).step_us == result["output"]["step_us"]
+
+
+def test_a_write_that_fails_half_way_leaves_the_old_file_whole(folder):
+    autoreorder.optimize(autoreorder.load("m.hlo"), profile="m.pbtxt")  # compiled code is cached before the limit
+    (folder / "out.hlo").write_text("precious")
+    full = "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
+    outcome = finished(child(full, "optimize m.hlo --profile m.pbtxt -o out.hlo"))
+    assert outcome == (2, "", "error: out.hlo: cannot be written: File too large\n")
+    assert (folder / "out.hlo").read_text() == "precious"
+    assert sorted(os.listdir()) == ["m.hlo", "m.pbtxt", "out.hlo"]
+
+
+def test_a_full_or_closed_standard_output_gives_no_traceback(folder):
+    with open("/dev/full", "w") as full:
+        status, _, err = finished(child("", "clusters", stdout=full))
+    assert (status, err) == (2, "error: standard output: cannot be written: No space left on device\n")
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as closed:
+        assert finished(child("", "clusters", stdout=closed)) == (141, None, "")
+
+
+@pytest.mark.parametrize("first", ["highspy, pulp", "ortools.sat.python.cp_model"])
+def test_both_exact_solvers_work_in_one_process_whichever_is_imported_first(folder, first):
+    """Some releases of the two ship clashing copies of libhighs."""
+    setup = f"""
+import {first}
+import highspy, pulp, ortools.sat.python.cp_model, autoreorder
+for solver in ("milp", "cp-sat"):
+    print(autoreorder.optimize(autoreorder.load("m.hlo"), profile="m.pbtxt", solver=solver).output.step_us)
+raise SystemExit
+"""
+    assert finished(child(setup)) == (0, "11.0\n11.0\n", "")
+
+
+def test_help_imports_no_solver():
+    setup = "import atexit, sys\natexit.register(lambda: print({'numba', 'ortools', 'pulp'} & set(sys.modules)))"
+    status, out, _ = finished(child(setup, "optimize --help"))
+    assert (status, "--memory-limit" in out, out.splitlines()[-1]) == (0, True, "set()")
