@@ -25,8 +25,8 @@ _SQUEEZES = ((0.1, 1000, 0.3), (0.03, 400, 1.0), (0.3, 3000, 0.1), (0.01, 2000, 
 _MOST_WORK_PER_NODE = 1_000_000
 _STRESS_WEIGHT = 0.1
 _GAP_WORTH_ALL_WORK = 0.02  # of the time; a smaller gap gets a smaller share of the budget without a gain
-_NEAR_FLOOR = 1.001
-_DIVES = 5
+_NEAR_FLOOR, _WORTH_A_DIVE = 1.001, 1.02  # peaks, against the floor
+_DIVES = 4
 
 
 def speed_up(task: Task, best: Schedule, runner: Runner, budget: int) -> Schedule:
@@ -35,8 +35,8 @@ def speed_up(task: Task, best: Schedule, runner: Runner, budget: int) -> Schedul
 
 
 class _SpeedUp:
-    def __init__(self, annealer: Annealer, best: Schedule) -> None:
-        self.annealer, self.task, self.best = annealer, annealer.task, best
+    def __init__(self, annealer: Annealer, best: Schedule, is_patient: bool = False) -> None:
+        self.annealer, self.task, self.best, self.is_patient = annealer, annealer.task, best, is_patient
         self.searching = annealer.objective((1.0, _STRESS_WEIGHT), pressure=0.02, slope=1e-4)
         self.polishing = annealer.objective((1.0, 0.0), pressure=0.02, slope=1e-5)
         self.last_gain_at = 0
@@ -48,8 +48,8 @@ class _SpeedUp:
     def patience(self) -> int:
         """The work that may yet be spent before the next gain."""
         annealer = self.annealer
-        allowed = annealer.budget * min(1.0, self.gap / self.task.own_time(self.best) / _GAP_WORTH_ALL_WORK)
-        return min(annealer.budget, self.last_gain_at + int(allowed)) - annealer.spent
+        share = 1.0 if self.is_patient else min(1.0, self.gap / self.task.own_time(self.best) / _GAP_WORTH_ALL_WORK)
+        return min(annealer.budget, self.last_gain_at + int(annealer.budget * share)) - annealer.spent
 
     def run(self) -> Schedule:
         for level in _QUICK:
@@ -114,13 +114,16 @@ def cushion(task: Task, best: Schedule, runner: Runner, budget: int) -> Schedule
 
 
 def squeeze(task: Task, best: Schedule, runner: Runner, budget: int) -> Schedule:
-    """Lowers the peak within the deadline: step by step, and then by dives if the floor is still far."""
+    """Lowers the peak within the deadline: step by step, and by dives if the floor stays far."""
     floor = MemoryFloor(task.problem)
-    annealer = Annealer(task, runner, budget)
-    best = _press(annealer, floor, best)
     if task.deadline == UNLIMITED or task.stressed_deadline != UNLIMITED:
-        return best
-    return _dive(task, floor, best, runner, budget - annealer.spent)
+        return _press(Annealer(task, runner, budget), floor, best)
+    annealer = Annealer(task, runner, budget // 6)
+    pressed = best = _press(annealer, floor, best)
+    left = budget - annealer.spent
+    if not task.is_done(best) and best.peak > floor.of_peak(best, tries=32) * _WORTH_A_DIVE:
+        best, left = _dive(task, floor, best, runner, left * 4 // 5), left // 5
+    return _press(Annealer(task, runner, left), floor, best) if annealer.is_spent or best is not pressed else best
 
 
 def _press(annealer: Annealer, floor: MemoryFloor, best: Schedule) -> Schedule:
@@ -157,8 +160,6 @@ def _dive(task: Task, floor: MemoryFloor, best: Schedule, runner: Runner, budget
 
     The limit for that is bisected between the lowest peak seen and the best one that met the deadline.
     """
-    if budget <= 0 or best.peak <= floor.of_peak(best, tries=32) * 1.02:
-        return best
     unhurried = Annealer(replace(task, deadline=UNLIMITED), runner, budget // 4)
     start = _press(unhurried, floor, best)
     low = start.peak
@@ -167,7 +168,7 @@ def _dive(task: Task, floor: MemoryFloor, best: Schedule, runner: Runner, budget
             break
         limit = (low + best.peak) // 2
         hurried = Task(task.problem, memory_limit=limit, good_enough=task.deadline, stress_percent=task.stress_percent)
-        found = speed_up(hurried, start, runner, (budget - unhurried.spent) // _DIVES)
+        found = _SpeedUp(Annealer(hurried, runner, (budget - unhurried.spent) // _DIVES), start, is_patient=True).run()
         if found.time <= task.deadline:
             best = found
         else:
