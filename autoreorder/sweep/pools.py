@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import logging
 import multiprocessing
 import os
 import signal
@@ -105,6 +106,7 @@ class DaskPool:
 
     def should_retry(self, error: BaseException, tries: int) -> bool:
         if isinstance(error, CancelledError) or self._client.status != "running":
+            logging.getLogger("distributed.client").setLevel(logging.CRITICAL)  # closing would log a long traceback
             raise InputError(f"{self._address}: the scheduler is lost. Finished points are saved; run the sweep again")
         return False
 
