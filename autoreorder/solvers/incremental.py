@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from autoreorder.scheduling.problem import DONE, START, Arrays, Integers, Order,
 from autoreorder.scheduling.rules import opens_window
 
 SCENARIOS = 2  # the nominal durations, and the stressed ones
+_FRONT = cast(int, np.int64(0))  # numba would compile a callee once more for a literal 0
 
 
 class State(NamedTuple):
@@ -100,8 +101,8 @@ def load(arrays: Arrays, state: State, order: Order) -> None:
     for array in range(len(arrays.carried_size)):
         state.last_read[array] = 0
         state.carried_after[count - 1] += arrays.carried_size[array]
-    count_trial_memory(arrays, state, 0, count)
-    commit(arrays, state, 0, count)
+    count_trial_memory(arrays, state, _FRONT, count)
+    commit(arrays, state, _FRONT, count)
 
 
 @compiled_helper
@@ -160,7 +161,7 @@ def count_trial_memory(arrays: Arrays, state: State, low: int, high: int) -> Non
 
 @compiled_helper
 def total_time(arrays: Arrays, state: State, scenario: int) -> int:
-    _extend_tails(arrays, state, scenario, 0)
+    _extend_tails(arrays, state, scenario, _FRONT)
     return int(state.tails[scenario, 0, arrays.stream_count])
 
 

@@ -22,7 +22,7 @@ class Effort(NamedTuple):
 EFFORT_SIZE = 4000
 EFFORTS = {
     "low": Effort(40_000_000, 0.0, 5.0, 1e-3),
-    "normal": Effort(190_000_000, 0.6, 25.0, 1e-4),
+    "normal": Effort(160_000_000, 0.6, 25.0, 1e-4),
     "high": Effort(2_500_000_000, 20.0, 200.0, 0.0),
 }
 
