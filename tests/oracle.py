@@ -82,10 +82,11 @@ def obeys_rules(problem, order):
     windows = {i: (at[i], at[i if n.partner == NONE else n.partner]) for i, n in enumerate(nodes) if n.communicates}
     for i, (first, last) in windows.items():
         others = [window for other, window in windows.items() if other != i]
-        is_sync = nodes[i].blocks or not any(nodes[each].is_work for each in order[first:last])
+        is_sync = nodes[i].blocks or not (nodes[i].stays_async or any(nodes[n].is_work for n in order[first:last]))
         if is_sync and any(a < last and first < b for a, b in others):
             return False
-        if sum(a < first < b for a, b in others) >= problem.max_in_flight:
+        queued = sum(a < first < b for other, (a, b) in windows.items() if not nodes[other].stays_async)
+        if queued >= problem.max_in_flight and not nodes[i].stays_async:
             return False
     for i, node in enumerate(nodes):
         if node.hint == EARLY:

@@ -125,19 +125,25 @@ class Dependencies:
     def done_edges(self) -> Iterator[Edge]:
         """The done of a send or a recv stays between the side effects around it, but later transfers may start first.
 
-        Ranks in a ring that all waited for their recv before their send would hang.
+        Ranks in a ring that all waited for their recv before their send would hang. In a scheduling group only
+        the other members count, since the user has asked for the block.
         """
-        latest: Instruction | None = None
+        latest: dict[str, Instruction] = {}  # by group; all are in the one with no name
         dones: list[Instruction] = []
         for each in self.computation.instructions:
             if each.opcode in _TRANSFER_DONES:
                 dones.append(each)
-                yield from [Edge(latest, each, Reason.SIDE_EFFECT, from_start=True)] if latest else []
+                if earlier := latest.get(self.group_of(each)):
+                    yield Edge(earlier, each, Reason.SIDE_EFFECT, from_start=True)
             elif self.traits.has_side_effect(each):
-                latest = each
+                latest[""] = latest[self.group_of(each)] = each
                 if each.opcode not in opcodes.POINT_TO_POINT:
                     yield from (Edge(done, each, Reason.SIDE_EFFECT) for done in dones)
                     dones = []
+
+    def group_of(self, instruction: Instruction) -> str:
+        asked = instruction.frontend_attributes.get(opcodes.GROUP_ATTRIBUTE, "").partition(":")[0]
+        return asked if asked.isdigit() and not self.rules.ignore_groups else ""
 
     def inner_collective_edges(self) -> Iterator[Edge]:
         """The simulator does not see these on the network, so edges keep other collectives from sharing their time."""

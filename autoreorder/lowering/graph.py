@@ -116,6 +116,8 @@ def _add_edges(graph: Graph) -> None:
             before[done].add(node.partner)
     for earlier, later, reason, from_start in graph.dependencies.edges():
         source, target = (first if from_start else last)[earlier.name], first[later.name]
+        if reason is Reason.ROUNDING and is_stream_call(later):  # as when it is wrapped: it reads until its done
+            target = last[later.name]
         if source not in before[target]:
             before[target].add(source)
             graph.reasons[source, target] = reason

@@ -143,6 +143,7 @@ class _Legalizer:
                 path = [*reversed(_follow(node, came_from)), *_follow(node, leads_to)[1:]]
                 cause = f"scheduling group {group} has a gap: the path {self.spelled(path)} leaves it and comes back"
                 raise self.graph.module.error(self.graph.instructions[node], cause)
+        between += [self.graph.last[self.graph.instructions[node].name] for node in between]  # both halves of a split
         taken.update(between)
         return sorted(inside.union(between))
 

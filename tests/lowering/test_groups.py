@@ -203,3 +203,14 @@ def test_at_one_in_flight_only_one_collective_of_a_group_overlaps(solver):
     costs = {"a": 10, "b": 10, "product": 20}
     assert tiny.best_us(source, costs, solver=solver) == 20
     assert tiny.best_us(source, costs, solver=solver, max_in_flight=1) == 30
+
+
+def test_a_collective_that_joins_a_group_brings_its_done():
+    """The kept order leads from `link`'s start to `sent`, but not from its done."""
+    source = tiny.module("""
+        x = A parameter(0)
+        first = A gemm(x), group=1
+        link = A gather(first)
+        sent = A gather(x), group=1
+        ROOT out = (A, A) tuple(link, sent)""")
+    assert tiny.best_us(source, {"first": 1, "link": 10, "sent": 10}, keep_collective_order=True) == 21

@@ -149,3 +149,16 @@ def test_a_profile_outranks_latency_metadata():
 def test_a_malformed_latency_is_an_error(value):
     with pytest.raises(InputError, match="busy: latency_metadata must be a whole number of nanoseconds"):
         autoreorder.analyze(timed(value))
+
+
+def test_check_and_the_search_agree_on_a_hint_before_a_stream_call_that_shares_an_addend():
+    source = tiny.module(
+        f"""
+        x = A parameter(0)
+        hinted = A work(x){LATEST}
+        gemm = A custom-call(x, x, hinted), custom_call_target="__cublas$lt$matmul", backend_config={{"beta":1}}
+        side = A call(hinted), to_apply=f, frontend_attributes={{_xla_stream_annotation="1"}}
+        ROOT out = (A, A) tuple(gemm, side)""",
+        "f {\n given = A parameter(0)\n ROOT inner = A work(given)\n}",
+    )
+    assert tiny.best_us(source, {"hinted": 1, "gemm": 10, "inner": 10}) == 11

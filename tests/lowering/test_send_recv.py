@@ -66,6 +66,15 @@ def test_a_rank_does_not_wait_for_its_recv_before_it_has_sent():
     assert tiny.faults(source, "recv send send.done recv.done") == []
 
 
+def test_a_scheduling_group_may_bring_a_done_before_the_start_of_a_stranger():
+    grouped = RING.replace(
+        "recv(ready), channel_id=1, frontend_attributes={",
+        'recv(ready), frontend_attributes={_scheduling_group_id="1",',
+    )
+    source = tiny.module(grouped.replace("recv-done(recv), channel_id=1", "recv-done(recv), group=1"))
+    assert "recv recv.done" in " ".join(tiny.names(tiny.optimize(source, {"recv": 5}).module))
+
+
 def test_a_side_effect_stays_after_a_done():
     source = tiny.module(RING + ", custom_call_has_side_effect=true")
     assert tiny.best_us(source, {"recv": 5, "send": 5, "busy": 10}) == 20
