@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
+from autoreorder.cli.console import InputFile
 from autoreorder.errors import InputError
 
 if TYPE_CHECKING:
     from cost_models import Cluster
     from cost_models._measurement import Measurement
-
-InputFile = Annotated[str, Parameter(allow_leading_hyphen=True)]  # `-` is standard input
 
 
 def clusters(cluster: str | None = None, /) -> None:

@@ -35,6 +35,9 @@ def construct(problem: Problem, priority: Sequence[float] | None = None) -> Orde
         if not (faults(problem, order) & (Fault.SHARED_TIME | Fault.IN_FLIGHT)).any():
             break
         wished = _settled_positions(problem, order).tolist()
+        for node in reversed(order.tolist()):  # a done that moves up takes along what it has to follow
+            for earlier in problem.nodes[node].predecessors:
+                wished[earlier] = min(wished[earlier], wished[node])
     return order
 
 

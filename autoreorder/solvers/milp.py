@@ -149,7 +149,8 @@ class Milp(Formulation):
             primal_feasibility_tolerance=_TOLERANCE,
         )
         # PuLP 3 and 4 report a status in different ways, and neither knows a node limit; HiGHS itself is asked.
-        solver.createAndConfigureSolver(self.model)
+        if hasattr(solver, "createAndConfigureSolver"):  # PuLP 4 does this as it builds
+            solver.createAndConfigureSolver(self.model)
         solver.buildSolverModel(self.model)
         highs = self.model.solverModel
         highs.run()

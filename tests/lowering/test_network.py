@@ -116,6 +116,19 @@ def test_max_in_flight_is_how_many_can_hide_behind_one_kernel(solver, cap, best_
     assert tiny.best_us(tiny.module(THREE), THREE_COSTS, solver=solver, max_in_flight=cap) == best_us
 
 
+@tiny.EACH_SOLVER
+def test_max_in_flight_pulls_up_what_a_done_has_to_follow(solver):
+    source = tiny.module("""
+      x = A parameter(0)
+      start = (A, A) begin(x)
+      sent = A gather(x)
+      busy = A work(x)
+      done = A finish(start), after=busy
+      ROOT out = (A, A) tuple(sent, done)""")
+    costs = {"start": 10, "sent": 10, "busy": 30}
+    assert tiny.best_us(source, costs, solver=solver, max_in_flight=1) == 40
+
+
 def test_check_names_the_collective_that_is_one_too_many():
     source = tiny.module(THREE)
     best = tiny.optimize(source, THREE_COSTS).module
