@@ -99,6 +99,15 @@ class Computation:
     def parameters(self) -> list[Instruction]:
         return sorted((each for each in self.instructions if each.opcode == "parameter"), key=lambda each: each.number)
 
+    @cached_property
+    def callers(self) -> list[Instruction]:
+        return [each for each in self.instructions if each.called]
+
+    @cached_property
+    def opcodes(self) -> frozenset[str]:
+        """So that a pass can skip the thousands of fusions that hold nothing for it."""
+        return frozenset([each.opcode for each in self.instructions])
+
     def operands_of(self, instruction: Instruction) -> list[Instruction]:
         return [self.by_name[name] for name in instruction.operands]
 

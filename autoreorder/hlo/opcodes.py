@@ -79,8 +79,8 @@ def sequences(module: Module) -> list[Computation]:
     reached = {module.entry_name}
     for computation in reversed(module.computations.values()):
         if computation.name in reached:
-            for instruction in computation.instructions:
-                reached.update(callee.name for callee in sequences_run_by(module, instruction))
+            for caller in (each for each in computation.callers if each.opcode != "fusion"):
+                reached.update(callee.name for callee in sequences_run_by(module, caller))
     return [computation for name, computation in module.computations.items() if name in reached]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from functools import cache
 
 from autoreorder.errors import InputError
 from autoreorder.hlo import opcodes
@@ -20,7 +21,7 @@ def validate(module: Module) -> Module:
     """Returns the module with its warnings, or raises an error that names the first fault."""
     depths: dict[str, int] = {}
     dangling = elided = 0
-    is_compact = any(each.is_implicit for c in module.computations.values() for each in c.instructions)
+    is_compact = cache(lambda: any(each.is_implicit for c in module.computations.values() for each in c.instructions))
     for computation in module.computations.values():
         defined: set[str] = set()
         depth = 0
@@ -29,8 +30,8 @@ def validate(module: Module) -> Module:
                 raise _undefined(module, computation, instruction, instruction.operands, defined)
             if not defined.issuperset(instruction.control_predecessors):
                 known = tuple(name for name in instruction.control_predecessors if name in computation.by_name)
-                if not is_compact or not defined.issuperset(known):
-                    named = known if is_compact else instruction.control_predecessors
+                if not is_compact() or not defined.issuperset(known):
+                    named = known if is_compact() else instruction.control_predecessors
                     raise _undefined(module, computation, instruction, named, defined)
                 dangling += len(instruction.control_predecessors) - len(known)
                 instruction.control_predecessors = known

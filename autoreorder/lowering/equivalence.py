@@ -103,11 +103,15 @@ class Comparison:
         return all(map(self.is_same_body, self.before.callees(was), self.after.callees(now)))
 
     def is_same_body(self, old: Computation, new: Computation) -> bool:
-        if old is new and not any(each.called for each in old.instructions):
+        if old is new and not old.callers:
             return True
         key = (old.name, new.name)
         if key not in self._same_bodies:
-            self._same_bodies[key] = next(self.differences(old, new), None) is None
+            self._same_bodies[key] = (
+                all(self.has_same_callees(each, each) for each in old.callers)
+                if old is new
+                else next(self.differences(old, new), None) is None
+            )
         return self._same_bodies[key]
 
 

@@ -9,31 +9,36 @@ from autoreorder.hlo.module import Instruction, Module
 
 NETWORK_STREAM = "network"
 _EFFECTS = opcodes.POINT_TO_POINT | {"infeed", "outfeed", "rng", "rng-get-and-update-state"}
+_CUSTOM_CALLS = frozenset({"custom-call", "custom-call-start", "custom-call-update", "custom-call-done"})
 _ON_THE_NETWORK = opcodes.COLLECTIVES | opcodes.POINT_TO_POINT
 _COLLECTIVE_OPCODES = _ON_THE_NETWORK | {f"{kind}-start" for kind in opcodes.COLLECTIVES}
+_Test = Callable[[Instruction], bool]
 
 
 class Traits:
     def __init__(self, module: Module) -> None:
         self.module = module
-        self.has_side_effect = self._inherited(_has_own_effect)
-        self.is_point_to_point = self._inherited(lambda each: each.opcode in opcodes.POINT_TO_POINT)
+        self.has_side_effect = self._inherited(_EFFECTS | _CUSTOM_CALLS, _has_own_effect)
+        self.is_point_to_point = self._inherited(opcodes.POINT_TO_POINT)
         # Unlike `uses_network`, this sees a collective that is fused into a kernel.
-        self.meets_peers = self._inherited(lambda each: each.opcode in _COLLECTIVE_OPCODES)
+        self.meets_peers = self._inherited(_COLLECTIVE_OPCODES)
         self._networked: set[str] = set()
         for computation in opcodes.sequences(module):
             if any(map(self.uses_network, computation.instructions)):
                 self._networked.add(computation.name)
 
-    def _inherited(self, is_own: Callable[[Instruction], bool]) -> Callable[[Instruction], bool]:
-        """Extends a test of one instruction to all that it calls."""
+    def _inherited(self, kinds: frozenset[str], qualifies: _Test = lambda _: True) -> _Test:
+        """Whether an instruction, or any that it calls, has one of these opcodes and qualifies."""
         holders: set[str] = set()
 
         def test(instruction: Instruction) -> bool:
-            return is_own(instruction) or not holders.isdisjoint(instruction.called)
+            return (instruction.opcode in kinds and qualifies(instruction)) or not holders.isdisjoint(
+                instruction.called
+            )
 
         for name, computation in self.module.computations.items():
-            if any(map(test, computation.instructions)):
+            suspects = computation.callers if kinds.isdisjoint(computation.opcodes) else computation.instructions
+            if any(map(test, suspects)):
                 holders.add(name)
         return test
 
@@ -71,8 +76,4 @@ class Traits:
 
 
 def _has_own_effect(instruction: Instruction) -> bool:
-    if instruction.opcode in _EFFECTS:
-        return True
-    return (
-        instruction.opcode.startswith("custom-call") and instruction.attribute("custom_call_has_side_effect") == "true"
-    )
+    return instruction.opcode in _EFFECTS or instruction.attribute("custom_call_has_side_effect") == "true"

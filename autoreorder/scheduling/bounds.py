@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -23,12 +24,15 @@ def lower_bound(problem: Problem) -> int:
 def heads_and_tails(problem: Problem) -> tuple[Integers, Integers]:
     """For each node, the least time before it can begin and after it ends. For a start, these are its transfer's."""
     arrays, count = problem.arrays, len(problem)
-    found = []
-    for edges, direction in ((arrays.predecessors, 1), (arrays.successors, -1)):
-        found.append(zeros(count))
-        scratch = zeros(count), zeros(count), zeros(count), zeros(2, arrays.stream_count + 1)
-        _survey(arrays, edges, direction, max(64, _SURVEY_WORK // count), found[-1], *scratch)
-    return found[0], found[1]
+
+    def survey(edges: Ragged, direction: int) -> Integers:
+        lead, scratch = zeros(count), (zeros(count), zeros(count), zeros(count), zeros(2, arrays.stream_count + 1))
+        _survey(arrays, edges, direction, max(64, _SURVEY_WORK // count), lead, *scratch)
+        return lead
+
+    with ThreadPoolExecutor(1) as pool:
+        tails = pool.submit(survey, arrays.successors, -1)
+        return survey(arrays.predecessors, 1), tails.result()
 
 
 def on_main_stream(arrays: Arrays) -> Flags:
