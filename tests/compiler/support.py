@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.manual import REPOSITORY
+
 MODULES = Path(__file__).parent / "modules"
 
 
@@ -37,7 +38,7 @@ def final_dump(name):
 def start_python(*arguments, **environment):
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
-        cwd=ROOT,
+        cwd=REPOSITORY,
         env=os.environ | {"JAX_PLATFORMS": "cpu"} | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -53,8 +54,3 @@ def finish(process):
         process.kill()
     assert process.returncode == 0, errors
     return json.loads(output.splitlines()[-1]), errors
-
-
-def example(page, containing):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    return next(block for block in blocks if containing in block)

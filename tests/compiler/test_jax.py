@@ -6,7 +6,8 @@ import pytest
 
 import autoreorder.jax
 from autoreorder import AutoreorderError
-from tests.compiler.support import example, finish, needs_gpu_compiler, needs_hook, start_python
+from tests.compiler.support import finish, needs_gpu_compiler, needs_hook, start_python
+from tests.manual import example
 
 RANDOM_ORDERS = 8
 
@@ -76,11 +77,32 @@ def test_a_failure_to_register_is_an_error(jax, monkeypatch):
 
 
 @needs_hook
-def test_the_first_example_of_the_docs(jax):
+@pytest.mark.parametrize("page", ["README.md", "jax.md"])
+def test_the_first_example_of_the_docs(jax, page):
     from jax._src import cache_key
 
-    exec(example("jax.md", "install(cluster"), {})
+    exec(example(page, "install(cluster"), {})
     assert "autoreorder" in cache_key.custom_hook()
+
+
+@needs_gpu_compiler
+def test_the_stream_example_of_the_docs_overlaps_the_call_and_the_collective():
+    script = """
+import json, autoreorder, autoreorder.jax
+from autoreorder.hlo import opcodes
+from autoreorder.hlo.text_reader import parse_module
+from benchmarks.xla_gpu import absent_gpus, compile_workload
+from benchmarks.workloads import Workload
+mesh, spec = jax.sharding.Mesh(absent_gpus(1), ["fsdp"]), jax.P("fsdp")
+array = jax.ShapeDtypeStruct((8192, 1024), "float32", sharding=jax.NamedSharding(mesh, spec))
+sharded = jax.jit(jax.shard_map(step, mesh=mesh, in_specs=spec, out_specs=spec))
+with autoreorder.jax.install():
+    final = parse_module(compile_workload(Workload(sharded, (array, array))).as_text())
+ordered = autoreorder.optimize(final).module.entry.instructions
+print(json.dumps([opcodes.is_start(each) for each in ordered if opcodes.is_start(each) or opcodes.is_done(each)]))
+"""
+    are_starts, _ = finish(start_python("-c", example("rules.md", "compute_on") + script))
+    assert are_starts == [True, True, False, False]
 
 
 @needs_hook

@@ -14,8 +14,9 @@ from autoreorder.hlo.proto_schema import MESSAGES
 from autoreorder.hlo.proto_writer import format_proto
 from autoreorder.hlo.shapes import parse_shape
 from autoreorder.passes.barriers import count_barriers
-from tests.compiler.support import example, finish, hook_bytes, start_python
+from tests.compiler.support import finish, hook_bytes, start_python
 from tests.hlo.samples import dump
+from tests.manual import example
 
 PIPELINE, DATA_PARALLEL = hook_bytes("pipeline"), hook_bytes("data_parallel")
 

@@ -1,14 +1,12 @@
 """Small modules, each built to wait for one reason, with their durations in microseconds."""
 
 import json
-import re
-from pathlib import Path
 from typing import NamedTuple
 
 from autoreorder import cli
 from tests import tiny
+from tests.manual import REPOSITORY
 
-REPOSITORY = Path(__file__).parents[2]
 REAL_DUMP = REPOSITORY / "benchmarks/modules/gpt_fsdp_tp_32.hlo.xz"
 PERMUTE = "channel_id=2, source_target_pairs={{0,1},{1,0}}"
 
@@ -33,14 +31,6 @@ def printed(capsys, *arguments):
 
 def printed_json(capsys, *arguments):
     return json.loads(printed(capsys, *arguments, "--json"))
-
-
-def manual(page):
-    return (REPOSITORY / "docs" / page).read_text(encoding="utf-8")
-
-
-def examples(page, language):
-    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", manual(page))
 
 
 # `side` could hide all of `move`: 21 us as written, 11 at best.

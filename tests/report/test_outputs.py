@@ -6,7 +6,8 @@ import pytest
 
 from autoreorder.report.chart import Dot, Line, line_chart
 from tests.explain import samples
-from tests.explain.samples import examples, manual, printed, printed_json
+from tests.explain.samples import printed, printed_json
+from tests.manual import examples, manual
 
 
 def slices(path, process):

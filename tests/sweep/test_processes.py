@@ -17,7 +17,7 @@ import pytest
 from autoreorder import cli
 from autoreorder.sweep import pools, runner
 from autoreorder.sweep.worker import run_job
-from tests.explain.samples import examples
+from tests.manual import examples
 from tests.sweep.support import arguments, run_in_this_process, sweep
 
 AXES = "--vary", "nic_gbit_per_gpu=50,100,200,400,800", "--memory-limit", "input,1MB"  # five of the ten points fail

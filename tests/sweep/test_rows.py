@@ -14,7 +14,8 @@ from autoreorder.sweep.curves import curves
 from autoreorder.sweep.outcome import Outcome
 from autoreorder.sweep.rows import Row
 from tests.explain import samples
-from tests.explain.samples import examples, manual, printed
+from tests.explain.samples import printed
+from tests.manual import REPOSITORY, examples, manual
 from tests.sweep.support import STEP, TWO_NODES, arguments, column, read_rows, run_in_this_process, sweep
 
 NICS = "--vary", "nic_gbit_per_gpu=100,400,1600"
@@ -73,7 +74,7 @@ def test_every_axis_is_crossed_and_each_module_is_read_once(tmp_path, monkeypatc
 
 
 def test_a_proto_gives_the_rows_of_its_text(tmp_path):
-    stem = samples.REPOSITORY / "tests/hlo/dumps/jax0.11.2_gpu_control"
+    stem = REPOSITORY / "tests/hlo/dumps/jax0.11.2_gpu_control"
     (tmp_path / "step.pb").write_bytes(lzma.decompress(stem.with_name(f"{stem.name}.hlo.pb.xz").read_bytes()))
     proto, text = sweep("rows.csv", "step.pb", f"{stem}.txt.xz", "--effort", "low")
     assert proto | {"module": ""} == text | {"module": "", "error": ""}

@@ -1,0 +1,92 @@
+"""The examples that need JAX, Dask or a loop are run by the tests of those parts."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests.cost_models.samples import TABLE, nccl_log
+from tests.explain.samples import POOR_ORDER, printed
+from tests.manual import PAGES, REPOSITORY, example, examples, manual
+from tests.pricing.traces import plane, xspace
+
+NUMBER = r"\d+\.\d+"
+
+
+@pytest.fixture
+def files_of_the_examples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    POOR_ORDER.save(tmp_path)
+    module = Path("step.hlo").read_bytes()
+    kernels = [("tiny", name, "kernel", None, us) for name, us in POOR_ORDER.costs.items()]
+    contents = {
+        "original.hlo": module,
+        "reordered.hlo": module,
+        "dump/module_0001.tiny.sm_9.0_gpu_after_optimizations.txt": module,
+        "trace_folder/host.xplane.pb": xspace(plane("/device:GPU:0", kernels)),
+        "all_reduce_2n.log": nccl_log().encode(),
+        "all_gather_8n.log": nccl_log("all-gather", nodes=8).encode(),
+        "cases.csv": TABLE.encode(),
+        "measured.csv": TABLE.encode(),
+    }
+    for name, data in contents.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_bytes(data)
+
+
+@pytest.mark.usefixtures("files_of_the_examples")
+@pytest.mark.parametrize(
+    "page", ["clusters.md", "cost-models.md", "dumps.md", "jax.md", "profiles.md", "rules.md", "search.md", "usage.md"]
+)
+def test_commands_succeed(page, capsys):
+    lines = re.findall(r"(?m)^autoreorder ([^>\n]*)", "".join(examples(page, "sh")))
+    assert lines
+    for line in lines:
+        assert printed(capsys, *shlex.split(line))
+
+
+@pytest.mark.usefixtures("files_of_the_examples")
+def test_the_library_example(capsys):
+    names = {}
+    exec(example("usage.md", "autoreorder.load"), names)
+    assert names["result"].output.step_us < names["result"].input.step_us
+    assert printed(capsys, "check", "step.hlo", "faster.hlo")
+
+
+def test_the_cost_model_example():
+    names = {}
+    exec(example("cost-models.md", "import cost_models"), names)
+    cost = names["cost"]
+    assert cost.bus_gb_per_s == pytest.approx(2 * 63 / 64 * 2**30 / cost.time_us / 1e3)
+
+
+def test_the_cluster_file_example(tmp_path, capsys):
+    (tmp_path / "ours.toml").write_text(*examples("clusters.md", "toml"))
+    assert {'gpu = "H200"', 'nic = "RoCE"'} <= set(printed(capsys, "clusters", tmp_path / "ours.toml").splitlines())
+
+
+def test_the_readme_shows_a_real_result(tmp_path, monkeypatch, capsys):
+    """Another processor may round the annealer's odds differently, and end at a slightly different order."""
+    monkeypatch.chdir(tmp_path)
+    Path("benchmarks").symlink_to(REPOSITORY / "benchmarks")
+    command, _, shown = examples("README.md", "console")[0].partition("\n")
+    found = printed(capsys, *command.split()[2:])
+    assert re.sub(NUMBER, "", found).split() == re.sub(NUMBER, "", shown).split()
+    for row in ("Step time", "Lower bound"):
+        found_ms, shown_ms = (re.findall(rf"({NUMBER}) ms", re.search(f"{row}.*", text)[0]) for text in (found, shown))
+        assert list(map(float, found_ms)) == pytest.approx(list(map(float, shown_ms)), rel=0.01)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", manual(page)):
+        path = PAGES[page].parent / target if target else PAGES[page]
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", manual(path.name))
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], target
+
+
+def test_the_readme_lists_every_page():
+    assert set(re.findall(r"(?m)^\| \[.*?\]\(docs/(.*?)\)", manual("README.md"))) == set(PAGES) - {"README.md"}
