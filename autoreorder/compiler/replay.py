@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
 from collections.abc import Sequence as Listed
 
 from autoreorder.compiler.plans import SOURCE_DIGITS, START_MARK, USE_DIGITS, Plan
 from autoreorder.compiler.structure import Structure, structures
 from autoreorder.errors import InputError, NoLegalOrderError
+from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.replica_groups import device_count
 from autoreorder.lowering.apply import apply_orders
@@ -16,7 +18,7 @@ from autoreorder.lowering.lower import lower
 from autoreorder.lowering.rules import Rules
 from autoreorder.lowering.sequence import Sequence
 from autoreorder.scheduling.construct import construct
-from autoreorder.scheduling.problem import DONE
+from autoreorder.scheduling.problem import DONE, KERNEL
 from autoreorder.scheduling.program import evaluate
 
 # A final dump has autotuned workspaces where the pass counts a fixed size, so the two peaks differ a little.
@@ -87,7 +89,22 @@ def _priorities(sequence: Sequence, structure: Structure, plan: Plan) -> list[fl
             if twins := spans.get(f"{source}.{structure.uses[name][:USE_DIGITS]}") or spans.get(source):
                 begin, ends[number] = twins.popleft() if len(twins) > 1 else twins[0]
         priorities.append(begin)
+    _refuse_lost_overlap(sequence, priorities, ends, plan)
     return priorities
+
+
+def _refuse_lost_overlap(sequence: Sequence, begins: list[float], ends: dict[int, float], plan: Plan) -> None:
+    """The command line may make a collective asynchronous, but the pass cannot. The order might then be a loss."""
+    nodes = sequence.problem.nodes
+    kernels = sorted(begin for begin, node in zip(begins, nodes, strict=True) if node.role == KERNEL)
+    for number, node in enumerate(nodes):
+        if node.blocks and bisect_right(kernels, begins[number]) < bisect_left(kernels, ends[number]):
+            collective = sequence.instruction(number)
+            raise InputError(
+                f"{plan.source}: the plan overlaps {collective.name}, which is synchronous in this compile; make the "
+                f"plan with --force-sync {opcodes.kind(sequence.graph.module, collective)}, or let XLA make it "
+                "asynchronous"
+            )
 
 
 def _spans(steps: list[str]) -> dict[str, deque[tuple[float, float]]]:

@@ -78,6 +78,13 @@ def test_a_rule_of_the_module_outranks_the_plan():
     assert replayed(hook, make_plan(parse_module(FINAL))) == "copied held right start done left sum product"
 
 
+def test_a_plan_that_overlaps_a_synchronous_collective_is_refused():
+    synchronous = HOOK.replace("{0}\n", '{0}, backend_config={"collective_backend_config":{"is_sync":true}}\n')
+    with pytest.raises(InputError, match=r"overlaps start, which is synchronous.*--force-sync all-gather"):
+        replayed(synchronous, make_plan(parse_module(HOOK)))
+    assert replayed(synchronous, make_plan(parse_module(FINAL))) == "copied held right product start done left sum"
+
+
 def test_a_replay_that_needs_too_much_memory_is_refused():
     with pytest.raises(NoLegalOrderError, match="needs 32 temporary bytes here, over the limit of 31"):
         replayed(HOOK, make_plan(parse_module(FINAL)), 31)
