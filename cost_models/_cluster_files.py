@@ -23,7 +23,7 @@ MAX_CLUSTER_FILE_CHARACTERS = 1 << 22
 MAX_EXTENDS_DEPTH = 32
 _HEADER_KEYS = ("extends", "format_version")
 _TYPOGRAPHY = str.maketrans("\u00a0\u201c\u201d", ' ""')
-_TOML_LINE = re.compile(r"""\s*+(?:[\w.-]++\s*+=|["']|\[+[\w ]++\]+\s*+$|[\d.,\s]*+\]\s*+$)""")
+_TOML_LINE = re.compile(r"""[^\w#]*+[\w.-]++\s*+=|\s*+(?:["']|\[+[\w ]++\]+\s*+$|[\d.,\s]*+\]\s*+$)""")
 _MOST_LINES_AROUND = 200
 _PRESET_PACKAGE = "autoreorder.configs"
 
@@ -32,6 +32,8 @@ def load_cluster(name_or_path: _files.PathLike | Cluster = DEFAULT_CLUSTER) -> C
     """A preset by its name, or else a cluster file. Raises CostModelError."""
     if isinstance(name_or_path, Cluster):
         return name_or_path
+    if not isinstance(name_or_path, str | os.PathLike):
+        raise TypeError(f"a cluster is a preset's name, a path or a Cluster, not {type(name_or_path).__name__}")
     return _load(os.fspath(name_or_path), Path(), (), "")
 
 

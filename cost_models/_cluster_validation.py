@@ -54,9 +54,11 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 
 def resembles_key(line: str) -> bool:
-    """Whether the line begins with something like a key, and so is no title or log line."""
-    word = re.match(r"\s*([\w-]*)", line)
-    return bool(word and difflib.get_close_matches(canonical_key(word[1][:100]), _FILE_KEYS, n=1, cutoff=0.8))
+    """Whether the line begins with something like a key, or sets one, and so is no title or log line."""
+    if line.lstrip().startswith("#"):
+        return False
+    words = re.findall(r"^\W*(\w[\w-]*)", line[:200]) + re.findall(r"(\w[\w-]*)\W?\s+=\s", line[:200])
+    return any(difflib.get_close_matches(canonical_key(word), _FILE_KEYS, n=1, cutoff=0.8) for word in words)
 
 
 def _checked(key: str, value: object) -> Any:
@@ -67,6 +69,8 @@ def _checked(key: str, value: object) -> Any:
     if key == "nic":
         return _named(value, nic_named, NICS)
     if key == "custom_call_us":
+        for stray in (each for each in value if canonical_key(each) in _FILE_KEYS) if isinstance(value, dict) else ():
+            raise ValueError(f"{stray} is a key of the cluster; move it above [custom_call_us]")
         return tuple(TypeAdapter(dict[str, _Microseconds]).validate_python(value).items())
     if isinstance(value, bool) and KEYS[key].type != "bool":
         raise ValueError(f"cannot be {str(value).lower()}")

@@ -135,3 +135,11 @@ def test_network_spellings():
     assert {
         name: [each for each in listed if nic_named(each) == name] for name, listed in spellings.items()
     } == spellings
+
+
+@pytest.mark.parametrize("line", ["- {}", "+{}", "`{}`", "\u200b{}", "rank0: {}", "[custom_call_us]\n{}"])
+def test_a_key_that_would_not_take_effect_is_an_error(tmp_path, line):
+    path = tmp_path / "c.toml"
+    path.write_text('extends = "dgx-h100"\n' + line.format("nic_gbit_per_gpu = 100"), encoding="utf-8")
+    with pytest.raises(CostModelError, match=r"c\.toml:2: .*nic_gbit_per_gpu"):
+        load_cluster(path)

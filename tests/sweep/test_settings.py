@@ -125,3 +125,8 @@ def test_bad_flags_leave_nothing_behind(tmp_path, monkeypatch, capsys, flags, me
     assert cli.run(["sweep", *flags.split(), "-o", "rows.csv"]) == 2
     assert message in capsys.readouterr().err
     assert not list(tmp_path.glob("rows*"))
+
+
+def test_a_last_key_behind_a_bullet_is_not_taken_for_a_log_line(read):
+    with pytest.raises(InputError, match=r"study\.toml:2: not valid TOML"):
+        read('modules = ["step.hlo"]\n- effort = "low"')
