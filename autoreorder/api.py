@@ -128,5 +128,5 @@ def make_pricing(cluster: Path | Cluster, profile: Path | None) -> Pricing:
     from cost_models import load_cluster
 
     with as_input_error():
-        loaded = load_cluster(cluster) if isinstance(cluster, str | os.PathLike) else cluster
+        loaded = load_cluster(cluster)
     return Pricing(loaded, None if profile is None else read_profile(profile))

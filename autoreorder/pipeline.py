@@ -65,6 +65,7 @@ class Study:
     input: Figures
     after: Evaluation | None = None
     memory_limit: int = UNLIMITED
+    unlimited_bound_us: float = 0.0  # no order is faster, whatever its memory
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -152,7 +153,7 @@ def optimize_study(
     if best.peak > limit:
         raise _does_not_fit(study.source, limit, best.peak, solution.memory_floor or 0)
     output, module = figures(best), checked_module(lowered, best.orders)
-    study = replace(study, after=best, memory_limit=limit)
+    study = replace(study, after=best, memory_limit=limit, unlimited_bound_us=solution.unlimited_bound / 1000)
     warnings = (*study.warnings, *_result_warnings(study, output, options))
     return Result(
         module=module,
@@ -196,7 +197,7 @@ def _result_warnings(study: Study, output: Figures, options: SearchOptions) -> l
         found.append("a time limit gives up determinism: another run, or another host, may reach another order")
     if output.step_us > study.input.step_us:
         found.append(
-            f"{source.source}: the result is slower than the input, which breaks the limits that were asked for"
+            f"{source.source}: the input breaks the limits that were set, so the result is slower than the input"
         )
     arguments = sum(s.size for s in study.lowered.sequences[-1].graph.dependencies.storages.arguments.values())
     capacity = study.pricing.cluster.device_memory_bytes

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from cyclopts import Parameter
+from cyclopts import Parameter, validators
 
 from autoreorder.cli.console import InputFile
 from autoreorder.errors import InputError
@@ -15,6 +15,8 @@ from autoreorder.errors import InputError
 if TYPE_CHECKING:
     from cost_models import Cluster
     from cost_models._measurement import Measurement
+
+_Count = Annotated[int, Parameter(validator=validators.Number(gte=1))]
 
 
 def clusters(cluster: str | None = None, /) -> None:
@@ -45,8 +47,8 @@ def calibrate(
     cluster: str,
     output: Annotated[Path, Parameter(name=["--output", "-o"])],
     op: str | None = None,
-    ranks: int | None = None,
-    nodes: int | None = None,
+    ranks: _Count | None = None,
+    nodes: _Count | None = None,
 ) -> None:
     """Fit a cluster file to measured collectives, and print the error before and after.
 
@@ -126,7 +128,7 @@ def predict(table: InputFile, /, *, calibrate_on: str | None = None) -> None:
     times_us = _prediction.predict(rows, known)
     sys.stdout.write(format_table(cases, times_us))
     _warn(warnings)
-    print(_error_summary("error", rows, times_us), file=sys.stderr)
+    print(_error_summary("error of the prediction", rows, times_us), file=sys.stderr)
 
 
 def _contents(rows: Sequence[Measurement]) -> str:

@@ -118,11 +118,7 @@ def optimize(
         if output:
             api.save(result.module, output)
     if plan:
-        from autoreorder.compiler.plans import write_plan
-
-        write_plan(result, plan)
-    if export_model:
-        _export_model(result, export_model, minimize)
+        _write_plan(result, plan)
     curve = _frontier(result, SearchOptions(minimize, effort, solver, time_limit)) if frontier else {}
     from autoreorder.explain.robustness import assess
     from autoreorder.report.as_json import result_json
@@ -141,10 +137,12 @@ def optimize(
         complain("warning", warning)
     if json:
         print(json_text.dumps(result_json(result, robustness, curve), indent=1))
-        return
-    print(format_result(result, robustness, curve), file=sys.stderr if is_piped else sys.stdout)
-    if not is_piped:
+    else:
+        print(format_result(result, robustness, curve), file=sys.stderr if is_piped else sys.stdout)
+    if not (json or is_piped):
         print(printable(f"Wrote {output}" if output else "Add -o FILE to save the reordered module."))
+    if export_model:  # last, because the model may turn out too large
+        _export_model(result, export_model, minimize)
 
 
 def analyze(
@@ -266,6 +264,15 @@ def _frontier(result: Result, options: SearchOptions) -> dict[str, Figures]:
         return {}
     with stop_on_interrupt() as stop, progress_bar("Tracing the frontier") as progress:
         return trace_frontier(result, options, progress, stop)
+
+
+def _write_plan(result: Result, path: Path) -> None:
+    from autoreorder.compiler.plans import write_plan
+    from autoreorder.passes.inlining import inline_calls
+
+    write_plan(result, path)
+    if inline_calls(result.source) is not result.source:
+        complain("warning", f"{path} has the module's calls inlined, so it will not fit a compile that keeps them")
 
 
 def _write_trace(path: Path | None, study: Study, explanations: list[Explanation]) -> None:

@@ -22,6 +22,8 @@ _SAMPLE_LENGTH = 1 << 20  # spans the header line of a large module
 
 
 def read_module(path: files.PathLike) -> Module:
+    if isinstance(path, str) and path.lstrip().startswith("HloModule ") and "\n" in path:
+        raise InputError("a path was expected, but this is a module's text; save it to a file first")
     notes: tuple[str, ...] = ()
     if os.fspath(path) != "-" and os.path.isdir(path):
         path, note = pick_module(Path(path))

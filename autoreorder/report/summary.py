@@ -67,6 +67,14 @@ def result_verdict(result: Result) -> str:
     if (floor := result.lower_bound_bytes) is not None:
         least = format_size(floor) if floor < result.output.temporary_bytes else "this one"
         return f"No order, however slow, needs less memory than {least}."
+    unlimited_us = result._study.unlimited_bound_us
+    if unlimited_us >= (1 - _NOTABLE_SHARE) * result.lower_bound_us:
+        return _time_verdict(result)
+    most = 1 - unlimited_us / result.output.step_us
+    return f"{_time_verdict(result)} More memory could gain up to {most:.1%}: try --memory-limit none."
+
+
+def _time_verdict(result: Result) -> str:
     within = "" if result.memory_limit_bytes is None else " within the memory limit"
     if result.gap > _NEGLIGIBLE_GAP:
         most = 1 - result.lower_bound_us / result.output.step_us

@@ -38,6 +38,7 @@ class Solution:
     best: Evaluation
     lower_bound: int
     memory_floor: int | None
+    unlimited_bound: int = 0  # with no memory limit
 
 
 def solve(
@@ -96,7 +97,9 @@ class _Solver:
             self.squeeze(0, self.equally_fast(), _TIE_SHARE, is_cautious=True)
         self.finish()
         floor = self.memory_floor() if self.options.minimize == "memory" else None
-        return Solution(self.best, self.lower_bound(), floor)
+        bound = self.lower_bound(limit)
+        is_raised = limit != UNLIMITED and bound > self.bounds.step_time()  # only an exact solver sees the limit
+        return Solution(self.best, bound, floor, self.lower_bound(UNLIMITED) if is_raised else bound)
 
     def equally_fast(self) -> int:
         """Times within half the search's tolerance are a tie, but the input's is never exceeded."""
@@ -205,7 +208,7 @@ class _Solver:
                 schedule = self.search.cushion(task, schedule, _CUSHION_SHARE)
             self.adopt(index, break_ties(task, schedule).order, self.best.time, 0)
 
-    def lower_bound(self) -> int:
+    def lower_bound(self, limit: int) -> int:
         def proven(index: int, relaxed: Problem, room: int, floor: int) -> int:
             start = simulate(relaxed, self.best.regions[index].schedule.order)
             is_close = len(relaxed) > TINY and (start.time - floor) * self.program[index].runs <= self.tolerance
@@ -213,7 +216,7 @@ class _Solver:
                 return floor
             return max(floor, self.search.prove(Task(relaxed, memory_limit=room, good_enough=floor), start, 1.0).bound)
 
-        return self.bounds.step_time(self.best, self.request.memory_limit, proven)
+        return self.bounds.step_time(self.best, limit, proven)
 
     def memory_floor(self) -> int:
         def proven(index: int, relaxed: Problem, floor: int) -> int:

@@ -70,7 +70,7 @@ def test_predict_agrees_with_the_library(capsys, write):
     cases = [("all-gather", 1 << 20, 8), ("all-reduce", 1 << 30, 16), ("collective-permute", 1 << 22, 16)]
     times_us, err = predictions(capsys)
     assert times_us == pytest.approx([collective_cost(load_cluster(), *case).time_us for case in cases], abs=1e-3)
-    assert err.startswith("error: median")
+    assert err.startswith("error of the prediction: median")
 
 
 def test_predict_calibrates_only_on_the_same_hardware(capsys, write):

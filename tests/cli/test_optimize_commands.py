@@ -26,6 +26,27 @@ def test_optimize_prints_a_table_and_writes_a_module_that_passes_check(command):
     assert command("check m.hlo out.hlo") == (0, "out.hlo is a legal reordering of m.hlo.\n", "")
 
 
+def test_the_verdict_says_what_the_memory_limit_costs(command, folder):
+    """Hiding `sent` behind `busy` keeps both alive at once: 11 us instead of 21, for 1,000 more bytes."""
+    entry = """
+      x = A parameter(0)
+      sent = A gather(x)
+      sum = f32[] work(sent)
+      busy = A work(x)
+      ROOT use = A work(sum, busy)"""
+    (folder / "m.hlo").write_text(tiny.text(entry))
+    (folder / "m.pbtxt").write_text(tiny.profile_text({"sent": 10, "sum": 0, "busy": 10, "use": 1}))
+    assert f"More memory could gain up to {10 / 21:.1%}" in command(OPTIMIZE).out
+    assert "More memory" not in command(f"{OPTIMIZE} --memory-limit 2004").out
+
+
+def test_a_plan_warns_of_inlined_calls(command, folder):
+    callee = "\nf {\n p = A parameter(0)\n ROOT q = A work(p)\n}"
+    (folder / "calls.hlo").write_text(tiny.text("\n x = A parameter(0)\n ROOT c = A call(x), to_apply=f", callee))
+    assert "p.json has the module's calls inlined" in command("optimize calls.hlo --plan p.json").err
+    assert command(f"{OPTIMIZE} --plan p.json").err == ""
+
+
 def test_without_an_output_nothing_is_written(command):
     assert command(OPTIMIZE).status == 0
     assert sorted(os.listdir()) == ["m.hlo", "m.pbtxt"]
