@@ -69,9 +69,7 @@ def _checked(key: str, value: object) -> Any:
     if key == "nic":
         return _named(value, nic_named, NICS)
     if key == "custom_call_us":
-        for stray in (each for each in value if canonical_key(each) in _FILE_KEYS) if isinstance(value, dict) else ():
-            raise ValueError(f"{stray} is a key of the cluster; move it above [custom_call_us]")
-        return tuple(TypeAdapter(dict[str, _Microseconds]).validate_python(value).items())
+        return _custom_calls(value)
     if isinstance(value, bool) and KEYS[key].type != "bool":
         raise ValueError(f"cannot be {str(value).lower()}")
     if key == "memory_gib" and isinstance(value, str) and value.strip()[-1:].isalpha():
@@ -92,6 +90,13 @@ def _named(value: object, recognize: Callable[[str], str | None], known: Iterabl
     if name is None:
         raise ValueError(f"{value!r} is not one of {', '.join(known)}; name the nearest, and set the keys that differ")
     return name
+
+
+def _custom_calls(value: object) -> tuple[tuple[str, float], ...]:
+    for target in value if isinstance(value, dict) else ():
+        if canonical_key(target) in _FILE_KEYS:
+            raise ValueError(f"{target} is a key of the cluster; move it above [custom_call_us]")
+    return tuple(TypeAdapter(dict[str, _Microseconds]).validate_python(value).items())
 
 
 def _corrections(value: object) -> tuple[Correction, ...]:

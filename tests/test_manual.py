@@ -67,7 +67,7 @@ def test_the_cluster_file_example(tmp_path, capsys):
 
 
 def test_the_readme_shows_a_real_result(tmp_path, monkeypatch, capsys):
-    """Another processor may round the annealer's odds differently, and end at a slightly different order."""
+    """Another release of OR-Tools may end at a slightly different order."""
     monkeypatch.chdir(tmp_path)
     Path("benchmarks").symlink_to(REPOSITORY / "benchmarks")
     command, _, shown = examples("README.md", "console")[0].partition("\n")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter, validators
 
-from autoreorder.cli.console import InputFile
+from autoreorder.cli.console import InputFile, complain
 from autoreorder.errors import InputError
 
 if TYPE_CHECKING:
@@ -155,4 +155,4 @@ def _faster_than_links(base: Cluster, rows: Sequence[Measurement]) -> list[str]:
 
 def _warn(warnings: Sequence[str]) -> None:
     for warning in warnings:
-        print(f"warning: {warning}", file=sys.stderr)
+        complain("warning", warning)

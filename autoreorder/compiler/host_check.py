@@ -16,7 +16,6 @@ _logger = logging.getLogger(__name__)
 
 _PATIENCE_SECONDS = 300.0
 _POLL_SECONDS = 0.2
-_COMMUNICATING = opcodes.COLLECTIVES | opcodes.POINT_TO_POINT
 
 
 class HostCheck:
@@ -70,7 +69,7 @@ def collective_order(before: Module, after: Module) -> str:
 
 def _on_network(module: Module, instructions: tuple[Instruction, ...]) -> list[Instruction]:
     """Loops and calls count too, for the collectives inside them."""
-    return [each for each in instructions if opcodes.kind(module, each) in _COMMUNICATING | opcodes.CONTROL_FLOW]
+    return [each for each in instructions if opcodes.kind(module, each) in opcodes.COMMUNICATING | opcodes.CONTROL_FLOW]
 
 
 def _signature(module: Module, instruction: Instruction) -> tuple[str, ...]:

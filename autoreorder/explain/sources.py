@@ -7,11 +7,10 @@ from functools import cached_property
 
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module
-from autoreorder.hlo.syntax import unquote
+from autoreorder.hlo.syntax import STRING, unquote
 
-_STRING = r'"(?:[^"\\]++|\\.)*+"'
-_METADATA = re.compile(rf'(?<!\w)metadata=\{{((?:[^"{{}}]++|{_STRING})*+)')
-_FIELD = re.compile(rf"(?<!\w)(\w++)=({_STRING}|\d{{1,18}})")
+_METADATA = re.compile(rf'(?<!\w)metadata=\{{((?:[^"{{}}]++|{STRING})*+)')
+_FIELD = re.compile(rf"(?<!\w)(\w++)=({STRING}|\d{{1,18}})")
 _LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
 _MOST_FRAMES = 64
 

@@ -13,6 +13,7 @@ COLLECTIVES = frozenset({
     "all-gather", "all-reduce", "all-to-all", "collective-broadcast", "collective-permute", "ragged-all-to-all",
     "reduce-scatter",
 })  # fmt: skip
+COMMUNICATING = COLLECTIVES | POINT_TO_POINT
 CONTROL_FLOW = frozenset({"call", "conditional", "while"})
 VIEWS = frozenset({"bitcast", "constant", "get-tuple-element", "parameter", "tuple"})
 FORWARDERS = frozenset({"add-dependency", "async-update", "bitcast", "domain", "opt-barrier"})  # yield operand 0
@@ -36,6 +37,11 @@ def is_done(instruction: Instruction) -> bool:
 def is_update(instruction: Instruction) -> bool:
     """Whether it stands between an async start and its done."""
     return instruction.opcode in _UPDATES
+
+
+def launches_nothing(instruction: Instruction) -> bool:
+    """An async pair's work belongs to its start."""
+    return instruction.opcode in LAUNCH_NOTHING or is_done(instruction) or is_update(instruction)
 
 
 def is_marked_sync(start: Instruction) -> bool:

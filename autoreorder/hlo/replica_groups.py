@@ -22,7 +22,6 @@ PAIRS_ATTRIBUTE = "_xla_send_recv_source_target_pairs"
 _IOTA = r"\[([\d,\s]+)\](?:T\(([\d,\s]+)\))?"
 _MESH = re.compile(r"mesh\[([^\]]{0,4096})\](?:,\s*device_ids=\(([^{]*)\))?\s*\{([^}]{0,4096})\}")
 _EXPLICIT = re.compile(r"\{\s*+(?:\{[\d,\s]++\}\s*+,?\s*+)*+\}")
-_COMMUNICATING = opcodes.COLLECTIVES | opcodes.POINT_TO_POINT
 _HAS_GLOBAL_ID_FIELD = ("all-gather", "all-reduce", "reduce-scatter")
 
 
@@ -34,7 +33,7 @@ def device_count(module: Module) -> int:
     highest = _sharded_over(module) - 1 if stated == 1 else 0
     for computation in module.computations.values():
         for instruction in computation.instructions:
-            if instruction.opcode.removesuffix("-start") in _COMMUNICATING:
+            if instruction.opcode.removesuffix("-start") in opcodes.COMMUNICATING:
                 highest = max(highest, _highest(_listed(module, instruction)))
     return max(stated, highest + 1)
 

@@ -10,8 +10,7 @@ from autoreorder.hlo.module import Instruction, Module
 NETWORK_STREAM = "network"
 _EFFECTS = opcodes.POINT_TO_POINT | {"infeed", "outfeed", "rng", "rng-get-and-update-state"}
 _CUSTOM_CALLS = frozenset({"custom-call", "custom-call-start", "custom-call-update", "custom-call-done"})
-_ON_THE_NETWORK = opcodes.COLLECTIVES | opcodes.POINT_TO_POINT
-_COLLECTIVE_OPCODES = _ON_THE_NETWORK | {f"{kind}-start" for kind in opcodes.COLLECTIVES}
+_COLLECTIVE_OPCODES = opcodes.COMMUNICATING | {f"{kind}-start" for kind in opcodes.COLLECTIVES}
 _Test = Callable[[Instruction], bool]
 
 
@@ -59,7 +58,7 @@ class Traits:
 
     def stream(self, instruction: Instruction) -> str | None:
         """The side stream that it runs on, if any."""
-        if opcodes.kind(self.module, instruction) in _ON_THE_NETWORK:
+        if opcodes.kind(self.module, instruction) in opcodes.COMMUNICATING:
             return NETWORK_STREAM
         is_start = opcodes.is_start(instruction)
         if not is_start and instruction.opcode != "call":

@@ -62,11 +62,7 @@ class Estimator:
         return lines + [f"{self._module.source}: {rest} more kinds of instruction have rough estimates"] * (rest > 0)
 
     def duration_us(self, computation: Computation, instruction: Instruction) -> float:
-        if (
-            instruction.opcode in opcodes.LAUNCH_NOTHING
-            or opcodes.is_done(instruction)
-            or opcodes.is_update(instruction)
-        ):
+        if opcodes.launches_nothing(instruction):
             return 0.0
         if timed := self.transfers.timed(computation, instruction):
             return timed[0]

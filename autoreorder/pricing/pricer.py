@@ -59,11 +59,7 @@ class Pricer:
 
     def duration_ns(self, computation: Computation, instruction: Instruction) -> int:
         """Of a kernel, or of the transfer or work that an async start begins."""
-        if (
-            instruction.opcode in opcodes.LAUNCH_NOTHING
-            or opcodes.is_done(instruction)
-            or opcodes.is_update(instruction)
-        ):
+        if opcodes.launches_nothing(instruction):
             return 0
         profiled = self.profiled_ns(computation, instruction)
         if self._reprice_collectives and self._model.transfers.communicates(instruction):

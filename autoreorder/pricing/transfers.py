@@ -13,7 +13,6 @@ from cost_models import Cluster, host_copy_us
 from cost_models._collectives import canonical_op, placements, slowest_cost
 from cost_models._placement import PERMUTE, Placement
 
-_COMMUNICATING = opcodes.COLLECTIVES | opcodes.POINT_TO_POINT
 _MAY_COPY = frozenset({"copy", "dynamic-slice", "dynamic-update-slice", "fusion", "slice"})
 _HOST_CALLS = {"MoveToHost": "copy to host", "MoveToDevice": "copy from host"}  # before the offloading pass
 
@@ -42,7 +41,7 @@ class Transfers:
 
     def communicates(self, instruction: Instruction) -> bool:
         """Whether it involves other GPUs."""
-        if instruction.opcode.removesuffix("-start") in _COMMUNICATING:
+        if instruction.opcode.removesuffix("-start") in opcodes.COMMUNICATING:
             return instruction.attribute("is_host_transfer") != "true"
         return any(self.communicates(each) for _, each in self._inside(instruction))
 
@@ -53,7 +52,7 @@ class Transfers:
     def timed(self, computation: Computation, instruction: Instruction) -> tuple[float, Transfer] | None:
         """Microseconds and an account of them, if it is a transfer."""
         kind = instruction.opcode.removesuffix("-start")
-        if kind in _COMMUNICATING and self.communicates(instruction):
+        if kind in opcodes.COMMUNICATING and self.communicates(instruction):
             return self._collective(computation, instruction, kind)
         if direction := self._host_direction(computation, instruction, kind):
             return self._host_copy(computation, instruction, direction)
