@@ -123,8 +123,8 @@ def make_rules(
 
 
 def make_pricing(cluster: Path | Cluster, profile: Path | None) -> Pricing:
+    from autoreorder.durations.profile import read_profile
     from autoreorder.pipeline import Pricing
-    from autoreorder.pricing.profile import read_profile
     from cost_models import load_cluster
 
     with as_input_error():

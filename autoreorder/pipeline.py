@@ -7,23 +7,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import TYPE_CHECKING
 
+from autoreorder.durations.pricer import Pricer
 from autoreorder.errors import InputError, NoLegalOrderError
 from autoreorder.hlo.module import Module
 from autoreorder.lowering.apply import apply_orders
 from autoreorder.lowering.checker import find_faults_of_lowered
 from autoreorder.lowering.lower import Lowered, lower
 from autoreorder.lowering.rules import Rules
-from autoreorder.passes.inlining import inline_calls
-from autoreorder.passes.streams import wrap_stream_calls
-from autoreorder.pricing.pricer import Pricer
+from autoreorder.model.problem import UNLIMITED, Order
+from autoreorder.model.step import Evaluation, evaluate, guarded
+from autoreorder.model.step_bounds import Bounds
 from autoreorder.results import Analysis, Figures, Result
-from autoreorder.scheduling.problem import UNLIMITED, Order
-from autoreorder.scheduling.program import Evaluation, evaluate, guarded
-from autoreorder.scheduling.program_bounds import Bounds
+from autoreorder.rewrites.inlining import inline_calls
+from autoreorder.rewrites.streams import wrap_stream_calls
 from autoreorder.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
-    from autoreorder.pricing.profile import Profile
+    from autoreorder.durations.profile import Profile
     from autoreorder.solvers.options import SearchOptions
     from cost_models import Cluster
 

@@ -14,11 +14,11 @@ from dataclasses import asdict
 
 import autoreorder
 from autoreorder import api, pipeline
-from autoreorder.scheduling.bounds import heads_and_tails, on_main_stream
-from autoreorder.scheduling.construct import construct
-from autoreorder.scheduling.problem import DONE, NONE, START, Problem, positions
-from autoreorder.scheduling.program import evaluate
-from autoreorder.scheduling.simulator import Schedule
+from autoreorder.model.bounds import heads_and_tails, on_main_stream
+from autoreorder.model.construct import construct
+from autoreorder.model.problem import DONE, NONE, START, Problem, positions
+from autoreorder.model.simulator import Schedule
+from autoreorder.model.step import evaluate
 from autoreorder.solvers.list_scheduling import list_schedule
 
 Priorities = list[int]  # by node, lowest first

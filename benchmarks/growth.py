@@ -24,7 +24,7 @@ STEP = Path(__file__).parent / "modules" / "gpt_fsdp_tp_32.hlo.xz"
 def unrolled(step: Module, count: int) -> Module:
     """Each step takes the weights and the optimizer state that the one before it returns."""
     from autoreorder.hlo.module import Computation, Instruction
-    from autoreorder.passes.inlining import inline_calls
+    from autoreorder.rewrites.inlining import inline_calls
 
     body = step.entry
     lines = [Instruction(f"given.{p.number}", "parameter", p.shape, literal=p.literal) for p in body.parameters]

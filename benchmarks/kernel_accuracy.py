@@ -15,12 +15,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
+from autoreorder.durations.executions import execution_counts
+from autoreorder.durations.pricer import Pricer
+from autoreorder.durations.profile import Profile, read_profile
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.reader import read_module
-from autoreorder.pricing.executions import execution_counts
-from autoreorder.pricing.pricer import Pricer
-from autoreorder.pricing.profile import Profile, read_profile
 from cost_models import Cluster, load_cluster
 
 KERNELS = ("GEMM", "attention", "other")

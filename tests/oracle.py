@@ -2,7 +2,7 @@
 
 import random
 
-from autoreorder.scheduling.problem import DONE, EARLY, KERNEL, LATE, NONE, START, UNLIMITED, Buffer, Node, Problem
+from autoreorder.model.problem import DONE, EARLY, KERNEL, LATE, NONE, START, UNLIMITED, Buffer, Node, Problem
 
 
 def random_problem(seed, size=8, annotated=False):

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from tests.cost_models.samples import TABLE, nccl_log
+from tests.durations.traces import plane, xspace
 from tests.explain.samples import POOR_ORDER, printed
 from tests.manual import PAGES, REPOSITORY, example, examples, manual
-from tests.pricing.traces import plane, xspace
 
 NUMBER = r"\d+\.\d+"
 

@@ -268,7 +268,7 @@ def _frontier(result: Result, options: SearchOptions) -> dict[str, Figures]:
 
 def _write_plan(result: Result, path: Path) -> None:
     from autoreorder.compiler.plans import write_plan
-    from autoreorder.passes.inlining import inline_calls
+    from autoreorder.rewrites.inlining import inline_calls
 
     write_plan(result, path)
     if inline_calls(result.source) is not result.source:
@@ -288,13 +288,13 @@ def _check_output_names(module: Module, output: Path | None, export_model: Path 
     if output:
         check_output_name(module, output)
     if export_model:
-        from autoreorder.solvers.export import backend_for
+        from autoreorder.solvers.exact.export import backend_for
 
         backend_for(export_model)
 
 
 def _export_model(result: Result, path: Path, minimize: str) -> None:
-    from autoreorder.solvers.export import export_model
+    from autoreorder.solvers.exact.export import export_model
 
     study = result._study
     assert study.after

@@ -20,9 +20,9 @@ from autoreorder.hlo.module import Module
 from autoreorder.hlo.proto_reader import decode_module, parse_proto
 from autoreorder.hlo.proto_writer import format_proto
 from autoreorder.lowering.rules import Rules
-from autoreorder.passes import barriers
+from autoreorder.model.problem import UNLIMITED
 from autoreorder.pipeline import parse_memory_limit
-from autoreorder.scheduling.problem import UNLIMITED
+from autoreorder.rewrites import barriers
 
 if TYPE_CHECKING:
     from autoreorder.compiler.search import Search

@@ -17,9 +17,9 @@ from autoreorder.lowering.checker import find_faults_of_lowered
 from autoreorder.lowering.lower import lower
 from autoreorder.lowering.rules import Rules
 from autoreorder.lowering.sequence import Sequence
-from autoreorder.scheduling.construct import construct
-from autoreorder.scheduling.problem import DONE, KERNEL
-from autoreorder.scheduling.program import evaluate
+from autoreorder.model.construct import construct
+from autoreorder.model.problem import DONE, KERNEL
+from autoreorder.model.step import evaluate
 
 # A final dump has autotuned workspaces where the pass counts a fixed size, so the two peaks differ a little.
 _MEMORY_TOLERANCE = 1.02

@@ -9,9 +9,9 @@ from autoreorder import pipeline
 from autoreorder.errors import NoLegalOrderError
 from autoreorder.hlo.module import Module
 from autoreorder.lowering.rules import Rules
-from autoreorder.passes.barriers import count_barriers, lift_barriers
+from autoreorder.model.step_bounds import Bounds
 from autoreorder.results import Result
-from autoreorder.scheduling.program_bounds import Bounds
+from autoreorder.rewrites.barriers import count_barriers, lift_barriers
 from autoreorder.sizes import format_size
 from autoreorder.solvers.options import SearchOptions
 

@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from autoreorder.explain.obstacles import FREE, Ties
 from autoreorder.explain.stalls import Stall, is_on_main_stream, main_clock
-from autoreorder.explain.ties import FREE, Ties
 from autoreorder.lowering.edges import Reason
 from autoreorder.lowering.sequence import Sequence
-from autoreorder.scheduling.problem import KERNEL, NETWORK, NONE, Flags, Integers, positions
-from autoreorder.scheduling.program import Priced, Region
+from autoreorder.model.problem import KERNEL, NETWORK, NONE, Flags, Integers, positions
+from autoreorder.model.step import Priced, Region
 
 Floats = NDArray[np.float64]
 

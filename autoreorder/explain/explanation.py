@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from autoreorder.explain.peak import Peak, find_peak
 from autoreorder.explain.waits import Wait, rank_waits
+from autoreorder.model.step import Evaluation
+from autoreorder.model.step_bounds import Bounds
 from autoreorder.pipeline import Study
 from autoreorder.results import Analysis, Result
-from autoreorder.scheduling.program import Evaluation
-from autoreorder.scheduling.program_bounds import Bounds
 
 
 @dataclass(frozen=True, eq=False)

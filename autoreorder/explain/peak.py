@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from autoreorder.explain.sources import Sources
 from autoreorder.lowering.lower import Lowered
-from autoreorder.scheduling.problem import positions
-from autoreorder.scheduling.program import Evaluation
+from autoreorder.model.problem import positions
+from autoreorder.model.step import Evaluation
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from statistics import median
 import numpy as np
 from numpy.typing import NDArray
 
+from autoreorder.model.compiled import compiled
+from autoreorder.model.problem import DONE, NETWORK, START, Flags, Integers, Order, Problem, zeros
+from autoreorder.model.simulator import simulate
+from autoreorder.model.step import Evaluation
 from autoreorder.pipeline import Study
-from autoreorder.scheduling.compiled import compiled
-from autoreorder.scheduling.problem import DONE, NETWORK, START, Flags, Integers, Order, Problem, zeros
-from autoreorder.scheduling.program import Evaluation
-from autoreorder.scheduling.simulator import simulate
 
 DURATION_ERROR = 0.15
 REPORTED_SLOWDOWN = 1.6  # equal all-to-alls were measured at 2.2 ms alone and at 3.5 ms overlapped

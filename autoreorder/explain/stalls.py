@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autoreorder.scheduling.problem import DONE, NONE, START, Integers, Node, Problem
-from autoreorder.scheduling.program import Call, Evaluation
-from autoreorder.scheduling.simulator import Schedule, simulate
+from autoreorder.model.problem import DONE, NONE, START, Integers, Node, Problem
+from autoreorder.model.simulator import Schedule, simulate
+from autoreorder.model.step import Call, Evaluation
 
 
 class Stall(NamedTuple):

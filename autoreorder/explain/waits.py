@@ -10,10 +10,10 @@ from autoreorder.explain.sources import Sources
 from autoreorder.explain.stalls import Stall, stalls
 from autoreorder.hlo import opcodes
 from autoreorder.lowering.sequence import Sequence
+from autoreorder.model.problem import NONE
+from autoreorder.model.step import Evaluation
+from autoreorder.model.step_bounds import rooms
 from autoreorder.pipeline import Study
-from autoreorder.scheduling.problem import NONE
-from autoreorder.scheduling.program import Evaluation
-from autoreorder.scheduling.program_bounds import rooms
 
 # Each wait looks this far for work, in nodes. It keeps the time linear in the largest modules.
 _NODES_FOR_ALL_WAITS, _LEAST_REACH = 10_000_000, 1000

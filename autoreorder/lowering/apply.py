@@ -9,8 +9,8 @@ from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.lowering.lower import Lowered
 from autoreorder.lowering.sequence import Sequence
-from autoreorder.passes.async_pairs import split, with_sync
-from autoreorder.scheduling.problem import NONE, START, Order, positions
+from autoreorder.model.problem import NONE, START, Order, positions
+from autoreorder.rewrites.async_pairs import split, with_sync
 
 
 def apply_orders(lowered: Lowered, orders: Listed[Order]) -> Module:

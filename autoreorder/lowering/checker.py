@@ -14,10 +14,10 @@ from autoreorder.lowering.graph import Graph
 from autoreorder.lowering.lower import Lowered, grouped_graphs
 from autoreorder.lowering.rules import Rules
 from autoreorder.lowering.sequence import Sequence, as_written, bare_sequence
-from autoreorder.passes.inlining import inline_calls
-from autoreorder.passes.streams import clear_inside_stream_calls
-from autoreorder.scheduling.problem import DONE, NONE, START, Order, Problem, identity, integers, positions
-from autoreorder.scheduling.rules import Fault, broken_edges, faults
+from autoreorder.model.legality import Fault, broken_edges, faults
+from autoreorder.model.problem import DONE, NONE, START, Order, Problem, identity, integers, positions
+from autoreorder.rewrites.inlining import inline_calls
+from autoreorder.rewrites.streams import clear_inside_stream_calls
 
 
 def find_faults(original: Module, reordered: Module, rules: Rules) -> list[str]:

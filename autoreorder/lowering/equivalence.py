@@ -9,7 +9,7 @@ from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.text_reader import CALLEE_ATTRIBUTES, CONTROL_ATTRIBUTE
 from autoreorder.lowering.aliasing import forced_sharing
-from autoreorder.passes.streams import is_stream_call
+from autoreorder.rewrites.streams import is_stream_call
 
 PLUMBING = ("tuple", "get-tuple-element")  # spelled in several ways, and changed by inlining
 _COMPARED_APART = {*CALLEE_ATTRIBUTES, CONTROL_ATTRIBUTE, "backend_config", "frontend_attributes", "metadata"}

@@ -11,8 +11,8 @@ from autoreorder.lowering.edges import Dependencies, Reason
 from autoreorder.lowering.rules import Rules
 from autoreorder.lowering.storage import Storage
 from autoreorder.lowering.traits import NETWORK_STREAM, Traits
-from autoreorder.passes.streams import is_stream_call
-from autoreorder.scheduling.problem import DONE, EARLY, KERNEL, LATE, NONE, START, VIEW, Buffer, Carried, Node
+from autoreorder.model.problem import DONE, EARLY, KERNEL, LATE, NONE, START, VIEW, Buffer, Carried, Node
+from autoreorder.rewrites.streams import is_stream_call
 
 _HINTS = {"SCHEDULE_EARLIEST": EARLY, "SCHEDULE_LATEST": LATE}
 # XLA schedules from the end backwards, so these names read backwards.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from autoreorder.lowering.graph import Graph
-from autoreorder.scheduling.problem import DONE, EARLY, LATE, NONE, START, VIEW, Node, Problem
+from autoreorder.model.problem import DONE, EARLY, LATE, NONE, START, VIEW, Node, Problem
 
 _KEEP_ORDER = "keep_original_sequence_order_in_group"
 _STARTS, _COMPUTE, _DONES = range(3)

@@ -10,8 +10,8 @@ from itertools import pairwise
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.lowering.graph import Graph
-from autoreorder.passes.streams import is_stream_call
-from autoreorder.scheduling.problem import DONE, NONE, START, VIEW, Problem
+from autoreorder.model.problem import DONE, NONE, START, VIEW, Problem
+from autoreorder.rewrites.streams import is_stream_call
 
 Groups = dict[int, list[int]]  # the nodes of each id, in the input's order
 

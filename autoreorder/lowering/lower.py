@@ -17,7 +17,7 @@ from autoreorder.lowering.rules import Rules
 from autoreorder.lowering.sequence import Sequence, as_written, solvable_sequence
 from autoreorder.lowering.storage import analyze_storage
 from autoreorder.lowering.traits import Traits
-from autoreorder.scheduling.program import Call, Evaluation, Program, Region, evaluate
+from autoreorder.model.step import Call, Evaluation, Program, Region, evaluate
 
 MAX_STEP_NS = 1 << 52  # 52 days; it keeps every sum far from overflow
 MAX_TEMPORARY_BYTES = 1 << 56

@@ -14,11 +14,11 @@ from autoreorder.lowering.edges import Reason
 from autoreorder.lowering.graph import Graph, carried_arrays
 from autoreorder.lowering.group_edges import hint_edges, keeps_input_order, phase_edges
 from autoreorder.lowering.groups import Groups
-from autoreorder.scheduling.construct import construct, with_annotations
-from autoreorder.scheduling.problem import DONE, NONE, UNLIMITED, Integers, Order, Problem, integers, positions
-from autoreorder.scheduling.rules import Fault, faults
-from autoreorder.scheduling.shrink import Shrunk, shrink
-from autoreorder.scheduling.simulator import simulate
+from autoreorder.model.construct import construct, with_annotations
+from autoreorder.model.folding import Shrunk, shrink
+from autoreorder.model.legality import Fault, faults
+from autoreorder.model.problem import DONE, NONE, UNLIMITED, Integers, Order, Problem, integers, positions
+from autoreorder.model.simulator import simulate
 
 Edges = list[tuple[int, int]]
 

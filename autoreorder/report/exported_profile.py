@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from autoreorder.durations.profile import format_profile
 from autoreorder.hlo import opcodes
 from autoreorder.pipeline import Study
-from autoreorder.pricing.profile import format_profile
 
 
 def exported_profile(study: Study) -> str:

@@ -8,10 +8,10 @@ from typing import Any
 from autoreorder.explain.explanation import Explanation
 from autoreorder.explain.sources import Sources
 from autoreorder.explain.stalls import taken_callees
+from autoreorder.model.problem import UNLIMITED
 from autoreorder.pipeline import Study
 from autoreorder.report.text import one_line
 from autoreorder.report.timeline import labels, lane_names, timelines
-from autoreorder.scheduling.problem import UNLIMITED
 
 _LONGEST_TEXT = 160  # JAX's names for operations reach thousands of characters, and their ends say most
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from autoreorder.explain.sources import Sources
 from autoreorder.explain.stalls import Pause, is_on_main_stream, main_clock, pauses
 from autoreorder.hlo import opcodes
+from autoreorder.model.problem import KERNEL, START
+from autoreorder.model.step import Evaluation
+from autoreorder.model.step_bounds import rooms
 from autoreorder.pipeline import Study
-from autoreorder.scheduling.problem import KERNEL, START
-from autoreorder.scheduling.program import Evaluation
-from autoreorder.scheduling.program_bounds import rooms
 from autoreorder.sizes import format_size
 
 MAIN_LANE = 0  # side stream i is lane i + 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Sequence
 
-from autoreorder.scheduling.problem import DONE, NONE, START, Order, Problem, integers
+from autoreorder.model.problem import DONE, NONE, START, Order, Problem, integers
 
 
 def list_schedule(problem: Problem, priority: Sequence[float]) -> Order:

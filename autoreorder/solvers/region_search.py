@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from autoreorder.scheduling.construct import construct
-from autoreorder.scheduling.problem import UNLIMITED, positions
-from autoreorder.scheduling.simulator import Schedule
-from autoreorder.solvers import local_search
-from autoreorder.solvers.exact import CP_SAT, MILP, ExactSearch, Proof
+from autoreorder.model.construct import construct
+from autoreorder.model.problem import UNLIMITED, positions
+from autoreorder.model.simulator import Schedule
+from autoreorder.solvers.anneal import local_search
+from autoreorder.solvers.exact.search import CP_SAT, MILP, ExactSearch, Proof
 from autoreorder.solvers.list_scheduling import list_schedule
 from autoreorder.solvers.options import EFFORT_SIZE, EFFORTS, SearchOptions
 from autoreorder.solvers.task import Runner, Task

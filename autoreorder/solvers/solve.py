@@ -6,15 +6,15 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from autoreorder.scheduling.problem import START, UNLIMITED, Order, Problem
-from autoreorder.scheduling.program import Evaluation, Program, evaluate
-from autoreorder.scheduling.program_bounds import Bounds, peak_path, rooms
-from autoreorder.scheduling.simulator import simulate
-from autoreorder.solvers.exact import WORK_PER_EFFORT
+from autoreorder.model.problem import START, UNLIMITED, Order, Problem
+from autoreorder.model.simulator import simulate
+from autoreorder.model.step import Evaluation, Program, evaluate
+from autoreorder.model.step_bounds import Bounds, peak_path, rooms
+from autoreorder.solvers.exact.search import WORK_PER_EFFORT
 from autoreorder.solvers.options import EFFORTS, SearchOptions
 from autoreorder.solvers.region_search import TINY, RegionSearch
 from autoreorder.solvers.task import Runner, Task
-from autoreorder.solvers.ties import break_ties
+from autoreorder.solvers.tie_breaks import break_ties
 
 # Shares of the budget, beside the 1.0 of the main goal.
 _TIE_SHARE, _CUSHION_SHARE, _LENDING_SHARE, _SLACK_SHARE = 0.12, 0.08, 0.1, 0.2

@@ -13,10 +13,10 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from autoreorder.scheduling.construct import settle
-from autoreorder.scheduling.problem import NONE, START, UNLIMITED, Integers, Order, Problem
-from autoreorder.scheduling.rules import faults, is_legal
-from autoreorder.scheduling.simulator import Schedule, simulate
+from autoreorder.model.construct import settle
+from autoreorder.model.legality import faults, is_legal
+from autoreorder.model.problem import NONE, START, UNLIMITED, Integers, Order, Problem
+from autoreorder.model.simulator import Schedule, simulate
 
 LANES = 2  # searches that run side by side. It is fixed, so that the result does not depend on the machine's cores.
 _POLL_SECONDS = 0.05

@@ -15,11 +15,11 @@ from importlib.metadata import version
 from pathlib import Path
 
 from autoreorder import api
+from autoreorder.durations.profile import Profile, read_profile
 from autoreorder.errors import InputError, as_input_error
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.text_writer import format_module
 from autoreorder.pipeline import parse_memory_limit
-from autoreorder.pricing.profile import Profile, read_profile
 from autoreorder.sweep.settings import Settings, Value
 from cost_models import Cluster, load_cluster
 

@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 from autoreorder import pipeline
 from autoreorder.errors import AutoreorderError
 from autoreorder.lowering.rules import Rules
-from autoreorder.scheduling.problem import integers
+from autoreorder.model.problem import integers
 from autoreorder.solvers.options import SearchOptions
 from autoreorder.sweep.outcome import Outcome
 from autoreorder.sweep.points import Job, Subject, release

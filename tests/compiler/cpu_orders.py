@@ -25,7 +25,7 @@ from autoreorder.hlo.proto_reader import parse_proto
 from autoreorder.hlo.proto_writer import format_proto
 from autoreorder.lowering.edges import Dependencies
 from autoreorder.lowering.rules import Rules
-from autoreorder.scheduling.construct import construct
+from autoreorder.model.construct import construct
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)

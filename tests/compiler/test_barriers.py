@@ -2,7 +2,7 @@ import pytest
 
 from autoreorder.hlo.text_reader import parse_module
 from autoreorder.hlo.text_writer import format_module
-from autoreorder.passes.barriers import count_barriers, lift_barriers
+from autoreorder.rewrites.barriers import count_barriers, lift_barriers
 
 BARRIER = """HloModule m, is_scheduled=true
 ENTRY e {

@@ -13,7 +13,7 @@ from autoreorder.hlo.proto_reader import parse_proto
 from autoreorder.hlo.proto_schema import MESSAGES
 from autoreorder.hlo.proto_writer import format_proto
 from autoreorder.hlo.shapes import parse_shape
-from autoreorder.passes.barriers import count_barriers
+from autoreorder.rewrites.barriers import count_barriers
 from tests.compiler.support import finish, hook_bytes, start_python
 from tests.hlo.samples import dump
 from tests.manual import example

@@ -13,8 +13,8 @@ from autoreorder.hlo.replica_groups import device_count
 from autoreorder.hlo.syntax import parse_attributes
 from autoreorder.hlo.text_reader import CALLEE_ATTRIBUTES, CONTROL_ATTRIBUTE, parse_module
 from autoreorder.hlo.text_writer import format_module
-from autoreorder.passes.async_pairs import split, with_sync
-from autoreorder.passes.inlining import inline_calls
+from autoreorder.rewrites.async_pairs import split, with_sync
+from autoreorder.rewrites.inlining import inline_calls
 from tests.hlo.samples import PROTO_DUMPS, SMALL, dump, outline, unpacked
 
 NOT_COMPARED = {*CALLEE_ATTRIBUTES, CONTROL_ATTRIBUTE, "sharding", "operand_layout_constraints", "metadata"}

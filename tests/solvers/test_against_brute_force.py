@@ -3,10 +3,10 @@ import random
 
 import pytest
 
-from autoreorder.scheduling.problem import UNLIMITED, integers
-from autoreorder.scheduling.program import Region
-from autoreorder.scheduling.simulator import simulate
-from autoreorder.solvers.exact import CP_SAT, MILP, ExactSearch, horizon_of
+from autoreorder.model.problem import UNLIMITED, integers
+from autoreorder.model.simulator import simulate
+from autoreorder.model.step import Region
+from autoreorder.solvers.exact.search import CP_SAT, MILP, ExactSearch, horizon_of
 from autoreorder.solvers.options import SOLVERS, SearchOptions
 from autoreorder.solvers.solve import Request, solve
 from autoreorder.solvers.task import Runner, Task

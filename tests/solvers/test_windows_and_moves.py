@@ -2,14 +2,14 @@ import random
 
 import pytest
 
-from autoreorder.scheduling.construct import construct
-from autoreorder.scheduling.problem import UNLIMITED, identity, integers
-from autoreorder.scheduling.rules import broken_edges, is_legal
-from autoreorder.scheduling.simulator import simulate
-from autoreorder.solvers.annealing import Objective, Run, anneal
-from autoreorder.solvers.incremental import new_state
+from autoreorder.model.construct import construct
+from autoreorder.model.legality import broken_edges, is_legal
+from autoreorder.model.problem import UNLIMITED, identity, integers
+from autoreorder.model.simulator import simulate
+from autoreorder.solvers.anneal.annealing import Objective, Run, anneal
+from autoreorder.solvers.anneal.incremental import new_state
+from autoreorder.solvers.exact.windows import excerpt
 from autoreorder.solvers.task import Task, Window
-from autoreorder.solvers.windows import excerpt
 from tests import oracle
 
 

@@ -1,0 +1,91 @@
+"""Measured durations, from a PGLE profile or a profiler trace."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from autoreorder import files
+from autoreorder.durations import pgle
+from autoreorder.errors import InputError
+from autoreorder.hlo.syntax import quote
+
+_CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x19]")  # no text has them; every cost of a binary profile has one
+
+
+@dataclass(frozen=True, repr=False)
+class Recording:
+    """The durations of one program, by instruction name."""
+
+    owner: str  # a module's name in a trace, a fingerprint in a PGLE profile; empty if it does not say
+    costs_us: Mapping[str, float]
+    starts: Mapping[str, str] = field(default_factory=dict)  # the async start around each inner instruction
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    """Get one from `read_profile`."""
+
+    source: str
+    recordings: tuple[Recording, ...]
+    is_trace: bool = False
+    warnings: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"<Profile from {self.source}>"
+
+
+def read_profile(path: files.PathLike) -> Profile:
+    """PGLE text or binary, an `.xplane.pb`, or the folder that holds one trace. Compressed or not."""
+    if os.fspath(path) != "-" and os.path.isdir(path):
+        path = _only_trace(Path(path))
+    source, data = files.display_name(path), files.read_bytes(path)
+    if files.text_encoding(data) != "utf-8-sig" or not _CONTROL_BYTES.search(data):
+        return _from_entries(pgle.text_entries(files.decode(data, source), source), source)
+    if entries := pgle.binary_entries(data, source):
+        return _from_entries(entries, source)
+    from autoreorder.durations.trace import traced_programs
+
+    return Profile(source, tuple(Recording(*program) for program in traced_programs(data, source)), is_trace=True)
+
+
+def format_profile(costs_us: Mapping[str, float]) -> str:
+    """PGLE text, for `--xla_gpu_pgle_profile_file_or_directory_path`."""
+    return "".join(f"costs {{ name: {quote(name)} cost_us: {float(us)!r} }}\n" for name, us in costs_us.items())
+
+
+def _only_trace(folder: Path) -> Path:
+    traces = sorted(folder.glob("**/*.xplane.pb*"))
+    if len(traces) != 1:
+        found = f"{len(traces)} traces, such as {traces[-1]}" if traces else "no .xplane.pb trace"
+        raise InputError(f"{folder}: a folder that holds {found}; name one profile or trace")
+    return traces[0]
+
+
+def _from_entries(entries: list[tuple[str, float]], source: str) -> Profile:
+    """Neighbouring entries of one name are the kernels of one instruction. Others are separate runs of it."""
+    totals: dict[str, float] = {}
+    runs: dict[str, int] = {}
+    previous = None
+    for name, us in entries:
+        if name in totals:
+            totals[name] += us
+            runs[name] = runs.get(name, 1) + (name != previous)
+        else:
+            totals[name] = us
+        previous = name
+    by_fingerprint: dict[str, dict[str, float]] = {}
+    for name, us in totals.items():
+        fingerprint, _, bare = name.rpartition("::")
+        by_fingerprint.setdefault(fingerprint, {})[bare] = us / runs.get(name, 1)
+    recordings = tuple(Recording(*each) for each in by_fingerprint.items())
+    if not runs:
+        return Profile(source, recordings)
+    repeats = (
+        f"{source}: {len(runs)} names are repeated, such as {next(iter(runs))}; neighbouring entries are added as the "
+        "kernels of one instruction, and others are averaged"
+    )
+    return Profile(source, recordings, warnings=(repeats,))

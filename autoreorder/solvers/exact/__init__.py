@@ -1,0 +1,1 @@
+"""The integer program, in CP-SAT and as a MILP. Private."""

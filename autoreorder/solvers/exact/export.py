@@ -1,0 +1,46 @@
+"""Writes the exact program for an outside solver."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from autoreorder.errors import InputError
+from autoreorder.model.bounds import lower_bound
+from autoreorder.model.problem import UNLIMITED
+from autoreorder.model.step import Evaluation
+from autoreorder.model.step_bounds import rooms
+from autoreorder.solvers.exact.search import CP_SAT, MILP, Backend, horizon_of
+from autoreorder.solvers.task import Task
+
+_BACKENDS = {".pbtxt": CP_SAT, ".txt": CP_SAT, ".mps": MILP, ".lp": MILP}
+_MOST_NODES = {CP_SAT.name: 10_000, MILP.name: 300}  # both grow with the square; the MILP's constant is far larger
+
+
+def backend_for(path: Path) -> Backend:
+    if path.suffix.lower() not in _BACKENDS:
+        raise InputError(f"{path}: end the name in .pbtxt for the CP-SAT model, or in .mps or .lp for the MILP")
+    return _BACKENDS[path.suffix.lower()]
+
+
+def export_model(
+    after: Evaluation, before: Evaluation, memory_limit: int, minimize_memory: bool, path: Path
+) -> tuple[str, bytes]:
+    """The name and the whole model of the region that had most to gain, with all others as in `after`."""
+
+    def shortfall(index: int) -> tuple[int, int]:
+        problem, schedule, *_ = before.regions[index]
+        return before.program[index].runs * (schedule.time - lower_bound(problem)), index
+
+    backend, index = backend_for(path), max(range(len(after.program)), key=shortfall)
+    name, (problem, schedule, *_) = after.program[index].name, after.regions[index]
+    if len(problem) > _MOST_NODES[backend.name]:
+        most = _MOST_NODES[backend.name]
+        raise InputError(
+            f"{path}: {name} has {len(problem):,} nodes, and the {backend.name} model suits at most {most:,}"
+        )
+    deadline = max(before.regions[index].schedule.time, schedule.time) if minimize_memory else UNLIMITED
+    task = Task(problem, minimize_memory, rooms(after, memory_limit)[index], deadline)
+    formulation = backend.formulate(task, horizon_of(task, schedule))
+    if len(problem) <= _MOST_NODES[MILP.name]:  # beyond that it is left to `settle`, as in our own solves
+        formulation.add_solitude()
+    return name, formulation.export(path.suffix.lower())

@@ -1,0 +1,182 @@
+"""The rules of an order as clauses over "a runs before b". Both exact back ends build on these."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import combinations, pairwise, permutations
+from math import gcd
+from typing import Any
+
+from autoreorder.model.bounds import heads_and_tails
+from autoreorder.model.problem import EARLY, NONE, START, UNLIMITED, Order
+from autoreorder.solvers.task import Task
+
+Literal = Any  # a back end's 0/1 expression, or a bool where the edges decide
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`bound` is on the task's goal, time or peak. UNLIMITED means that no order meets the task's limits."""
+
+    order: Order | None
+    bound: int
+
+
+class Formulation(ABC):
+    """`horizon` is a time that need not be exceeded. Times are counted in `unit`, the durations' common divisor."""
+
+    def __init__(self, task: Task, horizon: int) -> None:
+        self.task, self.problem, self.nodes = task, task.problem, task.problem.nodes
+        self.unit = gcd(*(node.duration for node in self.nodes)) or 1
+        self.horizon = horizon // self.unit
+        self.lengths = [node.duration // self.unit for node in self.nodes]
+        self.heads, self.tails = ((each // self.unit).tolist() for each in heads_and_tails(self.problem))
+        self.starts = [i for i, node in enumerate(self.nodes) if node.role == START]
+        self._ancestors: list[int] = []  # bit sets
+        for node in self.nodes:
+            self._ancestors.append(0)
+            for earlier in node.predecessors:
+                self._ancestors[-1] |= self._ancestors[earlier] | 1 << earlier
+        self._pairs: dict[tuple[int, int], Literal] = {}
+
+    @abstractmethod
+    def new_literal(self) -> Literal: ...
+
+    @abstractmethod
+    def new_ordering(self, a: int, b: int) -> Literal:
+        """A literal that is true if a runs before b, and false if b runs before a."""
+
+    @abstractmethod
+    def negated(self, literal: Literal) -> Literal: ...
+
+    @abstractmethod
+    def add_clause(self, literals: list[Literal]) -> None: ...
+
+    @abstractmethod
+    def add_at_most(self, literals: list[Literal], count: int) -> None: ...
+
+    @abstractmethod
+    def add_queueing(self, first: int, second: int, condition: Literal) -> None:
+        """If the condition holds, the second transfer begins after the first one ends."""
+
+    @abstractmethod
+    def suggest(self, order: Order, peak: int) -> None:
+        """Offers a solution to start from."""
+
+    @abstractmethod
+    def solve(self, effort: float) -> Outcome:
+        """`effort` 1 is about a second's work. It is counted, not timed."""
+
+    @abstractmethod
+    def interrupt(self) -> None: ...
+
+    @abstractmethod
+    def export(self, suffix: str) -> bytes: ...
+
+    def before(self, a: int, b: int) -> Literal:
+        if a > b:
+            return self.no(self.before(b, a))
+        if a == b or self._ancestors[b] >> a & 1:
+            return a != b
+        if (a, b) not in self._pairs:
+            self._pairs[a, b] = self.new_ordering(a, b)
+        return self._pairs[a, b]
+
+    def no(self, literal: Literal) -> Literal:
+        return not literal if isinstance(literal, bool) else self.negated(literal)
+
+    def require_any(self, *literals: Literal) -> None:
+        if not any(literal is True for literal in literals):
+            self.add_clause([literal for literal in literals if literal is not False])
+
+    def add_order_rules(self) -> None:
+        self.add_fifo()
+        self.add_groups()
+        self.add_hints()
+        self.add_in_flight_limit()
+
+    def add_fifo(self) -> None:
+        """A stream runs its transfers in the order of their starts."""
+        for a, b in combinations(self.starts, 2):
+            if self.nodes[a].stream != self.nodes[b].stream:
+                continue
+            done = self.nodes[a].partner
+            if done == NONE or not self._ancestors[b] >> done & 1:
+                self.add_queueing(a, b, self.before(a, b))
+            if self.before(b, a) is not False:
+                self.add_queueing(b, a, self.before(b, a))
+
+    def add_groups(self) -> None:
+        """A stranger runs before all of a group's members, or after all."""
+        for group in range(len(self.problem.arrays.group_size)):
+            members = [i for i, node in enumerate(self.nodes) if node.group == group]
+            for stranger in (i for i, node in enumerate(self.nodes) if node.group != group):
+                for a, b in pairwise([*members, members[0]]):
+                    self.require_any(self.before(a, stranger), self.before(stranger, b))
+
+    def add_hints(self) -> None:
+        """What precedes an early node outranks it, or precedes one of its predecessors too. Late ones mirror that."""
+        for hinted, node in enumerate(self.nodes):
+            if not node.hint:
+                continue
+            is_early = node.hint == EARLY
+            anchors = node.predecessors if is_early else self.problem.successors[hinted]
+            for other, rival in enumerate(self.nodes):
+                outranks = rival.hint == node.hint and (other < hinted) == is_early
+                if other == hinted or outranks or other in anchors:
+                    continue
+                if is_early:
+                    self.require_any(self.before(hinted, other), *(self.before(other, each) for each in anchors))
+                else:
+                    self.require_any(self.before(other, hinted), *(self.before(each, other) for each in anchors))
+
+    def add_in_flight_limit(self) -> None:
+        """No collective starts while the most allowed are in flight."""
+        if self.problem.max_in_flight == UNLIMITED:
+            return
+        collectives = [i for i in self.starts if self.nodes[i].communicates and not self.nodes[i].stays_async]
+        for start in collectives:
+            in_flight = []
+            for other in self._windows(collectives):
+                if other != start and not any(literal is True for literal in self._outside(start, other)):
+                    in_flight.append(self.new_literal())
+                    self.require_any(in_flight[-1], *self._outside(start, other))
+            self.add_at_most(in_flight, self.problem.max_in_flight - 1)
+
+    def add_solitude(self) -> None:
+        """A collective that is synchronous, or whose window holds no work, shares time with no other."""
+        starts = [i for i in self.starts if self.nodes[i].communicates]
+        windows = set(self._windows(starts))
+        is_busy = {start: self._holds_work(start) for start in starts}
+        for outer, inner in permutations(starts, 2):
+            if outer not in windows:
+                continue
+            first, second = self.nodes[outer], self.nodes[inner]
+            outside = self._outside(inner, outer)
+            if not second.exempt and (second.blocks or (first.blocks and not first.exempt)):
+                self.require_any(*outside)
+            self.require_any(is_busy[outer], *outside)
+            self.require_any(is_busy[inner], *outside)
+
+    def _holds_work(self, start: int) -> Literal:
+        node = self.nodes[start]
+        if node.blocks or node.stays_async or node.exempt or node.partner == NONE:
+            return True
+        witnesses = []
+        for work in (i for i, each in enumerate(self.nodes) if each.is_work and i not in (start, node.partner)):
+            witnesses.append(self.new_literal())
+            self.require_any(self.no(witnesses[-1]), self.before(start, work))
+            self.require_any(self.no(witnesses[-1]), self.before(work, node.partner))
+        is_busy = self.new_literal()
+        self.require_any(self.no(is_busy), *witnesses)
+        return is_busy
+
+    def _windows(self, starts: Iterable[int]) -> Iterator[int]:
+        return (i for i in starts if self.nodes[i].partner != NONE or not self.nodes[i].blocks)
+
+    def _outside(self, node: int, start: int) -> list[Literal]:
+        """One of these holds unless the node runs between the start and its done."""
+        done = self.nodes[start].partner
+        return [self.before(node, start), False if done == NONE else self.before(done, node)]

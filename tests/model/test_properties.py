@@ -1,0 +1,77 @@
+"""The simulator, the rules and the bounds against brute force, on seeded random problems."""
+
+import itertools
+
+import pytest
+
+from autoreorder.model.bounds import lower_bound
+from autoreorder.model.construct import construct, settle
+from autoreorder.model.folding import shrink
+from autoreorder.model.legality import is_legal
+from autoreorder.model.memory_floor import MemoryFloor
+from autoreorder.model.problem import integers
+from autoreorder.model.simulator import simulate
+from tests import oracle
+
+SEEDS = range(60)
+
+
+def some_orders(problem):
+    return itertools.islice(oracle.topological_orders(problem), 0, 600, 7)
+
+
+@pytest.mark.parametrize("annotated", [False, True])
+def test_the_simulator_and_the_rules_agree_with_the_oracle(annotated):
+    verdicts = set()
+    for seed in SEEDS:
+        problem = oracle.random_problem(seed, annotated=annotated)
+        for order in some_orders(problem):
+            schedule = simulate(problem, integers(order))
+            assert (schedule.time, schedule.peak) == oracle.price(problem, order)
+            assert is_legal(problem, integers(order)) == oracle.obeys_rules(problem, order)
+            verdicts.add(oracle.obeys_rules(problem, order))
+    assert verdicts == {True, False}
+
+
+@pytest.mark.parametrize("annotated", [False, True])
+def test_the_bound_is_valid_and_mostly_exact(annotated):
+    exact = []
+    for seed in SEEDS:
+        problem = oracle.random_problem(seed, size=7, annotated=annotated)
+        if prices := oracle.legal_prices(problem):
+            optimum = min(time for time, _ in prices.values())
+            assert lower_bound(problem) <= optimum
+            exact.append(lower_bound(problem) == optimum)
+    assert sum(exact) > 0.6 * len(exact)
+
+
+def test_the_memory_floor_of_a_node_is_the_least_that_any_order_holds_there():
+    for seed in range(20):
+        problem = oracle.random_problem(seed, size=6)
+        schedules = [simulate(problem, integers(order)) for order in oracle.topological_orders(problem)]
+        for node in range(len(problem)):
+            assert MemoryFloor(problem).at(node) == min(s.memory[list(s.order).index(node)] for s in schedules)
+
+
+def test_settling_makes_an_order_legal_at_no_cost():
+    for seed in SEEDS:
+        problem = oracle.random_problem(seed, size=12)
+        for order in some_orders(problem):
+            settled = settle(problem, integers(order))
+            assert is_legal(problem, settled)
+            (time, peak), (old_time, old_peak) = oracle.price(problem, settled), oracle.price(problem, order)
+            assert time <= old_time
+            assert peak <= old_peak
+
+
+def test_construction_keeps_a_legal_order_as_it_is():
+    for seed in SEEDS:
+        problem = oracle.random_problem(seed, size=7, annotated=True)
+        for order in list(oracle.legal_prices(problem))[::9]:
+            assert tuple(construct(problem, [order.index(i) for i in range(len(order))])) == order
+
+
+def test_shrinking_keeps_the_set_of_orders_and_their_prices():
+    for seed in range(20):
+        problem = oracle.random_problem(seed, size=7)
+        assert oracle.legal_prices(shrink(problem).problem) == oracle.legal_prices(problem)
