@@ -1,0 +1,41 @@
+"""What every rewrite offers to the program that chooses among them, and what it says of a form that it leaves alone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+OFFLOAD, RECOMPUTE, SPLIT, SPLIT_SUMS = "offload", "recompute", "split", "split-sums"
+
+
+class Transfer(NamedTuple):
+    """A copy over the host link, in each run of a computation. It has a buffer of its size on the device."""
+
+    computation: str
+    size_bytes: int
+    to_host: bool
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One rewrite that keeps every value. It is found again by `kind`, `computation` and `instruction` alone."""
+
+    kind: str
+    computation: str  # the sequence that holds `instruction`
+    instruction: str  # what makes the array, or the collective that is taken apart
+    size_bytes: int  # of the array that leaves the device, or of the collective's results
+    transfers: tuple[Transfer, ...] = ()
+    writer: tuple[str, str] | None = None  # a computation and an instruction whose source line says more than its own
+
+
+class Refusal(NamedTuple):
+    kind: str
+    computation: str
+    instruction: str
+    size_bytes: int
+    reason: str  # a clause, such as "a slice is read before it is written"
+
+
+class Offer(NamedTuple):
+    candidates: list[Candidate]
+    refusals: list[Refusal]
