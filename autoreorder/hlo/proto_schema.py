@@ -1,4 +1,4 @@
-"""The parts of XLA's `hlo.proto` and `xla_data.proto` that we read. All other fields pass through untouched."""
+"""The parts of XLA's `hlo.proto` and `xla_data.proto` that we read or write. Other fields pass through untouched."""
 
 from autoreorder.protobuf import message_classes
 
@@ -44,8 +44,9 @@ MESSAGES = message_classes({
         bool custom_call_has_side_effect = 65; bool indices_are_sorted = 67; StringMap frontend_attributes = 68;
         bool unique_indices = 69; bool use_global_device_ids = 71; repeated Alias output_to_operand_aliasing = 74;
         int32 schedule = 76; int32 api_version = 77; string async_execution_thread = 79; int64 k = 81;
-        bool largest = 85; bytes listed_groups = 87; bool is_composite = 89; RaggedDotDimensions ragged_dot = 90;
-        IotaGroups iota_groups = 92; MeshGroups mesh_groups = 93; Payload backend_config_payload = 99""",
+        bool largest = 85; bytes listed_groups = 87; bytes original_value = 88; bool is_composite = 89;
+        RaggedDotDimensions ragged_dot = 90; IotaGroups iota_groups = 92; MeshGroups mesh_groups = 93;
+        Payload backend_config_payload = 99""",
     "Payload": "bytes value = 1; int64 id = 2",
     "StringMap": "repeated StringEntry entries = 1",
     "StringEntry": "string key = 1; string value = 2",
@@ -63,6 +64,7 @@ MESSAGES = message_classes({
     "Literal": """
         repeated bool preds = 2; repeated int32 s32s = 4; repeated int64 s64s = 5; repeated uint32 u32s = 6;
         repeated uint64 u64s = 7""",
+    "LiteralShape": "bytes shape = 1",
     "Sharding": "int32 type = 1; repeated int64 tiles = 3; NamedSharding named = 14",
     "NamedSharding": "Mesh mesh = 2; repeated DimensionSharding dimensions = 3",
     "DimensionSharding": "repeated AxisReference axes = 1",

@@ -7,12 +7,11 @@ from itertools import count
 from typing import Any
 
 from autoreorder.hlo import opcodes
-from autoreorder.hlo.module import Computation, Instruction, Module, parse_aliasing
-from autoreorder.hlo.proto_attributes import attributes_of
+from autoreorder.hlo.module import Computation, Instruction, Module
+from autoreorder.hlo.proto_fields import store_attributes, store_literal
 from autoreorder.hlo.proto_reader import ProtoOrigin
 from autoreorder.hlo.proto_schema import LOCAL_ID_BITS, MESSAGES
 from autoreorder.hlo.proto_shapes import decode_shape, encode_shape
-from autoreorder.hlo.syntax import parse_attributes, unquote
 
 
 def format_proto(module: Module) -> bytes:
@@ -73,12 +72,26 @@ class _Rewriter:
 
     def replace_computations(self, message: Any) -> None:
         message.ClearField("computations")
+        threads = self.threads()
         for name, computation in self.module.computations.items():
             target = message.computations.add()
             if name in self.read:
                 target.CopyFrom(self.read[name])
+            elif threads.get(name):
+                target.execution_thread = threads[name]
             if not _is_only_reordered(computation, self.module.origin):
                 self.fill_computation(target, computation)
+
+    def threads(self) -> dict[str, str]:
+        """A new computation runs on its caller's thread, or on the one that its `async-start` names."""
+        found = {name: each.execution_thread for name, each in self.read.items()}
+        for name, computation in reversed(self.module.computations.items()):
+            own = found.get(name, "")
+            for caller in computation.callers:
+                is_start = caller.opcode == "async-start"
+                for callee in caller.called:
+                    found.setdefault(callee, caller.attribute("async_execution_thread") if is_start else own)
+        return found
 
     def instruction_ids(self, computation: Computation) -> Iterator[int]:
         return count(self.ids[computation.name] << LOCAL_ID_BITS) if self.has_local_ids else self.fresh_instruction_ids
@@ -103,51 +116,20 @@ class _Rewriter:
         if instruction.origin:
             place, index = instruction.origin
             target.CopyFrom(self.source.computations[place].instructions[index])
-        had = attributes_of(target, self.payloads)
+        is_renamed = target.name != instruction.name
         target.name, target.opcode, target.id = instruction.name, instruction.opcode, ids[instruction.name]
         if not instruction.origin or decode_shape(target.shape) != instruction.shape:
             target.shape = encode_shape(instruction.shape)
+            target.ClearField("original_value")  # a tree that must have the form of the shape
         if instruction.opcode == "parameter":
             target.parameter_number = instruction.number
-        if instruction.opcode == "get-tuple-element":
-            target.index = instruction.number
+        if instruction.opcode == "constant" and not instruction.origin:
+            store_literal(target, instruction)
         called = instruction.called[::-1] if instruction.opcode == "while" else instruction.called
         target.called_computation_ids[:] = [self.ids[name] for name in called]
         target.operand_ids[:] = [ids[name] for name in instruction.operands]
         target.control_predecessor_ids[:] = [ids[name] for name in instruction.control_predecessors]
-        for key, store in _EDITABLE.items():
-            if instruction.attributes.get(key) != had.get(key):
-                target.ClearField(key)
-                store(target, instruction)
+        store_attributes(target, instruction, self.payloads)
+        if is_renamed and target.metadata.scheduling_name:  # XLA's strict PGLE check wants the two to agree
+            target.metadata.scheduling_name = instruction.name
         return target
-
-
-def _store_frontend_attributes(target: Any, instruction: Instruction) -> None:
-    for key, value in instruction.frontend_attributes.items():
-        target.frontend_attributes.entries.add(key=key, value=value)
-
-
-def _store_backend_config(target: Any, instruction: Instruction) -> None:
-    target.ClearField("backend_config_payload")  # other instructions may share the payload
-    target.backend_config = instruction.attribute("backend_config").encode()
-
-
-def _store_metadata(target: Any, instruction: Instruction) -> None:
-    fields = target.metadata.DESCRIPTOR.fields_by_name
-    for key, value in parse_attributes(instruction.attribute("metadata")[1:-1]).items():
-        if key in fields:
-            setattr(target.metadata, key, unquote(value) if value.startswith('"') else int(value))
-
-
-def _store_aliasing(target: Any, instruction: Instruction) -> None:
-    for result, (number, index) in parse_aliasing(instruction.attribute("output_to_operand_aliasing")).items():
-        target.output_to_operand_aliasing.add(output_index=result, number=number, index=index)
-
-
-# The attributes that a rewrite may change.
-_EDITABLE = {
-    "backend_config": _store_backend_config,
-    "frontend_attributes": _store_frontend_attributes,
-    "metadata": _store_metadata,
-    "output_to_operand_aliasing": _store_aliasing,
-}
