@@ -15,10 +15,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from autoreorder.durations.executions import execution_counts
 from autoreorder.durations.pricer import Pricer
 from autoreorder.durations.profile import Profile, read_profile
 from autoreorder.hlo import opcodes
+from autoreorder.hlo.loops import run_counts
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.reader import read_module
 from cost_models import Cluster, load_cluster
@@ -59,7 +59,7 @@ def family(module: Module, instruction: Instruction) -> str:
 def score(module: Module, profile: Profile, cluster: Cluster) -> dict[str, Score]:
     measured, model = Pricer(module, cluster, profile), Pricer(module, cluster)
     at_peak = Pricer(module, cluster.with_values({"gemm_efficiency": 1, "attention_efficiency": 1}))
-    runs = execution_counts(module)
+    runs = run_counts(module)
     scores: dict[str, Score] = defaultdict(Score)
     for computation in opcodes.sequences(module):
         for instruction in computation.instructions:

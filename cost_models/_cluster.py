@@ -55,6 +55,10 @@ class Cluster:
     hbm_efficiency: float = field(default=0.92, metadata=_SHARE)
     host_efficiency: float = field(default=0.8, metadata=_SHARE)
     kernel_launch_us: float = field(default=1.5, metadata=_MICROSECONDS)
+    kernel_gap_us: float = field(default=1.5, metadata=_MICROSECONDS)  # idle, between one kernel and the next
+    host_sync_us: float = field(default=20.0, metadata=_MICROSECONDS)  # idle, while the host reads a predicate back
+    to_host_gb_per_s: float = field(default=0.0, metadata=_RATE | {"ge": 0})  # 0: as host_gb_per_s
+    host_shared_efficiency: float = field(default=1.0, metadata=_SHARE)  # left when all of a node's GPUs copy at once
 
     gpus_per_node: int = field(default=8, metadata=_COUNT)
     nvlink_domain_gpus: int = field(default=0, metadata=_COUNT | {"ge": 0})  # 0: a node
@@ -80,7 +84,12 @@ class Cluster:
     oversubscription: float = field(default=1.0, metadata=_FACTOR)
     nodes_per_leaf: int = field(default=1, metadata=_COUNT)
 
-    overlap_slowdown: float = field(default=1.0, metadata=_FACTOR)
+    rank_wait_us: float = field(default=18.0, metadata=_MICROSECONDS)  # of each collective, for the last rank
+    nvlink_overlap_kernel: float = field(default=1.7, metadata=_FACTOR)
+    nvlink_overlap_collective: float = field(default=1.1, metadata=_FACTOR)
+    network_overlap_kernel: float = field(default=1.1, metadata=_FACTOR)
+    network_overlap_collective: float = field(default=1.1, metadata=_FACTOR)
+    overlap_slowdown: float = field(default=1.0, metadata=_FACTOR)  # above 1, it stands for all four; 1: not stated
     custom_call_us: tuple[tuple[str, float], ...] = ()  # by target, sorted
     corrections: tuple[Correction, ...] = ()
 
@@ -95,6 +104,11 @@ class Cluster:
     def domain_gpus(self) -> int:
         """How many consecutive devices reach each other without a NIC."""
         return self.nvlink_domain_gpus or self.gpus_per_node
+
+    def host_copy_gb_per_s(self, *, to_host: bool, all_gpus: bool) -> float:
+        """What one GPU's copies reach in one direction, alone or while `all_gpus` of its node copy too."""
+        nominal = (self.to_host_gb_per_s if to_host else 0) or self.host_gb_per_s
+        return nominal * self.host_efficiency * (self.host_shared_efficiency if all_gpus else 1)
 
     def with_values(self, values: Mapping[str, object]) -> Cluster:
         """A copy with these keys of a cluster file set. Numbers may be given as strings. Raises CostModelError."""

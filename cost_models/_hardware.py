@@ -28,6 +28,9 @@ _BY_GENERATION: dict[str, tuple[float | bool, ...]] = {
     # Measured on Hopper, and assumed for the others.
     "gemm_efficiency": (0.9, 0.86, 0.75),
     "attention_efficiency": (0.75, 0.75, 0.62),
+    # Medians in traces of four A100s and of four H100s. Blackwell is assumed to be as Hopper.
+    "kernel_gap_us": (1.1, 1.5, 1.5),
+    "rank_wait_us": (15.0, 18.0, 18.0),
 }
 _AMPERE, _HOPPER, _BLACKWELL = ({key: row[at] for key, row in _BY_GENERATION.items()} for at in range(3))
 _NO_SWITCH: Figures = {"nvlink_switch": False, "nvlink_reduction": False}

@@ -72,10 +72,12 @@ def attention_us(
     return cluster.kernel_launch_us + _overlapped(compute_us, _memory_us(cluster, size_bytes))
 
 
-def host_copy_us(cluster: Cluster, size_bytes: float) -> float:
-    """A copy between the GPU and pinned host memory, in either direction."""
+def host_copy_us(cluster: Cluster, size_bytes: float, *, to_host: bool = False, all_gpus: bool = False) -> float:
+    """A copy from or to pinned host memory. With `all_gpus`, the node's other GPUs make the same copy meanwhile."""
     _refuse_negative(size_bytes=size_bytes)
-    return _HOST_COPY_LATENCY_US + size_bytes / (cluster.host_gb_per_s * cluster.host_efficiency * _GB_PER_S)
+    return _HOST_COPY_LATENCY_US + size_bytes / (
+        cluster.host_copy_gb_per_s(to_host=to_host, all_gpus=all_gpus) * _GB_PER_S
+    )
 
 
 def _occupancy(multiprocessors: int, m: int, n: int, batch: int) -> float:

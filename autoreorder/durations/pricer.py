@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from autoreorder.durations.estimator import Estimator
-from autoreorder.durations.executions import execution_counts
 from autoreorder.durations.pgle import MAX_DURATION_US
 from autoreorder.durations.profile import Profile
 from autoreorder.durations.profile_lookup import ProfileLookup
 from autoreorder.durations.transfers import Transfer
-from autoreorder.hlo import opcodes
+from autoreorder.hlo import loops, opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
 from cost_models import Cluster
 
@@ -56,6 +55,20 @@ class Pricer:
     @property
     def device_count(self) -> int:
         return self._model.transfers.device_count
+
+    @cached_property
+    def holds_contention(self) -> bool:
+        """Whether the times were recorded on several GPUs, and so hold the slowdown by overlap and the waits for ranks.
+
+        The machine must then add neither. No profile holds the gaps between kernels.
+        """
+        if not self._profile or not self._profile.is_trace:
+            return False
+        return any(
+            self._model.transfers.communicates(each) and self.profiled_ns(computation, each)
+            for computation in opcodes.sequences(self._module)
+            for each in computation.instructions
+        )
 
     def duration_ns(self, computation: Computation, instruction: Instruction) -> int:
         """Of a kernel, or of the transfer or work that an async start begins."""
@@ -135,8 +148,8 @@ class Pricer:
         return None
 
     @cached_property
-    def _executions(self) -> dict[str, float]:
-        return execution_counts(self._module)
+    def _executions(self) -> dict[str, int]:
+        return loops.run_counts(self._module)
 
 
 def _whole_ns(us: float) -> int:

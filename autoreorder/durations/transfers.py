@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from autoreorder.durations.traffic import traffic
@@ -11,6 +11,7 @@ from autoreorder.hlo import opcodes, replica_groups
 from autoreorder.hlo.module import Computation, Instruction, Module
 from cost_models import Cluster, host_copy_us
 from cost_models._collectives import canonical_op, placements, slowest_cost
+from cost_models._overlap import HOST, Overlap, collective_overlap, link_kind
 from cost_models._placement import PERMUTE, Placement
 
 _MAY_COPY = frozenset({"copy", "dynamic-slice", "dynamic-update-slice", "fusion", "slice"})
@@ -27,6 +28,8 @@ class Transfer:
     algorithm: str
     limiting_link: str
     bus_gb_per_s: float
+    link: str = HOST  # the kind whose overlap factors apply: "nvlink", "network" or "host"
+    overlap: Overlap = field(default_factory=Overlap)  # how it and a kernel beside it slow each other
 
 
 class Transfers:
@@ -75,7 +78,12 @@ class Transfers:
         size_bytes = _full_bytes(computation, work, kind)
         shapes, group = self._placement(work, op)
         cost = slowest_cost(self._cluster, op, size_bytes, shapes)
-        return cost.time_us, Transfer(kind, size_bytes, group, cost.algorithm, cost.limiting_link, cost.bus_gb_per_s)
+        widest = max(shapes)
+        link, overlap = link_kind(self._cluster, op, widest), collective_overlap(self._cluster, op, widest)
+        account = Transfer(
+            kind, size_bytes, group, cost.algorithm, cost.limiting_link, cost.bus_gb_per_s, link, overlap
+        )
+        return cost.time_us, account
 
     def _placement(self, work: Instruction, op: str) -> tuple[list[Placement], str]:
         groups = replica_groups.device_groups(self._module, work, self.device_count)
@@ -100,7 +108,9 @@ class Transfers:
             size_bytes = computation.by_name[work.operands[0]].shape.size_bytes
         else:
             size_bytes = round(traffic(self._module, computation, work).written)
-        us = host_copy_us(self._cluster, size_bytes)
+        us = host_copy_us(
+            self._cluster, size_bytes, to_host=direction == "copy to host", all_gpus=self.device_count > 1
+        )
         return us, Transfer(direction, size_bytes, "host", "copy engine", "host link", size_bytes / us / 1e3)
 
 

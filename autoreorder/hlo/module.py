@@ -126,6 +126,7 @@ class Module:
     trailer: str = "\n"
     origin: Any = None  # a `ProtoOrigin`, if it was read from a proto
     warnings: tuple[str, ...] = ()
+    trip_counts: dict[str, int] = field(default_factory=dict)  # the user's, from `loops.with_trip_counts`
 
     def __repr__(self) -> str:
         return f"<Module {self.name} from {self.source}>"
