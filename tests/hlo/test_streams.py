@@ -72,10 +72,11 @@ def test_where_an_instruction_runs(line, stream, meets_peers):
 
 
 def test_multi_streaming_deals_two_streams_out_in_each_domain():
+    """The synchronous one has no user, so the post-order has it first. It takes no turn."""
     lines = [gathering(ROWS), gathering(ROWS, SCALE_UP), "A gather(x)", gathering(ROWS), gathering(ROWS, SCALE_UP)]
     streams, instructions = streams_of(*lines, gathering(ROWS), multi_streaming=True)
     assert [streams.stream(each) for each in instructions] == [
-        "network", "network 3", "network 1", "network 1", "network 4", "network"
+        "network", "network 3", "network", "network 1", "network 4", "network"
     ]  # fmt: skip
 
 
