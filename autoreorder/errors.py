@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from cost_models.errors import CostModelError
+from cost_models import CostModelError
 
 
 class AutoreorderError(Exception):

@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import re
-from decimal import Decimal
-
 from autoreorder.errors import InputError
-
-_SIZE = re.compile(r"\+?((?:\d[\d_]*\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)\s*(?:([kmgt])(i?)b?|b|bytes?)?")
-_PREFIXES = "kmgt"
 
 
 def parse_size(text: str) -> int:
     """`40GB`, `37.5 GiB`, `4e10`. Units are powers of 1000, and with an `i` of 1024; letter case does not matter."""
-    match = _SIZE.fullmatch(text.strip().lower())
-    if not match:
-        comma = "; a comma could be a decimal point or part thousands, so leave it out" if "," in text else ""
+    from cost_models import parse_bytes
+
+    comma = "; a comma could be a decimal point or part thousands, so leave it out" if "," in text else ""
+    try:
+        size = -1 if comma else int(parse_bytes(text, bare_prefix=1000))
+    except (ValueError, OverflowError):
+        size = -1
+    if size < 0:
         raise InputError(f"{text!r} is not a size such as 40GB, 37.5GiB or 4e10{comma}")
-    factor = (1024 if match[3] else 1000) ** (_PREFIXES.index(match[2]) + 1) if match[2] else 1
-    return int(Decimal(match[1].replace("_", "")) * factor)
+    return size
 
 
 def format_size(size: int) -> str:
-    for power, prefix in reversed(list(enumerate("kMGT", 1))):
-        if abs(size) >= 1000**power:
-            return f"{size / 1000**power:.2f} {prefix}B"
-    return f"{size} B"
+    from rich.filesize import decimal
+
+    return f"{size} B" if abs(size) < 1000 else ("-" if size < 0 else "") + decimal(abs(size), precision=2)

@@ -21,12 +21,13 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
-from cost_models import Cluster, _files
+from autoreorder import files
+from cost_models import Cluster
 from cost_models._algorithms import Tuning, fastest
 from cost_models._calibration import softened
 from cost_models._cluster import with_unchecked
 from cost_models._measurement import LARGE_BYTES, Hardware, Measurement, errors
-from cost_models._placement import PERMUTE
+from cost_models._ops import PERMUTE
 from cost_models._prediction import data_sheet_cluster, predict, recognized
 from cost_models._tables import parse_table
 
@@ -190,7 +191,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     path = parser.parse_args().folder / "measured.csv"
-    table = parse_table(_files.read_text(path), str(path), needed=["gpu", "time_us"])
+    table = parse_table(files.read_text(path), str(path), needed=["gpu", "time_us"])
     datasets = [cells[table.header.index("dataset")] for cells in table.cells]
     print_scores(list(zip(datasets, recognized(table)[0], strict=True)))
 

@@ -1,40 +1,54 @@
-"""The time of GPU collectives, kernels and copies, from plain numbers."""
+"""The time of GPU collectives, kernels and copies, from plain numbers. Only the names in `__all__` are public."""
 
 from __future__ import annotations
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from cost_models._cluster import Cluster, cluster_values
+from cost_models._cluster_files import format_cluster, load_cluster, preset_names
+from cost_models._collectives import CollectiveCost, canonical_op, collective_cost, placements, slowest_cost
+from cost_models._kernels import attention_us, gemm_us, host_copy_us, kernel_us
+from cost_models._numbers import parse_bytes
+from cost_models._ops import PERMUTE
+from cost_models._overlap import HOST, Overlap, collective_overlap, link_kind
+from cost_models._placement import Placement
 from cost_models.errors import CostModelError
 
 if TYPE_CHECKING:
-    from cost_models._cluster import Cluster
-    from cost_models._cluster_files import load_cluster
-    from cost_models._collectives import CollectiveCost, collective_cost
-    from cost_models._kernels import attention_us, gemm_us, host_copy_us, kernel_us
+    from cost_models._reports import calibrate, predict_table
+    from cost_models._toml_files import TomlFile
 
 __all__ = [
+    "HOST",
+    "PERMUTE",
     "Cluster",
     "CollectiveCost",
     "CostModelError",
+    "Overlap",
+    "Placement",
+    "TomlFile",
     "attention_us",
+    "calibrate",
+    "canonical_op",
+    "cluster_values",
     "collective_cost",
+    "collective_overlap",
+    "format_cluster",
     "gemm_us",
     "host_copy_us",
     "kernel_us",
+    "link_kind",
     "load_cluster",
+    "parse_bytes",
+    "placements",
+    "predict_table",
+    "preset_names",
+    "slowest_cost",
 ]
 
-_HOMES = {
-    "Cluster": "_cluster",
-    "CollectiveCost": "_collectives",
-    "attention_us": "_kernels",
-    "collective_cost": "_collectives",
-    "gemm_us": "_kernels",
-    "host_copy_us": "_kernels",
-    "kernel_us": "_kernels",
-    "load_cluster": "_cluster_files",
-}
+# These bring SciPy or pydantic with them, so they are imported when first used.
+_HOMES = {"TomlFile": "_toml_files", "calibrate": "_reports", "predict_table": "_reports"}
 
 
 def __dir__() -> list[str]:

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cost_models._cluster import Cluster
-from cost_models._placement import PERMUTE, Placement
+from cost_models._ops import PERMUTE
+from cost_models._placement import Placement
 
 _GB_PER_S = 1e3  # in bytes per microsecond
 

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from cost_models._hardware import GPUS, NICS
+from cost_models.errors import CostModelError
 
 MAX_DEVICES = 1 << 20
 
@@ -112,13 +113,21 @@ class Cluster:
 
     def with_values(self, values: Mapping[str, object]) -> Cluster:
         """A copy with these keys of a cluster file set. Numbers may be given as strings. Raises CostModelError."""
-        from cost_models._cluster_validation import checked_values
-
-        return Cluster(**overlaid(values_of(self), checked_values(values, self.name)))
+        return Cluster(**overlaid(values_of(self), cluster_values(values, self.name)))
 
     def to_json(self) -> str:
         """Every figure, with sorted keys: equal clusters give equal text."""
         return json.dumps(asdict(self) | {"custom_call_us": dict(self.custom_call_us)}, sort_keys=True)
+
+
+def cluster_values(values: Mapping[str, object], place: str) -> dict[str, Any]:
+    """Keys of a cluster, spelled as its fields and with typed values. `place` begins a CostModelError's message."""
+    from cost_models._cluster_validation import file_model
+
+    checked = file_model(Cluster).checked(values, lambda _: place)
+    for key in checked.model_fields_set - checked.changes().keys():
+        raise CostModelError(f"{place}: {key}: only a cluster file can set it")
+    return checked.changes()
 
 
 def values_of(cluster: Cluster) -> dict[str, Any]:

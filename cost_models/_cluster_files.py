@@ -4,31 +4,22 @@ from __future__ import annotations
 
 import json
 import os
-import re
+import sys
 import tomllib
-from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
-from cost_models import _files
 from cost_models._cluster import Cluster, overlaid, values_of
 from cost_models.errors import CostModelError
 
 DEFAULT_CLUSTER = "dgx-h100"
-FORMAT_VERSION = 1
-MAX_CLUSTER_FILE_CHARACTERS = 1 << 22
 MAX_EXTENDS_DEPTH = 32
-_HEADER_KEYS = ("extends", "format_version")
-_TYPOGRAPHY = str.maketrans("\u00a0\u201c\u201d", ' ""')
-_TOML_LINE = re.compile(r"""[^\w#]*+[\w.-]++\s*+=|\s*+(?:["']|\[+[\w ]++\]+\s*+$|[\d.,\s]*+\]\s*+$)""")
-_MOST_LINES_AROUND = 200
 _PRESET_PACKAGE = "autoreorder.configs"
 
 
-def load_cluster(name_or_path: _files.PathLike | Cluster = DEFAULT_CLUSTER) -> Cluster:
+def load_cluster(name_or_path: str | os.PathLike[str] | Cluster = DEFAULT_CLUSTER) -> Cluster:
     """A preset by its name, or else a cluster file. Raises CostModelError."""
     if isinstance(name_or_path, Cluster):
         return name_or_path
@@ -53,7 +44,7 @@ def _preset(name: str) -> Cluster:
 def _load(reference: str, folder: Path, extended_by: tuple[str, ...], place: str) -> Cluster:
     if (preset := reference.strip().lower()) in preset_names():
         return _preset(preset)
-    from cost_models._cluster_validation import suggestion
+    from cost_models._toml_files import suggestion
 
     path = "-" if reference == "-" and not extended_by else os.path.join(folder, os.path.expanduser(reference))
     path = path.removeprefix(os.curdir + os.sep)
@@ -68,71 +59,42 @@ def _load(reference: str, folder: Path, extended_by: tuple[str, ...], place: str
 
 
 def _from_file(path: str, chain: tuple[str, ...]) -> Cluster:
-    from cost_models._cluster_validation import canonical_key, checked_values
+    from cost_models._cluster_validation import file_model
 
-    source, text = _files.display_name(path), _files.read_text(path)
-    table = _parse(text, source)
-
-    def place(key: str) -> str:
-        found = re.search(rf"^[ \t\[\"']*{re.escape(key)}(?![\w-])", text, re.MULTILINE | re.IGNORECASE)
-        return f"{source}:{text.count(chr(10), 0, found.start()) + 1}" if found else source
-
-    header = {canonical_key(key): table.pop(key) for key in list(table) if canonical_key(key) in _HEADER_KEYS}
-    _check_version(header.get("format_version", FORMAT_VERSION), place("format_version"))
-    own = {"name": Path(source).name.split(".toml")[0], "description": ""} | checked_values(table, place)
-    if "extends" not in header and "gpu" not in own:
+    source = "standard input" if path == "-" else path
+    text = _read(path, source)
+    file = file_model(Cluster).from_text(text, source)
+    own = {"name": Path(source).name.split(".toml")[0], "description": ""} | file.changes()
+    if file.extends is not None:
+        base = _load(file.extends, Path(path).parent, chain, f"{file.place('extends', text, source)}: extends: ")
+        return Cluster(**overlaid(values_of(base), own))
+    if "gpu" not in own:
         raise CostModelError(f'{source}: a cluster file needs `gpu`, or a base such as extends = "{DEFAULT_CLUSTER}"')
-    if "extends" not in header:
-        return Cluster(**overlaid({}, {"nic": "InfiniBand"} | own))
-    if not isinstance(header["extends"], str) or "\0" in header["extends"]:
-        raise CostModelError(f"{place('extends')}: extends: must be the name of one preset or file, in quotes")
-    base = _load(header["extends"], Path(path).parent, chain, f"{place('extends')}: extends: ")
-    return Cluster(**overlaid(values_of(base), own))
+    return Cluster(**overlaid({}, {"nic": "InfiniBand"} | own))
 
 
-def _parse(text: str, source: str) -> dict[str, Any]:
-    if len(text) > MAX_CLUSTER_FILE_CHARACTERS:
-        raise CostModelError(f"{source}: longer than the limit of {MAX_CLUSTER_FILE_CHARACTERS:,} characters")
+def _read(path: str, source: str) -> str:
+    from charset_normalizer import from_bytes
+    from xopen import xopen
+
+    from cost_models._toml_files import MAX_CHARACTERS
+
     try:
-        with suppress(ValueError):
-            return tomllib.loads(text)
-        return tomllib.loads(_as_pasted(text))
-    except RecursionError:
-        raise CostModelError(f"{source}: not a cluster file: its brackets nest too deeply") from None
-    except ValueError as error:
-        at = re.search(r" \(at line (\d+), column \d+\)", str(error))
-        if not at:
-            raise CostModelError(f"{source}: not valid TOML: {error}") from None
-        line = text.split("\n")[int(at[1]) - 1].strip()[:80]
-        raise CostModelError(
-            f"{source}:{at[1]}: not valid TOML: {str(error)[: at.start()]}: `{line}`. "
-            'Write key = 1.5 or key = "text", with no unit, and begin a comment with #'
-        ) from None
-
-
-def _as_pasted(text: str) -> str:
-    """Without what pasting adds: a title or log lines around the keys, typographic blanks and quotes, `True`."""
-    from cost_models._cluster_validation import resembles_key
-
-    text = re.sub(r"(?im)(=[ \t]*)(true|false)(?=[ \t]*(?:#|$))", lambda m: m[0].lower(), text.translate(_TYPOGRAPHY))
-    lines = text.split("\n")
-    inner = range(_MOST_LINES_AROUND, len(lines) - _MOST_LINES_AROUND)
-    own = [at for at, line in enumerate(lines) if at in inner or _TOML_LINE.match(line) or resembles_key(line)]
-    return "\n" * own[0] + "\n".join(lines[own[0] : own[-1] + 1]) if own else text
-
-
-def _check_version(version: object, place: str) -> None:
-    if not isinstance(version, int) or isinstance(version, bool) or version < 1:
-        raise CostModelError(f"{place}: format_version: must be a positive whole number, not {version!r}")
-    if version > FORMAT_VERSION:
-        raise CostModelError(
-            f"{place}: format_version {version} is newer than {FORMAT_VERSION}, the newest that this release reads; "
-            "upgrade autoreorder"
-        )
+        with xopen(sys.stdin.buffer if path == "-" else path, "rb", threads=0) as file:
+            data = file.read(4 * MAX_CHARACTERS + 8)  # past the limit in every encoding
+    except Exception as error:  # each codec of compression has an exception of its own
+        raise CostModelError(f"{source}: cannot be read: {getattr(error, 'strerror', None) or error}") from error
+    encodings = ["utf_8", "utf_16", "utf_32", "cp1252"]  # with a sample of one character, the first that fits is taken
+    text = str(from_bytes(data, 1, 1, threshold=99, cp_isolation=encodings, preemptive_behaviour=False).best() or "")
+    if "\0" in text or not text:
+        raise CostModelError(f"{source}: empty, binary or in an unknown encoding; save the cluster as UTF-8 text")
+    return text
 
 
 def format_cluster(cluster: Cluster) -> str:
     """A cluster file that stands alone, with every figure written out."""
+    from cost_models._toml_files import FORMAT_VERSION
+
     values = values_of(cluster)
     custom_calls, corrections = values.pop("custom_call_us"), values.pop("corrections")
     lines = [f"format_version = {FORMAT_VERSION}", *(f"{key} = {_toml(value)}" for key, value in values.items())]

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from cost_models._algorithms import NCCL, Tuning, fastest
 from cost_models._cluster import MAX_DEVICES, Cluster, Correction
-from cost_models._placement import OPS, PERMUTE, Placement, group_placements, pair_placement
+from cost_models._ops import OPS, PERMUTE
+from cost_models._placement import Placement, group_placements, pair_placement
 from cost_models.errors import CostModelError
 
 _SAME_AS = {"broadcast": "collective-broadcast", "ragged-all-to-all": "all-to-all", "recv": PERMUTE, "send": PERMUTE}

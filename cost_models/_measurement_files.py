@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from cost_models import _files
 from cost_models._cluster import Cluster
 from cost_models._hardware import gpu_named, nic_named
 from cost_models._measurement import Measurement, check_shape
@@ -14,11 +13,10 @@ from cost_models._tables import Table, is_table, parse_table
 from cost_models.errors import CostModelError
 
 
-def read_measurements(
-    path: _files.PathLike, cluster: Cluster, op: str | None = None, ranks: int | None = None, nodes: int | None = None
+def parse_measurements(
+    text: str, source: str, cluster: Cluster, op: str | None = None, ranks: int | None = None, nodes: int | None = None
 ) -> tuple[list[Measurement], list[str]]:
     """The timed rows, and warnings. Of a table of several clusters, only this one's rows."""
-    source, text = _files.display_name(path), _files.read_text(path)
     if is_table(text):
         rows = _placed(parse_table(text, source, needed=["time_us"]), cluster, nodes)
     else:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from cost_models._cluster import MAX_DEVICES, Cluster
 from cost_models._collectives import bus_factor
 from cost_models._measurement import MAX_SIZE_BYTES, Hardware, Measurement, check_shape, check_time, op_named
-from cost_models._placement import PERMUTE
+from cost_models._ops import PERMUTE
 from cost_models.errors import CostModelError
 
 _MAX_LINE = 2000  # characters; the rest of a longer line is no part of a table

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
 
 _GROUPING = re.compile(r"(?<=\d)[\s'\u2019_](?=\d{3}(?!\d))")
 _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _LEADING_NUMBER = re.compile(r"[+-]?[\d.,]*")
 _WITH_UNIT = re.compile(r"(.*?[\d.])\s*([^\W\d_][^\d]*)?")
-# A bare K, M or G is binary, as in nccl-tests' options.
-BYTE_UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("b", 1000), ("ib", 1024), ("", 1024))
-}
 MICROSECOND_UNITS = {"": 1, "ns": 1e-3, "us": 1, "\u00b5s": 1, "\u03bcs": 1, "ms": 1e3, "s": 1e6}
 GBIT_UNITS = dict.fromkeys(("", "g", "gbit", "gbit/s", "gbps"), 1)
 
@@ -25,7 +20,14 @@ def decimal_mark(cells: Iterable[str]) -> str:
     return marks.pop() if len(marks) == 1 else ""
 
 
-def parse_number(cell: str, mark: str, units: dict[str, float] | dict[str, int] | None = None) -> float:
+def parse_bytes(text: str, mark: str = ".", bare_prefix: int = 1024) -> float:
+    """`40GB`, `37.5 GiB`, `4e10`. A bare K, M, G or T is by default binary, as in nccl-tests. Raises ValueError."""
+    bases = {"b": 1000, "ib": 1024, "i": 1024, "": bare_prefix}
+    units = {prefix + end: base**power for power, prefix in enumerate("kmgt", 1) for end, base in bases.items()}
+    return parse_number(text, mark, units | dict.fromkeys(("", "b", "byte", "bytes"), 1))
+
+
+def parse_number(cell: str, mark: str, units: Mapping[str, float] | None = None) -> float:
     """`mark` settles a number such as 1.234, which reads two ways. Raises ValueError."""
     text = _GROUPING.sub("", cell.strip().lstrip("'").replace("\u2212", "-"))
     if text.lower().lstrip("+-") in ("nan", "inf", "infinity"):
@@ -45,8 +47,8 @@ def parse_number(cell: str, mark: str, units: dict[str, float] | dict[str, int] 
     ):
         raise ValueError(f"{cell[:40]!r} is not a number")
     try:
-        return float(digits.replace(group, "").replace(mark, ".")) * (units[unit] if units else 1)
-    except ValueError:
+        return float(Decimal(digits.replace(group, "").replace(mark, ".")) * Decimal(str(units[unit] if units else 1)))
+    except ArithmeticError:
         raise ValueError(f"{cell[:40]!r} is not a number") from None
 
 

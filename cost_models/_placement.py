@@ -8,9 +8,6 @@ from dataclasses import dataclass
 
 from cost_models._cluster import Cluster
 
-PERMUTE = "collective-permute"
-OPS = ("all-gather", "all-reduce", "all-to-all", "collective-broadcast", PERMUTE, "reduce-scatter")
-
 
 @dataclass(frozen=True, order=True)
 class Placement:

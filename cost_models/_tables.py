@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from cost_models._measurement import MAX_SIZE_BYTES, Hardware, Measurement, check_shape, check_time, op_named
-from cost_models._numbers import BYTE_UNITS, GBIT_UNITS, MICROSECOND_UNITS, decimal_mark, parse_number
-from cost_models._placement import PERMUTE
+from cost_models._numbers import GBIT_UNITS, MICROSECOND_UNITS, decimal_mark, parse_bytes, parse_number
+from cost_models._ops import PERMUTE
 from cost_models.errors import CostModelError
 
 MAX_TABLE_ROWS = 1_000_000
@@ -178,7 +178,7 @@ class _Row:
         return int(count)
 
     def _size(self, cell: str) -> int:
-        size = parse_number(cell, self.mark, BYTE_UNITS)
+        size = parse_bytes(cell, self.mark)
         if not 0 <= size <= MAX_SIZE_BYTES or not (size.is_integer() or cell[-1].isalpha()):
             raise ValueError(f"{cell[:40]} is not a whole number of bytes from 0 to the limit of 1 PiB")
         return round(size)

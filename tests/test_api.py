@@ -99,8 +99,5 @@ def test_sizes_are_shown_in_powers_of_1000():
 
 
 def test_slips_in_the_arguments_are_named():
-    text = tiny.text("\n ROOT x = A parameter(0)")
-    with pytest.raises(autoreorder.InputError, match=r"^a path was expected, but this is a module's text; [a-z ]+$"):
-        autoreorder.load(text)
     with pytest.raises(TypeError, match="a cluster is a preset's name, a path or a Cluster, not dict"):
         autoreorder.analyze(tiny.module("\n ROOT x = A parameter(0)"), cluster={"gpu": "H100"})

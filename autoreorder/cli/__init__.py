@@ -13,7 +13,7 @@ from cyclopts import App, CycloptsError, Parameter
 from autoreorder.cli import cost_commands, optimize_commands, sweep_commands
 from autoreorder.cli.console import complain
 from autoreorder.errors import InputError, NoLegalOrderError
-from cost_models.errors import CostModelError
+from cost_models import CostModelError
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # what a shell reports for these signals
 

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from autoreorder.cli.console import InputFile, complain
+import cost_models
+from autoreorder import files
+from autoreorder.cli.console import InputFile, check_writable, complain
 from autoreorder.errors import InputError
-
-if TYPE_CHECKING:
-    from cost_models import Cluster
-    from cost_models._measurement import Measurement
+from autoreorder.report.text import Table, aligned, one_line
+from cost_models import format_cluster, load_cluster, preset_names
 
 _Count = Annotated[int, Parameter(validator=validators.Number(gte=1))]
 
@@ -27,19 +26,15 @@ def clusters(cluster: str | None = None, /) -> None:
     cluster
         A preset's name or a cluster file. The output is itself a cluster file.
     """
-    from cost_models._cluster_files import format_cluster, load_cluster, preset_names
-
     if cluster is not None:
         sys.stdout.write(format_cluster(load_cluster(cluster)))
         return
-    rows = [("Name", "GPUs", "Link", "Network, a GPU", "Description")]
+    rows = []
     for each in map(load_cluster, preset_names()):
         link = f"NVLink {each.nvlink_gb_per_s:g}" if each.nvlink_gb_per_s else f"PCIe {each.pcie_gb_per_s:g}"
         network = f"{each.nic} {each.nic_gbit_per_gpu:g} Gbit/s"
         rows.append((each.name, f"{each.domain_gpus} x {each.gpu}", f"{link} GB/s", network, each.description))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print(*aligned(Table(("Name", "GPUs", "Link", "Network, a GPU", "Description"), "<<<<<", rows)), sep="\n")
 
 
 def calibrate(
@@ -67,35 +62,15 @@ def calibrate(
     nodes
         On how many nodes. By default, the log's host names tell, or else the ranks fill whole nodes.
     """
-    from dataclasses import replace
-
-    from cost_models import _files
-    from cost_models._calibration import FITTED_KEYS, calibrated, held_out_us, predicted_us
-    from cost_models._cluster_files import format_cluster, load_cluster
-    from cost_models._measurement_files import read_measurements
-
     if not logs:
         raise InputError("calibrate needs at least one nccl-tests log or CSV table")
-    if any(output.resolve() == Path(log).resolve() for log in logs):
-        raise InputError(f"{output}: the output would replace one of the logs")
-    base = load_cluster(cluster)
-    rows: list[Measurement] = []
-    for log in logs:
-        found, warnings = read_measurements(log, base, op, ranks, nodes)
-        _warn(warnings)
-        print(f"{_files.display_name(log)}: {_contents(found)}")
-        rows += found
+    check_writable(output, inputs=logs)
     name = output.name.split(".toml")[0]
-    fitted = replace(calibrated(base, rows), name=name, description=f"{base.name}, fitted to {len(rows)} measurements")
-    _files.write_bytes(output, format_cluster(fitted).encode(errors="replace"))
-    for key in FITTED_KEYS:
-        if getattr(fitted, key) != getattr(base, key):
-            print(f"{key}: {getattr(base, key):g} -> {getattr(fitted, key):g}")
-    print(_error_summary("error before", rows, predicted_us(base, rows)))
-    print(_error_summary("error after", rows, predicted_us(fitted, rows)))
-    print(_error_summary("error after, with each size held out of the corrections", rows, held_out_us(fitted, rows)))
-    _warn(_faster_than_links(base, rows))
-    print(f"wrote {output}")
+    report = cost_models.calibrate(load_cluster(cluster), map(_document, logs), name, op, ranks, nodes)
+    files.write_bytes(output, report.text.encode(errors="replace"))
+    for warning in report.warnings:
+        complain("warning", warning)
+    print(*map(one_line, [*report.summary, f"wrote {output}"]), sep="\n")
 
 
 def predict(table: InputFile, /, *, calibrate_on: str | None = None) -> None:
@@ -111,48 +86,12 @@ def predict(table: InputFile, /, *, calibrate_on: str | None = None) -> None:
     calibrate_on
         Another such table. Its rows of the same hardware are fitted first.
     """
-    from cost_models import _files, _prediction
-    from cost_models._tables import format_table, parse_table
-
-    cases = parse_table(_files.read_text(table), _files.display_name(table), needed=["gpu"])
-    rows, warnings = _prediction.recognized(cases)
-    known: list[Measurement] = []
-    if calibrate_on is not None:
-        measured = parse_table(_files.read_text(calibrate_on), _files.display_name(calibrate_on), ["gpu", "time_us"])
-        known, more = _prediction.recognized(measured)
-        alone = {each for each in {row.hardware for row in rows} if not _prediction.same_hardware(known, each)}
-        warnings += more + sorted(
-            f"{measured.source}: no row was measured on {f'{each.gpu} {each.nic}'.strip()}; data sheets are used"
-            for each in alone
-        )
-    times_us = _prediction.predict(rows, known)
-    sys.stdout.write(format_table(cases, times_us))
-    _warn(warnings)
-    print(_error_summary("error of the prediction", rows, times_us), file=sys.stderr)
-
-
-def _contents(rows: Sequence[Measurement]) -> str:
-    curves = list(dict.fromkeys(f"{row.op} on {row.nodes} x {row.ranks // row.nodes} GPUs" for row in rows))
-    return f"{len(rows)} rows of " + (", ".join(curves) if len(curves) < 4 else f"{len(curves)} collectives and groups")
-
-
-def _error_summary(title: str, rows: Sequence[Measurement], times_us: Sequence[float]) -> str:
-    from cost_models._measurement import LARGE_BYTES, errors
-
-    every, large = errors(rows, times_us), errors(rows, times_us, LARGE_BYTES)
-    if not every:
-        return f"{title}: unknown, since no row has a time_us"
-    return f"{title}: {every}" + (f"; from 1 MiB: {large}" if large and large != every else "")
-
-
-def _faster_than_links(base: Cluster, rows: Sequence[Measurement]) -> list[str]:
-    from cost_models._calibration import beats_the_links
-
-    count = sum(beats_the_links(base, rows))
-    cause = f"{count} rows are faster than the links of {base.name} allow; check its gpu and nic_gbit_per_gpu"
-    return [cause] if count else []
-
-
-def _warn(warnings: Sequence[str]) -> None:
-    for warning in warnings:
+    report = cost_models.predict_table(_document(table), _document(calibrate_on) if calibrate_on else None)
+    sys.stdout.write(report.text)
+    for warning in report.warnings:
         complain("warning", warning)
+    print(*report.summary, sep="\n", file=sys.stderr)
+
+
+def _document(path: str) -> tuple[str, str]:
+    return files.read_text(path), files.display_name(path)

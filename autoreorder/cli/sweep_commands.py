@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -108,7 +107,8 @@ def _settings(inputs: tuple[str, ...], preset: str | None, vary: list[str], **fl
     if len(sweep_files) > 1:
         raise InputError(f"{sweep_files[1]}: a second sweep file; give one. A cluster file goes after --cluster")
     base = read_settings(sweep_files[0]) if sweep_files else Settings()
-    return replace(base, vary={**base.vary, **parse_vary(vary)}, **{key: each for key, each in flags.items() if each})
+    given = {key: each for key, each in flags.items() if each}
+    return base.model_copy(update=given | {"vary": base.vary | parse_vary(vary)})
 
 
 def _default_page(output: Path) -> Path:

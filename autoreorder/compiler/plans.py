@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
 
 from autoreorder import files
 from autoreorder.compiler.structure import Structure, structures
@@ -23,8 +25,9 @@ if TYPE_CHECKING:
 FORMAT, VERSION = "autoreorder-plan", 1
 START_MARK = "+"
 SOURCE_DIGITS, USE_DIGITS = 8, 6
-_STEP = re.compile(rf"[0-9a-f]{{{SOURCE_DIGITS}}}(?:\.[0-9a-f]{{{USE_DIGITS}}})?{re.escape(START_MARK)}?")
-_MAX_RATIO = 1e12
+_STEP = rf"[0-9a-f]{{{SOURCE_DIGITS}}}(\.[0-9a-f]{{{USE_DIGITS}}})?{re.escape(START_MARK)}?"
+_Steps = Annotated[str, Field(pattern=rf"^\s*({_STEP}(\s+|$))*$")]
+_Ratio = Annotated[float, Field(ge=0, le=1e12)]
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,10 @@ class Plan:
     """A step is an instruction's source digest; then its use digest, if that is needed; then a mark, if it starts."""
 
     module: str
-    devices: int
-    time_ratio: float  # predicted, against the order that the plan was made from
-    memory_ratio: float
-    sequences: dict[str, str]  # by the key of its structure: the steps, with blanks between them
+    devices: PositiveInt
+    time_ratio: _Ratio  # predicted, against the order that the plan was made from
+    memory_ratio: _Ratio
+    sequences: dict[str, _Steps]  # by the key of its structure: the steps, with blanks between them
     source: str = field(default="", compare=False, repr=False)
 
 
@@ -91,26 +94,9 @@ def parse_plan(text: str, source: str) -> Plan:
             f"{source}: a plan of version {fields.get('version')!r:.40}, but this release reads version {VERSION}; "
             "make it again"
         )
-    for key, (is_valid, wanted) in _FIELDS.items():
-        if not is_valid(fields.get(key)):
-            raise InputError(f"{source}: the plan is damaged: `{key}` must be {wanted}")
-    return Plan(**{key: fields[key] for key in _FIELDS}, source=source)
-
-
-def _is_ratio(value: Any) -> bool:
-    return isinstance(value, int | float) and 0 <= value <= _MAX_RATIO
-
-
-def _are_sequences(value: Any) -> bool:
-    return isinstance(value, dict) and all(
-        isinstance(steps, str) and all(map(_STEP.fullmatch, steps.split())) for steps in value.values()
-    )
-
-
-_FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "module": (lambda value: isinstance(value, str), "a name"),
-    "devices": (lambda value: isinstance(value, int) and value > 0, "a positive whole number"),
-    "time_ratio": (_is_ratio, "a number of at least 0"),
-    "memory_ratio": (_is_ratio, "a number of at least 0"),
-    "sequences": (_are_sequences, "a table of lists of steps"),
-}
+    try:
+        return TypeAdapter(Plan).validate_python(fields | {"source": source})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = "must be lists of steps" if fault["type"] == "string_pattern_mismatch" else fault["msg"].lower()
+        raise InputError(f"{source}: the plan is damaged: `{fault['loc'][0]}`: {cause}") from None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,8 +11,6 @@ from autoreorder import files
 from autoreorder.durations import pgle
 from autoreorder.errors import InputError
 from autoreorder.hlo.syntax import quote
-
-_CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x19]")  # no text has them; every cost of a binary profile has one
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,7 +40,7 @@ def read_profile(path: files.PathLike) -> Profile:
     if os.fspath(path) != "-" and os.path.isdir(path):
         path = _only_trace(Path(path))
     source, data = files.display_name(path), files.read_bytes(path)
-    if files.text_encoding(data) != "utf-8-sig" or not _CONTROL_BYTES.search(data):
+    if not files.is_proto(data):
         return _from_entries(pgle.text_entries(files.decode(data, source), source), source)
     if entries := pgle.binary_entries(data, source):
         return _from_entries(entries, source)

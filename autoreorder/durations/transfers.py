@@ -9,10 +9,19 @@ from autoreorder.durations.traffic import traffic
 from autoreorder.durations.wrappers import launched_inside
 from autoreorder.hlo import opcodes, replica_groups
 from autoreorder.hlo.module import Computation, Instruction, Module
-from cost_models import Cluster, host_copy_us
-from cost_models._collectives import canonical_op, placements, slowest_cost
-from cost_models._overlap import HOST, Overlap, collective_overlap, link_kind
-from cost_models._placement import PERMUTE, Placement
+from cost_models import (
+    HOST,
+    PERMUTE,
+    Cluster,
+    Overlap,
+    Placement,
+    canonical_op,
+    collective_overlap,
+    host_copy_us,
+    link_kind,
+    placements,
+    slowest_cost,
+)
 
 _MAY_COPY = frozenset({"copy", "dynamic-slice", "dynamic-update-slice", "fusion", "slice"})
 _HOST_CALLS = {"MoveToHost": "copy to host", "MoveToDevice": "copy from host"}  # before the offloading pass

@@ -1,4 +1,4 @@
-"""Opens whatever a user points at: text or a proto, compressed or not, standard input, or a dump folder."""
+"""Opens whatever a user points at: a file, a dump folder, standard input, bytes, text or a compiled function."""
 
 from __future__ import annotations
 
@@ -6,67 +6,99 @@ import os
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Protocol
 
 from autoreorder import files
 from autoreorder.errors import InputError
 from autoreorder.hlo import wrong_files
 from autoreorder.hlo.dump_folder import DUMP_ADVICE, final_module_beside, pick_module
 from autoreorder.hlo.module import Module
-from autoreorder.hlo.proto_reader import parse_proto
 from autoreorder.hlo.text_reader import find_header, parse_module
 
-_PROTO_TAGS = re.compile(rb"[\x00-\x06\x10-\x1a]")  # every module's proto has some early on, and no text has
-_COLOUR = re.compile(r"\x1b\[[0-9;]*+m")
 _MAX_PREFIX_LENGTH = 300
 _SAMPLE_LENGTH = 1 << 20  # spans the header line of a large module
 
 
-def read_module(path: files.PathLike) -> Module:
-    if isinstance(path, str) and path.lstrip().startswith("HloModule ") and "\n" in path:
-        raise InputError("a path was expected, but this is a module's text; save it to a file first")
-    notes: tuple[str, ...] = ()
-    if os.fspath(path) != "-" and os.path.isdir(path):
-        path, note = pick_module(Path(path))
-        notes = (note,)
-    module = _parse(files.read_bytes(path), path)
+class Compiled(Protocol):
+    """What `jax.jit(f).lower(...).compile()` returns."""
+
+    def as_text(self) -> str | None: ...
+
+
+Source = files.PathLike | bytes | Compiled
+
+
+def read_module(source: Source) -> Module:
+    """A string is HLO text if it has several lines or begins with `HloModule`, and otherwise a path."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _checked(_parse(files.decompressed(bytes(source), "<bytes>"), "<bytes>"))
+    if isinstance(source, str) and ("\n" in source or source.lstrip().startswith("HloModule ")):
+        return _checked(_parse_text(files.plain_text(source.lstrip("\ufeff"), "<text>"), "<text>"))
+    if not isinstance(source, str | os.PathLike):
+        return _checked(_parse_text(_compiled_text(source), "<compiled>"))
+    notes = []
+    if os.fspath(source) != "-" and os.path.isdir(source):
+        source, note = pick_module(Path(source))
+        notes.append(note)
+    return _checked(_parse(files.read_bytes(source), files.display_name(source)), *notes)
+
+
+def _compiled_text(function: Compiled) -> str:
+    if hasattr(function, "lower") or hasattr(function, "compile"):
+        raise InputError("this JAX function is not compiled yet; pass jax.jit(f).lower(*arguments).compile()")
+    if not hasattr(function, "as_text"):
+        raise TypeError(f"a module is a path, bytes, HLO text or a compiled function, not {type(function).__name__}")
+    if not (text := function.as_text()):
+        raise InputError(f"this compiled function does not give its HLO; {DUMP_ADVICE}")
+    return text
+
+
+def _checked(module: Module, *notes: str) -> Module:
     if wrong_files.is_for_tpu(module):
         raise InputError(f"{module.source}: this module was compiled for a TPU; only XLA:GPU's schedules are modelled")
     if wrong_files.is_unpartitioned(module):
-        raise _wrong_file(path, "a module that is not yet partitioned, so its collectives do not exist yet")
+        raise _wrong_file(module.source, "a module that is not yet partitioned, so its collectives do not exist yet")
     if wrong_files.has_tpu_layouts(module):
         notes += (f"{module.source}: its tiled layouts suggest a TPU module, but it is priced as a GPU's",)
     return replace(module, warnings=notes + module.warnings)
 
 
-def _parse(data: bytes, path: files.PathLike) -> Module:
-    name = files.display_name(path)
-    is_binary = files.text_encoding(data) == "utf-8-sig" and _PROTO_TAGS.search(data, 0, 1024)
-    if is_binary and b"HloModule " not in data[:1024]:
-        try:
-            return parse_proto(data, name)
-        except InputError:
-            if kind := wrong_files.describe_file(data, Path(name).name):
-                raise _wrong_file(path, kind) from None
-            raise
-    text = _COLOUR.sub("", files.decode(data, name))
+def _parse(data: bytes, name: str) -> Module:
+    if not files.is_proto(data) or b"HloModule " in data[:4096]:
+        return _parse_text(files.decode(data, name), name)
+    from autoreorder.hlo.proto_reader import parse_proto
+
+    try:
+        return parse_proto(data, name)
+    except InputError:
+        if kind := wrong_files.describe_file(data, Path(name).name):
+            raise _wrong_file(name, kind) from None
+        raise
+
+
+def _parse_text(text: str, name: str) -> Module:
     if "HloModule" not in text and (kind := wrong_files.describe_file(text[:_SAMPLE_LENGTH].encode(), Path(name).name)):
-        raise _wrong_file(path, kind)
-    return parse_module(_without_log_prefix(text), name)
+        raise _wrong_file(name, kind)
+    return parse_module(_module_in_log(text), name)
 
 
-def _wrong_file(path: files.PathLike, kind: str) -> InputError:
-    sibling = final_module_beside(Path(path))
+def _wrong_file(name: str, kind: str) -> InputError:
+    sibling = final_module_beside(Path(name))
     advice = f"pass {sibling}" if sibling else DUMP_ADVICE
-    return InputError(f"{files.display_name(path)}: this is {kind}. The final module is needed: {advice}")
+    return InputError(f"{name}: this is {kind}. The final module is needed: {advice}")
 
 
-def _without_log_prefix(text: str) -> str:
-    """Drops what a logger or launcher put before every line: what precedes `HloModule`, with any numbers."""
+def _module_in_log(text: str) -> str:
+    """Without the log lines before `HloModule`, and without what a logger put before every line. Lines keep numbers.
+
+    The logger's prefix is what precedes `HloModule` on its line, with any numbers in the place of those there.
+    """
     header = max(find_header(text), 0)
     prefix = text[text.rfind("\n", 0, header) + 1 : header].strip()
+    text = "\n" * text.count("\n", 0, header) + text[header:]
     if not prefix or len(prefix) > _MAX_PREFIX_LENGTH:
         return text
     pattern = re.sub(r"(?:\\ )+", " ++", re.sub(r"\d+", r"\\d++", re.escape(prefix)))
     prefixed = re.compile(rf"^ *+{pattern} ?", re.MULTILINE)
-    following = [line for line in text[header : header + _SAMPLE_LENGTH].split("\n", 9)[1:9] if line.strip()]
+    following = [line for line in text.lstrip()[:_SAMPLE_LENGTH].split("\n", 9)[1:9] if line.strip()]
     return prefixed.sub("", text) if all(map(prefixed.match, following)) else text

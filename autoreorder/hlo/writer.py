@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 
 from autoreorder import files
 from autoreorder.errors import InputError
 from autoreorder.hlo.module import Module
-from autoreorder.hlo.proto_writer import format_proto
 from autoreorder.hlo.text_writer import format_module
 
 
 def write_module(module: Module, path: files.PathLike) -> None:
     check_output_name(module, path)
-    data = format_proto(module) if module.origin else format_module(module).encode()
-    if path == "-":
-        sys.stdout.flush()
-        sys.stdout.buffer.write(data)
-        sys.stdout.buffer.flush()
-    else:
-        files.write_bytes(path, data)
+    if not module.origin:
+        files.write_bytes(path, format_module(module).encode())
+        return
+    from autoreorder.hlo.proto_writer import format_proto
+
+    files.write_bytes(path, format_proto(module))
 
 
 def check_output_name(module: Module, path: files.PathLike) -> None:

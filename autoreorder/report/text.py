@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -36,9 +37,12 @@ def counted(count: int, noun: str) -> str:
 
 
 def aligned(table: Table) -> list[str]:
-    rows = [[one_line(cell) for cell in row] for row in (table.header, *table.rows) if row]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    layout = list(zip(table.sides, widths, strict=False))
-    return [
-        "   ".join(f"{c:{side}{width}}" for c, (side, width) in zip(row, layout, strict=True)).rstrip() for row in rows
-    ]
+    from rich import table as grids
+    from rich.console import Console
+
+    columns = (grids.Column(justify="left" if side == "<" else "right", no_wrap=True) for side in table.sides)
+    grid = grids.Table.grid(*columns, padding=(0, 3, 0, 0))
+    for row in filter(None, (table.header, *table.rows)):
+        grid.add_row(*map(one_line, row))
+    console = Console(width=sys.maxsize, markup=False, emoji=False, highlight=False)
+    return ["".join(piece.text for piece in line).rstrip() for line in console.render_lines(grid, pad=False)]

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import io
 import pickle
 import zlib
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
-
-from google.protobuf.message import Message
 
 from autoreorder import pipeline
 from autoreorder.errors import AutoreorderError
@@ -21,16 +17,8 @@ from autoreorder.sweep.points import Job, Subject, release
 from cost_models import CostModelError
 
 
-class _Packer(pickle.Pickler):
-    def reducer_override(self, value: object) -> Any:
-        """A module's proto is needed only to write it back, and its class cannot be pickled."""
-        return (type(None), ()) if isinstance(value, Message) else NotImplemented
-
-
 def pack(subject: Subject) -> bytes:
-    packed = io.BytesIO()
-    _Packer(packed, pickle.HIGHEST_PROTOCOL).dump(subject)
-    return zlib.compress(packed.getvalue(), 1)
+    return zlib.compress(pickle.dumps(subject, pickle.HIGHEST_PROTOCOL), 1)
 
 
 @lru_cache(maxsize=2)  # points come module by module

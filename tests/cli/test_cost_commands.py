@@ -60,7 +60,7 @@ def test_calibrate_writes_nothing_from_bad_input(write, tmp_path):
     good = write("run.log", nccl_log())
     with pytest.raises(CostModelError, match=r"bad\.log: neither"):
         calibrate(good, write("bad.log", "hello"), cluster="dgx-h100", output=tmp_path / "ours.toml")
-    with pytest.raises(InputError, match="would replace one of the logs"):
+    with pytest.raises(InputError, match="also reads or writes it"):
         calibrate(good, cluster="dgx-h100", output=tmp_path / "run.log")
     assert sorted(each.name for each in tmp_path.iterdir()) == ["bad.log", "run.log"]
 

@@ -134,8 +134,8 @@ def test_replay_imports_no_solver_and_no_jax(solved):
     [
         ({"version": 2}, "a plan of version 2, but this release reads version 1"),
         ({"format": None}, "not a plan"),
-        ({"memory_ratio": float("nan")}, "`memory_ratio` must be a number"),
-        ({"sequences": {"a": "nonsense"}}, "`sequences` must be"),
+        ({"memory_ratio": float("nan")}, "`memory_ratio`: input should be"),
+        ({"sequences": {"a": "nonsense"}}, "`sequences`: must be"),
     ],
 )
 def test_a_damaged_plan_is_refused(change, cause):

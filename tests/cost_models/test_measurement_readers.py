@@ -3,7 +3,7 @@ import pytest
 from cost_models import CostModelError, load_cluster
 from cost_models._measurement import Hardware, Measurement
 from cost_models._nccl_logs import parse_log
-from cost_models._numbers import BYTE_UNITS, parse_number
+from cost_models._numbers import parse_bytes
 from cost_models._tables import parse_table
 from tests.cost_models.samples import TABLE, TIMES_US, nccl_log
 
@@ -124,4 +124,4 @@ def test_faults_in_tables(text, message):
 
 def test_sizes():
     sizes = {"40GB": 40e9, "37.5 GiB": 37.5 * 2**30, "4e10": 4e10, "8M": 2**23, "1 024": 1024, "1,024": 1024}
-    assert {text: parse_number(text, ".", BYTE_UNITS) for text in sizes} == sizes
+    assert {text: parse_bytes(text) for text in sizes} == sizes

@@ -15,7 +15,7 @@ from autoreorder.errors import InputError
 from autoreorder.hlo.text_reader import parse_module
 from cost_models import CostModelError, collective_cost, load_cluster
 from cost_models._calibration import predicted_us, with_corrections
-from cost_models._measurement_files import read_measurements
+from cost_models._measurement_files import parse_measurements
 from cost_models._prediction import predict, recognized
 from cost_models._tables import parse_table
 from tests.cost_models.samples import CLUSTER, TABLE, nccl_log
@@ -33,7 +33,7 @@ def table_times(path):
 
 
 def measured_times(path):
-    rows, _ = read_measurements(path, GPU)
+    rows, _ = parse_measurements(files.read_text(path), "input", GPU)
     return predicted_us(with_corrections(GPU, rows), rows)
 
 
@@ -77,14 +77,19 @@ def damaged(sample, chance):
 @pytest.mark.parametrize("name", CASES)
 def test_damage(name, tmp_path, seeds):
     read, sample = CASES[name]
+    path, accepted = tmp_path / "input", 0
+    path.write_bytes(sample.encode() if isinstance(sample, str) else sample)
+    assert any(read(path))
     for seed in seeds:
-        (tmp_path / "input").write_bytes(damaged(sample, random.Random(seed)))
+        path.write_bytes(damaged(sample, random.Random(seed)))
         try:
-            assert all(0 <= us < math.inf for us in read(tmp_path / "input")), seed
+            assert all(0 <= us < math.inf for us in read(path)), seed
+            accepted += 1
         except (InputError, CostModelError):
             pass
         except Exception as error:
             raise AssertionError(f"{name}, seed {seed}") from error
+    assert 0 < accepted < len(seeds), "some damage is harmless, and some is not"
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 import gzip
 import io
+import pickle
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -48,6 +50,23 @@ def test_standard_input(monkeypatch, name):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(unpacked(dump(name)))))
     module = read_module("-")
     assert (module.name, module.source) == ("jit_fft", "standard input")
+
+
+def test_text_bytes_and_a_compiled_function_are_read():
+    compiled = SimpleNamespace(as_text=lambda: SMALL)
+    for source in (SMALL, SMALL.encode(), gzip.compress(SMALL.encode("utf-16")), compiled):
+        assert outline(read_module(source)) == outline(parse_module(SMALL))
+    with pytest.raises(InputError, match="not compiled yet"):
+        read_module(SimpleNamespace(as_text=lambda: "module @f {}", compile=lambda: compiled))
+    with pytest.raises(InputError, match="save it as UTF-8"):
+        read_module(SMALL.encode("utf-16-le"))
+
+
+def test_a_module_from_a_proto_survives_pickling(tmp_path):
+    module = read_module(unpacked(dump("jax0.6.2_gpu_fft.hlo.pb")))
+    write_module(module, tmp_path / "a.pb")
+    write_module(pickle.loads(pickle.dumps(module)), tmp_path / "b.pb")
+    assert (tmp_path / "a.pb").read_bytes() == (tmp_path / "b.pb").read_bytes()
 
 
 def test_a_folder_yields_its_largest_final_module_and_says_so(tmp_path):

@@ -60,7 +60,7 @@ def test_files_as_people_save_them(read, tmp_path, text, encoding):
     [
         ("efort = 'low'", ":1: efort: not a key of a sweep file; did you mean effort?"),
         ("effort = 'some'", ":1: effort: must be one of low, normal, high, not 'some'"),
-        ("effort: low\nmodules = ['a']", ":1: not valid TOML: effort must be followed by ="),
+        ("effort: low\nmodules = ['a']", ":1: not valid TOML: Expected '='"),
         ("oversubscription = [1, 2]", "a key of a cluster belongs under [vary]"),
         ("[vary]\neffort = 'low'", ":2: effort is no key of a cluster"),
         ("[vary]\noversubscription = []", ":2: oversubscription has no values"),
@@ -70,7 +70,7 @@ def test_files_as_people_save_them(read, tmp_path, text, encoding):
         ("module = 'a'\nmodules = ['b']", ":2: modules is given twice"),
         ('modules = ["dumps\\new.hlo"]', "in a path, write / for \\"),
         ("memory_limits = ['37,5GB']", "a comma could be a decimal point"),
-        ("format_version = 2", "format_version 2 is newer than 1"),
+        ("format_version = 2", "format_version: 2 is newer than 1"),
     ],
 )
 def test_a_fault_is_named_with_its_line(read, text, message):
