@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from autoreorder.model.problem import (
     Integers,
     Order,
     Problem,
+    identity,
     integers,
 )
 
@@ -25,51 +25,37 @@ _BAND_MASK = (1 << _ANCESTRY_BAND) - 1
 _MOST_EDGES_FOR_A_VIEW = 256  # a wide tuple stays a node, where folding it would join every input to every reader
 
 
-@dataclass(frozen=True, eq=False)
-class Shrunk:
-    full: Problem
-    problem: Problem
-    kept: Integers  # for each node of `problem`, its number in `full`
+def unfold(full: Problem, kept: Integers, order: Order) -> Order:
+    """An order of `full`, from one of the problem that `fold` made of it.
 
-    @cached_property
-    def number(self) -> Integers:
-        """For each node of `full`, its number in `problem`, or NONE."""
-        found = np.full(len(self.full), NONE, np.int64)
-        found[self.kept] = np.arange(len(self.kept))
-        return found
+    Views follow their operands at once, but wait their turn behind a node that is hinted to be early.
+    """
+    nodes, successors = full.nodes, full.successors
+    is_folded = np.isin(identity(len(full)), kept, invert=True).tolist()
+    missing = [len(node.predecessors) for node in nodes]
+    ready = [i for i, count in enumerate(missing) if count == 0 and is_folded[i]]
+    emitted: dict[int, None] = {}
 
-    def project(self, full_order: Order) -> Order:
-        order = self.number[full_order]
-        return integers(order[order != NONE])
+    def emit(node: int) -> None:
+        if node in emitted:
+            return
+        emitted[node] = None
+        for later in successors[node]:
+            missing[later] -= 1
+            if missing[later] == 0 and is_folded[later]:
+                heapq.heappush(ready, later)
 
-    def expand(self, order: Order) -> Order:
-        """Views follow their operands at once, but wait their turn behind a node that is hinted to be early."""
-        nodes, successors = self.full.nodes, self.full.successors
-        is_folded = (self.number == NONE).tolist()
-        missing = [len(node.predecessors) for node in nodes]
-        ready = [i for i, count in enumerate(missing) if count == 0 and is_folded[i]]
-        emitted: dict[int, None] = {}
-
-        def emit(node: int) -> None:
-            if node in emitted:
-                return
-            emitted[node] = None
-            for later in successors[node]:
-                missing[later] -= 1
-                if missing[later] == 0 and is_folded[later]:
-                    heapq.heappush(ready, later)
-
-        for node in self.kept[order].tolist():
-            if nodes[node].hint == EARLY:
-                for view in _pending_ancestors(self.full, node, emitted):
-                    emit(view)
-            else:
-                while ready:
-                    emit(heapq.heappop(ready))
-            emit(node)
-        while ready:
-            emit(heapq.heappop(ready))
-        return integers(list(emitted))
+    for node in kept[order].tolist():
+        if nodes[node].hint == EARLY:
+            for view in _pending_ancestors(full, node, emitted):
+                emit(view)
+        else:
+            while ready:
+                emit(heapq.heappop(ready))
+        emit(node)
+    while ready:
+        emit(heapq.heappop(ready))
+    return integers(list(emitted))
 
 
 def _pending_ancestors(problem: Problem, node: int, emitted: dict[int, None]) -> list[int]:
@@ -82,7 +68,8 @@ def _pending_ancestors(problem: Problem, node: int, emitted: dict[int, None]) ->
     return sorted(found)
 
 
-def shrink(full: Problem) -> Shrunk:
+def fold(full: Problem) -> tuple[Problem, Integers]:
+    """The smaller problem, and for each of its nodes the number in `full`."""
     kept, predecessors = _without_views(full)
     number = {node: i for i, node in enumerate(kept)} | {NONE: NONE}
     ancestry = _Ancestry()
@@ -96,7 +83,7 @@ def shrink(full: Problem) -> Shrunk:
         nodes.append(node._replace(predecessors=direct, partner=partner))
     problem = full.renumbered(nodes, number)
     buffers = tuple(buffer._replace(users=ancestry.last_of(buffer.users)) for buffer in problem.buffers)
-    return Shrunk(full, replace(problem, buffers=buffers), integers(kept))
+    return replace(problem, buffers=buffers), integers(kept)
 
 
 def _without_views(full: Problem) -> tuple[list[int], list[set[int]]]:

@@ -45,6 +45,11 @@ class Node(NamedTuple):
     hint: int = 0  # EARLY: right after its last predecessor; LATE: right before its first successor
     leaning: int = 0  # EARLY or LATE, among orders that are otherwise equal
 
+    @property
+    def runs_on_main_stream(self) -> bool:
+        """Of a call. A loop that communicates is a start, since it holds the network, but is no transfer."""
+        return self.stream == NONE or (self.blocks and self.partner == NONE)
+
 
 class Buffer(NamedTuple):
     """Alive from its maker to the last of its users, both included."""
@@ -60,6 +65,30 @@ class Carried(NamedTuple):
     size: int
     writer: int
     readers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A node that runs other problems. Their time is its duration, and their peak the size of `buffer`."""
+
+    node: int
+    buffer: int
+    callees: tuple[int, ...]
+    trips: int = 1
+    is_choice: bool = False  # a conditional, priced by its slowest branch
+    is_measured: bool = False  # the node's own duration stands
+
+    def time(self, callee_times: Mapping[int, int]) -> int:
+        times = [callee_times[callee] for callee in self.callees]
+        return self.trips * (max(times) if self.is_choice else sum(times))
+
+
+@dataclass(frozen=True)
+class Phase:
+    """So many runs of a problem, in which these sends and receives transfer nothing."""
+
+    runs: int = 1
+    skipped: tuple[int, ...] = ()
 
 
 class Ragged(NamedTuple):
@@ -103,7 +132,7 @@ class Problem:
     """Every predecessor has a lower number than its node, so 0, 1, 2 ... is a topological order.
 
     Carried arrays are the caller's memory. Only where more than `carried_allowance` bytes of them are in use does the
-    rest count here too; `program.guarded` says why.
+    rest count here too; `step.guarded` says why.
     """
 
     nodes: tuple[Node, ...]
@@ -111,6 +140,10 @@ class Problem:
     max_in_flight: int = UNLIMITED  # collectives between their start and their done
     carried: tuple[Carried, ...] = ()
     carried_allowance: int = UNLIMITED
+    name: str = ""
+    calls: tuple[Call, ...] = ()
+    runs: int = 1  # in one step
+    phases: tuple[Phase, ...] = (Phase(),)
 
     def __len__(self) -> int:
         return len(self.nodes)
@@ -162,6 +195,16 @@ class Problem:
     @cached_property
     def is_annotated(self) -> bool:
         return any(node.group != NONE or node.hint for node in self.nodes)
+
+    def resolved(self, times: Mapping[int, int], peaks: Mapping[int, int]) -> list[Problem]:
+        """The problem in each phase, given the time and the peak of every problem that it calls."""
+        problem = self.with_durations({call.node: call.time(times) for call in self.calls if not call.is_measured})
+        problem = problem.with_sizes({call.buffer: max(peaks[i] for i in call.callees) for call in self.calls})
+        return [problem.with_durations(dict.fromkeys(phase.skipped, 0)) for phase in self.phases]
+
+    def mean(self, by_phase: Sequence[int]) -> int:
+        total = sum(phase.runs * value for phase, value in zip(self.phases, by_phase, strict=True))
+        return total // sum(phase.runs for phase in self.phases)
 
     def with_nodes(self, changed: Mapping[int, Node]) -> Problem:
         return (

@@ -18,6 +18,7 @@ from autoreorder.model.problem import DONE, START, Arrays, Flags, Integers, Orde
 class Schedule:
     """An order with its price. For a start, `begin` and `end` are its transfer's; for a done, its wait's."""
 
+    problem: Problem
     order: Order
     time: int
     peak: int
@@ -35,7 +36,7 @@ def simulate(problem: Problem, order: Order, durations: Integers | None = None) 
     _count_memory(arrays, order, np.zeros(len(arrays.buffer_size), np.bool_), memory)
     if arrays.carried_size.size:
         memory += np.maximum(carried_in_use(problem, order) - problem.carried_allowance, 0)
-    return Schedule(order, int(time), int(memory.max()), begin, end, wait, memory)
+    return Schedule(problem, order, int(time), int(memory.max()), begin, end, wait, memory)
 
 
 def carried_in_use(problem: Problem, order: Order) -> Integers:

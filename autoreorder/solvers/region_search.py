@@ -5,10 +5,11 @@ from __future__ import annotations
 from autoreorder.model.construct import construct
 from autoreorder.model.problem import UNLIMITED, positions
 from autoreorder.model.simulator import Schedule
+from autoreorder.options import Options
 from autoreorder.solvers.anneal import local_search
+from autoreorder.solvers.effort import EFFORT_SIZE, EFFORTS
 from autoreorder.solvers.exact.search import CP_SAT, MILP, ExactSearch, Proof
 from autoreorder.solvers.list_scheduling import list_schedule
-from autoreorder.solvers.options import EFFORT_SIZE, EFFORTS, SearchOptions
 from autoreorder.solvers.task import Runner, Task
 
 TINY = 30  # nodes. Up to here an exact solver proves the optimum at once, so no tolerance or caution applies.
@@ -20,7 +21,7 @@ _WORTHWHILE_GAP = 0.01  # of the time; below it, an exact solver beside the loca
 class RegionSearch:
     """A `share` is a part of the whole budget."""
 
-    def __init__(self, options: SearchOptions, runner: Runner, instruction_count: int) -> None:
+    def __init__(self, options: Options, runner: Runner, instruction_count: int) -> None:
         self.runner, effort = runner, EFFORTS[options.effort]
         scale = min(max(1.0, instruction_count / EFFORT_SIZE), _MOST_SCALE)
         self.work = int(effort.work * scale) if options.solver in ("auto", "local-search") else 0

@@ -1,4 +1,4 @@
-"""Solves a whole program: shares memory, slack and effort among its regions, and bounds the result."""
+"""Solves a whole step: shares memory, slack and effort among its problems, and bounds the result."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 
 from autoreorder.model.problem import START, UNLIMITED, Order, Problem
 from autoreorder.model.simulator import simulate
-from autoreorder.model.step import Evaluation, Program, evaluate
+from autoreorder.model.step import Step, StepSchedule, simulate_step
 from autoreorder.model.step_bounds import Bounds, peak_path, rooms
+from autoreorder.options import Options
+from autoreorder.solvers.effort import EFFORTS
 from autoreorder.solvers.exact.search import WORK_PER_EFFORT
-from autoreorder.solvers.options import EFFORTS, SearchOptions
 from autoreorder.solvers.region_search import TINY, RegionSearch
 from autoreorder.solvers.task import Runner, Task
 from autoreorder.solvers.tie_breaks import break_ties
@@ -23,7 +24,7 @@ _MEASURED_STRESS_PERCENT, _ESTIMATED_STRESS_PERCENT = 25, 60
 
 @dataclass(frozen=True)
 class Request:
-    start: Sequence[Order]  # legal, for each region
+    start: Sequence[Order]  # legal, for each problem
     input_time: int = UNLIMITED  # `minimize="memory"` keeps within it
     warm_start: Sequence[Order] | None = None
     memory_limit: int = UNLIMITED
@@ -35,45 +36,45 @@ class Request:
 class Solution:
     """If `best.peak` is above the limit, no order was found that fits; if `memory_floor` is too, none exists."""
 
-    best: Evaluation
+    best: StepSchedule
     lower_bound: int
     memory_floor: int | None
     unlimited_bound: int = 0  # with no memory limit
 
 
 def solve(
-    program: Program,
+    step: Step,
     request: Request,
-    options: SearchOptions,
+    options: Options,
     progress: Callable[[float], None] | None = None,
     stop: threading.Event | None = None,
 ) -> Solution:
-    return _Solver(program, request, options, progress or (lambda _: None), stop or threading.Event()).run()
+    return _Solver(step, request, options, progress or (lambda _: None), stop or threading.Event()).run()
 
 
 class _Solver:
     def __init__(
         self,
-        program: Program,
+        step: Step,
         request: Request,
-        options: SearchOptions,
+        options: Options,
         progress: Callable[[float], None],
         stop: threading.Event,
     ) -> None:
-        self.program, self.request, self.options, self.progress = program, request, options, progress
+        self.step, self.request, self.options, self.progress = step, request, options, progress
         self.runner = Runner(stop, options.time_limit, self.note_work)
         self.search = RegionSearch(options, self.runner, request.instruction_count)
-        self.best = evaluate(program, request.start)
+        self.best = simulate_step(step, request.start)
         if request.warm_start is not None:
-            candidates = self.best, evaluate(program, request.warm_start)
+            candidates = self.best, simulate_step(step, request.warm_start)
             self.best = min(candidates, key=lambda each: (max(each.peak, request.memory_limit), each.time))
-        self.bounds = Bounds(program)
+        self.bounds = Bounds(step)
         self.stress_percent = _MEASURED_STRESS_PERCENT if request.is_measured else _ESTIMATED_STRESS_PERCENT
         self.tolerance = EFFORTS[options.effort].tolerance * self.best.time
         self.overlapping = [
             index
-            for index, region in enumerate(program)
-            if region.runs and any(node.role == START and not node.blocks for node in region.problem.nodes)
+            for index, problem in enumerate(step)
+            if problem.runs and any(node.role == START and not node.blocks for node in problem.nodes)
         ]
         self.spent = 0
 
@@ -103,24 +104,24 @@ class _Solver:
 
     def equally_fast(self) -> int:
         """Times within half the search's tolerance are a tie, but the input's is never exceeded."""
-        if all(len(region.problem) <= TINY for region in self.program):
+        if all(len(problem) <= TINY for problem in self.step):
             return self.best.time
         return max(self.best.time, min(self.best.time + int(self.tolerance / 2), self.request.input_time))
 
     def task(self, index: int) -> Task:
-        return Task(self.best.regions[index].problem, stress_percent=self.stress_percent)
+        return Task(self.best.schedules[index].problem, stress_percent=self.stress_percent)
 
     def adopt(self, index: int, order: Order, time_limit: int, memory_limit: int) -> None:
-        """A search sees one phase of one region, so the whole program has the last word."""
-        if (order != self.best.regions[index].schedule.order).any():
+        """A search sees one phase of one problem, so the whole step has the last word."""
+        if (order != self.best.schedules[index].order).any():
             found = self.best.with_order(index, order)
             if found.time <= time_limit and found.peak <= max(memory_limit, self.best.peak):
                 self.best = found
 
     def shortfall(self, index: int) -> int:
-        """What a step could still gain in this region alone."""
-        priced = self.best.regions[index]
-        return self.program[index].runs * (priced.schedule.time - self.bounds.of(priced.problem))
+        """What a step could still gain in this problem alone."""
+        schedule = self.best.schedules[index]
+        return self.step[index].runs * (schedule.time - self.bounds.of(schedule.problem))
 
     def speed_up(self, limit: int, share: float) -> None:
         """Callees go first, as their time counts once for each trip. They may use all that their callers leave free."""
@@ -131,27 +132,29 @@ class _Solver:
                 self.speed_up_region(index, limit, share * max(shortfall / total, 0.5 / len(shortfalls)))
 
     def speed_up_region(self, index: int, limit: int, share: float) -> None:
-        problem, schedule, *_ = self.best.regions[index]
-        slack = 0 if len(problem) <= TINY else int(self.tolerance / self.program[index].runs / len(self.overlapping))
+        schedule = self.best.schedules[index]
+        problem = schedule.problem
+        slack = 0 if len(problem) <= TINY else int(self.tolerance / self.step[index].runs / len(self.overlapping))
         room = rooms(self.best, limit)[index]
         task = replace(self.task(index), memory_limit=room, good_enough=self.bounds.of(problem) + slack)
         self.adopt(index, self.search.improve(task, schedule, share).order, self.best.time, limit)
 
     def lend_memory(self, limit: int) -> None:
         """Where a callee is short of memory, its caller tries to hold less across the call."""
-        for caller, region in enumerate(self.program if limit != UNLIMITED else ()):
-            for call in region.calls:
+        for caller, problem in enumerate(self.step if limit != UNLIMITED else ()):
+            for call in problem.calls:
                 needy = [i for i in call.callees if i in self.overlapping and self.shortfall(i) > self.tolerance]
                 if not needy or self.runner.is_stopped:
                     continue
                 before, room = self.best, rooms(self.best, limit)
-                problem, schedule, *_ = before.regions[caller]
+                schedule = before.schedules[caller]
+                problem = schedule.problem
                 most = room[caller] - self.bounds.held_across(caller, call)
                 if most <= min(room[i] for i in needy) * 1.01:
                     continue
                 # With the callee's buffer as large as can be, the caller's peak is wherever it holds too much.
                 inflated = problem.with_sizes({call.buffer: most})
-                deadline = schedule.time + sum(map(self.shortfall, needy)) // max(region.runs, 1)
+                deadline = schedule.time + sum(map(self.shortfall, needy)) // max(problem.runs, 1)
                 task = Task(inflated, minimize_memory=True, deadline=deadline, good_enough=room[caller])
                 order = self.search.improve(task, simulate(inflated, schedule.order), _LENDING_SHARE).order
                 self.adopt(caller, order, UNLIMITED, limit)
@@ -162,7 +165,7 @@ class _Solver:
 
     def squeeze(self, target: int, deadline: int, share: float, is_cautious: bool = False) -> None:
         """Lowers the peak towards `target`. Only the chain of calls that is running at the peak can do that."""
-        rounds = 1 if len(self.program) == 1 else 3
+        rounds = 1 if len(self.step) == 1 else 3
         for _ in range(rounds):
             before = self.best.peak
             path = peak_path(self.best)
@@ -176,9 +179,10 @@ class _Solver:
     def squeeze_region(
         self, index: int, target: int, deadline: int, share: float, is_cautious: bool, claims: int
     ) -> None:
-        """`claims` is how many regions, this one included, still want some of the slack."""
-        problem, schedule, *_ = self.best.regions[index]
-        slack = (deadline - self.best.time) // claims // max(self.program[index].runs, 1)
+        """`claims` is how many problems, this one included, still want some of the slack."""
+        schedule = self.best.schedules[index]
+        problem = schedule.problem
+        slack = (deadline - self.best.time) // claims // max(self.step[index].runs, 1)
         task = replace(
             self.task(index),
             minimize_memory=True,
@@ -191,14 +195,15 @@ class _Solver:
 
     def stressed_deadline(self, index: int, task: Task) -> int:
         """A smaller peak is worth some of the slack that the order has gained over the input's, but not all."""
-        now = task.stressed_time(self.best.regions[index].schedule.order)
+        now = task.stressed_time(self.best.schedules[index].order)
         spare = max(task.stressed_time(self.request.start[index]) - now, 0)
         return now + (spare // 4 if self.request.is_measured else 0)
 
     def finish(self) -> None:
         """Uses what freedom is left, at the same time and peak."""
-        for index in range(len(self.program)):
-            problem, schedule, *_ = self.best.regions[index]
+        for index in range(len(self.step)):
+            schedule = self.best.schedules[index]
+            problem = schedule.problem
             has_changed = bool((schedule.order != self.request.start[index]).any())
             if not has_changed and not any(n.leaning or (n.blocks and not n.was_sync) for n in problem.nodes):
                 continue
@@ -210,8 +215,8 @@ class _Solver:
 
     def lower_bound(self, limit: int) -> int:
         def proven(index: int, relaxed: Problem, room: int, floor: int) -> int:
-            start = simulate(relaxed, self.best.regions[index].schedule.order)
-            is_close = len(relaxed) > TINY and (start.time - floor) * self.program[index].runs <= self.tolerance
+            start = simulate(relaxed, self.best.schedules[index].order)
+            is_close = len(relaxed) > TINY and (start.time - floor) * self.step[index].runs <= self.tolerance
             if start.time <= floor or is_close or start.peak > room:
                 return floor
             return max(floor, self.search.prove(Task(relaxed, memory_limit=room, good_enough=floor), start, 1.0).bound)
@@ -220,7 +225,7 @@ class _Solver:
 
     def memory_floor(self) -> int:
         def proven(index: int, relaxed: Problem, floor: int) -> int:
-            start = simulate(relaxed, self.best.regions[index].schedule.order)
+            start = simulate(relaxed, self.best.schedules[index].order)
             return max(
                 floor,
                 self.search.prove(Task(relaxed, minimize_memory=True), start, 1.0).bound if start.peak > floor else 0,

@@ -6,7 +6,7 @@ import pytest
 
 from autoreorder.model.bounds import lower_bound
 from autoreorder.model.construct import construct, settle
-from autoreorder.model.folding import shrink
+from autoreorder.model.folding import fold
 from autoreorder.model.legality import is_legal
 from autoreorder.model.memory_floor import MemoryFloor
 from autoreorder.model.problem import integers
@@ -71,7 +71,7 @@ def test_construction_keeps_a_legal_order_as_it_is():
             assert tuple(construct(problem, [order.index(i) for i in range(len(order))])) == order
 
 
-def test_shrinking_keeps_the_set_of_orders_and_their_prices():
+def test_folding_keeps_the_set_of_orders_and_their_prices():
     for seed in range(20):
         problem = oracle.random_problem(seed, size=7)
-        assert oracle.legal_prices(shrink(problem).problem) == oracle.legal_prices(problem)
+        assert oracle.legal_prices(fold(problem)[0]) == oracle.legal_prices(problem)

@@ -1,13 +1,13 @@
 import functools
 import random
+from typing import get_args
 
 import pytest
 
 from autoreorder.model.problem import UNLIMITED, integers
 from autoreorder.model.simulator import simulate
-from autoreorder.model.step import Region
+from autoreorder.options import Options, SolverName
 from autoreorder.solvers.exact.search import CP_SAT, MILP, ExactSearch, horizon_of
-from autoreorder.solvers.options import SOLVERS, SearchOptions
 from autoreorder.solvers.solve import Request, solve
 from autoreorder.solvers.task import Runner, Task
 from tests import oracle
@@ -60,12 +60,12 @@ def test_a_limit_below_every_order_is_proven_impossible(backend):
         assert ExactSearch(backend, Runner()).whole(task, simulate(problem, worst), effort=20).bound == UNLIMITED
 
 
-@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("solver", get_args(SolverName))
 @KINDS
 def test_every_solver_finds_the_fastest_order_and_then_the_smallest(solver, annotated):
     for problem, prices, worst, limit in cases(annotated)[:10]:
         request = Request([worst], memory_limit=limit)
-        solution = solve((Region("main", problem),), request, SearchOptions(solver=solver, effort="low"))
+        solution = solve((problem,), request, Options(solver=solver, effort="low"))
         optimum = min(price for price in prices.values() if price[1] <= limit)
         assert prices[tuple(solution.best.orders[0])] == optimum
         assert solution.lower_bound <= optimum[0]

@@ -7,7 +7,7 @@ from pathlib import Path
 from autoreorder.errors import InputError
 from autoreorder.model.bounds import lower_bound
 from autoreorder.model.problem import UNLIMITED
-from autoreorder.model.step import Evaluation
+from autoreorder.model.step import StepSchedule
 from autoreorder.model.step_bounds import rooms
 from autoreorder.solvers.exact.search import CP_SAT, MILP, Backend, horizon_of
 from autoreorder.solvers.task import Task
@@ -23,22 +23,23 @@ def backend_for(path: Path) -> Backend:
 
 
 def export_model(
-    after: Evaluation, before: Evaluation, memory_limit: int, minimize_memory: bool, path: Path
+    after: StepSchedule, before: StepSchedule, memory_limit: int, minimize_memory: bool, path: Path
 ) -> tuple[str, bytes]:
     """The name and the whole model of the region that had most to gain, with all others as in `after`."""
 
     def shortfall(index: int) -> tuple[int, int]:
-        problem, schedule, *_ = before.regions[index]
-        return before.program[index].runs * (schedule.time - lower_bound(problem)), index
+        schedule = before.schedules[index]
+        return before.step[index].runs * (schedule.time - lower_bound(schedule.problem)), index
 
-    backend, index = backend_for(path), max(range(len(after.program)), key=shortfall)
-    name, (problem, schedule, *_) = after.program[index].name, after.regions[index]
+    backend, index = backend_for(path), max(range(len(after.step)), key=shortfall)
+    schedule = after.schedules[index]
+    name, problem = schedule.problem.name, schedule.problem
     if len(problem) > _MOST_NODES[backend.name]:
         most = _MOST_NODES[backend.name]
         raise InputError(
             f"{path}: {name} has {len(problem):,} nodes, and the {backend.name} model suits at most {most:,}"
         )
-    deadline = max(before.regions[index].schedule.time, schedule.time) if minimize_memory else UNLIMITED
+    deadline = max(before.schedules[index].time, schedule.time) if minimize_memory else UNLIMITED
     task = Task(problem, minimize_memory, rooms(after, memory_limit)[index], deadline)
     formulation = backend.formulate(task, horizon_of(task, schedule))
     if len(problem) <= _MOST_NODES[MILP.name]:  # beyond that it is left to `settle`, as in our own solves

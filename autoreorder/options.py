@@ -1,0 +1,223 @@
+"""All that a caller may choose. A field here is a keyword of the library and a flag of the commands."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from enum import Flag, auto
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, get_args
+
+from autoreorder.errors import InputError, as_input_error
+from autoreorder.hlo.opcodes import COLLECTIVES
+from autoreorder.sizes import parse_size
+
+if TYPE_CHECKING:
+    from autoreorder.durations.profile import Profile
+    from cost_models import Cluster
+
+DEFAULT_CLUSTER = "dgx-h100"
+
+Goal = Literal["time", "memory"]
+EffortName = Literal["low", "normal", "high"]
+SolverName = Literal["auto", "local-search", "cp-sat", "milp"]
+MemoryLimit = int | Literal["input"] | None
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Use(Flag):
+    """Where an option has a meaning."""
+
+    OPTIMIZE = auto()
+    ANALYZE = auto()
+    CHECK = auto()
+    PASS = auto()
+
+
+_SEARCH = Use.OPTIMIZE | Use.PASS
+
+
+class Keyword(NamedTuple):
+    """An option as callers give it."""
+
+    uses: Use
+    flag_type: Any  # what the command line makes of the flag's words
+    default: Any
+    help: str
+    parse: Callable[[Any], Any]  # checks a value; it also takes its own results
+
+
+def _option(uses: Use, flag_type: Any, default: Any, help: str, parse: Callable[[Any], Any] = bool) -> Any:
+    return field(default=default, metadata={"keyword": Keyword(uses, flag_type, default, help, parse)})
+
+
+def _choice(name: str, choices: Any, default: str, help: str) -> Any:
+    def parse(value: object) -> object:
+        if value not in get_args(choices):
+            raise InputError(f"{name} must be one of {', '.join(get_args(choices))}, not {value!r}")
+        return value
+
+    return _option(_SEARCH, choices, default, help, parse)
+
+
+@as_input_error()
+def _cluster(given: Any) -> Cluster:
+    from cost_models import load_cluster
+
+    return load_cluster(given)
+
+
+def _profile(given: Any) -> Profile | None:
+    from autoreorder.durations.profile import Profile, read_profile
+
+    return given if given is None or isinstance(given, Profile) else read_profile(given)
+
+
+def parse_memory_limit(limit: str | float | None) -> MemoryLimit:
+    word = str(limit).strip().lower()
+    if word == "input":
+        return "input"
+    try:
+        return None if word == "none" else parse_size(str(limit))
+    except InputError as error:
+        raise InputError(f"memory-limit must be input, none or a size: {error}") from None
+
+
+def _share(given: str | float) -> float:
+    text = str(given).strip()
+    try:
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        share = math.nan
+    if not share >= 0:
+        raise InputError(f"max-slowdown must be a share of at least 0, such as 1% or 0.01, not {given!r}")
+    return share
+
+
+def _seconds(given: float | None) -> float | None:
+    if given is not None and not 0 < given < math.inf:
+        raise InputError(f"time-limit must be a positive number of seconds, not {given!r}")
+    return given
+
+
+def _count(given: str | int | None) -> int | None:
+    if given is not None and not (str(given).isdecimal() and int(given) >= 1):
+        raise InputError(f"max-in-flight must be a whole number of at least 1, not {given!r}")
+    return None if given is None else int(given)
+
+
+def _words(given: str | Iterable[str] | None) -> tuple[str, ...]:
+    """A flag may be repeated, or list its values with commas."""
+    listed = [given] if isinstance(given, str) else given or ()
+    return tuple(sorted({word.strip() for each in listed for word in each.split(",")}))
+
+
+def _collectives(given: str | Iterable[str] | None) -> tuple[str, ...]:
+    kinds = {word.lower().replace("_", "-") for word in _words(given)}
+    if unknown := sorted(kinds - COLLECTIVES):
+        raise InputError(f"force-sync: {unknown[0]!r} is none of {', '.join(sorted(COLLECTIVES))}")
+    return tuple(sorted(kinds))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Values are checked, and files read, when it is made. So a typo does not wait for a search."""
+
+    cluster: Cluster = _option(
+        _SEARCH | Use.ANALYZE,
+        str,
+        DEFAULT_CLUSTER,
+        "A preset (see `autoreorder clusters`) or a cluster file.",
+        _cluster,
+    )
+    profile: Profile | None = _option(
+        _SEARCH | Use.ANALYZE, str | None, None, "Measured durations: a PGLE profile or a trace.", _profile
+    )
+    memory_limit: MemoryLimit = _option(
+        _SEARCH | Use.ANALYZE,
+        str,
+        "input",
+        "The most temporary bytes for each GPU: input, none, or a size such as 40GB. Arguments and results do not count.",
+        parse_memory_limit,
+    )
+    minimize: Goal = _choice("minimize", Goal, "time", "With memory: the least peak within the input's step time.")
+    max_slowdown: float = _option(
+        _SEARCH, str, "0%", "With --minimize memory: how much slower than the input the step may get.", _share
+    )
+    effort: EffortName = _choice("effort", EffortName, "normal", "How much work the search may do.")
+    solver: SolverName = _choice("solver", SolverName, "auto", "The default combines local search and CP-SAT.")
+    # Not for the pass: hosts differ in speed, and must not differ in their orders.
+    time_limit: float | None = _option(
+        Use.OPTIMIZE, float | None, None, "Seconds of search. It gives up determinism: use it offline only.", _seconds
+    )
+    ignore_groups: bool = _option(
+        Use.OPTIMIZE | Use.ANALYZE | Use.CHECK, bool, False, "Drop the scheduling groups, to see what they cost."
+    )
+    keep_collective_order: bool = _option(
+        _SEARCH | Use.CHECK, bool, False, "Keep the input's order of collectives, for ranks that run different modules."
+    )
+    max_in_flight: int | None = _option(
+        _SEARCH | Use.CHECK, str | None, None, "The most collectives that may be queued at once.", _count
+    )
+    force_sync: tuple[str, ...] = _option(
+        _SEARCH | Use.CHECK,
+        list[str] | None,
+        (),
+        "A kind of collective to keep synchronous, such as all-reduce. May be repeated.",
+        _collectives,
+    )
+    lift_barriers: bool = _option(Use.PASS, bool, False, "Remove `opt-barrier`s, so that work may cross them.")
+
+    # Inside XLA, calls and synchronous collectives stay as they are, and nothing may depend on autotuning.
+    in_compiler: bool = False
+    # For sweeps: collectives come from the model even where they were measured, and kernels that were measured on
+    # `profile_cluster` are scaled as the model's times are.
+    reprice_collectives: bool = False
+    profile_cluster: Cluster | None = None
+
+    def __post_init__(self) -> None:
+        for name, keyword in _KEYWORDS.items():
+            object.__setattr__(self, name, keyword.parse(getattr(self, name)))
+
+    @classmethod
+    def of(cls, use: Use, given: Mapping[str, Any], **private: Any) -> Options:
+        """From a caller's keywords."""
+        if unknown := sorted(given.keys() - keywords(use).keys()):
+            raise TypeError(f"unexpected keyword argument {unknown[0]!r}; the options are {', '.join(keywords(use))}")
+        return cls(**given, **private)
+
+    def digest(self) -> str:
+        """The same on every host for options that decide the same: files count by their contents, not their names."""
+        contents = {
+            "cluster": self.cluster.to_json(),
+            "profile_cluster": self.profile_cluster and self.profile_cluster.to_json(),
+            "profile": self.profile and [vars(each) for each in self.profile.recordings],
+        }
+        return hashlib.blake2b(repr(vars(self) | contents).encode(), digest_size=16).hexdigest()
+
+
+_KEYWORDS: dict[str, Keyword] = {each.name: each.metadata["keyword"] for each in fields(Options) if each.metadata}
+
+
+def keywords(use: Use) -> dict[str, Keyword]:
+    return {name: keyword for name, keyword in _KEYWORDS.items() if use in keyword.uses}
+
+
+def takes_options(use: Use, annotation: Callable[[Keyword], Any] = lambda _: Any) -> Callable[[_Function], _Function]:
+    """Spells out a function's `**options` in its signature, which is what `help` and the command line read."""
+
+    def decorate(function: _Function) -> _Function:
+        signature = inspect.signature(function)
+        own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+        added = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=each.default, annotation=annotation(each))
+            for name, each in keywords(use).items()
+        ]
+        function.__annotations__ |= {each.name: each.annotation for each in added}
+        function.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
+        return function
+
+    return decorate
