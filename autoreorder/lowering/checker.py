@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -12,28 +12,26 @@ from autoreorder.lowering.edges import Reason
 from autoreorder.lowering.equivalence import PLUMBING, Comparison
 from autoreorder.lowering.graph import Graph
 from autoreorder.lowering.lower import Lowered, grouped_graphs
-from autoreorder.lowering.rules import Rules
-from autoreorder.lowering.sequence import Sequence, as_written, bare_sequence
+from autoreorder.options import Options
+from autoreorder.lowering.problems import as_written, grouped_problem
+from autoreorder.lowering.source_map import SourceMap
+from autoreorder.lowering.groups import Groups
+from autoreorder.lowering.group_edges import keeps_input_order
+from itertools import pairwise
 from autoreorder.model.legality import Fault, broken_edges, faults
 from autoreorder.model.problem import DONE, NONE, START, Order, Problem, identity, integers, positions
 from autoreorder.rewrites.inlining import inline_calls
 from autoreorder.rewrites.streams import clear_inside_stream_calls
 
 
-def find_faults(original: Module, reordered: Module, rules: Rules) -> list[str]:
+def find_faults(original: Module, reordered: Module, options: Options) -> list[str]:
     """Each broken rule as a sentence."""
     calls = {each.name for c in opcodes.sequences(reordered) for each in c.instructions if each.opcode == "call"}
     prepared = inline_calls(clear_inside_stream_calls(original), calls)
-    sequences = [bare_sequence(graph, groups) for graph, groups in grouped_graphs(prepared, None, rules, [])]
-    return list(_faults(prepared, sequences, reordered))
+    return list(_faults(prepared, grouped_graphs(prepared, None, options, []), reordered))
 
 
-def find_faults_of_lowered(lowered: Lowered, reordered: Module) -> list[str]:
-    """The same for a module that is lowered already."""
-    return list(_faults(lowered.module, lowered.sequences, reordered))
-
-
-def _faults(original: Module, sequences: list[Sequence], reordered: Module) -> Iterator[str]:
+def _faults(original: Module, graphs: Iterable[tuple[Graph, Groups]], reordered: Module) -> Iterator[str]:
     if original.donated != reordered.donated:
         yield "input_output_alias was changed"
     for key in ("num_partitions", "replica_count") if not (original.origin or reordered.origin) else ():
@@ -42,35 +40,36 @@ def _faults(original: Module, sequences: list[Sequence], reordered: Module) -> I
     if original.is_scheduled and not reordered.is_scheduled:
         yield "is_scheduled=true is missing, so XLA would not keep the order"
     comparison = Comparison(original, reordered)
-    for sequence in sequences:
-        old = sequence.graph.computation
+    for graph, groups in graphs:
+        old = graph.computation
         new = reordered.entry if old is original.entry else reordered.computations.get(old.name)
         if new is None:
             yield f"computation {old.name} is missing"
         elif differences := list(comparison.differences(old, new)):
             yield from differences
         else:
-            yield from _order_faults(sequence, new, comparison.added_starts(old, new))
+            yield from _order_faults(graph, groups, new, comparison.added_starts(old, new))
 
 
-def _order_faults(sequence: Sequence, new: Computation, starts: dict[str, Instruction]) -> Iterator[str]:
-    graph = sequence.graph
+def _order_faults(graph: Graph, groups: Groups, new: Computation, starts: dict[str, Instruction]) -> Iterator[str]:
+    grouped, source = grouped_problem(graph, groups, with_phases=False)
     order = _order_of(graph, new, starts)
     name = [instruction.name for instruction in graph.instructions]
-    problem = Problem(tuple(graph.nodes), (), sequence.problem.max_in_flight)
+    problem = Problem(tuple(graph.nodes), (), grouped.max_in_flight)
     position = positions(order)
-    kept_orders = [edge for edge, reason in graph.reasons.items() if reason is Reason.GROUP_ORDER]
+    kept_orders = [e for each in groups.values() if keeps_input_order(graph, each) for e in pairwise(each) if e[0] not in graph.nodes[e[1]].predecessors]
+    graph.reasons |= dict.fromkeys(kept_orders, Reason.GROUP_ORDER)
     for edge in broken_edges(problem, order) + [(a, b) for a, b in kept_orders if position[a] > position[b]]:
         if (reason := graph.reasons.get(edge, "a data dependency")) is not Reason.ROUNDING:
             yield f"{name[edge[0]]} must precede {name[edge[1]]}: {reason}"
-    for gemm, others in graph.dependencies.rivalries():
+    for gemm, others in graph.dependencies.addend_users():
         nodes = [graph.last[each.name] for each in (gemm, *others)]
         if (max(nodes) == nodes[0]) != (position[nodes].argmax() == 0):
             yield f"{gemm.name} must be the last to touch its addend exactly if it was: {Reason.ROUNDING}"
     yield from _network_faults(graph, problem, order, new, starts)
-    annotated = sequence.shrunk.project(positions(sequence.graph_node)[order])
-    if (annotated != sequence.written_order).any():  # an order that was left alone is not blamed for the input's faults
-        yield from _annotation_faults(sequence, annotated)
+    annotated = source.fold(source.unfolded_input[order])
+    if (annotated != source.input_order).any():  # an order that was left alone is not blamed for the input's faults
+        yield from _annotation_faults(grouped, source, annotated)
 
 
 def _order_of(graph: Graph, new: Computation, starts: dict[str, Instruction]) -> Order:
@@ -116,16 +115,15 @@ def _start_of(graph: Graph, node: int) -> int:
     return graph.nodes[node].partner if graph.nodes[node].role == DONE else node
 
 
-def _annotation_faults(sequence: Sequence, order: Order) -> Iterator[str]:
-    problem = sequence.problem
+def _annotation_faults(problem: Problem, source: SourceMap, order: Order) -> Iterator[str]:
     if not problem.is_annotated:
         return
     found = faults(problem, order)
     for group in sorted({problem.nodes[node].group for node in np.flatnonzero(found & Fault.GROUP).tolist()}):
         members = ", ".join(
-            dict.fromkeys(sequence.instruction(i).name for i, n in enumerate(problem.nodes) if n.group == group)
+            dict.fromkeys(source.instruction(i).name for i, n in enumerate(problem.nodes) if n.group == group)
         )
-        yield f"scheduling group {sequence.group_ids[group]} is not one block: {members}"
+        yield f"scheduling group {source.group_ids[group]} is not one block: {members}"
     for node in np.flatnonzero(found & Fault.HINT).tolist():
-        hinted = sequence.instruction(node)
+        hinted = source.instruction(node)
         yield f"{hinted.name} is not where schedule={hinted.attribute('schedule')} puts it"

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction
-from autoreorder.lowering.rules import Rules
+from autoreorder.hlo.scheduling_groups import group_id
+from autoreorder.options import Options
 from autoreorder.lowering.storage import Storage, Storages, Touch, leaves
 from autoreorder.lowering.traits import Traits
 
@@ -40,7 +41,7 @@ class Edge(NamedTuple):
     from_start: bool = False
 
 
-class Rivalry(NamedTuple):
+class AddendUsers(NamedTuple):
     """cuBLASLt runs in place, and then rounds otherwise, exactly when it is the last to touch its addend."""
 
     gemm: Instruction
@@ -50,18 +51,18 @@ class Rivalry(NamedTuple):
 class Dependencies:
     """The input's order is what tells which of two clashing instructions comes first."""
 
-    def __init__(self, computation: Computation, storages: Storages, traits: Traits, rules: Rules) -> None:
-        self.computation, self.storages, self.traits, self.rules = computation, storages, traits, rules
+    def __init__(self, computation: Computation, storages: Storages, traits: Traits, options: Options) -> None:
+        self.computation, self.storages, self.traits, self.options = computation, storages, traits, options
         self.position = {instruction: i for i, instruction in enumerate(computation.instructions)}
-        self.lodgers: dict[Storage, list[Storage]] = {}
+        self.aliases: dict[Storage, list[Storage]] = {}  # by place: the other arrays at its address
         for storage in storages.all:
-            if storage.host:
-                self.lodgers.setdefault(storage.place, []).append(storage)
+            if storage.alias_of:
+                self.aliases.setdefault(storage.place, []).append(storage)
 
     def edges(self) -> Iterator[Edge]:
         yield from self.control_edges()
         for storage in self.storages.all:
-            if not storage.host:
+            if not storage.alias_of:
                 yield from self.hazards(self.touches(storage), Reason.HAZARD)
         yield from self.rounding_edges()
         yield from self.side_effect_edges()
@@ -77,9 +78,9 @@ class Dependencies:
     def touches(self, storage: Storage) -> list[Touch]:
         """Of everything that lives where this array does, in the input's order."""
         place = storage.place
-        if place not in self.lodgers:
+        if place not in self.aliases:
             return storage.touches
-        merged = (touch for each in (place, *self.lodgers[place]) for touch in each.touches)
+        merged = (touch for each in (place, *self.aliases[place]) for touch in each.touches)
         return sorted(merged, key=lambda touch: self.position[touch.first])
 
     def hazards(self, touches: Iterable[Touch], reason: Reason) -> Iterator[Edge]:
@@ -98,15 +99,15 @@ class Dependencies:
             else:
                 reads.append(touch)
 
-    def rivalries(self) -> Iterator[Rivalry]:
+    def addend_users(self) -> Iterator[AddendUsers]:
         for gemm in self.computation.instructions:
             if gemm.opcode == "custom-call" and len(gemm.operands) > _ADDEND and _adds_in_cublaslt(gemm):
                 addend = self.storages.values[gemm.operands[_ADDEND]]
                 others = dict.fromkeys(touch.last for _, storage in leaves(addend) for touch in self.touches(storage))
-                yield Rivalry(gemm, [other for other in others if other is not gemm])
+                yield AddendUsers(gemm, [other for other in others if other is not gemm])
 
     def rounding_edges(self) -> Iterator[Edge]:
-        for gemm, others in self.rivalries():
+        for gemm, others in self.addend_users():
             last = max([gemm, *others], key=self.position.__getitem__)
             if last is gemm:
                 yield from (Edge(other, gemm, Reason.ROUNDING) for other in others)
@@ -128,7 +129,7 @@ class Dependencies:
         Ranks in a ring that all waited for their recv before their send would hang. In a scheduling group only
         the other members count, since the user has asked for the block.
         """
-        latest: dict[str, Instruction] = {}  # by group; all are in the one with no name
+        latest: dict[int | None, Instruction] = {}  # by group; under None, of all
         dones: list[Instruction] = []
         for each in self.computation.instructions:
             if each.opcode in _TRANSFER_DONES:
@@ -136,14 +137,13 @@ class Dependencies:
                 if earlier := latest.get(self.group_of(each)):
                     yield Edge(earlier, each, Reason.SIDE_EFFECT, from_start=True)
             elif self.traits.has_side_effect(each):
-                latest[""] = latest[self.group_of(each)] = each
+                latest[None] = latest[self.group_of(each)] = each
                 if each.opcode not in opcodes.POINT_TO_POINT:
                     yield from (Edge(done, each, Reason.SIDE_EFFECT) for done in dones)
                     dones = []
 
-    def group_of(self, instruction: Instruction) -> str:
-        asked = instruction.frontend_attributes.get(opcodes.GROUP_ATTRIBUTE, "").partition(":")[0]
-        return asked if asked.isdigit() and not self.rules.ignore_groups else ""
+    def group_of(self, instruction: Instruction) -> int | None:
+        return None if self.options.ignore_groups else group_id(self.traits.module, instruction)
 
     def inner_collective_edges(self) -> Iterator[Edge]:
         """The simulator does not see these on the network, so edges keep other collectives from sharing their time."""
@@ -164,7 +164,7 @@ class Dependencies:
             if (is_pipelined_done := opcodes.is_done(each) and each not in paired) or self.traits.meets_peers(each)
         ]
         yield from (edge._replace(from_start=True) for edge in self.hazards(queue, Reason.POINT_TO_POINT))
-        if self.rules.keep_collective_order:
+        if self.options.keep_collective_order:
             yield from (Edge(a.first, b.first, Reason.COLLECTIVE_ORDER, True) for a, b in pairwise(queue))
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.lowering.edges import Dependencies, Reason
-from autoreorder.lowering.rules import Rules
+from autoreorder.options import Options
 from autoreorder.lowering.storage import Storage
 from autoreorder.lowering.traits import NETWORK_STREAM, Traits
 from autoreorder.model.problem import DONE, EARLY, KERNEL, LATE, NONE, START, VIEW, Buffer, Carried, Node
@@ -49,7 +49,7 @@ def build_graph(module: Module, dependencies: Dependencies, duration: Callable[[
         elif instruction.name in starts:
             added = [_done(graph, graph.first[starts[instruction.name]], at, instruction)]
         else:
-            added = _launch(graph, instruction, duration(instruction), dependencies.traits, dependencies.rules)
+            added = _launch(graph, instruction, duration(instruction), dependencies.traits, dependencies.options)
         graph.nodes += added
         graph.instructions += [instruction] * len(added)
         graph.last[instruction.name] = len(graph.nodes) - 1
@@ -66,7 +66,7 @@ def _done(graph: Graph, start: int, done: int, instruction: Instruction) -> Node
     return Node(DONE, partner=start, is_work=not graph.nodes[start].communicates, leaning=leaning)
 
 
-def _launch(graph: Graph, instruction: Instruction, duration: int, traits: Traits, rules: Rules) -> list[Node]:
+def _launch(graph: Graph, instruction: Instruction, duration: int, traits: Traits, options: Options) -> list[Node]:
     communicates = traits.uses_network(instruction)
     stream = traits.stream(instruction) or (NETWORK_STREAM if communicates else None)
     if stream is None:
@@ -77,8 +77,8 @@ def _launch(graph: Graph, instruction: Instruction, duration: int, traits: Trait
     is_start = opcodes.is_start(instruction)
     is_sync = not is_start or opcodes.is_marked_sync(instruction)
     may_split = instruction.opcode in opcodes.COLLECTIVES or is_stream_call(instruction)
-    may_overlap = not rules.schedule_only and (is_start or may_split)
-    blocks = opcodes.kind(graph.module, instruction) in rules.force_sync or (is_sync and not may_overlap)
+    may_overlap = not options.in_compiler and (is_start or may_split)
+    blocks = opcodes.kind(graph.module, instruction) in options.force_sync or (is_sync and not may_overlap)
     start = Node(
         START,
         duration,

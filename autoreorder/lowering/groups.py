@@ -8,39 +8,13 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
 from autoreorder.hlo import opcodes
-from autoreorder.hlo.module import Instruction, Module
+from autoreorder.hlo.module import Module
+from autoreorder.hlo.scheduling_groups import group_id, is_triton_gemm
 from autoreorder.lowering.graph import Graph
 from autoreorder.model.problem import DONE, NONE, START, VIEW, Problem
 from autoreorder.rewrites.streams import is_stream_call
 
 Groups = dict[int, list[int]]  # the nodes of each id, in the input's order
-
-_ID = re.compile(r"(\+?[0-9]{1,18})?(?::[+-]?[0-9]{1,18})?")
-
-
-def group_id(module: Module, instruction: Instruction) -> int | None:
-    """`G`, `G:I`, `:I` or `noop`. I is an iteration for XLA's pipeliner, which has run by now."""
-    if opcodes.GROUP_ATTRIBUTE not in instruction.attribute_text:
-        return _inherited_id(module, instruction) if _is_triton_gemm(instruction) else None
-    value = instruction.frontend_attributes.get(opcodes.GROUP_ATTRIBUTE, "noop").strip()
-    if value == "noop":
-        return None
-    match = _ID.fullmatch(value)
-    if not value or not match:
-        wanted = 'G, G:I, :I or "noop", with whole numbers and G at least 0'
-        raise module.error(instruction, f"{opcodes.GROUP_ATTRIBUTE} must be {wanted}, not {value!r}")
-    return int(match[1]) if match[1] else None
-
-
-def _is_triton_gemm(instruction: Instruction) -> bool:
-    return instruction.opcode == "fusion" and "__triton_gemm" in instruction.attribute_text
-
-
-def _inherited_id(module: Module, fusion: Instruction) -> int | None:
-    inside = sorted({i for each in module.callees(fusion)[0].instructions if (i := group_id(module, each)) is not None})
-    if len(inside) > 1:
-        raise module.error(fusion, f"its instructions are in two scheduling groups, {inside[0]} and {inside[1]}")
-    return inside[0] if inside else None
 
 
 def ids_with_async_work(module: Module) -> set[int | None]:
@@ -95,7 +69,7 @@ def _keeps_id(graph: Graph, node: int) -> bool:
         return instruction.attribute("custom_call_target") == "__cublas$gemm"
     is_product = instruction.opcode in ("dot", "convolution")
     may_become_pair = instruction.opcode in opcodes.COLLECTIVES or is_stream_call(instruction)
-    return is_product or may_become_pair or _is_triton_gemm(instruction)
+    return is_product or may_become_pair or is_triton_gemm(instruction)
 
 
 def _check_dones(graph: Graph, ids: dict[int, int]) -> None:

@@ -11,7 +11,7 @@ from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.replica_groups import PAIRS_ATTRIBUTE
 from autoreorder.hlo.syntax import integers
 from autoreorder.model.problem import Problem
-from autoreorder.model.step import Phase
+from autoreorder.model.problem import Phase
 
 _ATTRIBUTE = "_xla_send_recv_validation"
 _RANGE = r"\{\d{1,18},\d{1,18}\}"

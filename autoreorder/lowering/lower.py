@@ -1,4 +1,4 @@
-"""From a prepared module and its durations to a program of scheduling problems."""
+"""From a prepared module and its durations to a step of scheduling problems."""
 
 from __future__ import annotations
 
@@ -13,11 +13,14 @@ from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.lowering import groups, iterations
 from autoreorder.lowering.edges import Dependencies
 from autoreorder.lowering.graph import Graph, build_graph
-from autoreorder.lowering.rules import Rules
-from autoreorder.lowering.sequence import Sequence, as_written, solvable_sequence
+from autoreorder.options import Options
+from autoreorder.lowering.problems import annotated_order, as_written, legal_order, solvable_problem
+from autoreorder.lowering.source_map import SourceMap
 from autoreorder.lowering.storage import analyze_storage
 from autoreorder.lowering.traits import Traits
-from autoreorder.model.step import Call, Evaluation, Program, Region, evaluate
+from autoreorder.model.step import Step, StepSchedule, simulate_step
+from autoreorder.model.problem import Call, Order, Problem
+from autoreorder.hlo.runs import run_counts
 
 MAX_STEP_NS = 1 << 52  # 52 days; it keeps every sum far from overflow
 MAX_TEMPORARY_BYTES = 1 << 56
@@ -31,63 +34,62 @@ class Durations(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Lowered:
-    """`sequences` and `program` run in step: callees first, the entry last."""
+    """A module as a step, with a source map for each problem."""
 
     module: Module
-    rules: Rules
-    sequences: list[Sequence]
-    program: Program
+    step: Step
+    sources: list[SourceMap]
     warnings: list[str]
 
     @cached_property
-    def _program_as_written(self) -> Program:
-        return tuple(replace(region, problem=as_written(region.problem)) for region in self.program)
+    def _step_as_written(self) -> Step:
+        return tuple(map(as_written, self.step))
 
-    def as_written(self) -> Evaluation:
-        return evaluate(self._program_as_written, [sequence.written_order for sequence in self.sequences])
+    def as_written(self) -> StepSchedule:
+        return simulate_step(self._step_as_written, [source.input_order for source in self.sources])
 
-    def baseline(self) -> Evaluation:
+    def as_annotated(self) -> StepSchedule:
         """The input with its groups and hints applied."""
-        return evaluate(self._program_as_written, [sequence.annotated_order() for sequence in self.sequences])
+        return simulate_step(self._step_as_written, list(map(annotated_order, self.step, self.sources)))
+
+    def legal_orders(self) -> list[Order]:
+        return list(map(legal_order, self.step, self.sources))
 
 
-def lower(module: Module, durations: Durations, rules: Rules) -> Lowered:
+def lower(module: Module, durations: Durations, options: Options) -> Lowered:
     warnings: list[str] = []
-    sequences = [
-        solvable_sequence(graph, found, warnings) for graph, found in grouped_graphs(module, durations, rules, warnings)
-    ]
-    index = {sequence.graph.computation.name: i for i, sequence in enumerate(sequences)}
-    runs = [0] * (len(sequences) - 1) + [1]
-    regions = []
-    for at, sequence in reversed(list(enumerate(sequences))):
-        calls = tuple(_calls(sequence, durations, index, warnings))
-        for call in calls:
-            for callee in call.callees:
-                runs[callee] += runs[at] * call.trips
-        transfers = {i: sequence.instruction(i) for i, node in enumerate(sequence.problem.nodes) if node.stays_async}
-        phases = iterations.phases(module, transfers, sequence.problem, runs[at])
-        regions.append(Region(sequence.graph.computation.name, sequence.problem, calls, runs[at], phases))
-    if sum(region.runs * sum(node.duration for node in region.problem.nodes) for region in regions) > MAX_STEP_NS:
+    step, sources, runs = list[Problem](), list[SourceMap](), run_counts(module)
+    index: dict[str, int] = {}
+    for graph, members in grouped_graphs(module, durations, options, warnings):
+        problem, source = solvable_problem(graph, members, warnings)
+        name = graph.computation.name
+        calls = tuple(_calls(graph, source, durations, index, warnings))
+        transfers = {i: source.instruction(i) for i, node in enumerate(problem.nodes) if node.stays_async}
+        phases = iterations.phases(module, transfers, problem, runs[name])
+        index[name] = len(step)
+        step.append(replace(problem, name=name, calls=calls, runs=runs[name], phases=phases))
+        sources.append(source)
+    if sum(problem.runs * sum(node.duration for node in problem.nodes) for problem in step) > MAX_STEP_NS:
         raise _too_long(module)
-    return Lowered(module, rules, sequences, tuple(reversed(regions)), warnings)
+    return Lowered(module, tuple(step), sources, warnings)
 
 
 def grouped_graphs(
-    module: Module, durations: Durations | None, rules: Rules, warnings: list[str]
+    module: Module, durations: Durations | None, options: Options, warnings: list[str]
 ) -> Iterator[tuple[Graph, groups.Groups]]:
     """For each sequence, callees first. With no durations, all are zero."""
-    storages, traits = analyze_storage(module, rules.schedule_only), Traits(module)
+    storages, traits = analyze_storage(module, options.in_compiler), Traits(module)
     if sum(storage.size for each in storages.values() for storage in each.all) > MAX_TEMPORARY_BYTES:
         raise InputError(f"{module.source}: its arrays add up to more than the limit of {MAX_TEMPORARY_BYTES:,} bytes")
-    active_ids = set() if rules.ignore_groups else groups.ids_with_async_work(module)
+    active_ids = set() if options.ignore_groups else groups.ids_with_async_work(module)
     for computation in opcodes.sequences(module):
-        dependencies = Dependencies(computation, storages[computation.name], traits, rules)
+        dependencies = Dependencies(computation, storages[computation.name], traits, options)
         graph = build_graph(module, dependencies, partial(_own_duration, module, durations, traits, computation))
         if sum(node.duration for node in graph.nodes) > MAX_STEP_NS:
             raise _too_long(module)
         for transfer in (each for each in computation.instructions if each.opcode in opcodes.POINT_TO_POINT):
             iterations.active_runs(module, transfer)  # so that `check` refuses a malformed value too
-        yield graph, {} if rules.ignore_groups else groups.legalize(graph, active_ids, warnings)
+        yield graph, {} if options.ignore_groups else groups.legalize(graph, active_ids, warnings)
 
 
 def _too_long(module: Module) -> InputError:
@@ -113,9 +115,8 @@ def _measured(durations: Durations, traits: Traits, computation: Computation, ca
     return durations.profiled_ns(computation, caller)
 
 
-def _calls(sequence: Sequence, durations: Durations, index: dict[str, int], warnings: list[str]) -> Iterator[Call]:
-    graph = sequence.graph
-    module, numbers = graph.module, sequence.numbers() if graph.callee_buffers else []
+def _calls(graph: Graph, source: SourceMap, durations: Durations, index: dict[str, int], warnings: list[str]) -> Iterator[Call]:
+    module, numbers = graph.module, source.folded_number[source.unfolded_input]
     for node, buffer in graph.callee_buffers.items():
         caller = graph.instructions[node]
         kind = opcodes.kind(module, caller)
@@ -123,7 +124,7 @@ def _calls(sequence: Sequence, durations: Durations, index: dict[str, int], warn
         if trips is None:
             warnings.append(f"{module.place(caller)}: {caller.name} has no known trip count; one iteration is assumed")
         yield Call(
-            numbers[node],
+            int(numbers[node]),
             buffer,
             tuple(index[callee.name] for callee in opcodes.sequences_run_by(module, caller)),
             1 if trips is None else trips,

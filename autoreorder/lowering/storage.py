@@ -31,19 +31,19 @@ class Storage:
     is_temporary: bool  # neither an argument, a constant nor a result of its sequence
     touches: list[Touch] = field(default_factory=list)
     homes: tuple[Storage, ...] = ()  # the arguments that this result overwrites
-    host: Storage | None = None  # another array at the same address
+    alias_of: Storage | None = None  # another array at the same address
 
     @property
     def place(self) -> Storage:
         """The one array that stands for all at this address."""
         found = self
-        while found.host:
-            found = found.host
+        while found.alias_of:
+            found = found.alias_of
         return found
 
-    def move_in_with(self, other: Storage) -> None:
+    def share_address_with(self, other: Storage) -> None:
         if self.place is not other.place:
-            self.place.host = other.place
+            self.place.alias_of = other.place
 
 
 Value: TypeAlias = "Storage | tuple[Value, ...]"
@@ -208,7 +208,7 @@ def _store_results_in(storages: Storages, sharing: Sharing) -> None:
         result, argument = storages.results.get(index), storages.arguments.get(slot)
         if result and argument and result is not argument and argument not in result.homes:
             result.homes += (argument,)
-            result.move_in_with(argument)
+            result.share_address_with(argument)
 
 
 def _pass_homes_to_callees(module: Module, computation: Computation, found: dict[str, Storages]) -> None:
@@ -240,5 +240,5 @@ def _join_arguments(callee: Storages, operands: list[Value]) -> dict[Storage, Sl
         for index, storage in leaves(operand):
             first = given.setdefault(storage.place, (number, index))
             if first in callee.arguments and (number, index) in callee.arguments:
-                callee.arguments[number, index].move_in_with(callee.arguments[first])
+                callee.arguments[number, index].share_address_with(callee.arguments[first])
     return given

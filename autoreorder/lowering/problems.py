@@ -1,21 +1,22 @@
-"""One sequence, ready to be solved: its problem, a legal order to start from, and the way back to instructions."""
+"""From a computation's graph and groups to a problem that has a legal order, and the map that leads back."""
 
 from __future__ import annotations
 
 import heapq
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 
 from autoreorder.errors import NoLegalOrderError
-from autoreorder.hlo.module import Instruction
+from autoreorder.hlo.module import Module
 from autoreorder.lowering.edges import Reason
 from autoreorder.lowering.graph import Graph, carried_arrays
 from autoreorder.lowering.group_edges import hint_edges, keeps_input_order, phase_edges
 from autoreorder.lowering.groups import Groups
+from autoreorder.lowering.source_map import SourceMap
 from autoreorder.model.construct import construct, with_annotations
-from autoreorder.model.folding import Shrunk, shrink
+from autoreorder.model.folding import fold
 from autoreorder.model.legality import Fault, faults
 from autoreorder.model.problem import DONE, NONE, UNLIMITED, Integers, Order, Problem, integers, positions
 from autoreorder.model.simulator import simulate
@@ -23,63 +24,35 @@ from autoreorder.model.simulator import simulate
 Edges = list[tuple[int, int]]
 
 
-@dataclass(frozen=True, eq=False)
-class Sequence:
-    """Nodes have three numberings: the graph's, `shrunk.full`'s, which groups may permute, and `problem`'s."""
-
-    graph: Graph
-    group_ids: list[int]  # the user's id of each group
-    shrunk: Shrunk
-    graph_node: Integers  # by node of `shrunk.full`
-
-    @property
-    def problem(self) -> Problem:
-        return self.shrunk.problem
-
-    @property
-    def written_order(self) -> Order:
-        return self.shrunk.project(positions(self.graph_node))
-
-    def instruction(self, node: int) -> Instruction:
-        """Of a node of `problem`. Both halves of a collective that may be split have the same."""
-        return self.graph.instructions[int(self.graph_node[self.shrunk.kept[node]])]
-
-    def numbers(self) -> list[int]:
-        """For each node of the graph, its number in `problem`, or NONE for a view."""
-        return list(self.shrunk.number[positions(self.graph_node)].tolist())
-
-    def annotated_order(self) -> Order:
-        """The input's order with its groups and hints applied, where it breaks one."""
-        written = self.written_order
-        if not (faults(self.problem, written) & (Fault.GROUP | Fault.HINT)).any():
-            return written
-        return with_annotations(self.problem, positions(written).tolist())
-
-    def legal_order(self) -> Order:
-        return construct(self.problem, positions(self.written_order).tolist())
+def annotated_order(problem: Problem, source: SourceMap) -> Order:
+    """The input's order with its groups and hints applied, where it breaks one."""
+    if not (faults(problem, source.input_order) & (Fault.GROUP | Fault.HINT)).any():
+        return source.input_order
+    return with_annotations(problem, positions(source.input_order).tolist())
 
 
-def bare_sequence(graph: Graph, groups: Groups) -> Sequence:
-    """With every rule that the checker enforces, but no say in the inner order of groups."""
-    return _sequence(graph, groups, with_phases=False)
+def legal_order(problem: Problem, source: SourceMap) -> Order:
+    """As close to the input's as all the rules allow."""
+    return construct(problem, positions(source.input_order).tolist())
 
 
-def solvable_sequence(graph: Graph, groups: Groups, warnings: list[str]) -> Sequence:
+def solvable_problem(graph: Graph, groups: Groups, warnings: list[str]) -> tuple[Problem, SourceMap]:
     """Its `legal_order` has no fault."""
-    bare = bare_sequence(graph, groups)
+    bare, source = grouped_problem(graph, groups, with_phases=False)
     if groups:
-        phased = _sequence(graph, groups, with_phases=True)
-        order = phased.legal_order()
+        phased, phased_source = grouped_problem(graph, groups, with_phases=True)
+        order = legal_order(phased, phased_source)
         # XLA itself gives up "starts, compute, dones" at its limits, and so do we where that would cost memory.
-        room = simulate(bare.problem, bare.annotated_order()).peak if graph.module.is_scheduled else UNLIMITED
-        if not faults(phased.problem, order).any() and simulate(phased.problem, order).peak <= room:
-            return phased
-    return _with_impossible_rules_lifted(bare, warnings)
+        room = simulate(bare, annotated_order(bare, source)).peak if graph.module.is_scheduled else UNLIMITED
+        if not faults(phased, order).any() and simulate(phased, order).peak <= room:
+            return phased, phased_source
+    return _with_impossible_rules_lifted(graph.module, bare, source, warnings), source
 
 
-def _sequence(graph: Graph, groups: Groups, with_phases: bool) -> Sequence:
-    blocks = list(groups.values())
-    max_in_flight = min(graph.dependencies.rules.max_in_flight or UNLIMITED, UNLIMITED)
+def grouped_problem(graph: Graph, groups: Groups, with_phases: bool) -> tuple[Problem, SourceMap]:
+    """`with_phases` also orders the inside of each group: starts, compute, dones."""
+    blocks, reasons = list(groups.values()), dict(graph.reasons)
+    max_in_flight = min(graph.dependencies.options.max_in_flight or UNLIMITED, UNLIMITED)
     problem = Problem(tuple(graph.nodes), tuple(graph.buffers), max_in_flight, tuple(carried_arrays(graph)))
     problem = problem.with_nodes(
         {node: graph.nodes[node]._replace(group=group, hint=0) for group, nodes in enumerate(blocks) for node in nodes}
@@ -88,13 +61,25 @@ def _sequence(graph: Graph, groups: Groups, with_phases: bool) -> Sequence:
     for members in blocks:
         if keeps_input_order(graph, members):
             edges += pairwise(members)
-            graph.reasons |= {
-                (a, b): Reason.GROUP_ORDER for a, b in pairwise(members) if a not in graph.nodes[b].predecessors
-            }
+            added = (edge for edge in pairwise(members) if edge[0] not in graph.nodes[edge[1]].predecessors)
+            reasons |= dict.fromkeys(added, Reason.GROUP_ORDER)
         elif with_phases:
             edges += phase_edges(problem, members)
-    full, graph_node = _with_edges(problem, edges)
-    return Sequence(graph, list(groups), shrink(full), graph_node)
+    unfolded, old = _with_edges(problem, edges)
+    folded, kept = fold(unfolded)
+    new = positions(old).tolist()
+    source = SourceMap(
+        computation=graph.computation,
+        unfolded=unfolded,
+        kept=kept,
+        instructions=[graph.instructions[node] for node in old.tolist()],
+        unfolded_input=integers(new),
+        reasons={(new[earlier], new[later]): reason for (earlier, later), reason in reasons.items()},
+        arrays=[storage and (storage.maker, storage.shape) for storage in graph.storages],
+        streams=graph.streams,
+        group_ids=list(groups),
+    )
+    return folded, source
 
 
 def _with_edges(problem: Problem, edges: Edges) -> tuple[Problem, Integers]:
@@ -125,18 +110,17 @@ def _with_edges(problem: Problem, edges: Edges) -> tuple[Problem, Integers]:
     return problem.renumbered(nodes, new), integers(old)
 
 
-def _with_impossible_rules_lifted(sequence: Sequence, warnings: list[str]) -> Sequence:
+def _with_impossible_rules_lifted(module: Module, problem: Problem, source: SourceMap, warnings: list[str]) -> Problem:
     """Drops a hint that cannot be met, and lets a collective share time where it does in the input and must."""
-    module = sequence.graph.module
-    while (found := faults(sequence.problem, sequence.legal_order())).any():
+    while (found := faults(problem, legal_order(problem, source))).any():
         node = int(np.flatnonzero(found)[0])
-        nodes, instruction = sequence.problem.nodes, sequence.instruction(node)
+        nodes, instruction = problem.nodes, source.instruction(node)
         hinted = np.flatnonzero(found & Fault.HINT).tolist()
         if hinted:
-            node, instruction = hinted[0], sequence.instruction(hinted[0])
+            node, instruction = hinted[0], source.instruction(hinted[0])
             lifted = nodes[node]._replace(hint=0)
             warnings.append(f"{module.place(instruction)}: {instruction.name}: its schedule hint cannot be met")
-        elif found[node] == Fault.SHARED_TIME and _shares_time_as_written(sequence, node):
+        elif found[node] == Fault.SHARED_TIME and _shares_time_as_written(problem, source, node):
             node = nodes[node].partner if nodes[node].role == DONE else node
             lifted = nodes[node]._replace(exempt=True)
         else:
@@ -147,9 +131,8 @@ def _with_impossible_rules_lifted(sequence: Sequence, warnings: list[str]) -> Se
                 f"{module.place(instruction)}: {instruction.name}: no order was found in which its control edges and "
                 f"scheduling groups agree with {rule}"
             )
-        shrunk = sequence.shrunk
-        sequence = replace(sequence, shrunk=replace(shrunk, problem=shrunk.problem.with_nodes({node: lifted})))
-    return sequence
+        problem = problem.with_nodes({node: lifted})
+    return problem
 
 
 def as_written(problem: Problem) -> Problem:
@@ -160,7 +143,7 @@ def as_written(problem: Problem) -> Problem:
     return problem.with_nodes(changed)
 
 
-def _shares_time_as_written(sequence: Sequence, node: int) -> bool:
-    found = faults(as_written(sequence.problem), sequence.written_order)
-    halves = {node, sequence.problem.nodes[node].partner} - {NONE}
+def _shares_time_as_written(problem: Problem, source: SourceMap, node: int) -> bool:
+    found = faults(as_written(problem), source.input_order)
+    halves = {node, problem.nodes[node].partner} - {NONE}
     return any(found[half] & Fault.SHARED_TIME for half in halves)
