@@ -7,11 +7,14 @@ from typing import TYPE_CHECKING
 
 from autoreorder.api import analyze, check, load, optimize, save
 from autoreorder.errors import AutoreorderError, InputError, NoLegalOrderError
+from autoreorder.findings import Figures
 from autoreorder.hlo.module import Module
-from autoreorder.results import Analysis, Figures, Result
+from autoreorder.results import Analysis, Result
 
 if TYPE_CHECKING:
     from autoreorder.compiler.reorder_pass import ReorderPass
+
+    __version__: str
 
 __all__ = [
     "Analysis",
@@ -31,6 +34,11 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
+    """These two are slow to get."""
+    if name == "__version__":
+        from importlib.metadata import version
+
+        return version(__name__)
     if name != "ReorderPass":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from autoreorder.compiler.reorder_pass import ReorderPass

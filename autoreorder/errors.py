@@ -19,6 +19,11 @@ class InputError(AutoreorderError, ValueError):
 class NoLegalOrderError(AutoreorderError):
     """No order was found that obeys every rule and the memory limit."""
 
+    def __init__(self, message: str, lowest_bytes: int | None = None, lower_bound_bytes: int | None = None) -> None:
+        super().__init__(message)
+        self.lowest_bytes = lowest_bytes  # the lowest peak that was found, where memory is the cause
+        self.lower_bound_bytes = lower_bound_bytes  # no order needs less
+
 
 @contextmanager
 def as_input_error() -> Iterator[None]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from decimal import ROUND_CEILING, Context, Decimal
@@ -10,20 +12,24 @@ from itertools import pairwise
 
 from autoreorder import pipeline
 from autoreorder.errors import NoLegalOrderError
-from autoreorder.lowering.lower import MAX_STEP_NS
-from autoreorder.results import Figures, Result
-from autoreorder.solvers.options import SearchOptions
+from autoreorder.findings import Figures, FrontierPoint
+from autoreorder.options import Options, parse_memory_limit
+from autoreorder.results import Result
+from autoreorder.sizes import parse_size
 
-_SEARCHES = 8  # beside the result's own
+_SEARCHES = 8  # for time, beside the one for the least memory
 _FOUR_DIGITS_UP = Context(prec=4, rounding=ROUND_CEILING)
 _LEAST_STEP = 0.001  # of the time or the memory; no point is sought between two that are closer
 
 
-def trace_frontier(
-    result: Result, options: SearchOptions, progress: pipeline.Progress, stop: threading.Event
-) -> dict[str, Figures]:
-    """By memory limit, from the least memory to the least time. A search that `stop` cuts short is left out."""
-    study, options_for_time = result._study, replace(options, minimize="time")
+def search_with_frontier(
+    baseline: pipeline.Baseline, options: Options, progress: pipeline.Progress | None, stop: threading.Event | None
+) -> Result:
+    """A search that `stop` cuts short is left out of the frontier."""
+    tell, stop = progress or (lambda _: None), stop or threading.Event()
+    result = pipeline.search(baseline, options, lambda share: tell(share / (_SEARCHES + 1)), stop)
+    if result.interrupted:
+        return result
     found: dict[str, Figures | None] = {}
 
     def search(limit: str) -> None:
@@ -31,27 +37,29 @@ def trace_frontier(
             return
         found[limit] = None
         with suppress(NoLegalOrderError):
-            outcome = pipeline.optimize_study(study, limit, options_for_time, stop=stop)
-            found[limit] = None if outcome.interrupted else outcome.output
-        progress(len(found) / (_SEARCHES + 1))
+            within = replace(options, minimize="time", memory_limit=parse_memory_limit(limit))
+            point = pipeline.search(baseline, within, stop=stop)
+            found[limit] = None if point.interrupted else point.output
+        tell((len(found) + 1) / (_SEARCHES + 1))
 
-    if options.minimize == "time" and not result.interrupted:
+    if options.minimize == "time":
         found["none" if result.memory_limit_bytes is None else _spelled(result.memory_limit_bytes)] = result.output
     search("none")
-    unhurried = replace(study, input=replace(study.input, step_us=MAX_STEP_NS / 1000))
-    least = pipeline.optimize_study(unhurried, None, replace(options, minimize="memory"), stop=stop).output
+    at_any_time = replace(options, minimize="memory", memory_limit=None, max_slowdown=math.inf)
+    least = pipeline.search(baseline, at_any_time, stop=stop).output
     search(_spelled(_rounded_up(least.temporary_bytes)))
     while len(found) < _SEARCHES and not stop.is_set() and (limit := _next_limit(found, least)):
         search(limit)
-    return _undominated({limit: figures for limit, figures in found.items() if figures})
+    points = (FrontierPoint(**vars(figures), memory_limit=limit) for limit, figures in found.items() if figures)
+    return replace(result, frontier=_undominated(points))
 
 
 def _next_limit(found: dict[str, Figures | None], least: Figures) -> str | None:
     """Halves the stretch of the curve that leaves the largest area unknown."""
     known = []
     for limit, figures in found.items():
-        size = figures.temporary_bytes if figures else pipeline.parse_memory_limit(limit) or 0
-        known.append((size, (figures or least).step_us))
+        if figures or limit != "none":
+            known.append((figures.temporary_bytes, figures.step_us) if figures else (parse_size(limit), least.step_us))
     stretches = [
         ((high - low) * (slow - fast), _spelled(_rounded_up((low + high) // 2)))
         for (low, slow), (high, fast) in pairwise(sorted(set(known)))
@@ -60,12 +68,12 @@ def _next_limit(found: dict[str, Figures | None], least: Figures) -> str | None:
     return max((each for each in stretches if each[1] not in found), default=(0, None))[1]
 
 
-def _undominated(points: dict[str, Figures]) -> dict[str, Figures]:
-    kept: dict[str, Figures] = {}
-    for limit, figures in sorted(points.items(), key=lambda each: (each[1].temporary_bytes, each[1].step_us)):
-        if all(figures.step_us < each.step_us for each in kept.values()):
-            kept[limit] = figures
-    return kept
+def _undominated(points: Iterable[FrontierPoint]) -> tuple[FrontierPoint, ...]:
+    kept: list[FrontierPoint] = []
+    for point in sorted(points, key=lambda each: (each.temporary_bytes, each.step_us)):
+        if not kept or point.step_us < kept[-1].step_us:
+            kept.append(point)
+    return tuple(kept)
 
 
 def _rounded_up(size: int) -> int:

@@ -7,15 +7,12 @@ autoreorder.jax.install(cluster="dgx-h100")
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, ExitStack
-from typing import TYPE_CHECKING, Unpack
-
-if TYPE_CHECKING:
-    from autoreorder.compiler.reorder_pass import PassOptions
+from typing import Any
 
 __all__ = ["install", "uninstall"]
 
 
-def install(*, check_hosts: bool = False, **options: Unpack[PassOptions]) -> AbstractContextManager[object]:
+def install(*, check_hosts: bool = False, **options: Any) -> AbstractContextManager[object]:
     """Reorders every program that JAX compiles from now on, until `uninstall` or the end of a `with` block.
 
     It takes the options of `autoreorder.ReorderPass`, and replaces an earlier installation. With `check_hosts`, the

@@ -1,75 +1,51 @@
-"""The one way through: prepare, lower, solve, check. The public API, the sweep and the compiler pass all take it."""
+"""The one way through: lower, solve or replay, apply, verify. The library, sweeps and the compiler pass all take it."""
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from autoreorder.durations.pricer import Pricer
-from autoreorder.errors import InputError, NoLegalOrderError
+from autoreorder.errors import NoLegalOrderError
+from autoreorder.explain.explanation import Explanation
+from autoreorder.findings import Figures
 from autoreorder.hlo.module import Module
 from autoreorder.lowering.apply import apply_orders
-from autoreorder.lowering.checker import find_faults_of_lowered
+from autoreorder.lowering.checker import find_faults
 from autoreorder.lowering.lower import Lowered, lower
-from autoreorder.lowering.rules import Rules
 from autoreorder.model.problem import UNLIMITED, Order
-from autoreorder.model.step import Evaluation, evaluate, guarded
+from autoreorder.model.step import StepSchedule, guarded, simulate_step
 from autoreorder.model.step_bounds import Bounds
-from autoreorder.results import Analysis, Figures, Result
+from autoreorder.options import Options
+from autoreorder.results import Analysis, Result
+from autoreorder.rewrites.barriers import lift_barriers
 from autoreorder.rewrites.inlining import inline_calls
 from autoreorder.rewrites.streams import wrap_stream_calls
-from autoreorder.sizes import format_size, parse_size
+from autoreorder.sizes import format_size
 
 if TYPE_CHECKING:
-    from autoreorder.durations.profile import Profile
-    from autoreorder.solvers.options import SearchOptions
-    from cost_models import Cluster
+    from autoreorder.plans.plan import Plan
 
 Progress = Callable[[float], None]  # gets the share of the search's budget that is spent
 _WELL_MEASURED = 0.9  # of the time, covered by a profile
-
-
-@dataclass(frozen=True)
-class Pricing:
-    """Where durations come from. The last two are `Pricer`'s, for sweeps."""
-
-    cluster: Cluster
-    profile: Profile | None = None
-    reprice_collectives: bool = False
-    profile_cluster: Cluster | None = None
-
-    def pricer(self, module: Module) -> Pricer:
-        return Pricer(
-            module,
-            self.cluster,
-            self.profile,
-            reprice_collectives=self.reprice_collectives,
-            profile_cluster=self.profile_cluster,
-        )
+# A final dump has autotuned workspaces where the pass counts a fixed size, so a plan's peak differs a little there.
+_PLAN_MEMORY_TOLERANCE = 1.02
 
 
 @dataclass(frozen=True, eq=False)
-class Study:
-    """A module made ready for the search, and what reports need to explain a result.
-
-    `before` and `after` are evaluations of `lowered`, whose module has its calls inlined and its streams wrapped.
-    """
+class Baseline:
+    """The input, lowered and simulated. It serves every search that differs only in its goal, limit or effort."""
 
     source: Module
-    pricing: Pricing
-    pricer: Pricer
-    lowered: Lowered
-    before: Evaluation
-    input: Figures
-    after: Evaluation | None = None
-    memory_limit: int = UNLIMITED
-    unlimited_bound_us: float = 0.0  # no order is faster, whatever its memory
+    lowered: Lowered  # with its calls inlined and its streams wrapped
+    schedule: StepSchedule
+    figures: Figures  # of `source`, which inlining alone may improve on
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        found = [*self.source.warnings, *self.lowered.warnings, *self.pricer.warnings]
+        found = [*self.source.warnings, *self.lowered.warnings, *self.lowered.durations.warnings]
         if not self.source.is_scheduled:
             found.append(
                 f"{self.source.source}: the module has no schedule, so its text order stands for the input. Estimates "
@@ -77,59 +53,59 @@ class Study:
             )
         return tuple(found)
 
+    def memory_limit(self, options: Options) -> int:
+        """In bytes. A module with no schedule has no peak of its own."""
+        if options.memory_limit == "input":
+            return self.figures.temporary_bytes if self.source.is_scheduled else UNLIMITED
+        return UNLIMITED if options.memory_limit is None else min(options.memory_limit, UNLIMITED)
 
-def figures(evaluation: Evaluation) -> Figures:
-    return Figures(evaluation.time / 1000, evaluation.exposed / 1000, evaluation.peak)
+    def deadline(self, options: Options) -> int:
+        """In nanoseconds: the most time that a smaller peak may take."""
+        slowdown = options.max_slowdown if options.minimize == "memory" else 0.0
+        return (
+            UNLIMITED if math.isinf(slowdown) else min(round(self.figures.step_us * 1000 * (1 + slowdown)), UNLIMITED)
+        )
 
 
-def prepare(module: Module, pricing: Pricing, rules: Rules, as_written: bool = False) -> Study:
+def figures(schedule: StepSchedule) -> Figures:
+    return Figures(schedule.time / 1000, schedule.exposed / 1000, schedule.peak)
+
+
+def prepare(module: Module, options: Options, as_written: bool = False) -> Baseline:
     """The input is taken with its groups and hints applied, unless `as_written`."""
-    prepared = module if rules.schedule_only else inline_calls(wrap_stream_calls(module))
-    pricer = pricing.pricer(prepared)
-    lowered = lower(prepared, pricer, rules)
-    before = stated = lowered.as_written() if as_written else lowered.baseline()
-    if prepared is not module and (as_written or _has_same_orders(before, lowered.as_written())):
+    opened = lift_barriers(module) if options.lift_barriers else module
+    inlined = opened if options.in_compiler else inline_calls(wrap_stream_calls(opened))
+    lowered = lower(inlined, options)
+    schedule = stated = lowered.as_written() if as_written else lowered.as_annotated()
+    if inlined is not opened and (as_written or _has_same_orders(schedule, lowered.as_written())):
         # A call holds its operands and results throughout, and waits for the network, so inlining alone can gain.
-        uninlined = wrap_stream_calls(module)
-        stated = lower(uninlined, pricing.pricer(uninlined), replace(rules, ignore_groups=True)).as_written()
-    return Study(module, pricing, pricer, lowered, before, figures(stated))
+        stated = lower(wrap_stream_calls(opened), replace(options, ignore_groups=True)).as_written()
+    return Baseline(module, lowered, schedule, figures(stated))
 
 
-def _has_same_orders(a: Evaluation, b: Evaluation) -> bool:
+def _has_same_orders(a: StepSchedule, b: StepSchedule) -> bool:
     return all((first == second).all() for first, second in zip(a.orders, b.orders, strict=True))
 
 
-def analyze_module(module: Module, pricing: Pricing, rules: Rules) -> Analysis:
-    study = prepare(module, pricing, rules, as_written=True)
-    bound_us = min(Bounds(study.lowered.program).step_time() / 1000, study.input.step_us)
-    study = replace(study, memory_limit=resolve_memory_limit("input", study))
-    step_us, exposed_us, temporary_bytes = astuple(study.input)
-    return Analysis(step_us, exposed_us, temporary_bytes, bound_us, study.warnings, study)
+def analyze(module: Module, options: Options) -> Analysis:
+    baseline = prepare(module, options, as_written=True)
+    bound = min(Bounds(baseline.lowered.step).step_time(), round(baseline.figures.step_us * 1000))
+    explanation = Explanation(
+        "Input", baseline.lowered, baseline.schedule, baseline.memory_limit(options), bound, bound
+    )
+    return Analysis(
+        **vars(baseline.figures),
+        source=module,
+        lower_bound_us=bound / 1000,
+        warnings=baseline.warnings,
+        options=options,
+        explanations=(explanation,),
+    )
 
 
-def parse_memory_limit(limit: str | float | None) -> int | None:
-    """Bytes, UNLIMITED, or None for the input's own peak."""
-    word = "none" if limit is None else str(limit).strip().lower()
-    if word in ("input", "none"):
-        return None if word == "input" else UNLIMITED
-    try:
-        return min(parse_size(str(limit)), UNLIMITED)
-    except InputError as error:
-        raise InputError(f"memory-limit must be input, none or a size: {error}") from None
-
-
-def resolve_memory_limit(limit: str | float | None, study: Study) -> int:
-    """A module with no schedule has no peak of its own."""
-    parsed = parse_memory_limit(limit)
-    if parsed is not None:
-        return parsed
-    return study.input.temporary_bytes if study.source.is_scheduled else UNLIMITED
-
-
-def optimize_study(
-    study: Study,
-    memory_limit: str | float | None,
-    options: SearchOptions,
+def search(
+    baseline: Baseline,
+    options: Options,
     progress: Progress | None = None,
     stop: threading.Event | None = None,
     warm_start: Sequence[Order] | None = None,
@@ -137,43 +113,74 @@ def optimize_study(
     """`warm_start` holds the orders of an earlier result for the same module and rules. It is used if it is better."""
     from autoreorder.solvers.solve import Request, solve
 
-    lowered, limit = study.lowered, resolve_memory_limit(memory_limit, study)
-    coverage = study.pricer.coverage
+    lowered, limit = baseline.lowered, baseline.memory_limit(options)
+    coverage = lowered.durations.coverage
     request = Request(
-        start=[sequence.legal_order() for sequence in lowered.sequences],
+        start=lowered.legal_orders(),
         warm_start=warm_start,
-        input_time=round(study.input.step_us * 1000),
+        input_time=baseline.deadline(options),
         memory_limit=limit,
-        instruction_count=sum(len(sequence.graph.computation.instructions) for sequence in lowered.sequences),
+        instruction_count=sum(len(source.computation.instructions) for source in lowered.sources),
         is_measured=coverage is not None and coverage.profiled_time_share >= _WELL_MEASURED,
     )
-    program = guarded(lowered.program, study.before) if limit == study.input.temporary_bytes else lowered.program
-    solution = solve(program, request, options, progress, stop)
-    best = solution.best if program == lowered.program else evaluate(lowered.program, solution.best.orders)
+    step = guarded(lowered.step, baseline.schedule) if limit == baseline.figures.temporary_bytes else lowered.step
+    solution = solve(step, request, options, progress, stop)
+    best = solution.best if step == lowered.step else simulate_step(lowered.step, solution.best.orders)
     if best.peak > limit:
-        raise _does_not_fit(study.source, limit, best.peak, solution.memory_floor or 0)
-    output, module = figures(best), checked_module(lowered, best.orders)
-    study = replace(study, after=best, memory_limit=limit, unlimited_bound_us=solution.unlimited_bound / 1000)
-    warnings = (*study.warnings, *_result_warnings(study, output, options))
-    return Result(
-        module=module,
-        source=study.source,
-        input=study.input,
-        output=output,
-        lower_bound_us=solution.lower_bound / 1000,
-        lower_bound_bytes=solution.memory_floor,
-        memory_limit_bytes=None if limit == UNLIMITED else limit,
-        interrupted=stop is not None and stop.is_set(),
-        warnings=warnings,
-        _study=study,
-    )
+        raise _does_not_fit(baseline.source, limit, best.peak, solution.memory_floor or 0)
+    result = _result(baseline, options, best, limit, solution.lower_bound, solution.unlimited_bound)
+    return replace(result, lower_bound_bytes=solution.memory_floor, interrupted=stop is not None and stop.is_set())
 
 
-def checked_module(lowered: Lowered, orders: Sequence[Order]) -> Module:
+def replay(baseline: Baseline, options: Options, plan: Plan) -> Result:
+    """The legal order that is closest to the plan's. It imports no solver, and proves no bound.
+
+    With the input as its memory limit, it may take as much more as the plan was allowed.
+    """
+    from autoreorder.plans.matching import planned_orders
+
+    schedule = simulate_step(baseline.lowered.step, planned_orders(plan, baseline.lowered))
+    limit = baseline.memory_limit(options)
+    if options.memory_limit == "input":
+        limit = int(limit * max(plan.memory_ratio, 1) * _PLAN_MEMORY_TOLERANCE)
+    if schedule.peak > limit:
+        raise NoLegalOrderError(
+            f"{plan.source}: the plan's order needs {schedule.peak:,} temporary bytes here, over the limit of {limit:,}",
+            lowest_bytes=schedule.peak,
+        )
+    try:
+        return _result(baseline, options, schedule, limit, 0, 0)
+    except NoLegalOrderError as error:
+        raise NoLegalOrderError(f"{plan.source}: the plan's order is not legal here: {error}") from None
+
+
+def verified_module(lowered: Lowered, orders: Sequence[Order], options: Options) -> Module:
     module = apply_orders(lowered, orders)
-    if found := find_faults_of_lowered(lowered, module):
-        raise NoLegalOrderError(f"{module.source}: the order that was found fails the legality check: {found[0]}")
+    if found := find_faults(lowered.module, module, options):
+        raise NoLegalOrderError(f"{module.source}: the order fails the legality check: {found[0]}")
     return module
+
+
+def _result(
+    baseline: Baseline, options: Options, schedule: StepSchedule, limit: int, bound: int, unlimited_bound: int
+) -> Result:
+    output, orders = figures(schedule), {"Before": baseline.schedule, "After": schedule}
+    return Result(
+        module=verified_module(baseline.lowered, schedule.orders, options),
+        source=baseline.source,
+        input=baseline.figures,
+        output=output,
+        lower_bound_us=bound / 1000,
+        unlimited_bound_us=unlimited_bound / 1000,
+        lower_bound_bytes=None,
+        memory_limit_bytes=None if limit == UNLIMITED else limit,
+        interrupted=False,
+        warnings=(*baseline.warnings, *_result_warnings(baseline, options, output)),
+        options=options,
+        explanations=tuple(
+            Explanation(label, baseline.lowered, each, limit, bound, unlimited_bound) for label, each in orders.items()
+        ),
+    )
 
 
 def _does_not_fit(module: Module, limit: int, reached: int, floor: int) -> NoLegalOrderError:
@@ -187,21 +194,23 @@ def _does_not_fit(module: Module, limit: int, reached: int, floor: int) -> NoLeg
     )
     return NoLegalOrderError(
         f"{module.source}: no order was found within the memory limit of {size(limit)} of temporaries; the lowest "
-        f"found needs {size(reached)}. {verdict}"
+        f"found needs {size(reached)}. {verdict}",
+        lowest_bytes=reached,
+        lower_bound_bytes=floor,
     )
 
 
-def _result_warnings(study: Study, output: Figures, options: SearchOptions) -> list[str]:
-    found, source = [], study.source
+def _result_warnings(baseline: Baseline, options: Options, output: Figures) -> list[str]:
+    found, source = [], baseline.source
     if options.time_limit is not None:
         found.append("a time limit gives up determinism: another run, or another host, may reach another order")
-    if output.step_us > study.input.step_us:
+    if round(output.step_us * 1000) > baseline.deadline(options):
         found.append(
             f"{source.source}: the input breaks the limits that were set, so the result is slower than the input"
         )
-    arguments = sum(s.size for s in study.lowered.sequences[-1].graph.dependencies.storages.arguments.values())
-    capacity = study.pricing.cluster.device_memory_bytes
-    if study.memory_limit == UNLIMITED and arguments + output.temporary_bytes > capacity:
+    arrays = (leaf for each in source.entry.parameters for _, leaf in each.shape.leaves())
+    arguments, capacity = sum(a.size_bytes for a in arrays if not a.on_host), options.cluster.device_memory_bytes
+    if baseline.memory_limit(options) == UNLIMITED and arguments + output.temporary_bytes > capacity:
         found.append(
             f"{source.source}: {format_size(output.temporary_bytes)} of temporaries and {format_size(arguments)} of "
             f"arguments are more than the device's memory of {format_size(capacity)}; set a memory limit"

@@ -1,58 +1,74 @@
-"""What the library returns. Attributes that begin with an underscore are private."""
+"""What the library returns: findings, with a method for each file that can be made of them."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from pathlib import Path
 
-if TYPE_CHECKING:
-    from autoreorder.hlo.module import Module
-    from autoreorder.pipeline import Study
-
-
-@dataclass(frozen=True)
-class Figures:
-    """One order's simulated cost, for each GPU."""
-
-    step_us: float
-    exposed_us: float  # the main stream stands idle, waiting for a transfer
-    temporary_bytes: int  # at the peak; arguments, results and host memory are not counted
+from autoreorder import files
+from autoreorder.findings import AnalysisData, Findings, ResultData
 
 
-@dataclass(frozen=True)
-class Analysis(Figures):
+class _Traceable(Findings):
+    def save_trace(self, path: files.PathLike) -> None:
+        """Writes the timelines as JSON for Perfetto."""
+        from autoreorder.report.perfetto import format_trace
+
+        files.write_bytes(path, format_trace(self.explanations).encode())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Analysis(AnalysisData, _Traceable):
     """A module in the order that it has."""
 
-    lower_bound_us: float  # no order is faster
-    warnings: tuple[str, ...]
-    _study: Study = field(repr=False, compare=False)
+    def to_json(self) -> str:
+        """What `analyze --json` prints."""
+        from autoreorder.report.as_json import analysis_json
 
-    @property
-    def gap(self) -> float:
-        """How far the step time is above the bound, as a share of the bound."""
-        return _gap(self.step_us, self.lower_bound_us)
+        return analysis_json(self)
 
+    def save_report(self, path: files.PathLike) -> None:
+        """Writes a page with timelines, memory and waits."""
+        from autoreorder.report.page import analysis_page
 
-@dataclass(frozen=True)
-class Result:
-    """`module` is `source` in its new order, and has passed the legality check."""
+        files.write_bytes(path, analysis_page(self).encode())
 
-    module: Module
-    source: Module
-    input: Figures
-    output: Figures
-    lower_bound_us: float  # no order within the memory limit is faster
-    lower_bound_bytes: int | None  # no order, however slow, needs less; None unless memory was minimized
-    memory_limit_bytes: int | None
-    interrupted: bool  # the search was stopped early
-    warnings: tuple[str, ...]
-    _study: Study = field(repr=False, compare=False)
+    def save_profile(self, path: files.PathLike) -> None:
+        """Writes the durations as a PGLE profile."""
+        from autoreorder.report.exported_profile import exported_profile
 
-    @property
-    def gap(self) -> float:
-        """How far the new step time is above the bound, as a share of the bound."""
-        return _gap(self.output.step_us, self.lower_bound_us)
+        files.write_bytes(path, exported_profile(self.source, self.options).encode())
 
 
-def _gap(time: float, bound: float) -> float:
-    return time / bound - 1 if bound else 0.0
+@dataclass(frozen=True, kw_only=True)
+class Result(ResultData, _Traceable):
+    """A module in a better order."""
+
+    def to_json(self) -> str:
+        """What `optimize --json` prints."""
+        from autoreorder.report.as_json import result_json
+
+        return result_json(self)
+
+    def save_report(self, path: files.PathLike) -> None:
+        """Writes a page with timelines, memory and waits, before and after."""
+        from autoreorder.report.page import result_page
+
+        files.write_bytes(path, result_page(self).encode())
+
+    def save_plan(self, path: files.PathLike) -> list[str]:
+        """Writes a plan that the compiler pass can replay. Returns warnings about where it will not fit."""
+        from autoreorder.plans.plan import format_plan, plan_of, replay_warnings
+
+        files.write_bytes(path, format_plan(plan_of(self)).encode())
+        return [f"{path} {warning}" for warning in replay_warnings(self)]
+
+    def save_model(self, path: files.PathLike) -> str:
+        """Writes the exact program of the computation that had most to gain, and returns that computation's name."""
+        from autoreorder.solvers.exact.export import export_model
+
+        before, after = self.explanations
+        is_for_memory = self.options.minimize == "memory"
+        name, data = export_model(after.schedule, before.schedule, after.memory_limit, is_for_memory, Path(path))
+        files.write_bytes(path, data)
+        return name

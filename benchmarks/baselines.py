@@ -13,12 +13,13 @@ from collections.abc import Callable
 from dataclasses import asdict
 
 import autoreorder
-from autoreorder import api, pipeline
+from autoreorder import pipeline
 from autoreorder.model.bounds import heads_and_tails, on_main_stream
 from autoreorder.model.construct import construct
 from autoreorder.model.problem import DONE, NONE, START, Problem, positions
 from autoreorder.model.simulator import Schedule
-from autoreorder.model.step import evaluate
+from autoreorder.model.step import simulate_step
+from autoreorder.options import Options
 from autoreorder.solvers.list_scheduling import list_schedule
 
 Priorities = list[int]  # by node, lowest first
@@ -95,16 +96,17 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=10.0, help="for the solver, shared by the computations")
     parser.add_argument("-o", "--output", required=True)
     arguments = parser.parse_args()
-    pricing = api.make_pricing(api.DEFAULT_CLUSTER, arguments.profile)
-    lowered = pipeline.prepare(autoreorder.load(arguments.module), pricing, api.make_rules()).lowered
-    best = evaluate(lowered.program, [sequence.legal_order() for sequence in lowered.sequences])
-    overlapping = [i for i, region in enumerate(lowered.program) if (region.problem.arrays.role == DONE).any()]
+    options = Options(profile=arguments.profile)
+    lowered = pipeline.prepare(autoreorder.load(arguments.module), options).lowered
+    best = simulate_step(lowered.step, lowered.legal_orders())
+    overlapping = [i for i, problem in enumerate(lowered.step) if (problem.arrays.role == DONE).any()]
     deadline = time.monotonic() + arguments.seconds
     for done, index in enumerate(overlapping):
-        problem, schedule, *_ = best.regions[index]
+        schedule = best.schedules[index]
+        problem = schedule.problem
         seconds = max(deadline - time.monotonic(), 0.1) / (len(overlapping) - done)
         best = best.with_order(index, construct(problem, BASELINES[arguments.baseline](problem, schedule, seconds)))
-    autoreorder.save(pipeline.checked_module(lowered, best.orders), arguments.output)
+    autoreorder.save(pipeline.verified_module(lowered, best.orders, options), arguments.output)
     print(json.dumps({"output": asdict(pipeline.figures(best))}))
 
 

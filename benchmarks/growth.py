@@ -43,7 +43,8 @@ def write_and_time_stages(count: int, path: Path) -> dict[str, float]:
     import gc
 
     import autoreorder
-    from autoreorder import api, pipeline
+    from autoreorder import pipeline
+    from autoreorder.options import Options
 
     gc.disable()  # as good as the command line's setting
     autoreorder.save(unrolled(step := autoreorder.load(STEP), count), path)
@@ -51,10 +52,10 @@ def write_and_time_stages(count: int, path: Path) -> dict[str, float]:
     began = time.perf_counter()
     module = autoreorder.load(path)
     read = time.perf_counter()
-    study = pipeline.prepare(module, api.make_pricing(api.DEFAULT_CLUSTER, None), api.make_rules())
+    baseline = pipeline.prepare(module, options := Options())
     lowered = time.perf_counter()
-    orders = [sequence.legal_order() for sequence in study.lowered.sequences]
-    autoreorder.save(pipeline.checked_module(study.lowered, orders), path.with_suffix(".out.hlo"))
+    orders = baseline.lowered.legal_orders()
+    autoreorder.save(pipeline.verified_module(baseline.lowered, orders, options), path.with_suffix(".out.hlo"))
     stages = {"read": read - began, "lower": lowered - read, "write": time.perf_counter() - lowered}
     return {"instructions": len(module.entry.instructions), **stages}
 

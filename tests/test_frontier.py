@@ -2,8 +2,6 @@ import threading
 
 import pytest
 
-from autoreorder.frontier import trace_frontier
-from autoreorder.solvers.options import SearchOptions
 from tests import tiny
 from tests.explain import samples
 from tests.explain.samples import printed, printed_json
@@ -62,6 +60,12 @@ def test_with_nothing_to_trade_there_is_one_point(tmp_path, capsys):
 
 
 def test_a_stop_keeps_only_finished_points():
-    result, stop = tiny.optimize(tiny.module(STAGES.entry), STAGES.costs), threading.Event()
-    stop.set()
-    assert trace_frontier(result, SearchOptions(effort="low"), lambda _: None, stop) == {"none": result.output}
+    stop = threading.Event()
+
+    def stop_after_the_second_search(share):
+        if share > 1 / 9:
+            stop.set()
+
+    options = {"memory_limit": 3010, "frontier": True, "stop": stop, "progress": stop_after_the_second_search}
+    result = tiny.optimize(tiny.module(STAGES.entry), STAGES.costs, **options)
+    assert [(point.memory_limit, point.step_us) for point in result.frontier] == [("3010", 26), ("none", 21)]

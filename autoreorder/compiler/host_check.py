@@ -7,10 +7,10 @@ import time
 from collections import Counter
 from typing import Any
 
-from autoreorder.compiler.structure import digest
 from autoreorder.errors import AutoreorderError
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module
+from autoreorder.hlo.structure import digest
 
 _logger = logging.getLogger(__name__)
 

@@ -4,88 +4,60 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Callable
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any
 
-from autoreorder import api, files
-from autoreorder.compiler.plans import read_plans
-from autoreorder.compiler.replay import replay
-from autoreorder.compiler.structure import digest
+from autoreorder import files, pipeline
 from autoreorder.errors import InputError, NoLegalOrderError
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.dump_folder import HOOK_SUFFIX
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.proto_reader import decode_module, parse_proto
 from autoreorder.hlo.proto_writer import format_proto
-from autoreorder.lowering.rules import Rules
-from autoreorder.model.problem import UNLIMITED
-from autoreorder.pipeline import parse_memory_limit
-from autoreorder.rewrites import barriers
-
-if TYPE_CHECKING:
-    from autoreorder.compiler.search import Search
-    from cost_models import Cluster
+from autoreorder.hlo.structure import digest
+from autoreorder.model.step_bounds import Bounds
+from autoreorder.options import Options, Use, takes_options
+from autoreorder.plans.matching import choose_plan
+from autoreorder.plans.plan import read_plans
+from autoreorder.results import Result
+from autoreorder.rewrites.barriers import count_barriers
+from autoreorder.sizes import format_size
 
 _logger = logging.getLogger(__name__)
 
-
-class PassOptions(TypedDict, total=False):
-    """`ReorderPass`'s, for callers that hand them on."""
-
-    cluster: api.Path | Cluster
-    profile: api.Path | None
-    memory_limit: str | float | None
-    minimize: str
-    effort: str
-    keep_collective_order: bool
-    lift_barriers: bool
-    plan: api.Path | None
-    dump_to: api.Path | None
-    progress: Callable[[float], None] | None
+_WORTH_TELLING = 0.99  # of the step time
 
 
 class ReorderPass:
     """Call it with a serialized `HloModuleProto` that XLA has scheduled. It returns the same module with a better
     schedule, or None to keep XLA's. The same module and options give the same bytes on every host.
 
-    The options are those of `autoreorder.optimize`, and:
+    The options are those of `autoreorder.optimize`, but for `time_limit` and `ignore_groups`, and:
 
-    - `lift_barriers` removes `opt-barrier`s, so that work may cross them. Nothing else changes more than the schedule.
+    - `lift_barriers` removes `opt-barrier`s, so that work may cross them.
     - `plan` is a file from `autoreorder optimize --plan`, or a folder of them. It is replayed instead of a search,
-      so `cluster`, `profile`, `minimize` and `effort` have no say.
+      so `cluster`, `profile`, `minimize` and `effort` have no say in the order.
     - `dump_to` is a folder in which each module that has something to reorder is saved as it came.
 
     Bad options raise `InputError` here. A module that cannot be reordered keeps its order, with a warning to the
     logger `autoreorder`, as it would on every host. Any other error is raised, for no host may fall back alone.
     """
 
+    @takes_options(Use.PASS)
     def __init__(
         self,
         *,
-        cluster: api.Path | Cluster = api.DEFAULT_CLUSTER,
-        profile: api.Path | None = None,
-        memory_limit: str | float | None = "input",
-        minimize: str = "time",
-        effort: str = "normal",
-        keep_collective_order: bool = False,
-        lift_barriers: bool = False,
-        plan: api.Path | None = None,
-        dump_to: api.Path | None = None,
-        progress: Callable[[float], None] | None = None,
+        plan: files.PathLike | None = None,
+        dump_to: files.PathLike | None = None,
+        progress: pipeline.Progress | None = None,
+        **options: Any,
     ) -> None:
-        self._rules = Rules(keep_collective_order=keep_collective_order, schedule_only=True)
-        self._lift_barriers = lift_barriers
-        self._dump_to = None if dump_to is None else Path(dump_to)
+        self._options = Options.of(Use.PASS, options, in_compiler=True)
         self._plans = [] if plan is None else read_plans(plan)
-        self._memory_limit = parse_memory_limit(memory_limit)
-        self._search: Search | None = None
-        if plan is None:
-            from autoreorder.compiler import search
-
-            self._search = search.Search(api.make_pricing(cluster, profile), memory_limit, minimize, effort, progress)
-        self._is_for_memory = plan is None and (minimize == "memory" or self._memory_limit not in (None, UNLIMITED))
+        self._dump_to = None if dump_to is None else Path(dump_to)
+        self._progress = progress
 
     def __call__(self, module_proto: bytes) -> bytes | None:
         data = bytes(module_proto)
@@ -96,7 +68,10 @@ class ReorderPass:
         if self._dump_to:
             _save(data, message.name, self._dump_to)
         try:
-            reordered = self._reorder(parse_proto(data, message.name))
+            module = parse_proto(data, message.name)
+            if not module.is_scheduled:
+                raise InputError("it has no schedule yet; the pass belongs after XLA's scheduler")
+            reordered = self._replay(module) if self._plans else self._search(module)
         except (InputError, NoLegalOrderError) as error:
             _logger.warning("%s keeps XLA's order: %s", message.name, error)
             return None
@@ -104,25 +79,58 @@ class ReorderPass:
 
     def _has_choices(self, message: Any) -> bool:
         """Judged on the bare proto, because JAX compiles many tiny helpers. Time is won only by overlap."""
-        if self._is_for_memory:
+        is_for_memory = self._options.minimize == "memory" or self._options.memory_limit not in ("input", None)
+        if is_for_memory and not self._plans:
             return any(len(each.instructions) > 2 for each in message.computations)
         if any(plan.module == message.name for plan in self._plans):
             return True
         found = {each.opcode for computation in message.computations for each in computation.instructions}
         return any(opcode.endswith("-start") or opcode in opcodes.POINT_TO_POINT for opcode in found)
 
-    def _reorder(self, module: Module) -> Module | None:
-        if not module.is_scheduled:
-            raise InputError("it has no schedule yet; the pass belongs after XLA's scheduler")
-        if self._lift_barriers:
-            module = barriers.lift_barriers(module)
-        if self._search:
-            return self._search.improve(module, self._rules)
-        reordered, plan = replay(module, self._plans, self._rules, self._memory_limit)
+    def _replay(self, module: Module) -> Module:
+        plan = choose_plan(module, self._plans)
+        result = pipeline.replay(pipeline.prepare(module, self._options), self._options, plan)
         _logger.info(
             "%s: replayed %s, made for %.3f of XLA's step time (simulated)", module.name, plan.source, plan.time_ratio
         )
-        return reordered
+        return result.module
+
+    def _search(self, module: Module) -> Module | None:
+        options = self._options
+        result = pipeline.search(pipeline.prepare(module, options), options, self._progress)
+        for warning in result.warnings:
+            _logger.warning("%s", warning)
+        before, after = result.input, result.output
+        is_better = after.step_us < before.step_us or after.temporary_bytes < before.temporary_bytes
+        if is_better:
+            _logger.info(
+                "%s: reordered; step %.3f -> %.3f ms, lower bound %.3f ms, temporaries %s -> %s (simulated)",
+                *(module.name, before.step_us / 1e3, after.step_us / 1e3, result.lower_bound_us / 1e3),
+                *(format_size(before.temporary_bytes), format_size(after.temporary_bytes)),
+            )
+        else:
+            _logger.info("%s keeps XLA's order: none better was found", module.name)
+        if options.minimize == "time" and not options.lift_barriers and count_barriers(module):
+            _tell_of_barriers(result)
+        return result.module if is_better else None
+
+
+def _tell_of_barriers(result: Result) -> None:
+    """A quick second search, and only if the bound leaves room for a gain."""
+    worth_telling_us = _WORTH_TELLING * result.output.step_us
+    options = replace(result.options, lift_barriers=True, effort="low")
+    try:
+        baseline = pipeline.prepare(result.source, options)
+        if Bounds(baseline.lowered.step).step_time() / 1e3 >= worth_telling_us:
+            return
+        lifted = pipeline.search(baseline, options)
+    except NoLegalOrderError:
+        return
+    if lifted.output.step_us < worth_telling_us:
+        _logger.info(
+            "%s: lift_barriers=True would gain more: a step of %.3f ms, against %.3f ms (simulated)",
+            *(result.source.name, lifted.output.step_us / 1e3, result.output.step_us / 1e3),
+        )
 
 
 def settings_digest(reorder: ReorderPass) -> str:
@@ -131,9 +139,7 @@ def settings_digest(reorder: ReorderPass) -> str:
         version = metadata.version("autoreorder")
     except metadata.PackageNotFoundError:
         version = "not installed"
-    searched = reorder._search and reorder._search.settings
-    shared = reorder._rules, reorder._lift_barriers, reorder._memory_limit, reorder._dump_to
-    return digest(version, shared, reorder._plans, searched)
+    return digest(version, reorder._options.digest(), reorder._plans)
 
 
 def _save(data: bytes, name: str, folder: Path) -> None:

@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from autoreorder.explain.obstacles import FREE, Ties
-from autoreorder.explain.stalls import Stall, is_on_main_stream, main_clock
+from autoreorder.explain.obstacles import FREE, Obstacles
+from autoreorder.explain.stalls import Stall, calls_on_main_stream, main_clock
 from autoreorder.lowering.edges import Reason
-from autoreorder.lowering.sequence import Sequence
-from autoreorder.model.problem import KERNEL, NETWORK, NONE, Flags, Integers, positions
-from autoreorder.model.step import Priced, Region
+from autoreorder.lowering.source_map import SourceMap
+from autoreorder.model.problem import KERNEL, NETWORK, NONE, Flags, Integers, Problem, positions
+from autoreorder.model.simulator import Schedule
 
 Floats = NDArray[np.float64]
 
@@ -52,24 +52,25 @@ class _Work(NamedTuple):
 
     near: slice
     start_at: int
-    tie: Integers
+    obstacle: Integers
     free: Flags
     grouped: Flags
 
 
 class Diagnosis:
-    """Of one region. Arrays are by position in its order. Ask about the costliest wait first."""
+    """Of one problem. Arrays are by position in its order. Ask about the costliest wait first."""
 
-    def __init__(self, sequence: Sequence, region: Region, priced: Priced, room: int, reach: int) -> None:
-        self.sequence, self.problem, self.schedule = sequence, priced.problem, priced.schedule
+    def __init__(self, source: SourceMap, asked: Problem, schedule: Schedule, room: int, reach: int) -> None:
+        self.source, self.problem, self.schedule = source, schedule.problem, schedule
+        self.asked = asked  # under the caution switches, which the input need not obey
         self.room, self.reach = room, reach
         arrays, order = self.problem.arrays, self.schedule.order
-        self.position, self.ties = positions(order), Ties(sequence, order)
-        self.clock, self.group = main_clock(self.problem, self.schedule), arrays.group[order]
+        self.position, self.obstacles = positions(order), Obstacles(source, order)
+        self.clock, self.group = main_clock(self.schedule), arrays.group[order]
         self.allocated = arrays.allocated[order]
         self.freed = self.schedule.memory - np.append((self.schedule.memory - self.allocated)[1:], 0)
         self.kernel_ns = (arrays.duration * (arrays.role == KERNEL))[order]
-        self.loops = {call.node for call in region.calls if is_on_main_stream(self.problem.nodes[call.node])}
+        self.loops = calls_on_main_stream(self.problem)
         self.queues = [order[arrays.stream[order] == stream] for stream in range(arrays.stream_count)]
         self.busy_curves = [self._busy_curve(queue) for queue in self.queues]
         self.spare = [self._spare_work(stream) for stream in range(arrays.stream_count)]
@@ -89,34 +90,35 @@ class Diagnosis:
             if ns:
                 found.append(Share(cause, ns, wording.replace("WORK", self._name_at(at), 1)))
                 headroom.unlimited -= ns * stall.runs
-                headroom.within_limit -= ns * stall.runs * (cause is Cause.ORDER)
+                headroom.within_limit -= ns * stall.runs if cause is Cause.ORDER else 0
 
         if start in self.loops:
             return [Share(Cause.SATURATED, rest(), "the loop needs the network, which is still in use")]
-        if self.sequence.problem.nodes[start].blocks:
+        if self.asked.nodes[start].blocks:
             ns, at = _claim(spare, work, work.free, rest())
-            found += [Share(Cause.SYNCHRONOUS, ns, f"{self._name_at(at)} could run beside it otherwise")] * (ns > 0)
+            if ns:
+                found.append(Share(Cause.SYNCHRONOUS, ns, f"{self._name_at(at)} could run beside it otherwise"))
         gain(Cause.ORDER, work, work.free & self._fits(start, work), rest(), "WORK could run beside it")
         if rest() > 0 and (ahead := self._needless_queue(start, work)) != NONE:
             other, most = self._work_around(ahead), min(rest(), self.problem.nodes[ahead].duration)
-            wording = f"WORK could run beside {self.sequence.instruction(ahead).name}, which it queues behind"
+            wording = f"WORK could run beside {self.source.instruction(ahead).name}, which it queues behind"
             gain(Cause.ORDER, other, other.free & self._fits(ahead, other), most, wording)
         gain(Cause.MEMORY, work, work.free, rest(), "WORK could run beside it with more memory")
         if (claimed := _claim(spare, work, work.grouped, rest()))[0]:
             found.append(Share(Cause.GROUP, claimed[0], self._group_detail(start, claimed[1])))
-        if (claimed := _claim(spare, work, work.tie >= 0, rest()))[0]:
-            reason, earlier, later = self.ties.edge(int(work.tie[claimed[1] - work.near.start]))
+        if (claimed := _claim(spare, work, work.obstacle >= 0, rest()))[0]:
+            reason, earlier, later = self.obstacles.edge(int(work.obstacle[claimed[1] - work.near.start]))
             cause = Cause.GROUP if reason is Reason.GROUP_ORDER else Cause.EDGE
             found.append(Share(cause, claimed[0], f"{reason} keeps {earlier} before {later}"))
         if rest() > 0 and (crowded := self._crowded_ns(start, work, rest())):
-            stream = self.sequence.graph.streams[self.problem.nodes[start].stream]
+            stream = self.source.streams[self.problem.nodes[start].stream]
             found.append(Share(Cause.SATURATED, crowded, f"other transfers occupy its stream ({stream})"))
         if rest() > 0:
             found.append(Share(Cause.DEPENDENT, rest(), "the work left either feeds it or needs its result"))
         return found
 
     def _name_at(self, at: int) -> str:
-        return self.sequence.instruction(int(self.schedule.order[at])).name
+        return self.source.instruction(int(self.schedule.order[at])).name
 
     def _done_at(self, start: int) -> int:
         node = self.problem.nodes[start]
@@ -141,14 +143,14 @@ class Diagnosis:
     def _work_around(self, start: int) -> _Work:
         start_at, done_at = int(self.position[start]), self._done_at(start)
         near = slice(max(start_at - self.reach, 0), min(done_at + self.reach + 1, len(self.position)))
-        tie, group, own = self.ties.around(start_at, done_at, near), self.group[near], self.group[start_at]
+        obstacle, group, own = self.obstacles.around(start_at, done_at, near), self.group[near], self.group[start_at]
         if own != NONE and own == self.group[done_at]:
             grouped = group != own
         elif self.problem.is_annotated:
-            grouped = np.isin(group, group[(tie != FREE) & (group != NONE) & (group != own)])
+            grouped = np.isin(group, group[(obstacle != FREE) & (group != NONE) & (group != own)])
         else:
-            grouped = np.zeros(len(tie), np.bool_)
-        return _Work(near, start_at, tie, (tie == FREE) & ~grouped, (tie == FREE) & grouped)
+            grouped = np.zeros(len(obstacle), np.bool_)
+        return _Work(near, start_at, obstacle, (obstacle == FREE) & ~grouped, (obstacle == FREE) & grouped)
 
     def _fits(self, start: int, work: _Work) -> Flags:
         """Whether memory lets the window be stretched over each position, or its work be brought into the window."""
@@ -174,7 +176,7 @@ class Diagnosis:
         return ahead if at >= 0 and work.free[at] and self._done_at(ahead) > self._done_at(start) else NONE
 
     def _group_detail(self, start: int, at: int) -> str:
-        own, ids = self.group[self.position[start]], self.sequence.group_ids
+        own, ids = self.group[self.position[start]], self.source.group_ids
         if own != NONE and own == self.group[self._done_at(start)]:
             return f"group {ids[own]} does not admit {self._name_at(at)}"
         return f"{self._name_at(at)} is bound to group {ids[self.group[at]]}"

@@ -3,36 +3,36 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
 
-from autoreorder.explain.peak import Peak, find_peak
-from autoreorder.explain.waits import Wait, rank_waits
-from autoreorder.model.step import Evaluation
-from autoreorder.model.step_bounds import Bounds
-from autoreorder.pipeline import Study
-from autoreorder.results import Analysis, Result
+from autoreorder.lowering.lower import Lowered
+from autoreorder.model.step import StepSchedule
+
+if TYPE_CHECKING:
+    from autoreorder.explain.peak import Peak
+    from autoreorder.explain.waits import Wait
 
 
 @dataclass(frozen=True, eq=False)
 class Explanation:
+    """Most searches are never asked why, so the answers wait until one is."""
+
     label: str
-    evaluation: Evaluation
-    waits: list[Wait]
-    peak: Peak
+    lowered: Lowered
+    schedule: StepSchedule
+    memory_limit: int
+    bound: int  # in nanoseconds, for orders within the limit
+    unlimited_bound: int
 
+    @cached_property
+    def waits(self) -> list[Wait]:
+        from autoreorder.explain.waits import rank_waits
 
-def explain_analysis(analysis: Analysis) -> Explanation:
-    study, bound_ns = analysis._study, round(analysis.lower_bound_us * 1000)
-    return _explain("Input", study, study.before, bound_ns, bound_ns)
+        return rank_waits(self.lowered, self.schedule, self.memory_limit, self.bound, self.unlimited_bound)
 
+    @cached_property
+    def peak(self) -> Peak:
+        from autoreorder.explain.peak import find_peak
 
-def explain_result(result: Result) -> list[Explanation]:
-    """The order before, and the order after."""
-    study = result._study
-    assert study.after
-    bounds = round(result.lower_bound_us * 1000), Bounds(study.lowered.program).step_time()
-    return [_explain("Before", study, study.before, *bounds), _explain("After", study, study.after, *bounds)]
-
-
-def _explain(label: str, study: Study, evaluation: Evaluation, bound_ns: int, unlimited_bound_ns: int) -> Explanation:
-    waits = rank_waits(study, evaluation, bound_ns, unlimited_bound_ns)
-    return Explanation(label, evaluation, waits, find_peak(study.lowered, evaluation))
+        return find_peak(self.lowered, self.schedule)

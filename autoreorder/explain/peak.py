@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from autoreorder.explain.sources import Sources
 from autoreorder.lowering.lower import Lowered
 from autoreorder.model.problem import positions
-from autoreorder.model.step import Evaluation
+from autoreorder.model.step import StepSchedule
 
 
 @dataclass(frozen=True)
@@ -28,25 +28,24 @@ class Peak:
     buffers: list[LiveBuffer]  # the largest first; together they are the peak
 
 
-def find_peak(lowered: Lowered, evaluation: Evaluation) -> Peak:
+def find_peak(lowered: Lowered, whole: StepSchedule) -> Peak:
     sources, buffers = Sources(lowered.module), []
-    running = [len(evaluation.regions) - 1]
+    running = [len(whole.schedules) - 1]
     for index in running:
-        sequence, (problem, schedule, *_) = lowered.sequences[index], evaluation.regions[index]
+        source, schedule = lowered.sources[index], whole.schedules[index]
+        problem = schedule.problem
         at, position = int(schedule.memory.argmax()), positions(schedule.order).tolist()
-        computation = sequence.graph.computation.name
-        calls = {call.buffer: call for call in evaluation.program[index].calls}
+        computation = problem.name
+        calls = {call.buffer: call for call in problem.calls}
         for number, (size, maker, users) in enumerate(problem.buffers):
             last = max(users, key=position.__getitem__)
             if not size or not position[maker] <= at <= position[last]:
                 continue
-            if storage := sequence.graph.storages[number]:
-                shape = f"{storage.shape.element_type}[{','.join(map(str, storage.shape.dimensions))}]"
-                user = sequence.instruction(last).name
-                buffers.append(
-                    LiveBuffer(storage.maker.name, computation, size, shape, user, *sources.of(storage.maker))
-                )
+            if array := source.arrays[number]:
+                made_by, shape = array[0], f"{array[1].element_type}[{','.join(map(str, array[1].dimensions))}]"
+                user = source.instruction(last).name
+                buffers.append(LiveBuffer(made_by.name, computation, size, shape, user, *sources.of(made_by)))
             else:
-                running.append(max(calls[number].callees, key=lambda i: evaluation.regions[i].schedule.peak))
+                running.append(max(calls[number].callees, key=lambda i: whole.schedules[i].peak))
     buffers.sort(key=lambda each: -each.size_bytes)
-    return Peak(sequence.instruction(int(schedule.order[at])).name, computation, buffers)
+    return Peak(source.instruction(int(schedule.order[at])).name, computation, buffers)

@@ -1,4 +1,4 @@
-"""What is left of a gain when the durations are wrong. Both orders are kept, and priced again under the same errors."""
+"""What is left of a gain when the durations are wrong. Both orders are kept, and schedule again under the same errors."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from numpy.typing import NDArray
 from autoreorder.model.compiled import compiled
 from autoreorder.model.problem import DONE, NETWORK, START, Flags, Integers, Order, Problem, zeros
 from autoreorder.model.simulator import simulate
-from autoreorder.model.step import Evaluation
-from autoreorder.pipeline import Study
+from autoreorder.model.step import StepSchedule
+from cost_models import Cluster
 
 DURATION_ERROR = 0.15
 REPORTED_SLOWDOWN = 1.6  # equal all-to-alls were measured at 2.2 ms alone and at 3.5 ms overlapped
 _DRAWS, _SEED = 16, 0
 
 Floats = NDArray[np.float64]
-Clock = Callable[[Problem, Order, Integers], int]  # the time of one run of a region, given its durations
+Clock = Callable[[Problem, Order, Integers], int]  # the time of one run of a problem, given its durations
 
 
 @dataclass(frozen=True)
@@ -37,47 +37,45 @@ class Robustness:
     gain_with_overlap_slowdown: float
 
 
-def assess(study: Study) -> Robustness:
-    before, after = study.before, study.after
-    assert after
-    inlining = study.input.step_us * 1000 / before.time if before.time else 1.0  # `before` has had that gain already
+def assess(before: StepSchedule, after: StepSchedule, input_us: float, cluster: Cluster) -> Robustness:
+    inlining = input_us * 1000 / before.time if before.time else 1.0  # `before` has had that gain already
 
     def gain(clock: Clock, factors: Sequence[Floats] | None = None) -> float:
         old = step_time(before, clock, factors) * inlining
         return round(1 - step_time(after, clock, factors) / old, 6) + 0.0 if old else 0.0
 
     gains = [gain(plain_time, factors) for factors in _errors(after)]
-    stated = study.pricing.cluster.overlap_slowdown
+    stated = cluster.overlap_slowdown
     slowdown = stated if stated > 1 else REPORTED_SLOWDOWN
     slowed = gain(partial(contended_time, slowdown=slowdown))
     return Robustness(DURATION_ERROR, min(gains), median(gains), max(gains), slowdown, stated <= 1, slowed)
 
 
-def _errors(evaluation: Evaluation) -> list[list[Floats]]:
-    """Factors by region and node. Random errors mostly cancel, so two cases set all transfers against all kernels."""
+def _errors(whole: StepSchedule) -> list[list[Floats]]:
+    """Factors by problem and node. Random errors mostly cancel, so two cases set all transfers against all kernels."""
     random = np.random.default_rng(_SEED)
-    signs = [np.where(priced.problem.arrays.role == START, 1.0, -1.0) for priced in evaluation.regions]
+    signs = [np.where(schedule.problem.arrays.role == START, 1.0, -1.0) for schedule in whole.schedules]
     biased = [[1 + way * DURATION_ERROR * each for each in signs] for way in (1, -1)]
     drawn = [[1 + DURATION_ERROR * random.choice((-1.0, 1.0), len(each)) for each in signs] for _ in range(_DRAWS)]
     return biased + drawn
 
 
-def step_time(evaluation: Evaluation, clock: Clock, factors: Sequence[Floats] | None = None) -> int:
+def step_time(whole: StepSchedule, clock: Clock, factors: Sequence[Floats] | None = None) -> int:
     times: dict[int, int] = {}
-    for index, (region, priced) in enumerate(zip(evaluation.program, evaluation.regions, strict=True)):
-        durations = priced.problem.arrays.duration.copy()
-        for node in region.phases[0].skipped:
-            durations[node] = region.problem.nodes[node].duration
+    for index, (problem, schedule) in enumerate(zip(whole.step, whole.schedules, strict=True)):
+        durations = schedule.problem.arrays.duration.copy()
+        for node in problem.phases[0].skipped:
+            durations[node] = problem.nodes[node].duration
         if factors:
             durations = np.rint(durations * factors[index]).astype(np.int64)
-        for call in region.calls:
+        for call in problem.calls:
             durations[call.node] = durations[call.node] if call.is_measured else call.time(times)
         by_phase = []
-        for phase in region.phases:
+        for phase in problem.phases:
             active = durations.copy()
             active[list(phase.skipped)] = 0
-            by_phase.append(clock(priced.problem, priced.schedule.order, active))
-        times[index] = region.mean(by_phase)
+            by_phase.append(clock(schedule.problem, schedule.order, active))
+        times[index] = problem.mean(by_phase)
     return times[len(times) - 1]
 
 

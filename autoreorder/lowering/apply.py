@@ -21,7 +21,13 @@ def apply_orders(lowered: Lowered, orders: Sequence[Order]) -> Module:
         for problem, source, order in zip(lowered.step, lowered.sources, orders, strict=True)
         if not _is_as_written(problem, source, order)
     }
-    opened = dict(zip((each.name for each in lowered.step), map(_opened_windows, lowered.step, lowered.sources, orders), strict=True))
+    opened = dict(
+        zip(
+            (each.name for each in lowered.step),
+            map(_opened_windows, lowered.step, lowered.sources, orders),
+            strict=True,
+        )
+    )
     module = split(
         module,
         lambda computation, each: not opcodes.is_start(each) and each.name in opened.get(computation.name, ()),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -11,15 +12,14 @@ from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.lowering.edges import Reason
 from autoreorder.lowering.equivalence import PLUMBING, Comparison
 from autoreorder.lowering.graph import Graph
-from autoreorder.lowering.lower import Lowered, grouped_graphs
-from autoreorder.options import Options
+from autoreorder.lowering.group_edges import keeps_input_order
+from autoreorder.lowering.groups import Groups
+from autoreorder.lowering.lower import grouped_graphs
 from autoreorder.lowering.problems import as_written, grouped_problem
 from autoreorder.lowering.source_map import SourceMap
-from autoreorder.lowering.groups import Groups
-from autoreorder.lowering.group_edges import keeps_input_order
-from itertools import pairwise
 from autoreorder.model.legality import Fault, broken_edges, faults
 from autoreorder.model.problem import DONE, NONE, START, Order, Problem, identity, integers, positions
+from autoreorder.options import Options
 from autoreorder.rewrites.inlining import inline_calls
 from autoreorder.rewrites.streams import clear_inside_stream_calls
 
@@ -57,7 +57,13 @@ def _order_faults(graph: Graph, groups: Groups, new: Computation, starts: dict[s
     name = [instruction.name for instruction in graph.instructions]
     problem = Problem(tuple(graph.nodes), (), grouped.max_in_flight)
     position = positions(order)
-    kept_orders = [e for each in groups.values() if keeps_input_order(graph, each) for e in pairwise(each) if e[0] not in graph.nodes[e[1]].predecessors]
+    kept_orders = [
+        e
+        for each in groups.values()
+        if keeps_input_order(graph, each)
+        for e in pairwise(each)
+        if e[0] not in graph.nodes[e[1]].predecessors
+    ]
     graph.reasons |= dict.fromkeys(kept_orders, Reason.GROUP_ORDER)
     for edge in broken_edges(problem, order) + [(a, b) for a, b in kept_orders if position[a] > position[b]]:
         if (reason := graph.reasons.get(edge, "a data dependency")) is not Reason.ROUNDING:

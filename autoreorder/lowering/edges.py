@@ -11,9 +11,9 @@ from typing import NamedTuple
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction
 from autoreorder.hlo.scheduling_groups import group_id
-from autoreorder.options import Options
 from autoreorder.lowering.storage import Storage, Storages, Touch, leaves
 from autoreorder.lowering.traits import Traits
+from autoreorder.options import Options
 
 _BETA = re.compile(r'"beta\\?"\s*:\s*-?([\d.]+)')
 _TRANSFER_DONES = ("recv-done", "send-done")

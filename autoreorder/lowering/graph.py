@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.lowering.edges import Dependencies, Reason
-from autoreorder.options import Options
 from autoreorder.lowering.storage import Storage
 from autoreorder.lowering.traits import NETWORK_STREAM, Traits
 from autoreorder.model.problem import DONE, EARLY, KERNEL, LATE, NONE, START, VIEW, Buffer, Carried, Node
+from autoreorder.options import Options
 from autoreorder.rewrites.streams import is_stream_call
 
 _HINTS = {"SCHEDULE_EARLIEST": EARLY, "SCHEDULE_LATEST": LATE}

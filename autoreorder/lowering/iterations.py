@@ -10,8 +10,7 @@ from itertools import pairwise
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.replica_groups import PAIRS_ATTRIBUTE
 from autoreorder.hlo.syntax import integers
-from autoreorder.model.problem import Problem
-from autoreorder.model.problem import Phase
+from autoreorder.model.problem import Phase, Problem
 
 _ATTRIBUTE = "_xla_send_recv_validation"
 _RANGE = r"\{\d{1,18},\d{1,18}\}"

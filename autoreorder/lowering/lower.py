@@ -5,31 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Protocol
 
+from autoreorder.durations.pricer import Pricer
 from autoreorder.errors import InputError
 from autoreorder.hlo import opcodes
+from autoreorder.hlo.loops import run_counts, trip_count
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.lowering import groups, iterations
 from autoreorder.lowering.edges import Dependencies
 from autoreorder.lowering.graph import Graph, build_graph
-from autoreorder.options import Options
 from autoreorder.lowering.problems import annotated_order, as_written, legal_order, solvable_problem
 from autoreorder.lowering.source_map import SourceMap
 from autoreorder.lowering.storage import analyze_storage
 from autoreorder.lowering.traits import Traits
-from autoreorder.model.step import Step, StepSchedule, simulate_step
 from autoreorder.model.problem import Call, Order, Problem
-from autoreorder.hlo.runs import run_counts
+from autoreorder.model.step import Step, StepSchedule, simulate_step
+from autoreorder.options import Options
 
 MAX_STEP_NS = 1 << 52  # 52 days; it keeps every sum far from overflow
 MAX_TEMPORARY_BYTES = 1 << 56
-
-
-class Durations(Protocol):
-    def duration_ns(self, computation: Computation, instruction: Instruction) -> int: ...
-
-    def profiled_ns(self, computation: Computation, instruction: Instruction) -> int | None: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +31,7 @@ class Lowered:
     """A module as a step, with a source map for each problem."""
 
     module: Module
+    durations: Pricer
     step: Step
     sources: list[SourceMap]
     warnings: list[str]
@@ -56,7 +51,18 @@ class Lowered:
         return list(map(legal_order, self.step, self.sources))
 
 
-def lower(module: Module, durations: Durations, options: Options) -> Lowered:
+def durations_of(module: Module, options: Options) -> Pricer:
+    return Pricer(
+        module,
+        options.cluster,
+        options.profile,
+        reprice_collectives=options.reprice_collectives,
+        profile_cluster=options.profile_cluster,
+    )
+
+
+def lower(module: Module, options: Options) -> Lowered:
+    durations = durations_of(module, options)
     warnings: list[str] = []
     step, sources, runs = list[Problem](), list[SourceMap](), run_counts(module)
     index: dict[str, int] = {}
@@ -71,11 +77,11 @@ def lower(module: Module, durations: Durations, options: Options) -> Lowered:
         sources.append(source)
     if sum(problem.runs * sum(node.duration for node in problem.nodes) for problem in step) > MAX_STEP_NS:
         raise _too_long(module)
-    return Lowered(module, tuple(step), sources, warnings)
+    return Lowered(module, durations, tuple(step), sources, warnings)
 
 
 def grouped_graphs(
-    module: Module, durations: Durations | None, options: Options, warnings: list[str]
+    module: Module, durations: Pricer | None, options: Options, warnings: list[str]
 ) -> Iterator[tuple[Graph, groups.Groups]]:
     """For each sequence, callees first. With no durations, all are zero."""
     storages, traits = analyze_storage(module, options.in_compiler), Traits(module)
@@ -97,7 +103,7 @@ def _too_long(module: Module) -> InputError:
 
 
 def _own_duration(
-    module: Module, durations: Durations | None, traits: Traits, computation: Computation, instruction: Instruction
+    module: Module, durations: Pricer | None, traits: Traits, computation: Computation, instruction: Instruction
 ) -> int:
     if durations is None:
         return 0
@@ -106,7 +112,7 @@ def _own_duration(
     return durations.duration_ns(computation, instruction)
 
 
-def _measured(durations: Durations, traits: Traits, computation: Computation, caller: Instruction) -> int | None:
+def _measured(durations: Pricer, traits: Traits, computation: Computation, caller: Instruction) -> int | None:
     """A caller is priced by its contents, unless it runs on a side stream and a profile or the user has timed it."""
     if not traits.stream(caller):
         return None
@@ -115,12 +121,14 @@ def _measured(durations: Durations, traits: Traits, computation: Computation, ca
     return durations.profiled_ns(computation, caller)
 
 
-def _calls(graph: Graph, source: SourceMap, durations: Durations, index: dict[str, int], warnings: list[str]) -> Iterator[Call]:
+def _calls(
+    graph: Graph, source: SourceMap, durations: Pricer, index: dict[str, int], warnings: list[str]
+) -> Iterator[Call]:
     module, numbers = graph.module, source.folded_number[source.unfolded_input]
     for node, buffer in graph.callee_buffers.items():
         caller = graph.instructions[node]
         kind = opcodes.kind(module, caller)
-        trips = opcodes.trip_count(module, opcodes.wrapped(module, caller)) if kind == "while" else 1
+        trips = trip_count(module, graph.computation, caller)
         if trips is None:
             warnings.append(f"{module.place(caller)}: {caller.name} has no known trip count; one iteration is assumed")
         yield Call(

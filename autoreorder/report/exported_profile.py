@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from autoreorder.durations.profile import format_profile
 from autoreorder.hlo import opcodes
-from autoreorder.pipeline import Study
+from autoreorder.hlo.module import Module
+from autoreorder.lowering.lower import durations_of
+from autoreorder.options import Options
 
 
-def exported_profile(study: Study) -> str:
+def exported_profile(module: Module, options: Options) -> str:
     """Loops and calls are priced by their contents, so they have no entry unless the profile timed one."""
-    module, costs_us = study.source, {}
-    pricer = study.pricing.pricer(module)
+    pricer, costs_us = durations_of(module, options), {}
     for computation in opcodes.sequences(module):
         for instruction in computation.instructions:
             if not opcodes.sequences_run_by(module, instruction):

@@ -7,9 +7,7 @@ from typing import Any
 
 from autoreorder.explain.explanation import Explanation
 from autoreorder.explain.sources import Sources
-from autoreorder.explain.stalls import taken_callees
 from autoreorder.model.problem import UNLIMITED
-from autoreorder.pipeline import Study
 from autoreorder.report.text import one_line
 from autoreorder.report.timeline import labels, lane_names, timelines
 
@@ -24,39 +22,40 @@ class _Strings(dict[str, int]):
         return [one_line(text if len(text) <= _LONGEST_TEXT else "…" + text[-_LONGEST_TEXT:]) for text in self]
 
 
-def page_data(study: Study, explanations: Sequence[Explanation]) -> dict[str, Any]:
-    strings, sources = _Strings(), Sources(study.lowered.module)
+def page_data(explanations: Sequence[Explanation]) -> dict[str, Any]:
+    lowered, memory_limit = explanations[-1].lowered, explanations[-1].memory_limit
+    strings, sources = _Strings(), Sources(lowered.module)
     regions = [
         {
-            "name": one_line(region.name),
-            "runs": region.runs,
-            "lanes": [one_line(name) for name in lane_names(study, index)],
-            "labels": {node: strings.numbers(label) for node, label in labels(study, index, sources).items()},
-            "trips": {call.node: call.trips for call in region.calls},
-            "callees": {call.node: call.callees for call in region.calls},
+            "name": one_line(problem.name),
+            "runs": problem.runs,
+            "lanes": [one_line(name) for name in lane_names(lowered, index)],
+            "labels": {node: strings.numbers(label) for node, label in labels(lowered, index, sources).items()},
+            "trips": {call.node: call.trips for call in problem.calls},
+            "callees": {call.node: call.callees for call in problem.calls},
         }
-        for index, region in enumerate(study.lowered.program)
+        for index, problem in enumerate(lowered.step)
     ]
     orders = [_order(explanation, strings) for explanation in explanations]
-    limit = None if study.memory_limit == UNLIMITED else study.memory_limit
+    limit = None if memory_limit == UNLIMITED else memory_limit
     return {"regions": regions, "orders": orders, "limit": limit, "strings": strings.listed()}
 
 
 def _order(explanation: Explanation, strings: _Strings) -> dict[str, Any]:
-    evaluation = explanation.evaluation
+    whole = explanation.schedule
     regions = [
         {
             "time": each.time,
             "bars": [(node, lane, begin, end - begin) for node, lane, begin, end in each.bars],
             "pauses": [(node, begin, end - begin) for node, begin, end in each.pauses],
             "memory": each.memory,
-            "bodies": {call.node: taken_callees(evaluation, call)[-1] for call in region.calls},
+            "bodies": {call.node: whole.taken_callees(call)[-1] for call in problem.calls},
         }
-        for each, region in zip(timelines(evaluation), evaluation.program, strict=True)
+        for each, problem in zip(timelines(whole), whole.step, strict=True)
     ]
     waits = [
         (
-            w.region,
+            w.problem,
             w.node,
             round(w.cost_us * 1000),
             w.runs,

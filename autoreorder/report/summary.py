@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from autoreorder.explain.causes import Cause
 from autoreorder.explain.peak import Peak
 from autoreorder.explain.robustness import Robustness
 from autoreorder.explain.waits import Wait, time_by_cause
-from autoreorder.pipeline import Study
+from autoreorder.findings import AnalysisData, Figures, Findings, ResultData
 from autoreorder.report.text import Table, counted, format_change, format_time
-from autoreorder.results import Analysis, Figures, Result
 from autoreorder.sizes import format_size
 
 _NEGLIGIBLE_GAP = 0.0005
@@ -24,20 +21,20 @@ _REMEDIES = {
 }
 
 
-def heading(study: Study) -> str:
-    return f"{study.source.name}: {setting(study)}"
+def heading(findings: Findings) -> str:
+    return f"{findings.source.name}: {setting(findings)}"
 
 
-def setting(study: Study) -> str:
-    coverage, devices = study.pricer.coverage, study.pricer.device_count
+def setting(findings: Findings) -> str:
+    coverage, devices = findings.coverage, findings.devices
     source = "durations from the cost model"
     if coverage:
         share = f"{coverage.profiled_time_share:.0%} of the time"
         source = f"profile coverage {coverage.profiled:,} of {coverage.priced:,} instructions, {share}"
-    return f"{counted(devices, 'GPU')} of {study.pricing.cluster.name}, simulated; {source}"
+    return f"{counted(devices, 'GPU')} of {findings.options.cluster.name}, simulated; {source}"
 
 
-def result_table(result: Result) -> Table:
+def result_table(result: ResultData) -> Table:
     before, after = _cells(result.input), _cells(result.output)
     rows = [(label, before[label][1], text, format_change(before[label][0], v)) for label, (v, text) in after.items()]
     rows.append(("Lower bound", "", format_time(result.lower_bound_us), f"gap {result.gap:.2%}"))
@@ -47,7 +44,7 @@ def result_table(result: Result) -> Table:
     return Table(("", "Before", "After", "Change"), "<>>>", rows)
 
 
-def analysis_table(analysis: Analysis) -> Table:
+def analysis_table(analysis: AnalysisData) -> Table:
     rows = [(label, text, "") for label, (_, text) in _cells(analysis).items()]
     rows.append(("Lower bound", format_time(analysis.lower_bound_us), f"gap {analysis.gap:.2%}"))
     return Table((), "<>>", rows)
@@ -61,20 +58,20 @@ def _cells(figures: Figures) -> dict[str, tuple[float, str]]:
     }
 
 
-def result_verdict(result: Result) -> str:
+def result_verdict(result: ResultData) -> str:
     if result.interrupted:
         return "The search was stopped early; this is the best order so far."
     if (floor := result.lower_bound_bytes) is not None:
         least = format_size(floor) if floor < result.output.temporary_bytes else "this one"
         return f"No order, however slow, needs less memory than {least}."
-    unlimited_us = result._study.unlimited_bound_us
+    unlimited_us = result.unlimited_bound_us
     if unlimited_us >= (1 - _NOTABLE_SHARE) * result.lower_bound_us:
         return _time_verdict(result)
     most = 1 - unlimited_us / result.output.step_us
     return f"{_time_verdict(result)} More memory could gain up to {most:.1%}: try --memory-limit none."
 
 
-def _time_verdict(result: Result) -> str:
+def _time_verdict(result: ResultData) -> str:
     within = "" if result.memory_limit_bytes is None else " within the memory limit"
     if result.gap > _NEGLIGIBLE_GAP:
         most = 1 - result.lower_bound_us / result.output.step_us
@@ -84,9 +81,9 @@ def _time_verdict(result: Result) -> str:
     return f"This order is optimal{within}" + (f", to {_NEGLIGIBLE_GAP:.2%}." if result.gap else ".")
 
 
-def analysis_verdict(analysis: Analysis, waits: list[Wait]) -> list[str]:
+def analysis_verdict(analysis: AnalysisData) -> list[str]:
     gain_us, notable_us = analysis.step_us - analysis.lower_bound_us, _NOTABLE_SHARE * analysis.step_us
-    can_gain, by_cause = analysis.gap > _NEGLIGIBLE_GAP, time_by_cause(waits)
+    can_gain, by_cause = analysis.gap > _NEGLIGIBLE_GAP, time_by_cause(analysis.waits)
     found = [_NO_ORDER_HELPS]
     if can_gain:
         found = [f"Reordering can gain at most {gain_us / analysis.step_us:.1%} ({format_time(gain_us)})."]
@@ -113,16 +110,16 @@ def robustness_table(robustness: Robustness) -> Table:
     return Table(("How far to trust it", "Gain", ""), "<><", rows)
 
 
-def frontier_table(frontier: Mapping[str, Figures], input_figures: Figures) -> Table:
+def frontier_table(result: ResultData) -> Table:
     rows = [
         (
-            limit,
+            each.memory_limit,
             format_size(each.temporary_bytes),
-            format_change(input_figures.temporary_bytes, each.temporary_bytes),
+            format_change(result.input.temporary_bytes, each.temporary_bytes),
             format_time(each.step_us),
-            format_change(input_figures.step_us, each.step_us),
+            format_change(result.input.step_us, each.step_us),
         )
-        for limit, each in frontier.items()
+        for each in result.frontier
     ]
     return Table(("--memory-limit", "Peak", "Change", "Step time", "Change"), "<>>>>", rows)
 

@@ -2,37 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
-from autoreorder.explain.explanation import Explanation
-from autoreorder.explain.robustness import Robustness
 from autoreorder.explain.waits import Wait
+from autoreorder.findings import AnalysisData, ResultData
 from autoreorder.report import summary
 from autoreorder.report.text import aligned, counted, format_time, one_line
-from autoreorder.results import Analysis, Figures, Result
 
 
-def format_result(result: Result, robustness: Robustness, frontier: Mapping[str, Figures]) -> str:
-    blocks = [[summary.heading(result._study)], aligned(summary.result_table(result))]
+def format_result(result: ResultData) -> str:
+    blocks = [[summary.heading(result)], aligned(summary.result_table(result))]
     if result.output != result.input:
-        blocks.append(aligned(summary.robustness_table(robustness)))
-    if frontier:
-        blocks.append(aligned(summary.frontier_table(frontier, result.input)))
+        blocks.append(aligned(summary.robustness_table(result.robustness)))
+    if result.frontier:
+        blocks.append(aligned(summary.frontier_table(result)))
     return _joined([*blocks, [summary.result_verdict(result)]])
 
 
-def format_analysis(analysis: Analysis, explanation: Explanation, top: int) -> str:
+def format_analysis(analysis: AnalysisData, top: int) -> str:
     """`top` is how many waits and buffers to list."""
-    waits, peak = explanation.waits, explanation.peak
-    blocks = [[summary.heading(analysis._study)], aligned(summary.analysis_table(analysis))]
+    waits, peak = analysis.waits, analysis.peak
+    blocks = [[summary.heading(analysis)], aligned(summary.analysis_table(analysis))]
     if waits:
         blocks.append(aligned(summary.cause_table(waits)))
     if waits and top:
-        title = f"The costliest {top:,} of " * (top < len(waits)) + f"{counted(len(waits), 'wait')}, for each step"
+        title = (
+            f"The costliest {top:,} of " if top < len(waits) else ""
+        ) + f"{counted(len(waits), 'wait')}, for each step"
         blocks.append([title, *(line for wait in waits[:top] for line in _wait_lines(wait))])
     if peak.buffers and top:
         blocks.append([summary.peak_heading(peak), *aligned(summary.peak_table(peak, top))])
-    return _joined([*blocks, summary.analysis_verdict(analysis, waits)])
+    return _joined([*blocks, summary.analysis_verdict(analysis)])
 
 
 def _wait_lines(wait: Wait) -> list[str]:

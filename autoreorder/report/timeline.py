@@ -1,16 +1,16 @@
-"""One run of a region as bars on lanes, for the page and the trace. Times are nanoseconds from its beginning."""
+"""One run of a problem as bars on lanes, for the page and the trace. Times are nanoseconds from its beginning."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 from autoreorder.explain.sources import Sources
-from autoreorder.explain.stalls import Pause, is_on_main_stream, main_clock, pauses
+from autoreorder.explain.stalls import Pause, calls_on_main_stream, main_clock, pauses
 from autoreorder.hlo import opcodes
+from autoreorder.lowering.lower import Lowered
 from autoreorder.model.problem import KERNEL, START
-from autoreorder.model.step import Evaluation
+from autoreorder.model.step import StepSchedule
 from autoreorder.model.step_bounds import rooms
-from autoreorder.pipeline import Study
 from autoreorder.sizes import format_size
 
 MAIN_LANE = 0  # side stream i is lane i + 1
@@ -38,37 +38,36 @@ class Timeline(NamedTuple):
     memory: list[tuple[int, int]]  # from each moment on, the bytes alive, with the most that callers hold
 
 
-def lane_names(study: Study, region: int) -> list[str]:
-    return ["compute", *study.lowered.sequences[region].graph.streams]
+def lane_names(lowered: Lowered, index: int) -> list[str]:
+    return ["compute", *lowered.sources[index].streams]
 
 
-def labels(study: Study, region: int, sources: Sources) -> dict[int, Label]:
+def labels(lowered: Lowered, index: int, sources: Sources) -> dict[int, Label]:
     """By node, for those that have a bar."""
-    sequence, found = study.lowered.sequences[region], {}
-    graph = sequence.graph
-    for number, node in enumerate(sequence.problem.nodes):
+    source, found = lowered.sources[index], {}
+    for number, node in enumerate(lowered.step[index].nodes):
         if node.role not in (KERNEL, START):
             continue
-        instruction = sequence.instruction(number)
-        kind, detail = opcodes.kind(graph.module, instruction), ""
-        if node.role == START and (transfer := study.pricer.transfer(graph.computation, instruction)):
+        instruction = source.instruction(number)
+        kind, detail = opcodes.kind(lowered.module, instruction), ""
+        if node.role == START and (transfer := lowered.durations.transfer(source.computation, instruction)):
             kind = transfer.kind
             detail = f"{format_size(transfer.size_bytes)}, {transfer.group}, limited by {transfer.limiting_link}"
         elif kind == "custom-call":
-            detail = opcodes.wrapped(graph.module, instruction).attribute("custom_call_target")
+            detail = opcodes.wrapped(lowered.module, instruction).attribute("custom_call_target")
         found[number] = Label(instruction.name, kind, detail, *sources.of(instruction))
     return found
 
 
-def timelines(evaluation: Evaluation) -> list[Timeline]:
-    """By region."""
-    room = rooms(evaluation, evaluation.peak)
-    return [_timeline(evaluation, index, evaluation.peak - each) for index, each in enumerate(room)]
+def timelines(whole: StepSchedule) -> list[Timeline]:
+    """By problem."""
+    room = rooms(whole, whole.peak)
+    return [_timeline(whole, index, whole.peak - each) for index, each in enumerate(room)]
 
 
-def _timeline(evaluation: Evaluation, index: int, held: int) -> Timeline:
-    (problem, schedule, *_), calls = evaluation.regions[index], evaluation.program[index].calls
-    loops = {call.node for call in calls if is_on_main_stream(problem.nodes[call.node])}
+def _timeline(whole: StepSchedule, index: int, held: int) -> Timeline:
+    schedule = whole.schedules[index]
+    problem, loops = schedule.problem, calls_on_main_stream(schedule.problem)
     begin, end, bars = schedule.begin.tolist(), schedule.end.tolist(), []
     for number in schedule.order.tolist():
         node = problem.nodes[number]
@@ -76,7 +75,7 @@ def _timeline(evaluation: Evaluation, index: int, held: int) -> Timeline:
             lane = MAIN_LANE if node.role == KERNEL or number in loops else node.stream + 1
             bars.append(Bar(number, lane, begin[number], end[number]))
     memory: list[tuple[int, int]] = []
-    for moment, size in zip(main_clock(problem, schedule).tolist(), schedule.memory.tolist(), strict=False):
+    for moment, size in zip(main_clock(schedule).tolist(), schedule.memory.tolist(), strict=False):
         if not memory or memory[-1][1] != held + size:
             memory.append((moment, held + size))
-    return Timeline(schedule.time, bars, pauses(problem, schedule, calls), memory)
+    return Timeline(schedule.time, bars, pauses(schedule), memory)

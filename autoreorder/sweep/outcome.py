@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from autoreorder import files
 from autoreorder.errors import InputError
-from autoreorder.results import Figures
+from autoreorder.findings import Figures
 
 FORMAT_VERSION = 1
 

@@ -19,7 +19,7 @@ from autoreorder.durations.profile import Profile, read_profile
 from autoreorder.errors import InputError, as_input_error
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.text_writer import format_module
-from autoreorder.pipeline import parse_memory_limit
+from autoreorder.options import EffortName, MemoryLimit, parse_memory_limit
 from autoreorder.sweep.settings import Settings, Value
 from cost_models import Cluster, load_cluster
 
@@ -42,8 +42,8 @@ class Job:
     subject: str  # a digest
     cluster: Cluster
     profile_cluster: Cluster | None
-    memory_limit: int | None  # None: the input's own peak
-    effort: str
+    memory_limit: MemoryLimit
+    effort: EffortName
     anchor: Job | None = None
 
     @property

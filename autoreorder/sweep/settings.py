@@ -13,10 +13,9 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, StrictBool, ValidationInfo, field_validator
 
 from autoreorder import files
-from autoreorder.api import DEFAULT_CLUSTER
 from autoreorder.errors import InputError, as_input_error
-from autoreorder.pipeline import parse_memory_limit
-from autoreorder.solvers.options import EFFORTS
+from autoreorder.options import DEFAULT_CLUSTER, EffortName, MemoryLimit, parse_memory_limit
+from autoreorder.solvers.effort import EFFORTS
 from cost_models import Cluster, TomlFile, cluster_values, preset_names
 
 _NOT_AXES = ("name", "description", "custom_call_us", "corrections")
@@ -40,7 +39,7 @@ class Settings(TomlFile):
     clusters: _Words = (DEFAULT_CLUSTER,)
     vary: dict[str, Any] = Field(default_factory=dict)  # a tuple of values for each key of a cluster
     memory_limits: _Words = ("input",)
-    effort: str = "normal"
+    effort: EffortName = "normal"
 
     @classmethod
     def hint(cls, unknown_key: str) -> str:
@@ -70,12 +69,12 @@ class Settings(TomlFile):
     def _distinct_limits(cls, limits: tuple[str, ...]) -> tuple[str, ...]:
         return _limits(limits)
 
-    @field_validator("effort")
+    @field_validator("effort", mode="before")
     @classmethod
-    def _known_effort(cls, effort: str) -> str:
-        if effort.lower() not in EFFORTS:
+    def _known_effort(cls, effort: object) -> str:
+        if str(effort).lower() not in EFFORTS:
             raise ValueError(f"must be one of {', '.join(EFFORTS)}, not {effort!r}")
-        return effort.lower()
+        return str(effort).lower()
 
 
 def preset_path(name: str) -> str:
@@ -110,7 +109,7 @@ def parse_memory_limits(flags: Iterable[str]) -> tuple[str, ...]:
 
 
 def _limits(limits: Iterable[str]) -> tuple[str, ...]:
-    by_size: dict[int | None, str] = {}
+    by_size: dict[MemoryLimit, str] = {}
     for limit in map(str.strip, limits):
         by_size.setdefault(parse_memory_limit(limit), limit.lower() if limit.isalpha() else limit)
     return tuple(by_size.values())

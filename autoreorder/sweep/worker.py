@@ -9,9 +9,8 @@ from functools import lru_cache
 
 from autoreorder import pipeline
 from autoreorder.errors import AutoreorderError
-from autoreorder.lowering.rules import Rules
 from autoreorder.model.problem import integers
-from autoreorder.solvers.options import SearchOptions
+from autoreorder.options import Options
 from autoreorder.sweep.outcome import Outcome
 from autoreorder.sweep.points import Job, Subject, release
 from cost_models import CostModelError
@@ -32,15 +31,19 @@ def run_job(packed: bytes, job: Job, warm_start: list[list[int]], sender_release
     if sender_release != release():
         raise RuntimeError(f"the worker has autoreorder {release()}, and the sweep {sender_release}")
     subject, outcome = _unpack(packed), Outcome()
-    pricing = pipeline.Pricing(job.cluster, subject.profile, True, job.profile_cluster)
+    options = Options(
+        cluster=job.cluster,
+        profile=subject.profile,
+        memory_limit=job.memory_limit,
+        effort=job.effort,
+        reprice_collectives=True,
+        profile_cluster=job.profile_cluster,
+    )
     try:
-        study = pipeline.prepare(subject.module, pricing, Rules())
-        outcome = Outcome(study.input, warnings=study.warnings)
-        limit = "input" if job.memory_limit is None else job.memory_limit
-        start = [integers(order) for order in warm_start] or None
-        result = pipeline.optimize_study(study, limit, SearchOptions(effort=job.effort), warm_start=start)
+        baseline = pipeline.prepare(subject.module, options)
+        outcome = Outcome(baseline.figures, warnings=baseline.warnings)
+        result = pipeline.search(baseline, options, warm_start=[integers(order) for order in warm_start] or None)
     except (AutoreorderError, CostModelError) as error:
         return replace(outcome, error=str(error))
-    assert result._study.after
-    orders = [] if job.anchor else [order.tolist() for order in result._study.after.orders]
+    orders = [] if job.anchor else [order.tolist() for order in result.explanations[-1].schedule.orders]
     return Outcome(result.input, result.output, result.lower_bound_us, "", result.warnings, orders)

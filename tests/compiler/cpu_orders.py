@@ -19,13 +19,13 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import autoreorder.jax
-from autoreorder import ReorderPass, api, pipeline
+from autoreorder import ReorderPass, pipeline
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.proto_reader import parse_proto
 from autoreorder.hlo.proto_writer import format_proto
 from autoreorder.lowering.edges import Dependencies
-from autoreorder.lowering.rules import Rules
 from autoreorder.model.construct import construct
+from autoreorder.options import Options
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
@@ -84,14 +84,11 @@ def without_control_edges(data):
 
 def random_order(seed):
     def reorder(data):
-        lowered = pipeline.prepare(
-            parse_proto(data), api.make_pricing("dgx-h100", None), Rules(schedule_only=True)
-        ).lowered
+        options = Options(in_compiler=True)
+        lowered = pipeline.prepare(parse_proto(data), options).lowered
         shuffled = random.Random(seed)
-        orders = [
-            construct(each.problem, [shuffled.random() for _ in each.problem.nodes]) for each in lowered.sequences
-        ]
-        return format_proto(pipeline.checked_module(lowered, orders))
+        orders = [construct(each, [shuffled.random() for _ in each.nodes]) for each in lowered.step]
+        return format_proto(pipeline.verified_module(lowered, orders, options))
 
     return reorder
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import autoreorder
 import autoreorder.jax
-from autoreorder.compiler.plans import write_plan
+from autoreorder.plans.plan import write_plan
 from benchmarks.workloads import WORKLOADS
 from benchmarks.xla_gpu import absent_gpus, compile_and_dump, setting
 

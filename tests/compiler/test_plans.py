@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 
 import autoreorder
-from autoreorder import InputError, NoLegalOrderError, ReorderPass
-from autoreorder.compiler.plans import format_plan, make_plan, parse_plan, read_plans, write_plan
-from autoreorder.compiler.replay import replay
+from autoreorder import InputError, NoLegalOrderError, ReorderPass, pipeline
 from autoreorder.hlo.proto_reader import parse_proto
 from autoreorder.hlo.text_reader import parse_module
-from autoreorder.lowering.rules import Rules
+from autoreorder.options import Options
+from autoreorder.plans.matching import choose_plan
+from autoreorder.plans.plan import format_plan, make_plan, parse_plan, read_plans
 from tests.compiler.support import final_dump, finish, hook_bytes, start_python
 from tests.hlo.mutation import mutate_text
 
@@ -50,8 +50,13 @@ ENTRY main {
 """
 
 
+def replay(module, plan, memory_limit="input"):
+    options = Options(in_compiler=True, memory_limit=memory_limit)
+    return pipeline.replay(pipeline.prepare(module, options), options, choose_plan(module, [plan])).module
+
+
 def replayed(hook, plan, memory_limit=1000):
-    module, _ = replay(parse_module(hook), [plan], Rules(schedule_only=True), memory_limit)
+    module = replay(parse_module(hook), plan, memory_limit)
     return " ".join(each.name for each in module.entry.instructions[2:-1])
 
 
@@ -60,7 +65,7 @@ def solved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plans")
     results = {name: autoreorder.optimize(autoreorder.load(final_dump(name)), effort="low") for name in NAMES}
     for name, result in results.items():
-        write_plan(result, folder / f"{name}.json")
+        result.save_plan(folder / f"{name}.json")
     return folder, results
 
 
@@ -163,7 +168,7 @@ def count_refused_mutations(seeds):
         shuffled = {key: " ".join(generator.sample(s.split(), len(s.split()))) for key, s in plan.sequences.items()}
         text = mutate_text(format_plan(replace(plan, sequences=shuffled)), generator)
         try:
-            reordered, _ = replay(module, [parse_plan(text, "p.json")], Rules(schedule_only=True), None)
+            reordered = replay(module, parse_plan(text, "p.json"))
         except (InputError, NoLegalOrderError):
             refused += 1
         else:

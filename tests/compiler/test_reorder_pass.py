@@ -131,7 +131,7 @@ def test_an_error_that_one_host_could_meet_alone_is_raised(monkeypatch, tmp_path
     def exhaust(*_):
         raise MemoryError
 
-    monkeypatch.setattr(pipeline, "optimize_study", exhaust)
+    monkeypatch.setattr(pipeline, "search", exhaust)
     with pytest.raises(MemoryError):
         ReorderPass()(DATA_PARALLEL)
 

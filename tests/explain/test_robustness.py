@@ -2,14 +2,13 @@
 
 import pytest
 
-from autoreorder.explain.robustness import assess
 from cost_models import load_cluster
 from tests import tiny
 from tests.explain import samples
 
 
 def assessed(sample, **options):
-    return assess(tiny.optimize(tiny.module(sample.entry, sample.others), sample.costs, **options)._study)
+    return tiny.optimize(tiny.module(sample.entry, sample.others), sample.costs, **options).robustness
 
 
 def test_durations_that_are_off_by_15_percent():

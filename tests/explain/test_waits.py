@@ -1,6 +1,5 @@
 import pytest
 
-from autoreorder.explain.explanation import explain_result
 from tests import tiny
 from tests.explain import samples
 from tests.explain.samples import printed_json
@@ -43,7 +42,7 @@ def test_with_the_obstacle_lifted_the_order_is_to_blame(analyze, sample, flags):
 
 def test_a_collective_that_is_kept_synchronous():
     result = tiny.optimize(tiny.module(samples.POOR_ORDER.entry), samples.POOR_ORDER.costs, force_sync=["all-to-all"])
-    assert [wait.shares_us for wait in explain_result(result)[1].waits] == [{"kept synchronous": 10}]
+    assert [wait.shares_us for wait in result.waits] == [{"kept synchronous": 10}]
 
 
 def test_a_wait_is_shared_among_its_reasons(analyze):

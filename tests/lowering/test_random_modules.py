@@ -44,7 +44,7 @@ def solved(seed, size, **options):
 
 @functools.cache
 def prices(seed):
-    return oracle.legal_prices(solved(seed, 5)._study.after.regions[-1].problem)
+    return oracle.legal_prices(solved(seed, 5).explanations[-1].schedule.schedules[-1].problem)
 
 
 @tiny.EACH_SOLVER
@@ -61,7 +61,7 @@ def test_what_is_written_computes_the_same_and_costs_what_was_reported():
     gains = 0
     for seed in range(60):
         result = solved(seed, 9, solver="cp-sat")
-        if result and (expected := run(result._study.lowered.module)):
+        if result and (expected := run(result.explanations[-1].lowered.module)):
             assert run(result.module) == expected, seed
             again = tiny.analyze(tiny.parse_module(tiny.format_module(result.module)), random_module(seed, 9)[1])
             assert autoreorder.Figures(again.step_us, again.exposed_us, again.temporary_bytes) == result.output, seed
@@ -73,7 +73,7 @@ def test_check_accepts_no_shuffle_that_computes_something_else():
     verdicts = []
     for seed in range(60):
         result = solved(seed, 5, solver="cp-sat")
-        if result and (expected := run(source := result._study.lowered.module)):
+        if result and (expected := run(source := result.explanations[-1].lowered.module)):
             names = tiny.names(source)
             for attempt in range(5):
                 shuffled = tiny.permuted(source, " ".join(random.Random(attempt).sample(names, len(names))))

@@ -86,13 +86,13 @@ def test_a_row_does_not_depend_on_the_other_points(tmp_path):
 
 
 def test_points_start_from_the_unvaried_clusters_order(tmp_path, monkeypatch):
-    starts, optimize = [], pipeline.optimize_study
+    starts, optimize = [], pipeline.search
 
     def noting(*given, warm_start):
         starts.append(warm_start is not None)
         return optimize(*given, warm_start=warm_start)
 
-    monkeypatch.setattr(pipeline, "optimize_study", noting)
+    monkeypatch.setattr(pipeline, "search", noting)
     sweep("rows.csv", *arguments(tmp_path), *NICS)
     assert starts == [False, True, True]
 

@@ -8,19 +8,18 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
 
 from autoreorder import files
-from autoreorder.compiler.structure import Structure, structures
 from autoreorder.errors import InputError
+from autoreorder.findings import ResultData
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.replica_groups import device_count
-
-if TYPE_CHECKING:
-    from autoreorder import Result
+from autoreorder.hlo.structure import Structure, structures
+from autoreorder.rewrites.inlining import inline_calls
 
 FORMAT, VERSION = "autoreorder-plan", 1
 START_MARK = "+"
@@ -42,11 +41,16 @@ class Plan:
     source: str = field(default="", compare=False, repr=False)
 
 
-def write_plan(result: Result, path: files.PathLike) -> None:
+def plan_of(result: ResultData) -> Plan:
     before, after = result.input, result.output
     time_ratio = after.step_us / before.step_us if before.step_us else 1.0
-    plan = make_plan(result.module, time_ratio, after.temporary_bytes / max(before.temporary_bytes, 1))
-    files.write_bytes(path, format_plan(plan).encode())
+    return make_plan(result.module, time_ratio, after.temporary_bytes / max(before.temporary_bytes, 1))
+
+
+def replay_warnings(result: ResultData) -> Iterator[str]:
+    """Each completes a sentence that begins with the plan's file."""
+    if inline_calls(result.source) is not result.source:
+        yield "has the module's calls inlined, so it will not fit a compile that keeps them"
 
 
 def make_plan(module: Module, time_ratio: float = 1.0, memory_ratio: float = 1.0) -> Plan:

@@ -1,0 +1,98 @@
+"""All that is known of an analysis or a result, as plain data. Terminals, pages, sweeps and drivers read only this."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from autoreorder.durations.pricer import Coverage
+    from autoreorder.explain.explanation import Explanation
+    from autoreorder.explain.peak import Peak
+    from autoreorder.explain.robustness import Robustness
+    from autoreorder.explain.waits import Wait
+    from autoreorder.hlo.module import Module
+    from autoreorder.options import Options
+
+
+@dataclass(frozen=True)
+class Figures:
+    """One order's simulated cost, for each GPU."""
+
+    step_us: float
+    exposed_us: float  # the main stream stands idle, waiting for a transfer
+    temporary_bytes: int  # at the peak; arguments, results and host memory are not counted
+
+
+@dataclass(frozen=True)
+class FrontierPoint(Figures):
+    """The fastest order that was found within a memory limit."""
+
+    memory_limit: str  # as `--memory-limit` takes it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    """What an analysis and a result share. Waits and the peak are worked out when they are first asked for."""
+
+    source: Module
+    lower_bound_us: float  # no order within the memory limit is faster
+    warnings: tuple[str, ...]
+    options: Options = field(repr=False, compare=False)
+    explanations: tuple[Explanation, ...] = field(repr=False, compare=False)  # of the input, and of the output if any
+
+    @property
+    def waits(self) -> list[Wait]:
+        """Where the main stream stands idle and why, the costliest first. Of a result: in its new order."""
+        return self.explanations[-1].waits
+
+    @property
+    def peak(self) -> Peak:
+        """The buffers that are alive where memory stands highest."""
+        return self.explanations[-1].peak
+
+    @property
+    def devices(self) -> int:
+        return self.explanations[0].lowered.durations.device_count
+
+    @property
+    def coverage(self) -> Coverage | None:
+        """How much of the input the profile describes, if there is one."""
+        return self.explanations[0].lowered.durations.coverage
+
+    def _gap_of(self, figures: Figures) -> float:
+        return figures.step_us / self.lower_bound_us - 1 if self.lower_bound_us else 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnalysisData(Findings, Figures):
+    @property
+    def gap(self) -> float:
+        """How far the step time is above the bound, as a share of the bound."""
+        return self._gap_of(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResultData(Findings):
+    module: Module  # `source` in its new order; it has passed the legality check
+    input: Figures
+    output: Figures
+    unlimited_bound_us: float  # no order is faster, whatever its memory
+    lower_bound_bytes: int | None  # no order, however slow, needs less; None unless memory was minimized
+    memory_limit_bytes: int | None
+    interrupted: bool  # the search was stopped early
+    frontier: tuple[FrontierPoint, ...] = ()  # from the least memory to the least time, if it was asked for
+
+    @property
+    def gap(self) -> float:
+        """How far the new step time is above the bound, as a share of the bound."""
+        return self._gap_of(self.output)
+
+    @cached_property
+    def robustness(self) -> Robustness:
+        """What is left of the gain when the durations are wrong."""
+        from autoreorder.explain.robustness import assess
+
+        before, after = (each.schedule for each in self.explanations)
+        return assess(before, after, self.input.step_us, self.options.cluster)

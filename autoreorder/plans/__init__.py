@@ -1,0 +1,1 @@
+"""Decisions that are saved once, and replayed in a later compile. Private."""
