@@ -140,7 +140,7 @@ class Options:
         _SEARCH | Use.ANALYZE,
         str,
         "input",
-        "The most temporary bytes for each GPU: input, none, or a size such as 40GB. Arguments and results do not count.",
+        "The most temporary bytes for each GPU: input, none, or a size such as 40GB. Arguments and results are extra.",
         parse_memory_limit,
     )
     minimize: Goal = _choice("minimize", Goal, "time", "With memory: the least peak within the input's step time.")

@@ -145,7 +145,7 @@ def replay(baseline: Baseline, options: Options, plan: Plan) -> Result:
         limit = int(limit * max(plan.memory_ratio, 1) * _PLAN_MEMORY_TOLERANCE)
     if schedule.peak > limit:
         raise NoLegalOrderError(
-            f"{plan.source}: the plan's order needs {schedule.peak:,} temporary bytes here, over the limit of {limit:,}",
+            f"{plan.source}: the plan's order needs {schedule.peak:,} temporary bytes here; the limit is {limit:,}",
             lowest_bytes=schedule.peak,
         )
     try:

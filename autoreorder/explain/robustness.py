@@ -1,4 +1,4 @@
-"""What is left of a gain when the durations are wrong. Both orders are kept, and schedule again under the same errors."""
+"""What is left of a gain when the durations are wrong. Both orders are priced again under the same errors."""
 
 from __future__ import annotations
 

@@ -74,7 +74,7 @@ def grouped_problem(graph: Graph, groups: Groups, with_phases: bool) -> tuple[Pr
         instructions=[graph.instructions[node] for node in old.tolist()],
         unfolded_input=integers(new),
         reasons={(new[earlier], new[later]): reason for (earlier, later), reason in reasons.items()},
-        arrays=[storage and (storage.maker, storage.shape) for storage in graph.storages],
+        arrays=[(storage.maker, storage.shape) if storage else None for storage in graph.storages],
         streams=graph.streams,
         group_ids=list(groups),
     )

@@ -8,7 +8,7 @@ import shlex
 import pytest
 
 from autoreorder import api, cli, pipeline
-from autoreorder.results import Figures
+from autoreorder.findings import Figures
 from autoreorder.sweep import points
 from autoreorder.sweep.curves import curves
 from autoreorder.sweep.outcome import Outcome
