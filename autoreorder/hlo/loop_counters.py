@@ -61,7 +61,7 @@ class _Counter:
         if limit_step:
             first, step, limit, limit_step, direction = limit, limit_step, first, step, _MIRRORED[direction]
         trips = None if limit_step else _trips(first, step, limit, direction)
-        values = _values_of(test.operand(0).instruction.shape.element_type)
+        values = values_of(test.operand(0).instruction.shape.element_type)
         if trips is None or trips > MAX_TRIP_COUNT:
             return None
         return trips if all(each in values for each in (first, limit, first + trips * step)) else None
@@ -138,7 +138,7 @@ def _trips(first: int, step: int, limit: int, direction: str) -> int | None:
     return (limit - first) // step if step and (limit - first) % step == 0 and (limit - first) // step > 0 else None
 
 
-def _values_of(element_type: str) -> range:
+def values_of(element_type: str) -> range:
     """Empty unless it is a type of whole numbers."""
     integer = re.fullmatch(r"([su])(8|16|32|64)", element_type)
     if not integer:

@@ -55,6 +55,11 @@ def _slices(target: Any, key: str, instruction: Instruction) -> None:
         target.slice.add(start=int(start), limit=int(limit), stride=int(stride or 1))
 
 
+def _padding(target: Any, key: str, instruction: Instruction) -> None:
+    for side in instruction.attribute(key).split("x"):
+        target.padding.dimensions.add(**dict(zip(("low", "high", "interior"), map(int, side.split("_")), strict=False)))
+
+
 def _frontend_attributes(target: Any, _: str, instruction: Instruction) -> None:
     for key, value in instruction.frontend_attributes.items():
         target.frontend_attributes.entries.add(key=key, value=value)
@@ -83,6 +88,7 @@ _STORES: dict[str, _Store] = {
     "frontend_attributes": _frontend_attributes,
     "metadata": _metadata,
     "output_to_operand_aliasing": _aliasing,
+    "padding": _padding,
     "schedule": _single(SCHEDULE_HINTS.index),
     "slice": _slices,
 }

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.shapes import Index, Shape, tuple_of
-from autoreorder.hlo.syntax import format_attributes
+from autoreorder.hlo.syntax import format_attributes, parse_attributes
 from autoreorder.rewrites.names import Names
 
 
@@ -17,6 +17,13 @@ def with_element(shape: Shape, index: Index, element: Shape) -> Shape:
     elements = list(shape.elements)
     elements[index[0]] = with_element(elements[index[0]], index[1:], element)
     return tuple_of(*elements)
+
+
+def source_metadata(instruction: Instruction) -> dict[str, str]:
+    """The attribute that gives a new instruction this one's source line, without the names that profiles go by."""
+    fields = parse_attributes(instruction.attribute("metadata")[1:-1])
+    kept = [f"{key}={value}" for key, value in fields.items() if key not in ("deduplicated_name", "scheduling_name")]
+    return {"metadata": f"{{{' '.join(kept)}}}"} if kept else {}
 
 
 class Draft:
@@ -71,6 +78,11 @@ class Draft:
 
     def add_parameters(self, shapes: Iterable[Shape]) -> list[str]:
         return [self.add(f"{self.name}.p{n}", "parameter", shape, literal=n) for n, shape in enumerate(shapes)]
+
+    def move(self, name: str, place: int) -> None:
+        """It then stands just before the instruction that is now at `place`."""
+        now = self.place(name)
+        self.order.insert(place - 1 if place > now else place, self.order.pop(now))
 
     def update(self, instruction: Instruction) -> None:
         """Takes the place of the instruction of the same name."""

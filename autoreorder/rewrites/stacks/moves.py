@@ -1,0 +1,201 @@
+"""Moves one proved stack to host memory: its fill, its holders, a store for each write and a load for each window.
+
+No copy insertion follows, so the order written here must be safe as it stands. The search keeps what it implies.
+"""
+
+from __future__ import annotations
+
+from autoreorder.hlo import opcodes
+from autoreorder.hlo.shapes import Shape, parse_shape, tuple_of
+from autoreorder.rewrites.editing import Draft, Editor, source_metadata
+from autoreorder.rewrites.stacks.loads import Load, Prefetch, plan_loads
+from autoreorder.rewrites.stacks.slices import Rows, SliceCopies, one_slice, slice_by_slice
+from autoreorder.rewrites.stacks.uses import Access, Stack
+from autoreorder.rewrites.stacks.windows import drop_dead, take_window, window_shape
+
+_ALLOCATE = {"custom_call_target": '"AllocateBuffer"'}
+_ELEMENT = "get-tuple-element"
+
+
+def move_to_host(editor: Editor, copies: SliceCopies, stack: Stack) -> None:
+    _Mover(editor, copies, stack).move()
+
+
+class _Mover:
+    def __init__(self, editor: Editor, copies: SliceCopies, stack: Stack) -> None:
+        self.editor, self.copies, self.stack = editor, copies, stack
+        self.home = editor[stack.home.name]
+        first = stack.accesses[0].slicings[0]
+        self.host = parse_shape(slice_by_slice(first.whole, first.axis).text.replace("}", ":S(5)}"))
+        self.window = one_slice(self.host, 0)
+        self.stores: list[tuple[Draft, str]] = []  # their dones
+
+    def move(self) -> None:
+        for computation, name, index in self.stack.holders:
+            draft = self.editor[computation]
+            draft.reshape(name, index, self.host)
+            if draft[name].opcode == "copy":
+                draft.update(draft[name].edited(opcode="bitcast", attributes={}))
+        fill = self.stack.fill.name
+        empty = self.home.add("stack", "custom-call", self.host, place=self.home.place(fill), **_ALLOCATE)
+        if self.stack.accesses[0].number is not None:
+            self.drop_fill(empty)
+        for access in (each for each in self.stack.accesses if each.result is not None):
+            self.store(access, empty)
+        previous = None
+        for load in plan_loads(self.editor.module, self.stack):
+            window = self.carried(load) if load.prefetch else self.load(load, previous)
+            for reader in load.readers:
+                self.read(reader, window)
+            previous = load
+        for draft, done in reversed(self.stores):
+            _sink(draft, done)
+
+    def drop_fill(self, empty: str) -> None:
+        home = self.home
+        fill = home[self.stack.fill.name]
+        maker = home[fill.operands[0]] if fill.operands else fill
+        home.order_after(empty, (*maker.control_predecessors, *fill.control_predecessors))
+        home.redirect(fill.name, empty)
+        home.remove(fill.name, [empty])
+        if maker is fill:
+            return
+        others = home.users(maker.name)
+        if not others:
+            home.remove(maker.name)
+            return
+        fused = self.editor[maker.called[0]]  # it goes on filling the other arrays
+        root = fused[fused.root_name]
+        kept = tuple(root.operands[each.number] for each in others)
+        shape = tuple_of(*(fused[name].shape for name in kept))
+        fused.update(root.edited(operands=kept, shape=shape))
+        drop_dead(fused)
+        home.reshape(maker.name, (), shape)
+        for number, each in enumerate(others):
+            home.update(each.edited(attributes=each.attributes | {"index": str(number)}))
+
+    def store(self, writer: Access, empty: str) -> None:
+        draft, user = self.editor[writer.computation.name], writer.user.name
+        stack = empty if writer.number is None else draft[user].operands[writer.number]
+        source = _copied_operand(writer)
+        if source is not None:
+            self.replace_copy(draft, writer, [stack, draft[user].operands[source]])
+            return
+        take_window(self.editor, writer, self.copies.is_nested)
+        if writer.number is not None:
+            window = draft.add("window", "custom-call", window_shape(writer), place=draft.place(user), **_ALLOCATE)
+            draft.set_operand(user, writer.number, window)
+        results = [writer.last.name]
+        if writer.result:
+            results = [each.name for each in draft.users(writer.last.name) if each.number == writer.result[0]]
+        for name in results:
+            draft.reshape(name, (), window_shape(writer))
+        start, done = self.copies.add(draft, "store", [stack, results[0]], writer.rows, source_metadata(writer.user))
+        for name in results:
+            draft.redirect(name, done, spared=[start])
+        self.stores.append((draft, done))
+
+    def replace_copy(self, draft: Draft, writer: Access, arrays: list[str]) -> None:
+        """The store keeps the place of the copy that it replaces, since its source may be overwritten after it."""
+        pair = self.copies.add(draft, "store", arrays, writer.rows, source_metadata(writer.user))
+        draft.redirect(writer.last.name, pair[1])
+        for old, new in zip((writer.user.name, writer.last.name), pair, strict=True):
+            draft.move(new, draft.place(old))
+            draft.order_after(new, draft[old].control_predecessors)
+            draft.remove(old, [new])
+
+    def load(self, load: Load, previous: Load | None) -> str:
+        first = load.readers[0]
+        draft = self.editor[first.computation.name]
+        assert first.number is not None
+        stack = draft[first.user.name].operands[first.number]
+        follows = load.visit and previous and previous.visit is load.visit
+        return self.fetch(
+            draft,
+            stack,
+            load,
+            load.rows,
+            first.user.name,
+            [previous.readers[0].user.name] if previous and follows else [],
+        )[1]
+
+    def fetch(self, draft: Draft, stack: str, load: Load, rows: Rows, reader: str, after: list[str]) -> tuple[str, str]:
+        """A load that starts as early as it may, but behind `after`, and is done just before `reader`."""
+        origin = _hoist(draft, stack)
+        start, done = self.copies.add(draft, "load", [stack], rows, source_metadata(load.readers[0].user))
+        draft.move(done, draft.place(reader))
+        places = [draft.place(start), *(draft.place(name) + 1 for name in after)]
+        if (draft, origin) in self.stores:  # it waits for a store, which needs time too
+            places.append((draft.place(start) + draft.place(done)) // 2)
+        draft.move(start, min(max(places), draft.place(done)))
+        return start, done
+
+    def carried(self, load: Load) -> str:
+        """The loop's state gets the window as a last element. The last iteration loads a slice that nothing reads."""
+        assert load.visit
+        loop, (element,) = self.home[load.visit.loop.name], load.visit.index
+        condition, body = (self.editor[name] for name in loop.called)
+        initial, state = self.home[loop.operands[0]], body.parameter().name
+        _, first = self.fetch(self.home, initial.operands[element], load, Rows(load.rows.first), initial.name, [])
+        place, slot = body.place(state) + 1, str(len(initial.operands))
+        stack = body.add("stack", _ELEMENT, self.host, [state], place=place, index=str(element))
+        window = body.add("window", _ELEMENT, self.window, [state], place=place, index=slot)
+        readers = [each.last.name for each in load.readers]
+        ahead = Rows(load.rows.first + load.rows.stride, load.rows.stride)
+        is_in_place = load.prefetch is Prefetch.IN_PLACE
+        overwriter, following = self.fetch(body, stack, load, ahead, body.root_name, readers if is_in_place else [])
+        if not is_in_place:
+            overwriter = following = body.add(
+                "window", "copy", self.window, [following], place=body.place(body.root_name)
+            )
+        body.order_after(overwriter, readers)
+        self.home.update(initial.edited(operands=(*self.home[initial.name].operands, first)))
+        body.update(body[body.root_name].edited(operands=(*body[body.root_name].operands, following)))
+        holders = (self.home, initial.name), (self.home, loop.name), (body, state), (body, body.root_name)
+        for draft, name in (*holders, (condition, condition.parameter().name)):
+            draft.reshape(name, (), tuple_of(*draft[name].shape.elements, self.window))
+        return window
+
+    def read(self, reader: Access, window: str) -> None:
+        draft, user = self.editor[reader.computation.name], reader.user.name
+        assert reader.number is not None
+        take_window(self.editor, reader, self.copies.is_nested)
+        shape: Shape = window_shape(reader)
+        if shape != self.window:
+            window = draft.add("window", "bitcast", shape, [window], place=draft.place(user))
+        draft.set_operand(user, reader.number, window)
+
+
+def _copied_operand(writer: Access) -> int | None:
+    """The operand that an async writer copies into the stack as it is."""
+    if not opcodes.is_start(writer.user) or writer.result:
+        return None
+    source = writer.fused.by_name[writer.slicings[0].op.operands[1]]
+    while source.opcode == "bitcast":
+        source = writer.fused.by_name[source.operands[0]]
+    is_whole = source.opcode == "parameter" and source.shape.element_type == writer.slicings[0].whole.element_type
+    return source.number if is_whole and not source.shape.on_host else None
+
+
+def _hoist(draft: Draft, name: str) -> str:
+    """Moves a view up to what it shows, and returns that."""
+    view = draft[name]
+    if view.opcode not in ("bitcast", _ELEMENT):
+        return name
+    origin = _hoist(draft, view.operands[0])
+    draft.move(name, max(map(draft.place, (*view.operands, *view.control_predecessors))) + 1)
+    return origin
+
+
+def _sink(draft: Draft, done: str) -> None:
+    """Moves a done, with its views, down to the first other instruction that needs it."""
+    moving = [done]
+    for each in list(draft)[draft.place(done) + 1 :]:
+        if set(moving).isdisjoint((*each.operands, *each.control_predecessors)):
+            continue
+        if each.opcode == "bitcast":
+            moving.append(each.name)
+            continue
+        for name in moving:
+            draft.move(name, draft.place(each.name))
+        return

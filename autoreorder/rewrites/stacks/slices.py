@@ -1,0 +1,171 @@
+"""Slices of a stack: their shapes, how XLA spells their offsets, and the copies that move one over the host link."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from typing import Any, NamedTuple
+
+from autoreorder.hlo import opcodes
+from autoreorder.hlo.module import Instruction, Module
+from autoreorder.hlo.shapes import Shape, parse_shape, tuple_of
+from autoreorder.hlo.syntax import integers
+from autoreorder.rewrites.editing import Draft, Editor
+
+CONFIG_KEY = "dynamic_slice_config"
+DYNAMIC_SLICING = frozenset({"dynamic-slice", "dynamic-update-slice"})
+_CONTEXT, _INDEX = parse_shape("u32[]"), parse_shape("s32[]")
+
+
+class Rows(NamedTuple):
+    """Which slice an instruction takes: `first + stride * iteration`, clamped. Iterations count from 0."""
+
+    first: int
+    stride: int = 0
+
+    def at(self, iteration: int, count: int) -> int:
+        return min(max(self.first + self.stride * iteration, 0), count - 1)
+
+
+class Stacking(NamedTuple):
+    """How slices lie in memory: `count` of them, each in `pieces` equal pieces."""
+
+    element_type: str
+    pieces: int
+    count: int
+    piece_length: int
+
+
+def minor_to_major(shape: Shape) -> tuple[int, ...]:
+    return integers(shape.text.partition("{")[2].partition(":")[0])
+
+
+def array(element_type: str, dimensions: tuple[int, ...], order: tuple[int, ...] | None = None) -> Shape:
+    order = tuple(reversed(range(len(dimensions)))) if order is None else order
+    return parse_shape(f"{element_type}[{','.join(map(str, dimensions))}]{{{','.join(map(str, order))}}}")
+
+
+def stacking(whole: Shape, axis: int) -> Stacking:
+    order = minor_to_major(whole)
+    inner, outer = order[: order.index(axis)], order[order.index(axis) + 1 :]
+    pieces, length = (math.prod(whole.dimensions[each] for each in axes) for axes in (outer, inner))
+    return Stacking(whole.element_type, pieces, whole.dimensions[axis], length)
+
+
+def one_slice(whole: Shape, axis: int) -> Shape:
+    dimensions = (*whole.dimensions[:axis], 1, *whole.dimensions[axis + 1 :])
+    return array(whole.element_type, dimensions, minor_to_major(whole))
+
+
+def slice_by_slice(whole: Shape, axis: int) -> Shape:
+    """The same slices, each in one piece."""
+    others = (whole.dimensions[each] for each in reversed(minor_to_major(whole)) if each != axis)
+    return array(whole.element_type, (whole.dimensions[axis], *others))
+
+
+def nests_offsets(module: Module) -> bool | None:
+    """Whether its XLA keeps offsets under `linear`, as that of JAX 0.12 does. None if the module does not show it."""
+    for computation in module.computations.values():
+        for each in computation.instructions if computation.opcodes & DYNAMIC_SLICING else ():
+            if CONFIG_KEY in each.attribute_text:
+                return bool(re.search(r'(?:linear|table)\\?"', each.attributes.get("backend_config", "")))
+    return None
+
+
+def configured_offset(op: Instruction, iteration: int) -> int | None:
+    """The byte at which XLA's runtime takes the slice, before clamping. None if it depends on an outer loop."""
+    config = op.backend_config.get(CONFIG_KEY)
+    try:
+        if int(config.get("loop_index", 0)):
+            return None
+        if "table" in config:
+            return int(config["table"]["offsets"][iteration])
+        linear = config.get("linear", config)
+        return int(linear.get("byte_offset", 0)) + iteration * int(linear.get("byte_stride", 0))
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return None
+
+
+def offset_config(given: dict[str, Any], offset_bytes: int, stride_bytes: int, is_nested: bool) -> str:
+    offsets = {"byte_offset": str(offset_bytes), "byte_stride": str(stride_bytes)}
+    config = ({"loop_index": "0"} if stride_bytes else {}) | ({"linear": offsets} if is_nested else offsets)
+    return json.dumps(given | {CONFIG_KEY: config}, separators=(",", ":"))
+
+
+class Counter(NamedTuple):
+    """A loop's counter, as XLA has found it."""
+
+    element: int
+    first: int
+    step: int
+
+
+def counter_of(loop: Instruction) -> Counter | None:
+    config = loop.backend_config
+    try:
+        element = int(config["known_induction_variable"].get("tuple_index", 0))
+        found = Counter(element, *(int(config["known_init_step"].get(key, 0)) for key in ("init", "step")))
+        return found if found.step and loop.shape.elements[element].element_type in ("s32", "s64") else None
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return None
+
+
+class SliceCopies:
+    """Writes loads and stores. XLA runs one as a memcpy only if its slicing instruction has a config."""
+
+    def __init__(self, editor: Editor, is_nested: bool) -> None:
+        self._editor, self.is_nested = editor, is_nested
+        sequences = opcodes.sequences(editor.module)
+        self._loops = {each.called[1]: each for c in sequences for each in c.callers if each.opcode == "while"}
+        self._indices: dict[tuple[str, Rows], str] = {}
+
+    def add(self, draft: Draft, stem: str, arrays: list[str], rows: Rows, metadata: dict[str, str]) -> tuple[str, str]:
+        """A load from `[stack]` or a store to `[stack, source]`. Its start and done stand right behind its operands."""
+        operands = [*arrays, self._index(draft, rows)] if rows.stride else arrays
+        shapes = [draft[name].shape for name in operands]
+        fused = self._copy(stem, shapes, rows, len(arrays) > 1)
+        result = fused[fused.root_name].shape
+        wrapper = self._editor.new_computation(f"async_{stem}")
+        wrapper.add(stem, "fusion", result, wrapper.add_parameters(shapes), callee=fused, kind="kLoop", **metadata)
+        place = max(map(draft.place, operands)) + 1
+        pending = tuple_of(tuple_of(*shapes), result, _CONTEXT)
+        start = draft.add(f"{stem}-start", "async-start", pending, operands, place=place, callee=wrapper, **metadata)
+        return start, draft.add(f"{stem}-done", "async-done", result, [start], place=place + 1, **metadata)
+
+    def _copy(self, stem: str, shapes: list[Shape], rows: Rows, is_store: bool) -> Draft:
+        fused, stack = self._editor.new_computation(f"fused_{stem}"), shapes[0]
+        window, index_shape = one_slice(stack, 0), shapes[-1] if rows.stride else _INDEX
+        given = fused.add_parameters(shapes)
+        zero = fused.add(f"{stem}.zero", "constant", index_shape, literal=0)
+        row = given[-1] if rows.stride else fused.add(f"{stem}.row", "constant", index_shape, literal=rows.first)
+        starts = [row, *[zero] * (len(stack.dimensions) - 1)]
+        config = offset_config({}, rows.first * window.size_bytes, rows.stride * window.size_bytes, self.is_nested)
+        if is_store:
+            source = given[1] if shapes[1] == window else fused.add(f"{stem}.view", "bitcast", window, [given[1]])
+            fused.add(
+                f"{stem}.slice", "dynamic-update-slice", stack, [given[0], source, *starts], backend_config=config
+            )
+            return fused
+        sizes = f"{{{','.join(map(str, window.dimensions))}}}"
+        operands = [given[0], *starts]
+        fused.add(f"{stem}.slice", "dynamic-slice", window, operands, dynamic_slice_sizes=sizes, backend_config=config)
+        return fused
+
+    def _index(self, body: Draft, rows: Rows) -> str:
+        """A scalar of its own, made first in the body, since the counter is overwritten in place."""
+        if (body.name, rows) in self._indices:
+            return self._indices[body.name, rows]
+        counter = counter_of(self._loops[body.name])
+        assert counter
+        state, factor = body.parameter(), rows.stride // counter.step
+        shape, place = state.shape.elements[counter.element], body.place(state.name) + 1
+        fused = self._editor.new_computation("fused_row")
+        (given,) = fused.add_parameters([shape])
+        scale = fused.add("row.factor", "constant", shape, literal=factor)
+        shift = fused.add("row.shift", "constant", shape, literal=rows.first - factor * counter.first)
+        fused.add("row.sum", "add", shape, [fused.add("row.product", "multiply", shape, [given, scale]), shift])
+        now = body.add("counter", "get-tuple-element", shape, [state.name], place=place, index=str(counter.element))
+        row = body.add("row", "fusion", shape, [now], place=place + 1, callee=fused, kind="kLoop")
+        self._indices[body.name, rows] = row
+        return row

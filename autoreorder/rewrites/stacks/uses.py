@@ -1,0 +1,267 @@
+"""Follows a stack from its fill through views, loops and kernels, to find all that holds, writes or reads it."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from autoreorder.hlo import opcodes
+from autoreorder.hlo.module import Computation, Instruction, Module
+from autoreorder.hlo.shapes import Index, Shape
+from autoreorder.hlo.syntax import integers
+from autoreorder.rewrites.stacks.slices import Rows, minor_to_major
+
+UPDATE = "dynamic-update-slice"
+_FILLING = frozenset({"bitcast", "broadcast", "constant", "copy", "tuple"})
+
+
+class UnprovedError(Exception):
+    """Its message says why a stack is left alone."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise UnprovedError(reason)
+
+
+class Slicing(NamedTuple):
+    """An instruction of a fusion that takes or writes one whole slice."""
+
+    op: Instruction
+    whole: Shape  # the stack, as `op` sees it
+    axis: int
+    updates: tuple[Slicing, ...] = ()  # between the stack and a read; they exist inside the kernel only
+
+
+@dataclass(eq=False)
+class Access:
+    """A kernel, or an async copy, that takes the stack as one of its operands."""
+
+    computation: Computation
+    user: Instruction
+    last: Instruction  # its done, or itself
+    number: int | None  # of the operand; None for a fill that writes the first slice itself
+    fused: Computation
+    slicings: list[Slicing]
+    result: Index | None  # where a writer's result has the stack
+    rows: Rows = field(default=Rows(0))  # set by the proof
+
+
+class Visit(NamedTuple):
+    """A loop that carries the stack."""
+
+    loop: Instruction
+    index: Index
+    accesses: list[Access]
+
+
+@dataclass
+class Stack:
+    home: Computation
+    fill: Instruction
+    events: list[Access | Visit] = field(default_factory=list)  # of `home`, in order
+    holders: list[tuple[str, str, Index]] = field(default_factory=list)  # views, loops and parameters, by computation
+    fault: str = ""  # the first use that is not understood
+
+    @property
+    def visits(self) -> list[Visit]:
+        return [each for each in self.events if isinstance(each, Visit)]
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [each for event in self.events for each in (event.accesses if isinstance(event, Visit) else [event])]
+
+
+def fused_computation(module: Module, user: Instruction) -> Computation | None:
+    """Of a fusion, bare or in either spelling of an async start. Its parameters stand for the user's operands."""
+    work = opcodes.wrapped(module, user)
+    if work.opcode not in ("fusion", "fusion-start") or not work.called:
+        return None
+    if work is not user and work.operands != tuple(each.name for each in module.callees(user)[0].parameters):
+        return None
+    return module.computations[work.called[0]]
+
+
+def is_fill(module: Module, computation: Computation, instruction: Instruction) -> bool:
+    """Whether it makes an array that holds one number, or nothing yet, apart from one slice at most."""
+    if instruction.shape.is_tuple or instruction.shape.on_host:
+        return False
+    if instruction.opcode == "custom-call":
+        return instruction.attribute("custom_call_target") == "AllocateBuffer"
+    # Equal fills share one fusion.
+    maker = computation.by_name[instruction.operands[0]] if instruction.opcode == "get-tuple-element" else instruction
+    if maker.opcode != "fusion":
+        return False
+    (fused,) = module.callees(maker)
+    return fused.opcodes <= _FILLING or fused.root.opcode == "pad"
+
+
+def follow(module: Module, home: Computation, fill: Instruction) -> Stack:
+    stack = Stack(home, fill)
+    _Follower(module, stack).follow()
+    return stack
+
+
+_Held = dict[str, dict[Index, int]]  # where each instruction has the stack, and after how many writes
+
+
+class _Follower:
+    def __init__(self, module: Module, stack: Stack) -> None:
+        self.module, self.stack = module, stack
+        self.writes = 0
+
+    def follow(self) -> None:
+        home, fill = self.stack.home, self.stack.fill
+        try:
+            if fill.opcode == "fusion" and (fused := self.module.callees(fill)[0]).root.opcode == "pad":
+                slicing = _slicing(fused, fused.root, fill)
+                self.stack.events.append(Access(home, fill, fill, None, fused, [slicing], ()))
+            elif fill.operands:
+                twins = [each for each in home.instructions if fill.operands[0] in each.operands]
+                is_alone = all(e.opcode == fill.opcode and (e is fill or e.number != fill.number) for e in twins)
+                require(is_alone and home.root_name != fill.operands[0], "its fill has other users")
+        except UnprovedError as error:
+            self.stack.fault = str(error)
+        held = self.sequence(home, {fill.name: {(): 0}}, self.stack.events)
+        if home.root_name in held:
+            self.stack.fault = self.stack.fault or f"it is a result of {home.name}"
+
+    def sequence(self, computation: Computation, held: _Held, events: list[Access | Visit]) -> _Held:
+        for user in computation.instructions:
+            taken = [(n, index, w) for n, name in enumerate(user.operands) for index, w in held.get(name, {}).items()]
+            if not taken:
+                continue
+            try:
+                self.use(computation, user, taken, held, events)
+            except UnprovedError as error:  # go on, to learn whether it is a stack at all
+                self.stack.fault = self.stack.fault or str(error)
+        return held
+
+    def use(
+        self,
+        computation: Computation,
+        user: Instruction,
+        taken: list[tuple[int, Index, int]],
+        held: _Held,
+        events: list[Access | Visit],
+    ) -> None:
+        found = _viewed(computation, user, taken)
+        if found is None:
+            require(all(writes == self.writes for *_, writes in taken), f"{user.name} needs its older contents")
+        if user.opcode == "while":
+            require(computation is self.stack.home, "it is carried into a nested loop")
+            require(len(taken) == 1, f"{user.name} carries it twice")
+            events.append(visit := Visit(user, taken[0][1], []))
+            self.loop(visit)
+            found = {visit.index: self.writes}
+        if found:
+            held[user.name] = found
+            self.stack.holders += [(computation.name, user.name, index) for index in found]
+        for number, index, _ in taken if found is None else ():
+            require(not index, f"{user.name} takes all of it")
+            events.append(access := _access(self.module, computation, user, number))
+            if access.result is not None:
+                self.writes += 1
+                held.setdefault(access.last.name, {})[access.result] = self.writes
+
+    def loop(self, visit: Visit) -> None:
+        condition, body = self.module.callees(visit.loop)
+        for callee in (condition, body):
+            events: list[Access | Visit] = []
+            state = callee.parameters[0].name
+            self.stack.holders.append((callee.name, state, visit.index))
+            held = self.sequence(callee, {state: {visit.index: self.writes}}, events)
+            require(callee is body or not events, f"the condition of {visit.loop.name} reads it")
+        visit.accesses.extend(each for each in events if isinstance(each, Access))
+        require(held.get(body.root_name) == {visit.index: self.writes}, f"{visit.loop.name} does not hand it on")
+
+
+def _viewed(
+    computation: Computation, user: Instruction, taken: list[tuple[int, Index, int]]
+) -> dict[Index, int] | None:
+    """Where a view has the stack. None if `user` is no view.
+
+    A copy counts as one: the two would differ only after a write, and no access may then need the older contents.
+    """
+    if user.opcode == "tuple":
+        return {(number, *index): writes for number, index, writes in taken}
+    if user.opcode == "get-tuple-element":
+        return {index[1:]: writes for _, index, writes in taken if index[0] == user.number}
+    is_copy = user.opcode == "copy" and not user.shape.is_tuple and user.shape == computation.operands_of(user)[0].shape
+    if is_copy or user.opcode in ("bitcast", "opt-barrier"):
+        return {index: writes for _, index, writes in taken}
+    return None
+
+
+def _access(module: Module, computation: Computation, user: Instruction, number: int) -> Access:
+    fused = fused_computation(module, user)
+    require(fused and number < len(fused.parameters), f"{user.name} takes all of it")
+    assert fused
+    last = opcodes.dones_by_start(computation)[user.name] if opcodes.is_start(user) else user
+    require(last is user or last.operands == (user.name,), f"{user.name} is updated before its done")
+    users = defaultdict(list)
+    for each in fused.instructions:
+        for name in dict.fromkeys(each.operands):
+            users[name].append(each)
+    ends = list(_ends(fused, users, fused.parameters[number], user))
+    reads = [
+        _slicing(fused, op, user)._replace(updates=tuple(_slicing(fused, each, user) for each in updates))
+        for op, updates, index in ends
+        if index is None
+    ]
+    if len(reads) == len(ends):
+        require(reads, f"{user.name} takes no slice of it")
+        is_plain = user.opcode == "fusion" and "operand_aliasing" not in user.attribute_text
+        require(is_plain or not any(each.updates for each in reads), f"{user.name} both reads and writes it")
+        return Access(computation, user, last, number, fused, reads, None)
+    _, updates, index = ends[0]
+    require(updates or len(ends) > 1, f"{user.name} takes all of it")
+    require(len(ends) == 1, f"{user.name} both reads and writes it")
+    require(len(updates) == 1, f"{user.name} writes several slices")
+    takers = [each for each in computation.instructions if last.name in each.operands]
+    is_unpacked = all(each.opcode == "get-tuple-element" for each in takers) and computation.root is not last
+    require(not index or (is_unpacked and any(e.number == index[0] for e in takers)), f"{user.name} is passed on whole")
+    return Access(computation, user, last, number, fused, [_slicing(fused, updates[0], user)], index)
+
+
+def _ends(
+    fused: Computation,
+    users: dict[str, list[Instruction]],
+    start: Instruction,
+    kernel: Instruction,
+) -> Iterator[tuple[Instruction, tuple[Instruction, ...], Index | None]]:
+    """Where the stack ends inside a fusion: in a read, or in a result. Each comes with the updates on the way."""
+    waiting: list[tuple[Instruction, tuple[Instruction, ...]]] = [(start, ())]
+    for value, before in waiting:
+        if value is fused.root:
+            yield value, before, ()
+        for user in users[value.name]:
+            if user is fused.root and user.opcode == "tuple":
+                yield from ((value, before, (n,)) for n, name in enumerate(user.operands) if name == value.name)
+                continue
+            is_slicing = user.opcode in ("bitcast", "dynamic-slice", "slice", UPDATE)
+            require(is_slicing and value.name not in user.operands[1:], f"{kernel.name} takes all of it")
+            if user.opcode in ("dynamic-slice", "slice"):
+                yield user, before, None
+            else:
+                waiting.append((user, (*before, user) if user.opcode == UPDATE else before))
+
+
+def _slicing(fused: Computation, op: Instruction, kernel: Instruction) -> Slicing:
+    operands = [each.shape for each in fused.operands_of(op)]
+    whole = op.shape if op.opcode in ("pad", UPDATE) else operands[0]
+    part = operands[0] if op.opcode == "pad" else operands[1] if op.opcode == UPDATE and operands[1:] else op.shape
+    rank = len(whole.dimensions)
+    is_plain = sorted(minor_to_major(whole)) == list(range(rank)) and not re.search(r"[:<?]", whole.text)
+    require(is_plain, "its layout is tiled, packed or dynamic")
+    cut = [axis for axis in range(rank) if whole.dimensions[axis : axis + 1] != part.dimensions[axis : axis + 1]]
+    is_one = len(cut) == 1 and len(part.dimensions) == rank and part.dimensions[cut[0]] == 1
+    if op.opcode == "pad":
+        sides = [side.split("_") for side in op.attribute("padding").split("x")]
+        is_one = is_one and len(sides) == rank and all(integers(" ".join(s[2:])) in ((), (0,)) for s in sides)
+        is_one = is_one and "-" not in op.attribute("padding")
+    require(is_one, f"{kernel.name} takes something other than one whole slice")
+    return Slicing(op, whole, cut[0])
