@@ -1,11 +1,26 @@
 """Random problems, and their optimum by brute force. It shares no code with the simulator or the rules."""
 
+import itertools
 import random
+from dataclasses import replace
 
-from autoreorder.model.problem import DONE, EARLY, KERNEL, LATE, NONE, START, UNLIMITED, Buffer, Node, Problem
+from autoreorder.model.problem import (
+    DONE,
+    EARLY,
+    KERNEL,
+    LATE,
+    NONE,
+    START,
+    UNLIMITED,
+    VIEW,
+    Buffer,
+    Call,
+    Node,
+    Problem,
+)
 
 
-def random_problem(seed, size=8, annotated=False):
+def random_problem(seed, size=8, annotated=False, views=False):
     rng = random.Random(seed)
     nodes, values, waiting = [], [], []
     while len(nodes) < size or waiting:
@@ -19,10 +34,13 @@ def random_problem(seed, size=8, annotated=False):
         elif rng.random() < 0.4 and len(nodes) + len(waiting) + 2 <= size:
             stream, blocks = rng.choice((0, 0, 0, 1)), rng.random() < 0.15
             start = Node(START, rng.randint(1, 9), before, stream, blocks=blocks, communicates=not stream)
-            nodes.append(start._replace(is_work=bool(stream), was_sync=blocks))
-            if not blocks or rng.random() < 0.3:
+            is_send = not stream and not blocks and rng.random() < 0.15
+            nodes.append(start._replace(is_work=bool(stream), was_sync=blocks, stays_async=is_send))
+            if rng.random() < (0.3 if blocks else 0.8 if is_send else 1):  # a send's done may be in another sequence
                 waiting.append(at)
                 continue
+        elif views and rng.random() < 0.4:
+            nodes.append(Node(VIEW, 0, before, is_work=False))
         else:
             hint = rng.choice((0, 0, 0, 0, EARLY, LATE)) if annotated else 0
             nodes.append(Node(KERNEL, rng.randint(0, 9), before, hint=hint))
@@ -39,15 +57,25 @@ def _random_buffers(rng, nodes):
     def last(i):
         return nodes[i].partner if nodes[i].role == START and nodes[i].partner != NONE else i
 
-    return tuple(
-        Buffer(
-            rng.randint(1, 9),
-            i,
-            tuple({last(u) for u, n in enumerate(nodes) if last(i) in n.predecessors} or {last(i)}),
-        )
-        for i, node in enumerate(nodes)
-        if node.role != DONE
-    )
+    def users(i):
+        """Whoever reads a view reads what it is a view of."""
+        readers = [u for u, node in enumerate(nodes) if last(i) in node.predecessors]
+        return set().union(*(users(u) if nodes[u].role == VIEW else {last(u)} for u in readers))
+
+    makers = [i for i, node in enumerate(nodes) if node.role in (KERNEL, START)]
+    return tuple(Buffer(rng.randint(1, 9), i, tuple(users(i) or {last(i)})) for i in makers)
+
+
+def random_step(seed, size=6):
+    """Two callees, and an entry in which one kernel has become a loop over both or a choice between them."""
+    rng = random.Random(seed)
+    trips, is_choice = rng.choice(((1, True), (1, False), (3, False)))
+    callees = [replace(random_problem(seed + 1000 * i, size - 1), runs=trips) for i in (1, 2)]
+    entries = (random_problem(each, size) for each in itertools.count(seed))
+    entry = next(each for each in entries if any(node.role == KERNEL for node in each.nodes))
+    caller = rng.choice([i for i, node in enumerate(entry.nodes) if node.role == KERNEL])
+    call = Call(caller, len(entry.buffers), (0, 1), trips, is_choice)
+    return *callees, replace(entry, buffers=(*entry.buffers, Buffer(0, caller, (caller,))), calls=(call,))
 
 
 def topological_orders(problem, prefix=()):
@@ -79,7 +107,11 @@ def obeys_rules(problem, order):
     members = [at[i] for i, node in enumerate(nodes) if node.group != NONE]
     if members and max(members) - min(members) != len(members) - 1:
         return False
-    windows = {i: (at[i], at[i if n.partner == NONE else n.partner]) for i, n in enumerate(nodes) if n.communicates}
+    windows = {
+        i: (at[i], at.get(node.partner, at[i] if node.blocks else len(order)))
+        for i, node in enumerate(nodes)
+        if node.communicates
+    }
     for i, (first, last) in windows.items():
         others = [window for other, window in windows.items() if other != i]
         is_sync = nodes[i].blocks or not (nodes[i].stays_async or any(nodes[n].is_work for n in order[first:last]))
@@ -102,3 +134,16 @@ def obeys_rules(problem, order):
 
 def legal_prices(problem):
     return {order: price(problem, order) for order in topological_orders(problem) if obeys_rules(problem, order)}
+
+
+def step_prices(step):
+    """Every (time, peak) that a `random_step` can have."""
+    *callees, entry = step
+    [call], found = entry.calls, set()
+    for inner in itertools.product(*(set(legal_prices(callee).values()) for callee in callees)):
+        times, peaks = zip(*inner, strict=True)
+        nodes = list(entry.nodes)
+        nodes[call.node] = nodes[call.node]._replace(duration=max(times) if call.is_choice else call.trips * sum(times))
+        buffers = (*entry.buffers[:-1], entry.buffers[-1]._replace(size=max(peaks)))
+        found |= set(legal_prices(replace(entry, nodes=tuple(nodes), buffers=buffers)).values())
+    return found

@@ -9,9 +9,24 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from autoreorder.model.compiled import compiled
-from autoreorder.model.problem import DONE, START, Arrays, Flags, Integers, Problem, Ragged, identity, zeros
+from autoreorder.model.problem import (
+    DONE,
+    NONE,
+    START,
+    UNLIMITED,
+    Arrays,
+    Flags,
+    Integers,
+    Problem,
+    Records,
+    Rows,
+    identity,
+    zeros,
+)
+from autoreorder.model.timing import MAIN
 
 _SURVEY_WORK = 30_000_000  # nodes visited in all; it caps how far each node looks for the work that precedes it
+_LEAST_REACH = 64  # nodes, about one layer of a model
 
 
 def lower_bound(problem: Problem) -> int:
@@ -25,10 +40,10 @@ def heads_and_tails(problem: Problem) -> tuple[Integers, Integers]:
     """For each node, the least time before it can begin and after it ends. For a start, these are its transfer's."""
     arrays, count = problem.arrays, len(problem)
 
-    def survey(edges: Ragged, direction: int) -> Integers:
-        lead, scratch = zeros(count), (zeros(count), zeros(count), zeros(count), zeros(2, arrays.stream_count + 1))
-        _survey(arrays, edges, direction, max(64, _SURVEY_WORK // count), lead, *scratch)
-        return lead
+    def survey(edges: Rows, direction: int) -> Integers:
+        lead, *scratch = *zeros(4, count), *zeros(2, arrays.stream_count + 1)
+        _survey(arrays.nodes, edges, direction, max(_LEAST_REACH, _SURVEY_WORK // count), lead, *scratch)
+        return np.asarray(lead)
 
     with ThreadPoolExecutor(1) as pool:
         tails = pool.submit(survey, arrays.successors, -1)
@@ -69,8 +84,8 @@ def _jackson(heads: Integers, lengths: Integers, tails: Integers) -> int:
 
 @compiled
 def _survey(
-    arrays: Arrays,
-    edges: Ragged,
+    nodes: Records,
+    edges: Rows,
     direction: int,
     reach: int,
     lead: Integers,
@@ -78,44 +93,44 @@ def _survey(
     seen_by: Integers,
     inside_of: Integers,
     load: Integers,
+    least_lead: Integers,
 ) -> None:
     """Fills `lead` with heads, or with tails if `direction` is -1 and `edges` are the successors.
 
     `at_main` is the same for a node's instant on the main stream. Beyond the longest path, a node follows all the work
     among its ancestors: on each stream, any set of them takes its least lead plus its total length.
     """
-    count, main = len(lead), arrays.stream_count
+    count, is_tail = len(lead), direction == -1  # every later transfer ends within the step
     for rank in range(count):
-        node = rank if direction == 1 else count - 1 - rank
-        best = 0
-        for edge in range(edges.offsets[node], edges.offsets[node + 1]):
-            other = edges.values[edge]
-            is_waited_for = arrays.role[other] != START or arrays.blocks[other] or arrays.partner[other] == node
-            is_waited_for |= direction == -1  # every later transfer ends within the step
-            best = max(best, at_main[other], (lead[other] + arrays.duration[other]) * is_waited_for)
-        mark = rank + 1
-        seen_by[node] = mark
-        for machine in range(main + 1):
-            load[0, machine], load[1, machine] = 0, 1 << 62
+        i, best, mark = count - 1 - rank if is_tail else rank, 0, rank + 1
+        for edge in range(edges[i], edges[i + 1]):
+            other = nodes[edges[edge]]
+            best = max(best, at_main[edges[edge]])
+            if is_tail or other.role != START or other.blocks or other.partner == i:
+                best = max(best, lead[edges[edge]] + other.duration)
+        seen_by[i] = mark
+        for stream in range(len(load)):
+            load[stream], least_lead[stream] = 0, UNLIMITED
         for distance in range(min(reach, rank + 1)):
-            other = node - direction * distance
-            if seen_by[other] != mark:
+            j = i - direction * distance
+            if seen_by[j] != mark:
                 continue
-            for edge in range(edges.offsets[other], edges.offsets[other + 1]):
-                seen_by[edges.values[edge]] = mark
-            if arrays.role[other] == DONE:
-                inside_of[arrays.partner[other]] = mark
-            if distance == 0 or arrays.duration[other] == 0:
+            other = nodes[j]
+            for edge in range(edges[j], edges[j + 1]):
+                seen_by[edges[edge]] = mark
+            if other.role == DONE:
+                inside_of[other.partner] = mark
+            if distance == 0 or other.duration == 0:
                 continue
-            for machine in (main, arrays.stream[other]):
-                if machine == main:
-                    counts = arrays.role[other] != START or arrays.blocks[other]
-                else:
-                    counts = machine >= 0 and (direction == -1 or arrays.blocks[other] or inside_of[other] == mark)
-                if counts:
-                    load[0, machine] += arrays.duration[other]
-                    load[1, machine] = min(load[1, machine], lead[other])
-                    best = max(best, load[0, machine] + load[1, machine])
-        at_main[node] = lead[node] = best
-        if direction == -1 and arrays.role[node] == START and not arrays.blocks[node]:
-            lead[node] = at_main[arrays.partner[node]] if arrays.partner[node] >= 0 else 0
+            if other.role != START or other.blocks:
+                load[MAIN] += other.duration
+                least_lead[MAIN] = min(least_lead[MAIN], lead[j])
+                best = max(best, load[MAIN] + least_lead[MAIN])
+            if other.role == START and (is_tail or other.blocks or inside_of[j] == mark):
+                load[other.stream] += other.duration
+                least_lead[other.stream] = min(least_lead[other.stream], lead[j])
+                best = max(best, load[other.stream] + least_lead[other.stream])
+        node = nodes[i]
+        at_main[i] = lead[i] = best
+        if is_tail and node.role == START and not node.blocks:
+            lead[i] = at_main[node.partner] if node.partner != NONE else 0

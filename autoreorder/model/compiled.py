@@ -2,29 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import hashlib
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.caching import FunctionCache
+from numba.extending import register_jitable
+
+from autoreorder.model import problem
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def _compile(function: Function, **options: bool) -> Function:
-    # Without numba's runtime a function cannot allocate, and pays no reference counting on the arrays that it takes.
-    options |= {"nogil": True, "_nrt": False, "no_cfunc_wrapper": True}
-    try:
-        return cast(Function, numba.njit(cache=True, error_model="numpy", **options)(function))
-    except RuntimeError:  # no writable place for a cache
-        return cast(Function, numba.njit(error_model="numpy", **options)(function))
+# Without numba's runtime a function cannot allocate, and pays no reference counting on the arrays that it takes.
+_OPTIONS = {"_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy"}
 
 
 def compiled(function: Function) -> Function:
     """Machine code, cached on disk, that releases the GIL. The caller provides every array."""
-    return _compile(function)
+    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+    with suppress(RuntimeError):  # no writable place for a cache
+        dispatcher._cache = _Cache(function)
+    return cast(Function, dispatcher)
 
 
 def compiled_helper(function: Function) -> Function:
-    """For a function that only compiled code calls: it is merged into its callers."""
-    options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
-    return cast(Function, numba.njit(error_model="numpy", **options)(function))
+    """It is merged into the compiled code that calls it. Called from Python, it stays Python."""
+    return cast(Function, register_jitable(forceinline=True, **_OPTIONS)(function))
+
+
+class _Cache(FunctionCache):  # type: ignore[misc]
+    """numba's own fails on a damaged or read-only file, and misses a change to a helper in another file."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            # numba would first import its whole compiler, which code without its runtime does not need.
+            return self._load_overload(signature, context)
+        except Exception:  # a damaged pickle may raise anything
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: Any, code: Any) -> None:
+        with suppress(Exception):
+            super().save_overload(signature, code)
+
+    def _index_key(self, signature: Any, codegen: Any) -> tuple[Any, ...]:
+        modules = {problem, *map(inspect.getmodule, _with_helpers(self._py_func))}
+        sources = "".join(sorted(inspect.getsource(module) for module in modules if module))
+        return *super()._index_key(signature, codegen), hashlib.sha256(sources.encode()).hexdigest()
+
+
+def _with_helpers(function: Any) -> Iterator[Any]:
+    yield function
+    for name in function.__code__.co_names:
+        if inspect.isfunction(helper := function.__globals__.get(name)):
+            yield from _with_helpers(helper)

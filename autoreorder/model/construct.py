@@ -16,12 +16,12 @@ from autoreorder.model.problem import (
     START,
     Order,
     Problem,
-    identity,
     integers,
     positions,
 )
 
-_MOST_REPAIRS = 12
+_MOST_REPAIRS = 12  # two or three suffice unless the rules contradict each other, and then none do
+_JUST_BEFORE, _JUST_AFTER = -0.5, 0.25  # places between two positions, which leave room for breaking ties
 
 
 def construct(problem: Problem, priority: Sequence[float] | None = None) -> Order:
@@ -66,24 +66,24 @@ def _settled_positions(problem: Problem, order: Order) -> NDArray[np.float64]:
     starts = order[(arrays.role[order] == START) & arrays.communicates[order]]
     dones, start_at = arrays.partner[starts], position[starts]
     is_paired, blocks = dones != NONE, arrays.blocks[starts]
-    due = np.where(blocks, start_at + 0.25, np.where(is_paired, place[dones], len(order)))
-    capped = np.flatnonzero(~arrays.stays_async[starts])
+    due = np.where(blocks, start_at + _JUST_AFTER, np.where(is_paired, place[dones], len(order)))
+    capped = np.flatnonzero(arrays.is_capped[starts])
     if len(capped) > arrays.max_in_flight:
         older, newer = capped[: -arrays.max_in_flight], capped[arrays.max_in_flight :]
-        due[older] = np.minimum(due[older], start_at[newer] - 0.5)
+        due[older] = np.minimum(due[older], start_at[newer] + _JUST_BEFORE)
     due = np.minimum.accumulate(due[::-1])[::-1]
     work_before = np.concatenate(([0], np.cumsum(arrays.is_work[order])))
     is_idle = work_before[np.ceil(due).astype(np.int64)] == work_before[start_at + 1]
-    is_alone = blocks | (is_idle & ~arrays.stays_async[starts])
-    due[is_alone] = start_at[is_alone] + 0.25
-    next_alone = np.minimum.accumulate(np.where(is_alone, start_at - 0.5, len(order))[::-1])[::-1]
+    is_alone = arrays.runs_alone[starts] | (is_idle & arrays.runs_alone_if_idle[starts])
+    due[is_alone] = start_at[is_alone] + _JUST_AFTER
+    next_alone = np.minimum.accumulate(np.where(is_alone, start_at + _JUST_BEFORE, len(order))[::-1])[::-1]
     due[:-1] = np.minimum(due[:-1], next_alone[1:])
-    if arrays.group_size.size:  # a done may not land inside a group that is not its own
-        group_at = np.full(len(arrays.group_size) + 1, len(order))
+    if arrays.group.max() != NONE:  # a done may not land inside a group that is not its own
+        group_at = np.full(arrays.group.max() + 2, len(order))
         np.minimum.at(group_at, arrays.group, position)
         host = arrays.group[order[np.minimum(np.ceil(due).astype(np.int64), len(order) - 1)]]
-        due = np.where((host != NONE) & (host != arrays.group[starts]), group_at[host] - 0.5, due)
-    tie_break = identity(len(starts)) / (8 * len(starts) + 1)
+        due = np.where((host != NONE) & (host != arrays.group[starts]), group_at[host] + _JUST_BEFORE, due)
+    tie_break = np.linspace(0, _JUST_AFTER / 2, len(starts), endpoint=False)
     place[dones[is_paired]] = (due + tie_break)[is_paired]
     return place
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from enum import IntEnum
 
-import numpy as np
-
 from autoreorder.model.compiled import compiled, compiled_helper
 from autoreorder.model.problem import (
     DONE,
@@ -17,8 +15,9 @@ from autoreorder.model.problem import (
     Integers,
     Order,
     Problem,
-    Ragged,
-    identity,
+    Records,
+    Rows,
+    pairs,
     positions,
     zeros,
 )
@@ -35,117 +34,113 @@ class Fault(IntEnum):
 
 _GROUP, _HINT, _SHARED_TIME, _IN_FLIGHT = map(int, Fault)
 
+# What is counted of the collectives whose windows are open: all, those that run alone, and those that are capped.
+IN_FLIGHT_COUNTS = 3
+_ALL, _ALONE, _CAPPED = range(IN_FLIGHT_COUNTS)
+
 
 def faults(problem: Problem, order: Order) -> Integers:
     """For each node, the `Fault` flags that it shows. Groups and hints need a problem without views."""
     found = zeros(len(order))
-    mark_faults(problem.arrays, order, 0, len(order), zeros(3), found)
+    _mark_faults(problem.arrays, order, 0, len(order), zeros(IN_FLIGHT_COUNTS), found)
     return found
 
 
 def broken_edges(problem: Problem, order: Order) -> list[tuple[int, int]]:
-    edges, position = problem.arrays.predecessors, positions(order)
-    later = np.repeat(identity(len(order)), np.diff(edges.offsets))
-    broken = position[edges.values] > position[later]
-    return list(zip(edges.values[broken].tolist(), later[broken].tolist(), strict=True))
+    (later, earlier), position = pairs(problem.arrays.predecessors), positions(order)
+    broken = position[earlier] > position[later]
+    return list(zip(earlier[broken].tolist(), later[broken].tolist(), strict=True))
 
 
 def is_legal(problem: Problem, order: Order) -> bool:
     return not broken_edges(problem, order) and not faults(problem, order).any()
 
 
-@compiled
+@compiled_helper
 def mark_faults(arrays: Arrays, order: Order, low: int, high: int, in_flight: Integers, found: Integers) -> bool:
     """Checks positions `low` to `high`, given the counts of `note_in_flight` at `low`. True if any is at fault."""
-    any_fault = False
+    nodes, any_fault = arrays.nodes, False
     for at in range(low, high):
-        node, fault = order[at], 0
-        if arrays.group[node] != NONE and not _group_is_whole(arrays, order, at):
+        node, fault = nodes[order[at]], 0
+        if node.group != NONE and not _group_is_whole(nodes, order, at):
             fault |= _GROUP
-        if arrays.hint[node] and not _hint_is_met(arrays, order, at):
+        if node.hint and not _hint_is_met(
+            nodes, arrays.predecessors if node.hint == EARLY else arrays.successors, order, at
+        ):
             fault |= _HINT
-        if arrays.role[node] == START and arrays.communicates[node]:
-            if not arrays.exempt[node] and (in_flight[1] or (arrays.blocks[node] and in_flight[0])):
+        if node.role == START and node.communicates:
+            if (in_flight[_ALONE] and not node.exempt) or (node.runs_alone and in_flight[_ALL]):
                 fault |= _SHARED_TIME
-            if not arrays.stays_async[node] and in_flight[2] >= arrays.max_in_flight:
+            if node.is_capped and in_flight[_CAPPED] >= arrays.max_in_flight:
                 fault |= _IN_FLIGHT
-            note_in_flight(arrays, node, 1, in_flight)
-        elif arrays.role[node] == DONE and arrays.communicates[arrays.partner[node]]:
-            note_in_flight(arrays, arrays.partner[node], -1, in_flight)
-            if _is_idle_and_crowded(arrays, order, at, in_flight[0]):
+            note_in_flight(nodes, order[at], 1, in_flight)
+        elif node.role == DONE:
+            note_in_flight(nodes, node.partner, -1, in_flight)
+            if nodes[node.partner].runs_alone_if_idle and _is_idle_and_shared(nodes, order, at, in_flight[_ALL]):
                 fault |= _SHARED_TIME
-        found[node] = fault
+        found[order[at]] = fault
         any_fault |= fault != 0
     return any_fault
 
 
-@compiled_helper
-def opens_window(arrays: Arrays, node: int) -> bool:
-    """A start does, unless it is a synchronous one with no done. With no done, a send's stays open to the end."""
-    return bool(arrays.role[node] == START and (arrays.partner[node] != NONE or not arrays.blocks[node]))
+_mark_faults = compiled(mark_faults)
 
 
 @compiled_helper
-def note_in_flight(arrays: Arrays, start: int, change: int, in_flight: Integers) -> None:
-    """Counts the open windows: all of them, the synchronous ones, and those of collectives proper."""
-    if not opens_window(arrays, start):
-        return
-    in_flight[0] += change
-    in_flight[1] += change * (arrays.blocks[start] and not arrays.exempt[start])
-    in_flight[2] += change * (not arrays.stays_async[start])
+def note_in_flight(nodes: Records, start: int, change: int, in_flight: Integers) -> None:
+    node = nodes[start]
+    if node.opens_window and node.communicates:
+        in_flight[_ALL] += change
+        in_flight[_ALONE] += change if node.runs_alone else 0
+        in_flight[_CAPPED] += change if node.is_capped else 0
 
 
 @compiled_helper
-def _is_idle_and_crowded(arrays: Arrays, order: Order, done_at: int, others_open: int) -> bool:
-    """XLA runs a collective whose window holds no work on the main stream, where it may share time with no other."""
-    start = arrays.partner[order[done_at]]
-    if arrays.stays_async[start] or arrays.exempt[start] or arrays.blocks[start]:
-        return False
-    is_crowded = others_open > 0
-    at = done_at - 1
-    while order[at] != start:
-        node = order[at]
-        if arrays.is_work[node]:
+def _is_idle_and_shared(nodes: Records, order: Order, done_at: int, others_open: int) -> bool:
+    is_shared, at = others_open > 0, done_at - 1
+    while order[at] != nodes[order[done_at]].partner:
+        node = nodes[order[at]]
+        if node.is_work:
             return False
-        is_crowded |= arrays.role[node] == START or arrays.role[node] == DONE
+        is_shared |= node.role == START or node.role == DONE
         at -= 1
-    return is_crowded
+    return is_shared
 
 
 @compiled_helper
-def _group_is_whole(arrays: Arrays, order: Order, at: int) -> bool:
+def _group_is_whole(nodes: Records, order: Order, at: int) -> bool:
     """Judged where a run of members begins or ends: the run must hold them all."""
-    group = arrays.group[order[at]]
+    member = nodes[order[at]]
     for step in (1, -1):
         outside = at - step
-        if outside < 0 or outside >= len(order) or arrays.group[order[outside]] != group:
-            length, inside = 0, at
-            while 0 <= inside < len(order) and arrays.group[order[inside]] == group:
-                length += 1
+        if outside < 0 or outside >= len(order) or nodes[order[outside]].group != member.group:
+            inside = at
+            while 0 <= inside < len(order) and nodes[order[inside]].group == member.group:
                 inside += step
-            return bool(length == arrays.group_size[group])
+            return bool(abs(inside - at) == member.group_size)
     return True
 
 
 @compiled_helper
-def _hint_is_met(arrays: Arrays, order: Order, at: int) -> bool:
+def _hint_is_met(nodes: Records, anchors: Rows, order: Order, at: int) -> bool:
     """Only nodes with the same hint may stand between a node and its anchor, and they keep their input order."""
     node = order[at]
-    hint = arrays.hint[node]
-    anchors = arrays.predecessors if hint == EARLY else arrays.successors
+    hint = nodes[node].hint
     step = -1 if hint == EARLY else 1
     at += step
-    while 0 <= at < len(order) and not _lists(anchors, node, order[at]):
+    while 0 <= at < len(order):
         other = order[at]
-        if arrays.hint[other] != hint or (other > node) != (hint == LATE):
+        for anchor in range(anchors[node], anchors[node + 1]):
+            if anchors[anchor] == other:
+                return True
+        if nodes[other].hint != hint or (other > node) != (hint == LATE):
             return False
         at += step
     return True
 
 
 @compiled_helper
-def _lists(rows: Ragged, row: int, value: int) -> bool:
-    for at in range(rows.offsets[row], rows.offsets[row + 1]):  # noqa: SIM110 (numba compiles no generators)
-        if rows.values[at] == value:
-            return True
-    return False
+def is_glued(nodes: Records, order: Order, at: int) -> bool:
+    """Whether a group or a hint ties the node at `at` to the one before it."""
+    before, node = nodes[order[at - 1]], nodes[order[at]]
+    return bool((node.group != NONE and node.group == before.group) or node.hint == EARLY or before.hint == LATE)

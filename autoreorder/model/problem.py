@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
-from typing import NamedTuple
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,10 @@ from numpy.typing import NDArray
 Integers = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 Order = Integers  # the nodes, first to last
+Records = NDArray[Any]
+Rows = (
+    Integers  # lists of any lengths in one array, whose head holds their offsets: list i is rows[rows[i] : rows[i + 1]]
+)
 
 NONE = -1
 UNLIMITED = 1 << 62
@@ -91,40 +95,44 @@ class Phase:
     skipped: tuple[int, ...] = ()
 
 
-class Ragged(NamedTuple):
-    """Row i is `values[offsets[i] : offsets[i + 1]]`."""
-
-    offsets: Integers
-    values: Integers
+# A node as compiled code reads it: the fields of `Node` that it needs, and what follows from them.
+_GIVEN = {
+    **{"duration": np.int64, "stream": np.int32, "partner": np.int32, "group": np.int32},
+    **dict.fromkeys(("role", "hint"), np.int8),
+    **dict.fromkeys(("blocks", "communicates", "stays_async", "is_work", "exempt"), np.bool_),
+}
+_DERIVED = {
+    "opens_window": np.bool_,  # a start, unless it is a synchronous one with no done. A send's may stay open to the end
+    # A synchronous collective runs alone: no other's window may share time with its own. So does one whose window
+    # holds no work, as XLA makes it synchronous. The check, the repair and the exact solvers all read these two.
+    "runs_alone": np.bool_,
+    "runs_alone_if_idle": np.bool_,
+    "is_capped": np.bool_,  # it counts against `max_in_flight`
+    "awaits": np.int32,  # a done's start, or NONE
+    "awaited_by": np.int32,  # a start's done, or NONE
+    "group_size": np.int32,
+    "allocated": np.int64,
+    "released": np.int64,  # the buffers that have no other user
+}
+_RECORD = np.dtype((np.record, np.dtype([*_GIVEN.items(), *_DERIVED.items()], align=True)))
 
 
 class Arrays(NamedTuple):
-    """A problem in the form that compiled code takes. The first fields are those of `Node`."""
+    """A problem in the form that compiled code takes. The time to compile grows with the number of arrays."""
 
-    role: Integers
-    duration: Integers
-    stream: Integers
-    partner: Integers
-    blocks: Flags
-    communicates: Flags
-    stays_async: Flags
-    is_work: Flags
-    exempt: Flags
-    group: Integers
-    hint: Integers
-    predecessors: Ragged
-    successors: Ragged
-    allocated: Integers  # by node
-    released: Integers  # by node: the buffers that have no other user
-    shared_uses: Ragged  # by node: its buffers that have several users
+    nodes: Records
+    predecessors: Rows
+    successors: Rows
+    shared_uses: Rows  # by node: its buffers that have several users
     buffer_size: Integers
-    refilled: Integers  # by node: the carried arrays that it writes
-    carried_reads: Ragged  # by node: the carried arrays whose old value it reads
-    carried_size: Integers
-    carried_allowance: int
-    group_size: Integers
     stream_count: int
     max_in_flight: int
+
+    def __getattr__(self, field: str) -> NDArray[Any]:
+        """One field of all nodes."""
+        if field not in _GIVEN and field not in _DERIVED:
+            raise AttributeError(field)
+        return self.nodes[field]
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,44 +161,31 @@ class Problem:
         return _inverted((node.predecessors for node in self.nodes), len(self))
 
     @cached_property
+    def durations(self) -> Integers:
+        return integers(self.arrays.duration)
+
+    @cached_property
     def arrays(self) -> Arrays:
-        columns = dict(zip(Node._fields, zip(*self.nodes, strict=True), strict=True))
-        allocated, released = [0] * len(self), [0] * len(self)
+        nodes = _records(self.nodes)
         for size, maker, users in self.buffers:
-            allocated[maker] += size
-            released[users[0]] += size if len(users) == 1 else 0
+            nodes["allocated"][maker] += size
+            if len(users) == 1:
+                nodes["released"][users[0]] += size
         shared = _inverted((users if len(users) > 1 else () for _, _, users in self.buffers), len(self))
-        carried = self.carried if self.carried_allowance != UNLIMITED else ()
-        refilled = zeros(len(self))
-        for size, writer, _ in carried:
-            refilled[writer] += size
-        group = integers(columns["group"])
+        edges = _rows([node.predecessors for node in self.nodes]), _rows(self.successors)
+        sizes = integers([buffer.size for buffer in self.buffers])
         return Arrays(
-            role=integers(columns["role"]),
-            duration=integers(columns["duration"]),
-            stream=integers(columns["stream"]),
-            partner=integers(columns["partner"]),
-            blocks=np.array(columns["blocks"], np.bool_),
-            communicates=np.array(columns["communicates"], np.bool_),
-            stays_async=np.array(columns["stays_async"], np.bool_),
-            is_work=np.array(columns["is_work"], np.bool_),
-            exempt=np.array(columns["exempt"], np.bool_),
-            group=group,
-            hint=integers(columns["hint"]),
-            predecessors=_ragged(columns["predecessors"]),
-            successors=_ragged(self.successors),
-            allocated=integers(allocated),
-            released=integers(released),
-            shared_uses=_ragged(shared),
-            buffer_size=integers([buffer.size for buffer in self.buffers]),
-            refilled=refilled,
-            carried_reads=_ragged(_inverted((array.readers for array in carried), len(self))),
-            carried_size=integers([array.size for array in carried]),
-            carried_allowance=self.carried_allowance,
-            group_size=integers(np.bincount(group[group != NONE])),
-            stream_count=max(max(columns["stream"]), NETWORK) + 1,
-            max_in_flight=self.max_in_flight,
+            nodes, *edges, _rows(shared), sizes, int(nodes["stream"].max(initial=NETWORK)) + 1, self.max_in_flight
         )
+
+    @cached_property
+    def carried_bytes(self) -> int:
+        return sum(array.size for array in self.carried)
+
+    @cached_property
+    def carried_arrays(self) -> Arrays:
+        """As buffers that end before they begin, they count what is in use, less `carried_bytes`."""
+        return replace(self, buffers=tuple(Buffer(*array) for array in self.carried)).arrays
 
     @cached_property
     def is_annotated(self) -> bool:
@@ -254,6 +249,29 @@ def _inverted(rows: Iterable[Iterable[int]], count: int) -> list[list[int]]:
     return found
 
 
-def _ragged(rows: Sequence[Sequence[int]]) -> Ragged:
-    offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
-    return Ragged(offsets, np.fromiter(chain.from_iterable(rows), np.int64, int(offsets[-1])))
+def _rows(rows: Sequence[Sequence[int]]) -> Rows:
+    offsets = accumulate(map(len, rows), initial=len(rows) + 1)
+    return np.fromiter(chain(offsets, *rows), np.int64)
+
+
+def pairs(rows: Rows) -> tuple[Integers, Integers]:
+    """Each value's row, and the values."""
+    offsets = rows[: rows[0]]
+    return np.repeat(identity(len(offsets) - 1), np.diff(offsets)), rows[rows[0] :]
+
+
+def _records(given: Sequence[Node]) -> Records:
+    nodes = np.zeros(len(given), _RECORD)
+    for field, column in zip(Node._fields, zip(*given, strict=True), strict=True):
+        if field in _GIVEN:
+            nodes[field] = column
+    role, partner, blocks, group = nodes["role"], nodes["partner"], nodes["blocks"], nodes["group"]
+    is_collective = (role == START) & nodes["communicates"]
+    nodes["opens_window"] = (role == START) & ((partner != NONE) | ~blocks)
+    nodes["runs_alone"] = is_collective & ~nodes["exempt"] & blocks
+    nodes["runs_alone_if_idle"] = is_collective & ~nodes["exempt"] & ~blocks & ~nodes["stays_async"]
+    nodes["is_capped"] = is_collective & ~nodes["stays_async"]
+    nodes["awaits"] = np.where(role == DONE, partner, NONE)
+    nodes["awaited_by"] = np.where(role == START, partner, NONE)
+    nodes["group_size"] = np.bincount(group + 1)[group + 1]
+    return nodes

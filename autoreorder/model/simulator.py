@@ -1,8 +1,4 @@
-"""Turns an order into times and memory. Every reported figure comes from here.
-
-The machine has one main stream and first-in, first-out side streams. A transfer begins when its start is reached and
-its stream is free; its done makes the main stream wait for its end. A sequence ends when all streams are idle.
-"""
+"""Turns an order into times and memory. Every reported figure comes from here."""
 
 from __future__ import annotations
 
@@ -11,7 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from autoreorder.model.compiled import compiled
-from autoreorder.model.problem import DONE, START, Arrays, Flags, Integers, Order, Problem, positions, zeros
+from autoreorder.model.memory import count_alive
+from autoreorder.model.problem import DONE, KERNEL, Arrays, Integers, Order, Problem, Records, zeros
+from autoreorder.model.timing import forwards
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,60 +28,37 @@ class Schedule:
 
 def simulate(problem: Problem, order: Order, durations: Integers | None = None) -> Schedule:
     arrays, count = problem.arrays, len(order)
-    begin, end, wait, memory = zeros(count), zeros(count), zeros(count), zeros(count)
-    durations = arrays.duration if durations is None else durations
-    time = _run(arrays, durations, order, zeros(arrays.stream_count), begin, end, wait)
-    _count_memory(arrays, order, np.zeros(len(arrays.buffer_size), np.bool_), memory)
-    if arrays.carried_size.size:
+    begin, end, wait = zeros(count), zeros(count + 1), zeros(count)
+    durations = problem.durations if durations is None else durations
+    _run(arrays.nodes, durations, order, zeros(arrays.stream_count + 1), begin, end, wait)
+    memory = _memory(arrays, order)
+    if problem.carried_allowance < problem.carried_bytes:
         memory += np.maximum(carried_in_use(problem, order) - problem.carried_allowance, 0)
-    return Schedule(problem, order, int(time), int(memory.max()), begin, end, wait, memory)
+    return Schedule(problem, order, int(end.max()), int(memory.max()), begin, end[:-1], wait, memory)
 
 
 def carried_in_use(problem: Problem, order: Order) -> Integers:
     """By position, the bytes of carried arrays that hold a value."""
-    position, change = positions(order).tolist(), zeros(len(order) + 1)
-    for size, writer, readers in problem.carried:
-        change[0] += size
-        change[max((position[reader] + 1 for reader in readers), default=0)] -= size
-        change[position[writer]] += size
-    return np.cumsum(change[:-1])
+    return _memory(problem.carried_arrays, order) + problem.carried_bytes
+
+
+def _memory(arrays: Arrays, order: Order) -> Integers:
+    memory, buffers = zeros(len(order)), len(arrays.buffer_size)
+    _count_alive(arrays, order, 0, len(order), 0, zeros(buffers), zeros(buffers + 1), memory)
+    return memory
+
+
+_count_alive = compiled(count_alive)
 
 
 @compiled
 def _run(
-    arrays: Arrays, durations: Integers, order: Order, free: Integers, begin: Integers, end: Integers, wait: Integers
-) -> int:
+    nodes: Records, durations: Integers, order: Order, free: Integers, begin: Integers, end: Integers, wait: Integers
+) -> None:
     clock = 0
-    for node in order:
-        if arrays.role[node] == START:
-            stream = arrays.stream[node]
-            begin[node] = max(clock, free[stream])
-            end[node] = free[stream] = begin[node] + durations[node]
-            if arrays.blocks[node]:
-                wait[node] = end[node] - clock
-                clock = end[node]
-        elif arrays.role[node] == DONE:
-            begin[node] = clock
-            end[node] = clock = max(clock, end[arrays.partner[node]])
-            wait[node] = clock - begin[node]
-        else:
-            begin[node] = clock
-            end[node] = clock = clock + durations[node]
-    for until in free:
-        clock = max(clock, until)
-    return clock
-
-
-@compiled
-def _count_memory(arrays: Arrays, order: Order, is_alive: Flags, memory: Integers) -> None:
-    alive = 0
-    for at in range(len(order) - 1, -1, -1):  # backwards, a buffer appears at its last user
-        node = order[at]
-        alive += arrays.released[node]
-        for use in range(arrays.shared_uses.offsets[node], arrays.shared_uses.offsets[node + 1]):
-            buffer = arrays.shared_uses.values[use]
-            if not is_alive[buffer]:
-                is_alive[buffer] = True
-                alive += arrays.buffer_size[buffer]
-        memory[at] = alive
-        alive -= arrays.allocated[node]
+    for i in order:
+        node, reached = nodes[i], clock
+        clock, end[i] = forwards(node, durations[i], clock, free[node.stream], end[node.awaits])
+        free[node.stream] = end[i]
+        begin[i] = reached if node.role == DONE else end[i] - durations[i]
+        wait[i] = 0 if node.role == KERNEL else clock - reached

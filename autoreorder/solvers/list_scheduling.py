@@ -5,7 +5,8 @@ from __future__ import annotations
 import heapq
 from collections.abc import Sequence
 
-from autoreorder.model.problem import DONE, NONE, START, Order, Problem, integers
+from autoreorder.model.problem import DONE, NONE, Order, Problem, integers
+from autoreorder.model.timing import MAIN, forwards
 
 
 def list_schedule(problem: Problem, priority: Sequence[float]) -> Order:
@@ -14,7 +15,7 @@ def list_schedule(problem: Problem, priority: Sequence[float]) -> Order:
     missing = [len(node.predecessors) for node in nodes]
     ready: dict[int, list[tuple[float, int]]] = {stream: [] for stream in range(NONE, problem.arrays.stream_count)}
     arriving: list[tuple[int, int]] = []  # dones, by the end of their transfer
-    free, finish = [0] * problem.arrays.stream_count, [0] * len(nodes)
+    free, finish = [0] * (problem.arrays.stream_count + 1), [0] * len(nodes)
     order: list[int] = []
     clock = 0
 
@@ -30,7 +31,7 @@ def list_schedule(problem: Problem, priority: Sequence[float]) -> Order:
         kernel = nodes[ready[NONE][0][1]] if ready[NONE] else None
         horizon = clock + (kernel.duration if kernel else 0)
         # A transfer is queued at the last moment, so that a more urgent one can still come first.
-        for stream, idle_from in enumerate(free):
+        for stream, idle_from in enumerate(free[:MAIN]):
             if ready[stream] and idle_from <= horizon:
                 return heapq.heappop(ready[stream])[1]
         if arriving and not ready[NONE]:
@@ -43,11 +44,9 @@ def list_schedule(problem: Problem, priority: Sequence[float]) -> Order:
     while len(order) < len(nodes):
         order.append(i := choose())
         node = nodes[i]
-        if node.role == START:
-            finish[i] = free[node.stream] = max(clock, free[node.stream]) + node.duration
-            clock = finish[i] if node.blocks else clock
-        else:
-            clock = max(clock, finish[node.partner]) if node.role == DONE else clock + node.duration
+        awaited = finish[node.partner] if node.role == DONE else 0
+        clock, finish[i] = forwards(node, node.duration, clock, free[node.stream], awaited)
+        free[node.stream] = finish[i]
         for later in problem.successors[i]:
             missing[later] -= 1
             if missing[later] == 0:

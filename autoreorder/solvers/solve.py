@@ -13,12 +13,13 @@ from autoreorder.model.step_bounds import Bounds, peak_path, rooms
 from autoreorder.options import Options
 from autoreorder.solvers.effort import EFFORTS
 from autoreorder.solvers.exact.search import WORK_PER_EFFORT
-from autoreorder.solvers.region_search import TINY, RegionSearch
+from autoreorder.solvers.problem_search import TINY, ProblemSearch
 from autoreorder.solvers.task import Runner, Task
 from autoreorder.solvers.tie_breaks import break_ties
 
-# Shares of the budget, beside the 1.0 of the main goal.
-_TIE_SHARE, _CUSHION_SHARE, _LENDING_SHARE, _SLACK_SHARE = 0.12, 0.08, 0.1, 0.2
+# Shares of the budget, beside the 1.0 of the main goal. Together they add about a fifth to the time.
+_TIE_SHARE, _ROBUSTNESS_SHARE, _CALLER_SHARE, _SLACK_SHARE = 0.12, 0.08, 0.1, 0.2
+# How much longer than stated a transfer may plausibly run, with a profile and with the cost model alone.
 _MEASURED_STRESS_PERCENT, _ESTIMATED_STRESS_PERCENT = 25, 60
 
 
@@ -63,7 +64,7 @@ class _Solver:
     ) -> None:
         self.step, self.request, self.options, self.progress = step, request, options, progress
         self.runner = Runner(stop, options.time_limit, self.note_work)
-        self.search = RegionSearch(options, self.runner, request.instruction_count)
+        self.search = ProblemSearch(options, self.runner, request.instruction_count)
         self.best = simulate_step(step, request.start)
         if request.warm_start is not None:
             candidates = self.best, simulate_step(step, request.warm_start)
@@ -85,17 +86,17 @@ class _Solver:
     def run(self) -> Solution:
         limit = self.request.memory_limit
         if self.best.peak > limit:
-            self.squeeze(limit, UNLIMITED, 1.0)
+            self.lower_peak(limit, UNLIMITED, 1.0)
         if self.best.peak > limit:
             return Solution(self.best, 0, self.memory_floor())
         if self.options.minimize == "memory":
             self.speed_up(limit, _SLACK_SHARE)
-            self.squeeze(0, max(self.request.input_time, self.best.time), 1.0)
+            self.lower_peak(0, max(self.request.input_time, self.best.time), 1.0)
             self.speed_up(self.best.peak, _SLACK_SHARE / 2)
         else:
             self.speed_up(limit, 1.0)
-            self.lend_memory(limit)
-            self.squeeze(0, self.equally_fast(), _TIE_SHARE, is_cautious=True)
+            self.make_room_for_callees(limit)
+            self.lower_peak(0, self.equally_fast(), _TIE_SHARE, is_cautious=True)
         self.finish()
         floor = self.memory_floor() if self.options.minimize == "memory" else None
         bound = self.lower_bound(limit)
@@ -129,9 +130,9 @@ class _Solver:
         total = sum(shortfalls.values())
         for index, shortfall in shortfalls.items():
             if shortfall and not self.runner.is_stopped:
-                self.speed_up_region(index, limit, share * max(shortfall / total, 0.5 / len(shortfalls)))
+                self.speed_up_problem(index, limit, share * max(shortfall / total, 0.5 / len(shortfalls)))
 
-    def speed_up_region(self, index: int, limit: int, share: float) -> None:
+    def speed_up_problem(self, index: int, limit: int, share: float) -> None:
         schedule = self.best.schedules[index]
         problem = schedule.problem
         slack = 0 if len(problem) <= TINY else int(self.tolerance / self.step[index].runs / len(self.overlapping))
@@ -139,7 +140,7 @@ class _Solver:
         task = replace(self.task(index), memory_limit=room, good_enough=self.bounds.of(problem) + slack)
         self.adopt(index, self.search.improve(task, schedule, share).order, self.best.time, limit)
 
-    def lend_memory(self, limit: int) -> None:
+    def make_room_for_callees(self, limit: int) -> None:
         """Where a callee is short of memory, its caller tries to hold less across the call."""
         for caller, problem in enumerate(self.step if limit != UNLIMITED else ()):
             for call in problem.calls:
@@ -156,14 +157,14 @@ class _Solver:
                 inflated = problem.with_sizes({call.buffer: most})
                 deadline = schedule.time + sum(map(self.shortfall, needy)) // max(problem.runs, 1)
                 task = Task(inflated, minimize_memory=True, deadline=deadline, good_enough=room[caller])
-                order = self.search.improve(task, simulate(inflated, schedule.order), _LENDING_SHARE).order
+                order = self.search.improve(task, simulate(inflated, schedule.order), _CALLER_SHARE).order
                 self.adopt(caller, order, UNLIMITED, limit)
                 if self.best is not before:
                     for index in (*needy, caller) if caller in self.overlapping else needy:
-                        self.speed_up_region(index, limit, _LENDING_SHARE)
+                        self.speed_up_problem(index, limit, _CALLER_SHARE)
                     self.best = self.best if self.best.time < before.time else before
 
-    def squeeze(self, target: int, deadline: int, share: float, is_cautious: bool = False) -> None:
+    def lower_peak(self, target: int, deadline: int, share: float, is_cautious: bool = False) -> None:
         """Lowers the peak towards `target`. Only the chain of calls that is running at the peak can do that."""
         rounds = 1 if len(self.step) == 1 else 3
         for _ in range(rounds):
@@ -172,11 +173,11 @@ class _Solver:
             for index in path:
                 if self.best.peak > target and not self.runner.is_stopped:
                     part = share / len(path) / min(rounds, 2)
-                    self.squeeze_region(index, target, deadline, part, is_cautious, len(path) - path.index(index))
+                    self.lower_peak_of(index, target, deadline, part, is_cautious, len(path) - path.index(index))
             if self.best.peak == before:
                 break
 
-    def squeeze_region(
+    def lower_peak_of(
         self, index: int, target: int, deadline: int, share: float, is_cautious: bool, claims: int
     ) -> None:
         """`claims` is how many problems, this one included, still want some of the slack."""
@@ -210,7 +211,7 @@ class _Solver:
             room = rooms(self.best, self.best.peak)[index]
             task = replace(self.task(index), memory_limit=room, deadline=schedule.time)
             if has_changed and index in self.overlapping and len(problem) > TINY:
-                schedule = self.search.cushion(task, schedule, _CUSHION_SHARE)
+                schedule = self.search.add_slack(task, schedule, _ROBUSTNESS_SHARE)
             self.adopt(index, break_ties(task, schedule).order, self.best.time, 0)
 
     def lower_bound(self, limit: int) -> int:
@@ -219,7 +220,7 @@ class _Solver:
             is_close = len(relaxed) > TINY and (start.time - floor) * self.step[index].runs <= self.tolerance
             if start.time <= floor or is_close or start.peak > room:
                 return floor
-            return max(floor, self.search.prove(Task(relaxed, memory_limit=room, good_enough=floor), start, 1.0).bound)
+            return max(floor, self.search.prove(Task(relaxed, memory_limit=room, good_enough=floor), start, 1.0)[1])
 
         return self.bounds.step_time(self.best, limit, proven)
 
@@ -228,7 +229,7 @@ class _Solver:
             start = simulate(relaxed, self.best.schedules[index].order)
             return max(
                 floor,
-                self.search.prove(Task(relaxed, minimize_memory=True), start, 1.0).bound if start.peak > floor else 0,
+                self.search.prove(Task(relaxed, minimize_memory=True), start, 1.0)[1] if start.peak > floor else 0,
             )
 
         return self.bounds.peak(self.best, proven)

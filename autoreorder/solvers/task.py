@@ -19,7 +19,7 @@ from autoreorder.model.problem import NONE, START, UNLIMITED, Integers, Order, P
 from autoreorder.model.simulator import Schedule, simulate
 
 LANES = 2  # searches that run side by side. It is fixed, so that the result does not depend on the machine's cores.
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.05  # how soon Ctrl-C is noticed
 _Result = TypeVar("_Result")
 
 
@@ -42,7 +42,7 @@ class Task:
     def stressed_durations(self) -> Integers:
         arrays = self.problem.arrays
         overlaps = (arrays.role == START) & ~arrays.blocks
-        return np.asarray(arrays.duration + overlaps * (arrays.duration * self.stress_percent // 100))
+        return np.where(overlaps, arrays.duration + arrays.duration * self.stress_percent // 100, arrays.duration)
 
     def stressed_time(self, order: Order) -> int:
         return simulate(self.problem, order, self.stressed_durations).time
@@ -67,7 +67,7 @@ class Task:
         return schedule.time <= self.good_enough and schedule.peak <= self.memory_limit
 
     def legalized(self, order: Order) -> Schedule | None:
-        """Priced, once synchronous collectives have been made to run alone. None if it breaks a rule even then."""
+        """Simulated, once synchronous collectives have been made to run alone. None if it breaks a rule even then."""
         if faults(self.problem, order).any():
             order = settle(self.problem, order)
         return simulate(self.problem, order) if is_legal(self.problem, order) else None

@@ -9,7 +9,7 @@ from autoreorder.model.problem import EARLY, NONE, Order, positions
 from autoreorder.model.simulator import Schedule, simulate
 from autoreorder.solvers.task import Task
 
-_MOST_WORK = 60_000_000  # nodes simulated in all
+_MOST_WORK = 60_000_000  # nodes simulated in all: about a second
 
 
 def break_ties(task: Task, best: Schedule) -> Schedule:
@@ -53,7 +53,7 @@ class _Mover:
                 self.best, reached = found, target
             else:
                 furthest = target + (1 if is_early else -1)
-            target = int(reached + furthest + (not is_early)) // 2
+            target = int(reached + furthest + (0 if is_early else 1)) // 2  # rounded away from `reached`
 
     def moved(self, source: int, target: int) -> Order:
         return np.insert(np.delete(self.best.order, source), target, self.best.order[source])

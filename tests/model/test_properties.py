@@ -6,10 +6,10 @@ import pytest
 
 from autoreorder.model.bounds import lower_bound
 from autoreorder.model.construct import construct, settle
-from autoreorder.model.folding import fold
+from autoreorder.model.folding import fold, unfold
 from autoreorder.model.legality import is_legal
 from autoreorder.model.memory_floor import MemoryFloor
-from autoreorder.model.problem import integers
+from autoreorder.model.problem import NONE, integers
 from autoreorder.model.simulator import simulate
 from tests import oracle
 
@@ -56,6 +56,8 @@ def test_the_memory_floor_of_a_node_is_the_least_that_any_order_holds_there():
 def test_settling_makes_an_order_legal_at_no_cost():
     for seed in SEEDS:
         problem = oracle.random_problem(seed, size=12)
+        if any(node.stays_async and node.partner == NONE for node in problem.nodes):
+            continue  # a send with no done is in flight to the end, whatever moves
         for order in some_orders(problem):
             settled = settle(problem, integers(order))
             assert is_legal(problem, settled)
@@ -71,7 +73,14 @@ def test_construction_keeps_a_legal_order_as_it_is():
             assert tuple(construct(problem, [order.index(i) for i in range(len(order))])) == order
 
 
-def test_folding_keeps_the_set_of_orders_and_their_prices():
+def test_folding_views_away_keeps_every_price_and_leads_back_to_it():
+    folded_away = 0
     for seed in range(20):
-        problem = oracle.random_problem(seed, size=7)
-        assert oracle.legal_prices(fold(problem)[0]) == oracle.legal_prices(problem)
+        full = oracle.random_problem(seed, size=7, views=True)
+        problem, kept = fold(full)
+        prices, full_prices = oracle.legal_prices(problem), oracle.legal_prices(full)
+        assert set(prices.values()) == set(full_prices.values())
+        for order, price in list(prices.items())[::5]:
+            assert full_prices[tuple(unfold(full, kept, integers(order)))] == price
+        folded_away += len(full) - len(problem)
+    assert folded_away > 20

@@ -4,6 +4,7 @@ from typing import get_args
 
 import pytest
 
+from autoreorder.model.construct import construct
 from autoreorder.model.problem import UNLIMITED, integers
 from autoreorder.model.simulator import simulate
 from autoreorder.options import Options, SolverName
@@ -57,7 +58,7 @@ def test_they_agree_on_the_least_memory_within_a_deadline(backend, annotated):
 def test_a_limit_below_every_order_is_proven_impossible(backend):
     for problem, prices, worst, _ in cases(False)[:8]:
         task = Task(problem, memory_limit=min(peak for _, peak in prices.values()) - 1)
-        assert ExactSearch(backend, Runner()).whole(task, simulate(problem, worst), effort=20).bound == UNLIMITED
+        assert ExactSearch(backend, Runner()).whole(task, simulate(problem, worst), effort=20)[1] == UNLIMITED
 
 
 @pytest.mark.parametrize("solver", get_args(SolverName))
@@ -70,6 +71,22 @@ def test_every_solver_finds_the_fastest_order_and_then_the_smallest(solver, anno
         assert prices[tuple(solution.best.orders[0])] == optimum
         assert solution.lower_bound <= optimum[0]
         assert solution.lower_bound == optimum[0] or solver == "local-search"
+
+
+def test_a_step_with_calls_is_solved_within_its_limit_and_its_bound_holds():
+    optimal = []
+    for seed in range(15):
+        step = oracle.random_step(seed)
+        if not (prices := oracle.step_prices(step)):
+            continue
+        limit = sorted(peak for _, peak in prices)[len(prices) // 3]
+        solution = solve(step, Request([construct(problem) for problem in step], memory_limit=limit), Options())
+        optimum = min(time for time, peak in prices if peak <= limit)
+        assert (solution.best.time, solution.best.peak) in prices
+        assert solution.best.peak <= limit
+        assert solution.lower_bound <= optimum
+        optimal.append(solution.best.time == optimum)
+    assert sum(optimal) >= 0.8 * len(optimal) > 8
 
 
 def test_the_hint_to_cp_sat_is_complete_and_feasible():

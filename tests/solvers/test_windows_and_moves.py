@@ -4,10 +4,9 @@ import pytest
 
 from autoreorder.model.construct import construct
 from autoreorder.model.legality import broken_edges, is_legal
-from autoreorder.model.problem import UNLIMITED, identity, integers
+from autoreorder.model.problem import UNLIMITED, identity, integers, zeros
 from autoreorder.model.simulator import simulate
-from autoreorder.solvers.anneal.annealing import Objective, Run, anneal
-from autoreorder.solvers.anneal.incremental import new_state
+from autoreorder.solvers.anneal.annealing import Objective, Run, anneal, new_state, rule_scratch
 from autoreorder.solvers.exact.windows import excerpt
 from autoreorder.solvers.task import Task, Window
 from tests import oracle
@@ -39,13 +38,16 @@ def test_annealing_keeps_exact_books_and_stays_legal(annotated):
         order, task = construct(problem), Task(problem, stress_percent=50)
         if not is_legal(problem, order):
             continue
-        state, start = new_state(problem, task.stressed_durations), order.copy()
+        state, start = (
+            new_state(problem.arrays, order, (problem.durations, task.stressed_durations), seed),
+            order.copy(),
+        )
         objective = Objective((1.0, 0.5), (UNLIMITED, UNLIMITED), 0.0, 20, 0.1, 10.0, False, 0.01)
-        run = Run(seed % 7, 40 - seed % 5, 20_000, 30.0, 1.0, 4, True, seed)
-        anneal(problem.arrays, state, integers([256] * 40), objective, run, order)
-        last = simulate(problem, state.order)
-        assert list(state.time) == [last.time, task.stressed_time(state.order)]
-        assert list(state.memory) == list(last.memory)
-        assert is_legal(problem, state.order)
-        moved += list(state.order) != list(start)
+        run, odds = Run(seed % 7, 40 - seed % 5, 20_000, 300.0, 4), integers([256] * 40)
+        times = anneal(problem.arrays, state, None, rule_scratch(), odds, objective, run, zeros(1), order)
+        last = simulate(problem, state.orders.current)
+        assert times == (last.time, task.stressed_time(last.order))
+        assert list(state.memory.current) == list(last.memory)
+        assert is_legal(problem, last.order)
+        moved += list(last.order) != list(start)
     assert moved > 15

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autoreorder.model.problem import KERNEL, START, UNLIMITED, Integers, integers
+from autoreorder.model.problem import KERNEL, START, UNLIMITED, Integers, integers, zeros
 from autoreorder.model.simulator import Schedule
-from autoreorder.solvers.anneal.annealing import Objective, Run, anneal
-from autoreorder.solvers.anneal.incremental import new_state
+from autoreorder.solvers.anneal.annealing import ODDS_BITS, Objective, Run, anneal, new_guard, new_state, rule_scratch
 from autoreorder.solvers.task import LANES, Runner, Task, Window, combinations
 
-_COOLING = 0.94  # over all stages, to a fiftieth
-_DULL_INTEREST = 24  # of 256: how often a kernel that is short and small is picked for a move
+_SPECK = 20  # a kernel that is this many times shorter and smaller than is typical seldom matters,
+_SPECK_ODDS = 24  # so it is picked for a move about a tenth as often
+_EXCESS_DOUBLES_AT = 10.0  # typical buffers above the limit, so that a search does not stray far over it
 _LATENESS_WEIGHT = 10.0  # low enough that a search can cross a stretch of late orders
 _ROUND_OVERHEAD = 12  # work for each node of the whole order, to load it and to check the results
 _LEAST_ROUND_WORK = 50_000  # what starting the lanes costs
@@ -39,13 +39,13 @@ class Annealer:
         self.random = random.Random(0)
         problem = task.problem
         arrays = problem.arrays
-        self.states = [new_state(problem, task.stressed_durations) for _ in range(LANES)]
+        self.halt = zeros(1)
         transfers = arrays.duration[(arrays.role == START) & ~arrays.blocks]
         self.time_unit = _typical(transfers if transfers.any() else arrays.duration)
         self.memory_unit = _typical(arrays.allocated)
-        is_small = np.maximum(arrays.allocated, arrays.released) < self.memory_unit / 20
-        is_dull = (arrays.role == KERNEL) & (arrays.duration < self.time_unit / 20) & is_small
-        self.interest = integers(np.where(is_dull, _DULL_INTEREST, 256))
+        is_small = np.maximum(arrays.allocated, arrays.released) < self.memory_unit / _SPECK
+        is_speck = (arrays.role == KERNEL) & (arrays.duration < self.time_unit / _SPECK) & is_small
+        self.odds = integers(np.where(is_speck, _SPECK_ODDS, 1 << ODDS_BITS))
         # Elsewhere the rule that synchronous collectives run alone is cheaper to restore afterwards than to keep.
         self.checks_rules = problem.is_annotated or problem.max_in_flight != UNLIMITED
 
@@ -65,7 +65,7 @@ class Annealer:
             lateness_weight=_LATENESS_WEIGHT,
             memory_level=self.task.memory_limit,
             excess_weight=pressure * per_byte,
-            excess_scale=10.0 * self.memory_unit,
+            excess_scale=_EXCESS_DOUBLES_AT * self.memory_unit,
             is_level_hard=True,
             area_weight=slope * per_byte,
         )
@@ -94,23 +94,22 @@ class Annealer:
         wanted = level.work_per_node * sum(high - low for low, high in windows) // LANES
         work = max(1, min(wanted, self.budget - self.spent))
         orders = [start.order.copy() for _ in windows]
-        arrays, heat = self.task.problem.arrays, level.heat * self.time_unit
-        jobs = []
-        for state, order, (low, high) in zip(self.states, orders, windows, strict=True):
-            reach_bits = max(1, min(level.reach_bits, (high - low).bit_length()))
-            run = Run(low, high, work, heat, _COOLING, reach_bits, self.checks_rules, self.random.getrandbits(60))
-            jobs.append(partial(anneal, arrays, state, self.interest, objective, run, order))
-        self.runner.run(jobs, self._halt)
+        problem, jobs = self.task.problem, []
+        for order, (low, high) in zip(orders, windows, strict=True):
+            durations = problem.durations, self.task.stressed_durations
+            state = new_state(problem.arrays, order, durations, self.random.getrandbits(60))
+            run = Run(
+                low, high, work, level.heat * self.time_unit, min(level.reach_bits, (high - low).bit_length()) or 1
+            )
+            optional = new_guard(problem), rule_scratch() if self.checks_rules else None
+            jobs.append(partial(anneal, problem.arrays, state, *optional, self.odds, objective, run, self.halt, order))
+        self.runner.run(jobs, partial(self.halt.fill, 1))
         work += max(_ROUND_OVERHEAD * len(start.order), _LEAST_ROUND_WORK)
         self.spent += work
         self.runner.on_work(work)
         found = [self.task.legalized(order) for order in combinations(list(zip(windows, orders, strict=True)))]
         self.checks_rules |= None in found
         return [schedule for schedule in found if schedule is not None]
-
-    def _halt(self) -> None:
-        for state in self.states:
-            state.halt[0] = 1
 
 
 def _typical(values: Integers) -> float:

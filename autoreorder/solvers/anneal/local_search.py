@@ -14,19 +14,21 @@ from autoreorder.solvers.anneal.annealer import Annealer, Level
 from autoreorder.solvers.anneal.annealing import Objective
 from autoreorder.solvers.task import LANES, Runner, Task
 
-# Cheap passes come first, so that an easy problem ends early. Most of the gain on a hard one is from the long pass.
+# Tuned on training steps of 300 to 18,000 instructions. Cheap passes come first, so that an easy problem
+# ends early. Most of the gain on a hard one is from a long pass: a hot and wide one, or else a cool one.
 _QUICK = (Level(200, 600, 0.05, 7), Level(450, 2500, 0.1, 8))
 _FIRST_LONG_WORK = 10_000
 _LONG = tuple(Level(width, _FIRST_LONG_WORK, heat, 9) for width, heat in ((2000, 0.25), (500, 0.03), (1200, 0.06)))
 _POLISH = (Level(500, 3000, 0.03, 8), Level(150, 3000, 0.02, 7))
-_CUSHIONING = (Level(300, 400, 0.005, 7), Level(600, 2500, 0.02, 8), Level(2000, 15_000, 0.05, 9))
+_FOR_SLACK = (Level(300, 400, 0.005, 7), Level(600, 2500, 0.02, 8), Level(2000, 15_000, 0.05, 9))
 # How far under the peak the level lies, the window's width, and the pressure on what stands above the level.
-_SQUEEZES = ((0.1, 1000, 0.3), (0.03, 400, 1.0), (0.3, 3000, 0.1), (0.01, 2000, 3.0))
-_MOST_WORK_PER_NODE = 1_000_000
-_STRESS_WEIGHT = 0.1
+_FOR_MEMORY = ((0.1, 1000, 0.3), (0.03, 400, 1.0), (0.3, 3000, 0.1), (0.01, 2000, 3.0))
+_MOST_WORK_PER_NODE = 1_000_000  # a tiny problem gains nothing from more
+_STRESS_WEIGHT = 0.1  # enough to give slack a slope, too little to buy it with time
 _GAP_WORTH_ALL_WORK = 0.02  # of the time; a smaller gap gets a smaller share of the budget without a gain
-_NEAR_FLOOR, _WORTH_A_DIVE = 1.001, 1.02  # peaks, against the floor
-_DIVES = 4
+_NOTABLE = 2000  # a gain of less than one part in so many is no reason to go on
+_NEAR_FLOOR, _FAR_FROM_FLOOR = 1.001, 1.02  # peaks, against the floor
+_BISECTIONS = 4  # they leave a sixteenth of the range, and each a quarter of the budget
 
 
 def speed_up(task: Task, best: Schedule, runner: Runner, budget: int) -> Schedule:
@@ -95,7 +97,7 @@ class _SpeedUp:
         return has_gained
 
 
-def cushion(task: Task, best: Schedule, runner: Runner, budget: int) -> Schedule:
+def add_slack(task: Task, best: Schedule, runner: Runner, budget: int) -> Schedule:
     """Gives transfers slack, within the task's deadline and memory limit."""
     annealer = Annealer(task, runner, budget)
     objective = annealer.objective((0.0, 1.0), pressure=0.5, slope=1e-4)
@@ -103,34 +105,38 @@ def cushion(task: Task, best: Schedule, runner: Runner, budget: int) -> Schedule
     def rank(schedule: Schedule) -> tuple[int, ...]:
         return *task.rank(schedule)[:2], task.stressed_time(schedule.order), schedule.time
 
-    for level in _CUSHIONING:
+    for level in _FOR_SLACK:
         stressed = simulate(task.problem, best.order, task.stressed_durations)
         need = (stressed.wait - best.wait)[best.order].clip(0)
         for windows in annealer.rounds(annealer.windows(level.width, need) if need.any() else []):
             best = min([best, *annealer.anneal(best, objective, level, windows)], key=rank)
-        if stressed.time - task.stressed_time(best.order) <= task.own_time(best) // 2000:
+        if stressed.time - task.stressed_time(best.order) <= task.own_time(best) // _NOTABLE:
             break
     return best
 
 
-def squeeze(task: Task, best: Schedule, runner: Runner, budget: int) -> Schedule:
-    """Lowers the peak within the deadline: step by step, and by dives if the floor stays far."""
+def lower_peak(task: Task, best: Schedule, runner: Runner, budget: int) -> Schedule:
+    """Lowers the peak within the deadline: step by step, and from below if the floor stays far."""
     floor = MemoryFloor(task.problem)
     if task.deadline == UNLIMITED or task.stressed_deadline != UNLIMITED:
-        return _press(Annealer(task, runner, budget), floor, best)
+        return _lower_stepwise(Annealer(task, runner, budget), floor, best)
     annealer = Annealer(task, runner, budget // 6)
-    pressed = best = _press(annealer, floor, best)
+    stepwise = best = _lower_stepwise(annealer, floor, best)
     left = budget - annealer.spent
-    if not task.is_done(best) and best.peak > floor.of_peak(best, tries=32) * _WORTH_A_DIVE:
-        best, left = _dive(task, floor, best, runner, left * 4 // 5), left // 5
-    return _press(Annealer(task, runner, left), floor, best) if annealer.is_spent or best is not pressed else best
+    if not task.is_done(best) and best.peak > floor.of_peak(best, tries=32) * _FAR_FROM_FLOOR:
+        best, left = _bisect_limit(task, floor, best, runner, left * 4 // 5), left // 5
+    return (
+        _lower_stepwise(Annealer(task, runner, left), floor, best)
+        if annealer.is_spent or best is not stepwise
+        else best
+    )
 
 
-def _press(annealer: Annealer, floor: MemoryFloor, best: Schedule) -> Schedule:
-    """Presses down everything above a level somewhat under the peak, round after round."""
+def _lower_stepwise(annealer: Annealer, floor: MemoryFloor, best: Schedule) -> Schedule:
+    """Penalizes everything above a level somewhat under the peak, round after round."""
     task, current = annealer.task, best
     work_per_node, idle_rounds = 500, 0
-    for depth, width, pressure in cycle(_SQUEEZES):
+    for depth, width, pressure in cycle(_FOR_MEMORY):
         if idle_rounds >= 6 or annealer.is_spent or task.is_done(best):
             break
         before, level = best.peak, max(task.good_enough, int(best.peak * (1 - depth)))
@@ -147,7 +153,7 @@ def _press(annealer: Annealer, floor: MemoryFloor, best: Schedule) -> Schedule:
             current, best = min([*found, current], key=rank), min([best, *found], key=task.rank)
             if task.is_done(best):
                 break
-        idle_rounds = 0 if before - best.peak > before // 2000 else idle_rounds + 1
+        idle_rounds = 0 if before - best.peak > before // _NOTABLE else idle_rounds + 1
         # With a limit to meet, the last bytes count.
         if idle_rounds == 1 and best.peak <= floor.of_peak(best) * (1 if task.deadline == UNLIMITED else _NEAR_FLOOR):
             break
@@ -155,20 +161,22 @@ def _press(annealer: Annealer, floor: MemoryFloor, best: Schedule) -> Schedule:
     return best
 
 
-def _dive(task: Task, floor: MemoryFloor, best: Schedule, runner: Runner, budget: int) -> Schedule:
+def _bisect_limit(task: Task, floor: MemoryFloor, best: Schedule, runner: Runner, budget: int) -> Schedule:
     """A much smaller order may lie behind slow ones: go low at any cost in time, and then win the time back.
 
     The limit for that is bisected between the lowest peak seen and the best one that met the deadline.
     """
     unhurried = Annealer(replace(task, deadline=UNLIMITED), runner, budget // 4)
-    start = _press(unhurried, floor, best)
+    start = _lower_stepwise(unhurried, floor, best)
     low = start.peak
-    for _ in range(_DIVES):
+    for _ in range(_BISECTIONS):
         if best.peak <= low * 1.01 or task.is_done(best):
             break
         limit = (low + best.peak) // 2
         hurried = Task(task.problem, memory_limit=limit, good_enough=task.deadline, stress_percent=task.stress_percent)
-        found = _SpeedUp(Annealer(hurried, runner, (budget - unhurried.spent) // _DIVES), start, is_patient=True).run()
+        found = _SpeedUp(
+            Annealer(hurried, runner, (budget - unhurried.spent) // _BISECTIONS), start, is_patient=True
+        ).run()
         if found.time <= task.deadline:
             best = found
         else:

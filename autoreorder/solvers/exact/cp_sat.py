@@ -11,10 +11,11 @@ import numpy as np
 from ortools.sat.python import cp_model
 
 from autoreorder.model.problem import DONE, START, UNLIMITED, Order, integers
-from autoreorder.solvers.exact.formulation import Formulation, Literal, Outcome
+from autoreorder.model.timing import forwards
+from autoreorder.solvers.exact.formulation import Formulation, Literal
 from autoreorder.solvers.task import Task
 
-_DETERMINISTIC_UNITS_PER_EFFORT = 0.1
+_DETERMINISTIC_UNITS_PER_EFFORT = 0.1  # one unit takes about ten seconds
 
 
 class CpSat(Formulation):
@@ -104,19 +105,16 @@ class CpSat(Formulation):
     def suggest(self, order: Order, peak: int) -> None:
         """Hints a solution: the times that the order has, in ticks."""
         hint, clock = self.model.add_hint, 0
-        free, begin, finish = [0] * self.problem.arrays.stream_count, [0] * len(order), {}
+        free, begin, finish = [0] * (self.problem.arrays.stream_count + 1), [0] * len(order), [0] * len(order)
         for i in order.tolist():
-            node = self.nodes[i]
+            node, length = self.nodes[i], self.lengths[i] * self.ticks
+            awaited = finish[node.partner] if node.role == DONE else 0
+            clock, finish[i] = forwards(node, length, clock, free[node.stream], awaited)
+            free[node.stream], clock = finish[i], clock + 1
             if node.role == START:
-                queued = max(clock, free[node.stream])
-                hint(self.transfer[i], queued)
-                finish[i] = free[node.stream] = queued + self.lengths[i] * self.ticks
-                clock = queued if node.blocks else clock
-            elif node.role == DONE:
-                clock = max(clock, finish[node.partner])
-            begin[i] = clock
-            hint(self.begin[i], clock)
-            clock += self._main_length(i)
+                hint(self.transfer[i], finish[i] - length)
+            begin[i] = clock - self._main_length(i)
+            hint(self.begin[i], begin[i])
         hint(self.makespan, max(clock, *free) // self.ticks)
         hint(self.peak, min(peak, self.task.memory_limit))
         for (a, b), literal in self._pairs.items():
@@ -126,7 +124,7 @@ class CpSat(Formulation):
             hint(end, last)
             hint(length, last - begin[maker])
 
-    def solve(self, effort: float) -> Outcome:
+    def solve(self, effort: float) -> tuple[Order | None, int]:
         parameters = self.solver.parameters
         parameters.num_workers = 1  # several would race
         parameters.max_deterministic_time = effort * _DETERMINISTIC_UNITS_PER_EFFORT
@@ -138,13 +136,13 @@ class CpSat(Formulation):
         if status == cp_model.MODEL_INVALID:
             raise AssertionError(f"CP-SAT refuses our model: {self.model.validate()}")
         if status == cp_model.INFEASIBLE:
-            return Outcome(None, UNLIMITED)
+            return None, UNLIMITED
         bound = int(self.solver.response_proto.inner_objective_lower_bound) * (
             1 if self.task.minimize_memory else self.unit
         )
         if status == cp_model.UNKNOWN:
-            return Outcome(None, 0)
-        return Outcome(integers(np.argsort([self.solver.value(at) for at in self.begin])), bound)
+            return None, 0
+        return integers(np.argsort([self.solver.value(at) for at in self.begin])), bound
 
     def interrupt(self) -> None:
         self.solver.stop_search()

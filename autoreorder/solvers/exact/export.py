@@ -25,7 +25,7 @@ def backend_for(path: Path) -> Backend:
 def export_model(
     after: StepSchedule, before: StepSchedule, memory_limit: int, minimize_memory: bool, path: Path
 ) -> tuple[str, bytes]:
-    """The name and the whole model of the region that had most to gain, with all others as in `after`."""
+    """The name and the whole model of the problem that had most to gain, with all others as in `after`."""
 
     def shortfall(index: int) -> tuple[int, int]:
         schedule = before.schedules[index]
@@ -43,5 +43,5 @@ def export_model(
     task = Task(problem, minimize_memory, rooms(after, memory_limit)[index], deadline)
     formulation = backend.formulate(task, horizon_of(task, schedule))
     if len(problem) <= _MOST_NODES[MILP.name]:  # beyond that it is left to `settle`, as in our own solves
-        formulation.add_solitude()
+        formulation.add_running_alone()
     return name, formulation.export(path.suffix.lower())

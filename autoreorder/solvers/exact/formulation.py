@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import combinations, pairwise, permutations
 from math import gcd
 from typing import Any
@@ -14,14 +13,6 @@ from autoreorder.model.problem import EARLY, NONE, START, UNLIMITED, Order
 from autoreorder.solvers.task import Task
 
 Literal = Any  # a back end's 0/1 expression, or a bool where the edges decide
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """`bound` is on the task's goal, time or peak. UNLIMITED means that no order meets the task's limits."""
-
-    order: Order | None
-    bound: int
 
 
 class Formulation(ABC):
@@ -66,8 +57,11 @@ class Formulation(ABC):
         """Offers a solution to start from."""
 
     @abstractmethod
-    def solve(self, effort: float) -> Outcome:
-        """`effort` 1 is about a second's work. It is counted, not timed."""
+    def solve(self, effort: float) -> tuple[Order | None, int]:
+        """An order, and a bound on the task's goal, time or peak. UNLIMITED means that no order meets its limits.
+
+        `effort` 1 is about a second's work. It is counted, not timed.
+        """
 
     @abstractmethod
     def interrupt(self) -> None: ...
@@ -110,7 +104,7 @@ class Formulation(ABC):
 
     def add_groups(self) -> None:
         """A stranger runs before all of a group's members, or after all."""
-        for group in range(len(self.problem.arrays.group_size)):
+        for group in range(self.problem.arrays.group.max() + 1):
             members = [i for i, node in enumerate(self.nodes) if node.group == group]
             for stranger in (i for i, node in enumerate(self.nodes) if node.group != group):
                 for a, b in pairwise([*members, members[0]]):
@@ -136,7 +130,7 @@ class Formulation(ABC):
         """No collective starts while the most allowed are in flight."""
         if self.problem.max_in_flight == UNLIMITED:
             return
-        collectives = [i for i in self.starts if self.nodes[i].communicates and not self.nodes[i].stays_async]
+        collectives = [i for i in self.starts if self.problem.arrays.is_capped[i]]
         for start in collectives:
             in_flight = []
             for other in self._windows(collectives):
@@ -145,24 +139,23 @@ class Formulation(ABC):
                     self.require_any(in_flight[-1], *self._outside(start, other))
             self.add_at_most(in_flight, self.problem.max_in_flight - 1)
 
-    def add_solitude(self) -> None:
+    def add_running_alone(self) -> None:
         """A collective that is synchronous, or whose window holds no work, shares time with no other."""
         starts = [i for i in self.starts if self.nodes[i].communicates]
-        windows = set(self._windows(starts))
+        windows, runs_alone = set(self._windows(starts)), self.problem.arrays.runs_alone
         is_busy = {start: self._holds_work(start) for start in starts}
         for outer, inner in permutations(starts, 2):
             if outer not in windows:
                 continue
-            first, second = self.nodes[outer], self.nodes[inner]
             outside = self._outside(inner, outer)
-            if not second.exempt and (second.blocks or (first.blocks and not first.exempt)):
+            if runs_alone[inner] or (runs_alone[outer] and not self.nodes[inner].exempt):
                 self.require_any(*outside)
             self.require_any(is_busy[outer], *outside)
             self.require_any(is_busy[inner], *outside)
 
     def _holds_work(self, start: int) -> Literal:
         node = self.nodes[start]
-        if node.blocks or node.stays_async or node.exempt or node.partner == NONE:
+        if not self.problem.arrays.runs_alone_if_idle[start] or node.partner == NONE:
             return True
         witnesses = []
         for work in (i for i, each in enumerate(self.nodes) if each.is_work and i not in (start, node.partner)):
@@ -174,7 +167,7 @@ class Formulation(ABC):
         return is_busy
 
     def _windows(self, starts: Iterable[int]) -> Iterator[int]:
-        return (i for i in starts if self.nodes[i].partner != NONE or not self.nodes[i].blocks)
+        return (i for i in starts if self.problem.arrays.opens_window[i])
 
     def _outside(self, node: int, start: int) -> list[Literal]:
         """One of these holds unless the node runs between the start and its done."""

@@ -17,7 +17,7 @@ import numpy as np
 import pulp
 
 from autoreorder.model.problem import DONE, START, UNLIMITED, Order, integers
-from autoreorder.solvers.exact.formulation import Formulation, Literal, Outcome
+from autoreorder.solvers.exact.formulation import Formulation, Literal
 from autoreorder.solvers.task import Task
 
 _NODES_PER_EFFORT = 300  # of branch and bound
@@ -134,9 +134,9 @@ class Milp(Formulation):
     def suggest(self, order: Order, peak: int) -> None:
         """PuLP 3 cannot warm-start HiGHS, and both versions should agree. The horizon carries what the order knows."""
 
-    def solve(self, effort: float) -> Outcome:
+    def solve(self, effort: float) -> tuple[Order | None, int]:
         if self.is_contradictory:
-            return Outcome(None, UNLIMITED)
+            return None, UNLIMITED
         solver = pulp.HiGHS(
             msg=False,
             gapRel=0,
@@ -156,15 +156,15 @@ class Milp(Formulation):
         highs.run()
         status, info = highs.getModelStatus(), highs.getInfo()
         if status == highspy.HighsModelStatus.kInfeasible:
-            return Outcome(None, UNLIMITED)
+            return None, UNLIMITED
         is_optimal = status == highspy.HighsModelStatus.kOptimal
         bound = self._whole_bound(info.objective_function_value if is_optimal else info.mip_dual_bound)
         if info.primal_solution_status != highspy.SolutionStatus.kSolutionStatusFeasible:
-            return Outcome(None, bound)
+            return None, bound
         values = highs.getSolution().col_value
         column = {variable.name: i for i, variable in enumerate(self.model.variables())}
         places = [values[column[each.name]] if each.name in column else 0 for each in self.position]
-        return Outcome(integers(np.argsort(places, kind="stable")), bound)
+        return integers(np.argsort(places, kind="stable")), bound
 
     def _whole_bound(self, scaled: float) -> int:
         if not math.isfinite(scaled):

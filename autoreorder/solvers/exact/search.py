@@ -10,7 +10,7 @@ import numpy as np
 
 from autoreorder.model.problem import UNLIMITED, Integers, Order, identity, zeros
 from autoreorder.model.simulator import Schedule, simulate
-from autoreorder.solvers.exact.formulation import Formulation, Outcome
+from autoreorder.solvers.exact.formulation import Formulation
 from autoreorder.solvers.exact.windows import excerpt, widened
 from autoreorder.solvers.task import LANES, Runner, Task, Window, combinations
 
@@ -40,11 +40,6 @@ CP_SAT = Backend("cp-sat", 150, (40, 60, 80), 0.14)
 MILP = Backend("milp", 40, (12, 16), 0.3)
 
 
-class Proof(NamedTuple):
-    best: Schedule
-    bound: int  # on the task's goal; UNLIMITED if no order meets its limits
-
-
 def horizon_of(task: Task, start: Schedule) -> int:
     """A time that the optimum does not exceed."""
     in_series = sum(node.duration for node in task.problem.nodes)
@@ -59,11 +54,12 @@ class ExactSearch:
         self.random = random.Random(0)
         self._active: list[Formulation] = []
 
-    def whole(self, task: Task, start: Schedule, effort: float) -> Proof:
-        [outcome] = self._run([partial(self._solve, task, start, effort)])
+    def whole(self, task: Task, start: Schedule, effort: float) -> tuple[Schedule, int]:
+        """The better of `start` and what is found, and a bound as `Formulation.solve` gives it."""
+        [(order, bound)] = self._run([partial(self._solve, task, start, effort)])
         self.runner.on_work(int(effort * WORK_PER_EFFORT))
-        found = None if outcome.order is None else task.legalized(outcome.order)
-        return Proof(min([start, found or start], key=task.rank), outcome.bound)
+        found = None if order is None else task.legalized(order)
+        return min([start, found or start], key=task.rank), bound
 
     def in_windows(self, task: Task, best: Schedule, effort: float) -> Schedule:
         """Windows are drawn around the waits, or around the memory peak. Where they fail they grow, and get rarer."""
@@ -84,7 +80,7 @@ class ExactSearch:
 
     def _draw(self, task: Task, best: Schedule, failures: Integers) -> list[Window]:
         """One for each lane, apart if there is room. The root of a wait weighs, as short ones are easier to hide."""
-        need = np.sqrt(1.0 * (best.memory == best.peak if task.minimize_memory else best.wait[best.order]))
+        need = np.where(best.memory == best.peak, 1, 0) if task.minimize_memory else np.sqrt(best.wait[best.order])
         weight, count, sizes = (need * 1024 / (1 + failures)).astype(np.int64), len(need), self.backend.window_sizes
         windows = []
         for _ in range(LANES):
@@ -103,25 +99,25 @@ class ExactSearch:
         if task.minimize_memory:  # a window may spend only its share of the slack
             deadline = min(deadline, start.time + max((deadline - start.time) // 4, 0))
         inner = Task(part.problem, task.minimize_memory, task.memory_limit, deadline)
-        order = self._solve(inner, start, 2 * self.backend.window_effort).order
+        order, _ = self._solve(inner, start, 2 * self.backend.window_effort)
         return best.order if order is None else part.spliced(best.order, order)
 
-    def _solve(self, task: Task, start: Schedule, effort: float) -> Outcome:
+    def _solve(self, task: Task, start: Schedule, effort: float) -> tuple[Order | None, int]:
         """The rule that synchronous collectives run alone is costly to state, and seldom needed: see `settle`."""
         horizon = horizon_of(task, start)
         if horizon * len(task.problem) ** 2 * 8 > _LARGEST_PRODUCT:
-            return Outcome(None, 0)
-        for states_solitude in (False, True):
+            return None, 0
+        for states_rule in (False, True):
             formulation = self.backend.formulate(task, horizon)
-            if states_solitude:
-                formulation.add_solitude()
+            if states_rule:
+                formulation.add_running_alone()
             if start.time <= horizon and start.peak <= task.memory_limit:
                 formulation.suggest(start.order, start.peak)
             self._active.append(formulation)
-            outcome = formulation.solve(effort)
-            if outcome.order is None or self.runner.is_stopped or _settles_freely(task, outcome.order):
+            order, bound = formulation.solve(effort)
+            if order is None or self.runner.is_stopped or _settles_freely(task, order):
                 break
-        return outcome
+        return order, bound
 
     def _run(self, jobs: list[partial[_Result]]) -> list[_Result]:
         try:

@@ -9,20 +9,22 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from autoreorder.model.legality import is_glued
 from autoreorder.model.problem import (
     DONE,
-    EARLY,
     KERNEL,
-    LATE,
     NONE,
     START,
     Buffer,
     Node,
     Order,
     Problem,
+    integers,
     positions,
+    zeros,
 )
 from autoreorder.model.simulator import Schedule
+from autoreorder.model.timing import MAIN, fill_tails_compiled
 from autoreorder.solvers.task import Window
 
 
@@ -43,15 +45,10 @@ class Excerpt:
 
 def widened(problem: Problem, order: Order, window: Window) -> Window:
     """So that neither end cuts a group, or parts a hinted node from its anchor."""
-
-    def is_glued(at: int) -> bool:
-        before, node = problem.nodes[int(order[at - 1])], problem.nodes[int(order[at])]
-        return node.hint == EARLY or before.hint == LATE or node.group == before.group != NONE
-
     low, high = window
-    while low > 0 and is_glued(low):
+    while low > 0 and is_glued(problem.arrays.nodes, order, low):
         low -= 1
-    while high < len(order) and is_glued(high):
+    while high < len(order) and is_glued(problem.arrays.nodes, order, high):
         high += 1
     return Window(low, high)
 
@@ -120,22 +117,19 @@ class _Builder:
 
 
 def _add_rest(builder: _Builder, problem: Problem, order: list[int], position: list[int], boundary: int) -> None:
-    rest, done_tails = 0, {NONE: 0}
-    stream_tails: dict[int, int] = {}
-    for old in reversed(order[boundary:]):
-        node = problem.nodes[old]
-        if node.role == START:
-            waiter = rest if node.blocks else done_tails[node.partner]
-            stream_tails[node.stream] = max(waiter, stream_tails.get(node.stream, 0)) + node.duration
-            rest = max(rest, stream_tails[node.stream])
-        else:
-            rest = done_tails[old] = rest + node.duration
+    arrays, count = problem.arrays, len(order)
+    tails = zeros(count + 1, arrays.stream_count + 1)
+    fill_tails_compiled(
+        arrays.nodes, problem.durations, integers(order), integers([*position, count]), boundary, count, tails
+    )
+    *stream_tails, rest = tails[boundary].tolist()
     waits = [
-        (done_tails[problem.nodes[old].partner], start)
+        (int(tails[position[problem.nodes[old].partner], MAIN]), start)
         for old, start in builder.number.items()
         if problem.nodes[old].partner != NONE and _is_open(problem.nodes[old], position, boundary)
     ]
-    waits += [(tail, builder.chain(Node(START, stream=stream))) for stream, tail in sorted(stream_tails.items())]
+    streams = set(arrays.stream[order[boundary:]].tolist()) - {MAIN}
+    waits += [(stream_tails[stream], builder.chain(Node(START, stream=stream))) for stream in sorted(streams)]
     for tail, start in sorted(waits, reverse=True):
         if tail < rest:
             builder.chain(Node(KERNEL, rest - tail))

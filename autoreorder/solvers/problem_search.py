@@ -8,17 +8,18 @@ from autoreorder.model.simulator import Schedule
 from autoreorder.options import Options
 from autoreorder.solvers.anneal import local_search
 from autoreorder.solvers.effort import EFFORT_SIZE, EFFORTS
-from autoreorder.solvers.exact.search import CP_SAT, MILP, ExactSearch, Proof
+from autoreorder.solvers.exact.search import CP_SAT, MILP, ExactSearch
 from autoreorder.solvers.list_scheduling import list_schedule
 from autoreorder.solvers.task import Runner, Task
 
 TINY = 30  # nodes. Up to here an exact solver proves the optimum at once, so no tolerance or caution applies.
-_TINY_EFFORT, _MOST_TINY_SOLVES = 2.0, 40
+_TINY_EFFORT, _MOST_TINY_SOLVES = 2.0, 40  # a module with more of them repeats itself, or would take minutes
 _MOST_SCALE = 30  # of the budget, however large the module
+_GREEDY_MUST_CLOSE = 10  # a list schedule is taken if it leaves at most one part in so many of the gap
 _WORTHWHILE_GAP = 0.01  # of the time; below it, an exact solver beside the local search does not repay its start-up
 
 
-class RegionSearch:
+class ProblemSearch:
     """A `share` is a part of the whole budget."""
 
     def __init__(self, options: Options, runner: Runner, instruction_count: int) -> None:
@@ -30,12 +31,12 @@ class RegionSearch:
         self.worthwhile_gap = _WORTHWHILE_GAP if self.work and options.effort != "high" else 0.0
         self.exact = ExactSearch(MILP if options.solver == "milp" else CP_SAT, runner)
         self.tiny_solves_left = _MOST_TINY_SOLVES
-        self._proofs: dict[object, Proof] = {}
+        self._proofs: dict[object, tuple[Schedule, int]] = {}
 
     def improve(self, task: Task, best: Schedule, share: float) -> Schedule:
         if self.work and not task.is_done(best):
             if task.minimize_memory:
-                best = local_search.squeeze(task, best, self.runner, int(self.work * share))
+                best = local_search.lower_peak(task, best, self.runner, int(self.work * share))
             else:
                 best = local_search.speed_up(task, self._best_greedy(task, best), self.runner, int(self.work * share))
         if task.is_done(best):
@@ -51,23 +52,23 @@ class RegionSearch:
             return not self.work
         return best.time - task.good_enough > self.worthwhile_gap * task.own_time(best)
 
-    def prove(self, task: Task, start: Schedule, share: float) -> Proof:
-        """Solves the whole problem exactly if it is small enough. The same question is never asked twice."""
+    def prove(self, task: Task, start: Schedule, share: float) -> tuple[Schedule, int]:
+        """Solves the whole problem exactly if it is small enough, which also gives a bound. Nothing is asked twice."""
         problem = task.problem
         is_tiny = len(problem) <= TINY and self.tiny_solves_left > 0
-        effort = max(self.exact_effort * share, _TINY_EFFORT * is_tiny)
+        effort = max(self.exact_effort * share, _TINY_EFFORT if is_tiny else 0)
         is_small = len(problem) <= self.exact.backend.whole_size and self._is_worthwhile(task, start)
         if not (self.uses_exact and effort and (is_tiny or is_small)) or self.runner.is_stopped:
-            return Proof(start, 0)
+            return start, 0
         question = problem.nodes, problem.buffers, task.minimize_memory, task.memory_limit, task.deadline
         if question not in self._proofs:
-            self.tiny_solves_left -= is_tiny
+            self.tiny_solves_left -= 1 if is_tiny else 0
             self._proofs[question] = self.exact.whole(task, start, effort)
         best, bound = self._proofs[question]
-        return Proof(min([start, best], key=task.rank), bound)
+        return min([start, best], key=task.rank), bound
 
-    def cushion(self, task: Task, best: Schedule, share: float) -> Schedule:
-        return local_search.cushion(task, best, self.runner, int(self.work * share)) if self.work else best
+    def add_slack(self, task: Task, best: Schedule, share: float) -> Schedule:
+        return local_search.add_slack(task, best, self.runner, int(self.work * share)) if self.work else best
 
     def _best_greedy(self, task: Task, best: Schedule) -> Schedule:
         """A list schedule is taken only if it all but meets the bound: elsewhere the input anneals to a better end."""
@@ -76,6 +77,6 @@ class RegionSearch:
         if problem.is_annotated or problem.max_in_flight != UNLIMITED:
             order = construct(problem, positions(order).tolist())
         found = task.legalized(order)
-        if found is None or 10 * (found.time - task.good_enough) > best.time - task.good_enough:
+        if found is None or _GREEDY_MUST_CLOSE * (found.time - task.good_enough) > best.time - task.good_enough:
             return best
         return min([best, found], key=task.rank)

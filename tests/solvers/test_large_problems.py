@@ -1,0 +1,46 @@
+"""The parts of the search that only problems of more than a few dozen nodes get."""
+
+import pytest
+
+from autoreorder.model.problem import KERNEL, Buffer, Call, Node, Problem, identity
+from autoreorder.model.simulator import simulate
+from autoreorder.options import Options
+from autoreorder.solvers.exact.search import CP_SAT, MILP, ExactSearch
+from autoreorder.solvers.solve import Request, solve
+from autoreorder.solvers.task import Runner, Task
+from tests.solvers.samples import layers
+
+
+def solved(step, limit, **options):
+    return solve(step, Request([identity(len(each)) for each in step], memory_limit=limit), Options(**options))
+
+
+@pytest.mark.parametrize(("backend", "count"), [(CP_SAT, 55), (MILP, 7)], ids=["cp-sat", "milp"])
+def test_windows_hide_every_gather_but_the_first(backend, count):
+    problem = layers(count)
+    task = Task(problem, memory_limit=20, good_enough=80 + count * 100)
+    best = ExactSearch(backend, Runner()).in_windows(task, simulate(problem, identity(len(problem))), effort=20)
+    assert (best.time, best.peak) == (80 + count * 100, 20)
+
+
+def test_an_exact_solver_alone_reaches_the_optimum_of_a_problem_too_large_to_take_whole():
+    assert solved((layers(55),), 20, solver="cp-sat").best.time == 80 + 55 * 100
+
+
+def test_spare_memory_goes_into_slack_for_transfers_that_run_long():
+    """A last kernel sets the peak. Below it gathers may start early, so that a slow run waits only for the first two."""
+    chain = layers(11, gather=9000, kernel=10_000)
+    nodes = [node._replace(duration=1000) if i % 6 == 0 else node for i, node in enumerate(chain.nodes)]
+    problem = Problem((*nodes, Node(KERNEL, 0, (32,))), (*chain.buffers, Buffer(40, 33, (33,))))
+    best = solved((problem,), 40).best
+    assert best.time == 1000 + 11 * 10_000
+    assert Task(problem).stressed_time(best.orders[0]) == 1250 + 11_250 + 10 * 10_000
+
+
+def test_a_caller_makes_room_for_a_loop_body_that_is_short_of_memory():
+    """The entry holds 10 bytes across the loop for no reason, and the body needs them to gather ahead."""
+    nodes = Node(KERNEL, 5), Node(KERNEL), Node(KERNEL, 5, (0, 1)), Node(KERNEL, 0, (2,))
+    buffers = Buffer(10, 0, (2,)), Buffer(0, 1, (1,)), Buffer(20, 3, (3,))  # the last keeps the peak where it is
+    entry = Problem(nodes, buffers, calls=(Call(1, 1, (0,), trips=4),))
+    best = solved((layers(12, runs=4), entry), 20, effort="low").best
+    assert (best.time, best.peak) == (4 * (80 + 12 * 100) + 10, 20)
