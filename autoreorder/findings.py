@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from autoreorder.durations.pricer import Coverage
+    from autoreorder.durations.table import Coverage
     from autoreorder.explain.explanation import Explanation
     from autoreorder.explain.peak import Peak
     from autoreorder.explain.robustness import Robustness

@@ -15,11 +15,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from autoreorder.durations.pricer import Pricer
+from autoreorder.durations.pricer import price
 from autoreorder.durations.profile import Profile, read_profile
-from autoreorder.hlo import opcodes
-from autoreorder.hlo.loops import run_counts
-from autoreorder.hlo.module import Instruction, Module
+from autoreorder.durations.table import Kind
+from autoreorder.hlo.module import Module
 from autoreorder.hlo.reader import read_module
 from cost_models import Cluster, load_cluster
 
@@ -43,40 +42,20 @@ class Score:
         return f"{self.absolute_error / self.measured:.1%}" if self.measured else "-"
 
 
-def family(module: Module, instruction: Instruction) -> str:
-    work = opcodes.wrapped(module, instruction)
-    inside = module.computations[work.called[0]].instructions if work.opcode.startswith("fusion") else ()
-    words = " ".join(f"{each.opcode} {each.attribute('custom_call_target')}" for each in (work, *inside))
-    return (
-        "attention"
-        if "attn" in words or "fmha" in words
-        else "GEMM"
-        if "cublas" in words or "dot" in words
-        else "other"
-    )
-
-
 def score(module: Module, profile: Profile, cluster: Cluster) -> dict[str, Score]:
-    measured, model = Pricer(module, cluster, profile), Pricer(module, cluster)
-    at_peak = Pricer(module, cluster.with_values({"gemm_efficiency": 1, "attention_efficiency": 1}))
-    runs = run_counts(module)
+    measured, model = price(module, cluster, profile), price(module, cluster)
+    at_peak = price(module, cluster.with_values({"gemm_efficiency": 1, "attention_efficiency": 1}))
     scores: dict[str, Score] = defaultdict(Score)
-    for computation in opcodes.sequences(module):
-        for instruction in computation.instructions:
-            modelled_ns = (
-                0 if opcodes.sequences_run_by(module, instruction) else model.duration_ns(computation, instruction)
-            )
-            measured_ns = measured.profiled_ns(computation, instruction) if modelled_ns else None
-            transfer = model.transfer(computation, instruction)
-            if measured_ns is None or (transfer and transfer.group != "host"):
-                continue
-            names = [HOST_COPY] if transfer else [ALL, family(module, instruction)]
-            if ALL in names and (
-                names[1] == "other" or measured_ns > IMPOSSIBLE * at_peak.duration_ns(computation, instruction)
-            ):
-                names.append(POSSIBLE)
-            for name in names:
-                scores[name].add(measured_ns * runs[computation.name], modelled_ns * runs[computation.name])
+    for key, work in model.works.items():
+        measured_ns, runs = measured.works[key].profiled_ns, model.runs[key[0]]
+        if measured_ns is None or work.kind in (Kind.COLLECTIVE, Kind.CALL):
+            continue
+        family = work.kind.value if work.kind in (Kind.GEMM, Kind.ATTENTION) else "other"
+        names = [HOST_COPY] if work.transfer else [ALL, family]
+        if ALL in names and (family == "other" or measured_ns > IMPOSSIBLE * at_peak.works[key].duration_ns):
+            names.append(POSSIBLE)
+        for name in names:
+            scores[name].add(measured_ns * runs, work.duration_ns * runs)
     return scores
 
 

@@ -7,8 +7,15 @@ from typing import TYPE_CHECKING
 
 from cost_models._cluster import Cluster, cluster_values
 from cost_models._cluster_files import format_cluster, load_cluster, preset_names
-from cost_models._collectives import CollectiveCost, canonical_op, collective_cost, placements, slowest_cost
-from cost_models._kernels import attention_us, gemm_us, host_copy_us, kernel_us
+from cost_models._collectives import (
+    CollectiveCost,
+    canonical_op,
+    collective_cost,
+    direct_all_reduce_cost,
+    placements,
+    slowest_cost,
+)
+from cost_models._kernels import attention_flops, attention_us, gemm_us, host_copy_us, kernel_us
 from cost_models._numbers import parse_bytes
 from cost_models._ops import PERMUTE
 from cost_models._overlap import HOST, Overlap, collective_overlap, link_kind
@@ -28,12 +35,14 @@ __all__ = [
     "Overlap",
     "Placement",
     "TomlFile",
+    "attention_flops",
     "attention_us",
     "calibrate",
     "canonical_op",
     "cluster_values",
     "collective_cost",
     "collective_overlap",
+    "direct_all_reduce_cost",
     "format_cluster",
     "gemm_us",
     "host_copy_us",

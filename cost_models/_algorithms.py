@@ -25,6 +25,10 @@ _FEWEST_FOR_SWITCH = 5  # GPUs; measured gains from NVLS begin above four
 _EXCHANGE_CHANNELS = 32  # shared out among a communicator's peers
 _CHANNEL_BYTES = 16 << 20  # a send takes more than its share of channels only to keep each below this
 
+# From XLA, for its own all-reduce kernels: the largest buffer that takes one pass, and the latency of a barrier.
+_ONE_SHOT_BYTES = 256 << 10
+_BARRIER_US = 1.5
+
 
 @dataclass(frozen=True)
 class Tuning:
@@ -78,6 +82,15 @@ def fastest(cluster: Cluster, op: str, size: float, group: Placement, tuning: Tu
     else:
         best = min(_across_nodes(cluster, op, size, group, tuning))
     return Run(cluster.collective_launch_us + best.time_us, *best[1:])
+
+
+def direct_all_reduce(cluster: Cluster, size: float, ranks: int) -> Run:
+    """Each GPU reads its peers' memory: all of each buffer, or in two passes only a share of it."""
+    rate, link = _local_link(cluster, ranks, NCCL)
+    passes, read = (1, size * (ranks - 1)) if size <= _ONE_SHOT_BYTES else _ring_volume("all-reduce", size, ranks)
+    wire_us = read / rate
+    time_us = cluster.kernel_launch_us + passes * _BARRIER_US + wire_us + _own_part_us(cluster, size, 1, NCCL)
+    return Run(time_us, wire_us, "XLA's one-shot kernel" if passes == 1 else "XLA's two-shot kernel", link)
 
 
 def _inside_a_node(cluster: Cluster, op: str, size: float, ranks: int, tuning: Tuning) -> Iterator[Run]:

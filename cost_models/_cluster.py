@@ -11,6 +11,7 @@ from cost_models._hardware import GPUS, NICS
 from cost_models.errors import CostModelError
 
 MAX_DEVICES = 1 << 20
+TABLE_KEYS = ("custom_call_us", "custom_call_kinds")  # a file adds its entries to those of its base
 
 # The bounds that pydantic checks. They keep every time finite, and catch a figure given in the wrong unit.
 _COUNT = {"ge": 1, "le": MAX_DEVICES}
@@ -61,6 +62,10 @@ class Cluster:
     to_host_gb_per_s: float = field(default=0.0, metadata=_RATE | {"ge": 0})  # 0: as host_gb_per_s
     host_shared_efficiency: float = field(default=1.0, metadata=_SHARE)  # left when all of a node's GPUs copy at once
 
+    # One GPU's share of the host's CPUs, for computations that XLA offloads. Both are assumed.
+    cpu_gb_per_s: float = field(default=25.0, metadata=_RATE)
+    cpu_gflops: float = field(default=500.0, metadata=_RATE)
+
     gpus_per_node: int = field(default=8, metadata=_COUNT)
     nvlink_domain_gpus: int = field(default=0, metadata=_COUNT | {"ge": 0})  # 0: a node
     nvlink_gb_per_s: float = field(metadata=_RATE | {"ge": 0})  # 0: no NVLink
@@ -92,6 +97,7 @@ class Cluster:
     network_overlap_collective: float = field(default=1.1, metadata=_FACTOR)
     overlap_slowdown: float = field(default=1.0, metadata=_FACTOR)  # above 1, it stands for all four; 1: not stated
     custom_call_us: tuple[tuple[str, float], ...] = ()  # by target, sorted
+    custom_call_kinds: tuple[tuple[str, str], ...] = ()  # by target or by JAX's name for the operation, sorted
     corrections: tuple[Correction, ...] = ()
 
     def __repr__(self) -> str:
@@ -117,7 +123,7 @@ class Cluster:
 
     def to_json(self) -> str:
         """Every figure, with sorted keys: equal clusters give equal text."""
-        return json.dumps(asdict(self) | {"custom_call_us": dict(self.custom_call_us)}, sort_keys=True)
+        return json.dumps(asdict(self) | {key: dict(getattr(self, key)) for key in TABLE_KEYS}, sort_keys=True)
 
 
 def cluster_values(values: Mapping[str, object], place: str) -> dict[str, Any]:
@@ -147,5 +153,5 @@ def overlaid(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, A
     if changes.get("nic", base.get("nic")) != base.get("nic"):
         inside_a_node = tuple(each for each in values.get("corrections", ()) if each.nodes == 1)
         values |= {**NICS[changes["nic"]], "corrections": inside_a_node}
-    custom_calls = dict(base.get("custom_call_us", ())) | dict(changes.get("custom_call_us", ()))
-    return {**values, **changes, "custom_call_us": tuple(sorted(custom_calls.items()))}
+    tables = {key: dict(base.get(key, ())) | dict(changes.get(key, ())) for key in TABLE_KEYS}
+    return {**values, **changes, **{key: tuple(sorted(table.items())) for key, table in tables.items()}}

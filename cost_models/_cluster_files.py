@@ -11,7 +11,7 @@ from functools import cache
 from importlib import resources
 from pathlib import Path
 
-from cost_models._cluster import Cluster, overlaid, values_of
+from cost_models._cluster import TABLE_KEYS, Cluster, overlaid, values_of
 from cost_models.errors import CostModelError
 
 DEFAULT_CLUSTER = "dgx-h100"
@@ -96,10 +96,10 @@ def format_cluster(cluster: Cluster) -> str:
     from cost_models._toml_files import FORMAT_VERSION
 
     values = values_of(cluster)
-    custom_calls, corrections = values.pop("custom_call_us"), values.pop("corrections")
+    tables, corrections = {key: values.pop(key) for key in TABLE_KEYS}, values.pop("corrections")
     lines = [f"format_version = {FORMAT_VERSION}", *(f"{key} = {_toml(value)}" for key, value in values.items())]
-    if custom_calls:
-        lines += ["", "[custom_call_us]", *(f"{_toml(target)} = {_toml(us)}" for target, us in custom_calls)]
+    for key in filter(tables.get, tables):
+        lines += ["", f"[{key}]", *(f"{_toml(target)} = {_toml(value)}" for target, value in tables[key])]
     for correction in corrections:
         lines += ["", "[[corrections]]", *(f"{key} = {_toml(value)}" for key, value in asdict(correction).items())]
     return "\n".join(lines) + "\n"

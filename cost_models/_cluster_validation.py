@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import fields
 from functools import cache
 from itertools import pairwise
-from typing import Annotated, Any, ClassVar, get_args, get_type_hints
+from typing import Annotated, Any, ClassVar, Literal, get_args, get_type_hints
 
 from pydantic import AfterValidator, Field, ValidationInfo, create_model, field_validator
 
@@ -14,6 +14,8 @@ from cost_models._numbers import parse_bytes
 from cost_models._ops import OPS
 from cost_models._toml_files import TomlFile, suggestion
 
+CustomCallKind = Literal["gemm", "attention", "attention-backward", "causal-attention", "causal-attention-backward"]
+
 
 class ClusterFile(TomlFile):
     """The rules that types and bounds cannot state. `file_model` adds the keys."""
@@ -21,6 +23,7 @@ class ClusterFile(TomlFile):
     noun: ClassVar[str] = "a cluster"
     extends: str | None = Field(None, pattern=r"^[^\x00]*$")
     custom_call_us: dict[str, Annotated[float, Field(ge=0, le=1e9)]] = Field(default_factory=dict)
+    custom_call_kinds: dict[str, CustomCallKind] = Field(default_factory=dict)
 
     def changes(self) -> dict[str, Any]:
         """The keys of the cluster that are given."""
@@ -49,12 +52,18 @@ class ClusterFile(TomlFile):
             raise ValueError(f"{value!r} is not one of {', '.join(known)}; name the nearest, and set what differs")
         return name
 
-    @field_validator("custom_call_us")
+    @field_validator("custom_call_us", "custom_call_kinds", mode="before")
     @classmethod
-    def _targets(cls, times_us: dict[str, float]) -> dict[str, float]:
-        for target in (target for target in times_us if cls.key(target) in cls.model_fields):
-            raise ValueError(f"{target} is a key of the cluster; move it above [custom_call_us]")
-        return times_us
+    def _targets(cls, table: Any, info: ValidationInfo) -> Any:
+        table = dict(table) if isinstance(table, tuple) else table  # as a Cluster holds it
+        if not isinstance(table, dict):
+            return table
+        for target in (target for target in table if cls.key(target) in cls.model_fields):
+            raise ValueError(f"{target} is a key of the cluster; move it above [{info.field_name}]")
+        return {  # a kind may be spelled as freely as a key
+            target: cls.key(value).replace("_", "-") if info.field_name == "custom_call_kinds" else value
+            for target, value in table.items()
+        }
 
 
 @cache

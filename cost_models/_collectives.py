@@ -7,13 +7,19 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cost_models._algorithms import NCCL, Tuning, fastest
+from cost_models._algorithms import NCCL, Run, Tuning, direct_all_reduce, fastest
 from cost_models._cluster import MAX_DEVICES, Cluster, Correction
 from cost_models._ops import OPS, PERMUTE
 from cost_models._placement import Placement, group_placements, pair_placement
 from cost_models.errors import CostModelError
 
-_SAME_AS = {"broadcast": "collective-broadcast", "ragged-all-to-all": "all-to-all", "recv": PERMUTE, "send": PERMUTE}
+_SAME_AS = {
+    "broadcast": "collective-broadcast",
+    "collective-reduce": "collective-broadcast",  # the same chain, run backwards
+    "ragged-all-to-all": "all-to-all",
+    "recv": PERMUTE,
+    "send": PERMUTE,
+}
 _MIRRORED = {"all-gather": "reduce-scatter", "reduce-scatter": "all-gather"}
 
 
@@ -65,12 +71,22 @@ def slowest_cost(cluster: Cluster, op: str, size_bytes: float, shapes: Sequence[
 def placed_cost(
     cluster: Cluster, op: str, size_bytes: float, group: Placement, tuning: Tuning = NCCL
 ) -> CollectiveCost:
-    time_us, wire_us, algorithm, link = fastest(cluster, op, size_bytes, group, tuning)
-    link = link if 2 * wire_us >= time_us else "latency"
-    if cluster.corrections and group.ranks > 1:
-        time_us *= _correction_factor(cluster.corrections, op, size_bytes, group)
-    bus_gb_per_s = size_bytes * bus_factor(op, group.ranks) / time_us / 1e3 if time_us else 0.0
-    return CollectiveCost(time_us, algorithm, link, bus_gb_per_s)
+    is_corrected = cluster.corrections and group.ranks > 1
+    correction = _correction_factor(cluster.corrections, op, size_bytes, group) if is_corrected else 1.0
+    return _cost(fastest(cluster, op, size_bytes, group, tuning), op, size_bytes, group.ranks, correction)
+
+
+def direct_all_reduce_cost(cluster: Cluster, size_bytes: float, ranks: int) -> CollectiveCost:
+    """Of XLA's own kernel for small all-reduces inside an NVLink domain. NCCL's corrections do not apply to it."""
+    return _cost(direct_all_reduce(cluster, size_bytes, ranks), "all-reduce", size_bytes, ranks)
+
+
+def _cost(run: Run, op: str, size_bytes: float, ranks: int, correction: float = 1.0) -> CollectiveCost:
+    time_us = run.time_us * correction
+    bus_gb_per_s = size_bytes * bus_factor(op, ranks) / time_us / 1e3 if time_us else 0.0
+    return CollectiveCost(
+        time_us, run.algorithm, run.link if 2 * run.wire_us >= run.time_us else "latency", bus_gb_per_s
+    )
 
 
 def bus_factor(op: str, ranks: int) -> float:

@@ -25,8 +25,8 @@ _BY_GENERATION: dict[str, tuple[float | bool, ...]] = {
     # 1 us / (1 / LL's rate - 1 / the ring's), at the rates that NCCL's tuner assumes: 87.7 and 240 GB/s, 141 and 360,
     # 282 and 720.
     "protocol_switch_kib": (135.0, 226.0, 452.0),
-    # Measured on Hopper, and assumed for the others.
-    "gemm_efficiency": (0.9, 0.86, 0.75),
+    # Measured on Hopper, and assumed for the others. GEMMs are on real data, which draws more power than zeros do.
+    "gemm_efficiency": (0.9, 0.82, 0.75),
     "attention_efficiency": (0.75, 0.75, 0.62),
     # Medians in traces of four A100s and of four H100s. Blackwell is assumed to be as Hopper.
     "kernel_gap_us": (1.1, 1.5, 1.5),

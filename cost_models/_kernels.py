@@ -60,16 +60,28 @@ def attention_us(
 ) -> float:
     """Flash attention. `window` is how many keys each query sees at most."""
     _refuse_negative(batch=batch, heads=heads, queries=queries, keys=keys, head_size=head_size, window=window or 0)
-    seen = float(keys)
-    if causal:
-        seen = min(keys, keys - min(queries, keys) / 2 + _ATTENTION_TILE / 2)
-    if window is not None and window < keys:
-        seen = min(seen, window * (1 - window / keys / 2 if causal else 1) + _ATTENTION_TILE)
+    seen = _keys_seen(queries, keys, causal, window, _ATTENTION_TILE)
     products = _BACKWARD_PRODUCTS / _BACKWARD_SHARE if backward else _FORWARD_PRODUCTS
     flops = 2 * products * batch * heads * queries * (seen + _ATTENTION_SETUP_KEYS) * head_size
     compute_us = flops / (_matrix_tflops(cluster, dtype) * _TFLOPS * cluster.attention_efficiency)
     size_bytes = (4 if backward else 2) * batch * heads * (queries + keys) * head_size * _bits(dtype) / 8
     return cluster.kernel_launch_us + _overlapped(compute_us, _memory_us(cluster, size_bytes))
+
+
+def attention_flops(
+    batch: int,
+    heads: int,
+    queries: int,
+    keys: int,
+    head_size: float,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    backward: bool = False,
+) -> float:
+    """Those of the unmasked scores, as MFU counts them: the backward pass has twice the forward pass's."""
+    seen = _keys_seen(queries, keys, causal, window, tile=0)
+    return 2 * _FORWARD_PRODUCTS * (2 if backward else 1) * batch * heads * queries * seen * head_size
 
 
 def host_copy_us(cluster: Cluster, size_bytes: float, *, to_host: bool = False, all_gpus: bool = False) -> float:
@@ -78,6 +90,16 @@ def host_copy_us(cluster: Cluster, size_bytes: float, *, to_host: bool = False, 
     return _HOST_COPY_LATENCY_US + size_bytes / (
         cluster.host_copy_gb_per_s(to_host=to_host, all_gpus=all_gpus) * _GB_PER_S
     )
+
+
+def _keys_seen(queries: int, keys: int, causal: bool, window: int | None, tile: int) -> float:
+    """By one query, on average, if masked keys are skipped a `tile` at a time."""
+    seen = float(keys)
+    if causal:
+        seen = min(keys, keys - min(queries, keys) / 2 + tile / 2)
+    if window is not None and window < keys:
+        seen = min(seen, window * (1 - window / keys / 2 if causal else 1) + tile)
+    return seen
 
 
 def _occupancy(multiprocessors: int, m: int, n: int, batch: int) -> float:

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from typing import TypeVar
 
-from autoreorder.durations import library_calls
+from autoreorder.durations import host_work, library_calls
 from autoreorder.durations.fusion_work import fusion_work
+from autoreorder.durations.library_calls import Estimate
+from autoreorder.durations.table import Kind
 from autoreorder.durations.traffic import Traffic, traffic
 from autoreorder.durations.transfers import Transfers
 from autoreorder.durations.wrappers import launched_inside
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
-from cost_models import Cluster, CostModelError, kernel_us
+from cost_models import HOST, Cluster, CostModelError, kernel_us
 
 # Opcodes whose time is that of their memory traffic.
 _STREAMING = frozenset({
@@ -38,46 +42,37 @@ _MARKER_CALLS = re.compile(  # they launch nothing
 _WITH_FORMULA = frozenset({"convolution", "custom-call", "dot", "fft", "ragged-dot", "scaled-dot", "sort"})
 _COPIES = frozenset({"copy", "dynamic-slice", "dynamic-update-slice", "slice"})
 _SIDE_COPY_SHARE = 0.47  # of a kernel's rate that copies on a side stream reach in traces, beside other work
-_DOUBTS_SHOWN = 8
+# A scatter with fewer updates loses under 0.1 ms even if all of them collide, at the 5 ns each that a trace shows.
+_MANY_UPDATES = 1 << 14
+_GIVE_A_PROFILE = "give a profile"
+
+Value = TypeVar("Value")
 
 
 class Estimator:
     def __init__(self, module: Module, cluster: Cluster) -> None:
         self._module, self._cluster = module, cluster
         self.transfers = Transfers(module, cluster)
-        self._doubts: dict[str, dict[str, float]] = {}  # for each cause, the instructions and their estimates
-        self._serial_us: dict[str, float] = {}
+        self._serial: dict[str, Estimate] = {}
 
-    @property
-    def warnings(self) -> list[str]:
-        """One for each cause, the costliest first."""
-        doubts = sorted(self._doubts.items(), key=lambda doubt: -sum(doubt[1].values()))
-        lines = [
-            f"{self._module.source}: {cause} ({len(estimates)} in the module; the longest is "
-            f"{max(estimates, key=estimates.__getitem__)}, at {max(estimates.values()):,.1f} us); give a profile"
-            + (", or set its time under [custom_call_us] in a cluster file" if cause.startswith("custom call") else "")
-            for cause, estimates in doubts[:_DOUBTS_SHOWN]
-        ]
-        rest = len(doubts) - _DOUBTS_SHOWN
-        return lines + [f"{self._module.source}: {rest} more kinds of instruction have rough estimates"] * (rest > 0)
-
-    def duration_us(self, computation: Computation, instruction: Instruction) -> float:
+    def estimate(self, computation: Computation, instruction: Instruction) -> Estimate:
         if opcodes.launches_nothing(instruction):
-            return 0.0
+            return Estimate(0.0)
         if timed := self.transfers.timed(computation, instruction):
-            return timed[0]
+            us, transfer = timed
+            return Estimate(us, Kind.HOST_COPY if transfer.link == HOST else Kind.COLLECTIVE, transfer=transfer)
         if instruction.opcode == "async-start" and len(launched := launched_inside(self._module, instruction)) == 1:
-            return self._work_us(*launched[0], is_async=True)
-        return self._work_us(computation, instruction, is_async=opcodes.is_start(instruction))
+            return self._work(*launched[0], is_async=True)
+        return self._work(computation, instruction, is_async=opcodes.is_start(instruction))
 
-    def _work_us(self, computation: Computation, work: Instruction, is_async: bool) -> float:
+    def _work(self, computation: Computation, work: Instruction, is_async: bool) -> Estimate:
         opcode = work.opcode.removesuffix("-start")
         if opcode == "async" or opcode in opcodes.CONTROL_FLOW:
-            return sum(self._one_after_another(callee) for callee in self._module.callees(work))
+            return _in_sequence([self._one_after_another(callee) for callee in self._module.callees(work)])
         moved = traffic(self._module, computation, work)
         if is_async and self._only_copies(work):
-            return kernel_us(self._cluster, moved.total / _SIDE_COPY_SHARE)
-        return self._kernel_us(computation, work, opcode, moved)
+            return Estimate(kernel_us(self._cluster, moved.total / _SIDE_COPY_SHARE))
+        return self._kernel(computation, work, opcode, moved)
 
     def _only_copies(self, work: Instruction) -> bool:
         if not (work.opcode.startswith("fusion") and work.called):
@@ -87,43 +82,50 @@ class Estimator:
             each.opcode in _COPIES or each.opcode in opcodes.VIEWS or not each.shape.dimensions for each in inside
         )
 
-    def _one_after_another(self, computation: Computation) -> float:
-        if computation.name not in self._serial_us:
-            self._serial_us[computation.name] = sum(
-                self.duration_us(computation, each) for each in computation.instructions
-            )
-        return self._serial_us[computation.name]
+    def _one_after_another(self, computation: Computation) -> Estimate:
+        if computation.name not in self._serial:
+            parts = [self.estimate(computation, each) for each in computation.instructions]
+            self._serial[computation.name] = _in_sequence(parts)
+        return self._serial[computation.name]
 
-    def _kernel_us(self, computation: Computation, work: Instruction, opcode: str, moved: Traffic) -> float:
+    def _kernel(self, computation: Computation, work: Instruction, opcode: str, moved: Traffic) -> Estimate:
         if opcode == "fusion" and work.called:
-            return self._fusion_us(self._module.computations[work.called[0]], moved)
-        size_bytes = moved.total
-        streaming_us = kernel_us(self._cluster, size_bytes)
+            return self._fusion(self._module.computations[work.called[0]], moved)
+        streaming = Estimate(kernel_us(self._cluster, moved.total), Kind.STREAMING)
         if opcode in _STREAMING:
-            return streaming_us
+            return self._with_atomics(streaming, computation, [work])
         target = work.attribute("custom_call_target") if opcode == "custom-call" else ""
-        if (given := self._given_us(target)) is not None:
-            return given
+        if (given_us := _best_match(self._cluster.custom_call_us, target)) is not None:
+            return Estimate(given_us)
         if _MARKER_CALLS.match(target):
-            return 0.0
+            return Estimate(0.0)
         if _STREAMING_CALLS.match(target):
-            return streaming_us
-        what = f"custom call {target}" if target else f"opcode {opcode}"
-        formula = library_calls.formula_for(opcode, target)
-        if formula is None:
-            return self._doubted(
-                work, streaming_us, f"{what} is unknown, and is priced by the bytes that it reads and writes"
-            )
+            return streaming
         result = next(opcodes.result_shape(work).leaves(), ((), work.shape))[1]
-        call = library_calls.Call(work, [each.shape for each in computation.operands_of(work)], result, size_bytes)
-        try:
-            us = formula(self._cluster, call)
-        except (library_calls.UnreadableCallError, CostModelError):
-            return self._doubted(work, streaming_us, f"{what} has an unfamiliar form, and is priced by its bytes alone")
-        is_rough = library_calls.is_rough(formula)
-        return self._doubted(work, us, f"{what} is a solver, whose estimate is rough") if is_rough else us
+        call = library_calls.Call(work, [each.shape for each in computation.operands_of(work)], result, moved.total)
+        estimate = self._library_call(call, opcode, target, by_bytes=Estimate(streaming.us))
+        if not estimate.doubt:
+            return estimate
+        what = f"custom call {target}" if target else f"opcode {opcode}"
+        return estimate._replace(doubt=f"{what} {estimate.doubt}")
 
-    def _fusion_us(self, fusion: Computation, moved: Traffic) -> float:
+    def _library_call(self, call: library_calls.Call, opcode: str, target: str, by_bytes: Estimate) -> Estimate:
+        if host_work.runs_on_host(target):
+            return host_work.estimate(self._cluster, call, self._module.callees(call.instruction))
+        formula = library_calls.formula_for(opcode, target)
+        declared = _best_match(self._cluster.custom_call_kinds, target)
+        if target and not (formula or declared):  # all of Pallas's kernels share one target
+            declared = _best_match(self._cluster.custom_call_kinds, _op_name(call.instruction))
+        formula = library_calls.declared_formula(declared) if declared else formula
+        if formula is None:
+            return by_bytes._replace(doubt="is unknown, and is priced by the bytes that it reads and writes")
+        try:
+            return formula(self._cluster, call)
+        except (library_calls.UnreadableCallError, CostModelError):
+            form = f"is declared as {declared}, but has other shapes" if declared else "has an unfamiliar form"
+            return by_bytes._replace(doubt=f"{form}, and is priced by its bytes alone")
+
+    def _fusion(self, fusion: Computation, moved: Traffic) -> Estimate:
         """A GEMM or library call inside sets the pace, with the whole fusion's traffic as its own."""
         # Triton's fusions nest others, one level deep.
         nested = [self._module.computations[each.called[0]] for each in fusion.instructions if each.opcode == "fusion"]
@@ -132,19 +134,50 @@ class Estimator:
         ]
         if not heavy:
             work = fusion_work(fusion, moved.written)
-            return kernel_us(self._cluster, moved.total + work.strided_bytes, work.flops, work.dtype)
+            us = kernel_us(self._cluster, moved.total + work.strided_bytes, work.flops, work.dtype)
+            return self._with_atomics(Estimate(us, Kind.STREAMING), fusion, fusion.instructions)
         share = Traffic(moved.read / len(heavy), moved.written / len(heavy))
-        return sum(self._kernel_us(part, each, each.opcode, share) for part, each in heavy)
+        return _in_sequence([self._kernel(part, each, each.opcode, share) for part, each in heavy])
 
-    def _given_us(self, target: str) -> float | None:
-        """An exact name wins over a pattern, and a longer pattern over a shorter."""
-        matches = [
-            (pattern == target, len(pattern), us)
-            for pattern, us in self._cluster.custom_call_us
-            if target and (pattern == target or fnmatchcase(target, pattern))
-        ]
-        return max(matches)[2] if matches else None
+    def _with_atomics(self, estimate: Estimate, computation: Computation, inside: Sequence[Instruction]) -> Estimate:
+        if not any(each.opcode == "scatter" and self._may_collide(computation, each) for each in inside):
+            return estimate
+        doubt = (
+            "a scatter that combines floating-point numbers is priced as if its indices all differed; where many are "
+            "the same, as in an embedding's gradient, it can take a thousand times as long"
+        )
+        return estimate._replace(kind=Kind.SCATTER, doubt=doubt)
 
-    def _doubted(self, instruction: Instruction, us: float, cause: str) -> float:
-        self._doubts.setdefault(cause, {})[instruction.name] = us
-        return us
+    def _may_collide(self, computation: Computation, scatter: Instruction) -> bool:
+        """Whether it makes many atomic updates, which queue up where they have one address."""
+        if scatter.attribute("unique_indices") == "true" or not (scatter.called and scatter.operands):
+            return False
+        overwrites = self._module.computations[scatter.called[0]].root.opcode == "parameter"
+        updates = computation.by_name[scatter.operands[-1]].shape
+        return not overwrites and library_calls.is_floating(updates) and updates.element_count >= _MANY_UPDATES
+
+
+def remedy(doubt: str) -> str:
+    """What a user can do about an estimate's doubt."""
+    if not doubt.startswith("custom call"):
+        return _GIVE_A_PROFILE
+    timed = f"{_GIVE_A_PROFILE}, or set its time under [custom_call_us] in a cluster file"
+    return f"{timed}, or its kind under [custom_call_kinds]" if "is unknown" in doubt else timed
+
+
+def _in_sequence(parts: list[Estimate]) -> Estimate:
+    """The longest part gives the kind."""
+    longest = max(parts, key=lambda part: part.us, default=Estimate(0.0))
+    doubt = next((part.doubt for part in parts if part.doubt), "")
+    return Estimate(sum(part.us for part in parts), longest.kind, sum(part.flops for part in parts), doubt)
+
+
+def _best_match(table: Sequence[tuple[str, Value]], name: str) -> Value | None:
+    """An exact name wins over a pattern, and a longer pattern over a shorter."""
+    matches = [entry for entry in table if name and (entry[0] == name or fnmatchcase(name, entry[0]))]
+    return max(matches, key=lambda entry: (entry[0] == name, len(entry[0]), entry[1]))[1] if matches else None
+
+
+def _op_name(instruction: Instruction) -> str:
+    found = re.search(r'op_name="((?:[^"\\]|\\.)*)"', instruction.attribute("metadata"))
+    return found[1] if found else ""

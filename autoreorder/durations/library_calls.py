@@ -10,12 +10,14 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
+from autoreorder.durations.table import Kind, Transfer
 from autoreorder.hlo.module import Instruction
 from autoreorder.hlo.shapes import Shape
 from autoreorder.hlo.syntax import integers
-from cost_models import Cluster, attention_us, gemm_us, kernel_us
+from cost_models import Cluster, attention_flops, attention_us, gemm_us, kernel_us
 
 _CAUSAL_MASKS = ("2", "3", "4", "5")  # NVTE_Mask_Type
 _FFT_POINTS_PER_PASS = 4096  # of one axis that fit in shared memory
@@ -29,6 +31,16 @@ _SOLVER = re.compile(rf"^(?:__cusolver\$|(?:cu|hip)(?:solver|blas)_|lapack_|blas
 _TRIANGULAR_SOLVE = re.compile(r"^__cublas\$triangularSolve|^(?:lapack|blas)_[sdcz]trsm")
 _SOLVER_SHARE = 0.2  # of the vector rate: an assumption, as is the next
 _SOLVER_COLUMN_US = 1.0  # the columns of a factorization follow one another
+
+
+class Estimate(NamedTuple):
+    """The cost model's word on one run of an instruction."""
+
+    us: float
+    kind: Kind = Kind.OTHER
+    flops: float = 0.0
+    doubt: str = ""  # why the time may be far off, for a warning
+    transfer: Transfer | None = None
 
 
 class UnreadableCallError(Exception):
@@ -48,13 +60,13 @@ class Call:
         return self.operands[number]
 
 
-Formula = Callable[[Cluster, Call], float]
+Formula = Callable[[Cluster, Call], Estimate]
 
 
 def formula_for(opcode: str, target: str) -> Formula | None:
     """`target` is a custom call's, else empty."""
     if opcode in ("dot", "ragged-dot", "scaled-dot"):
-        return _dot
+        return dot
     if target.startswith(("__cublas$gemm", "__cublas$lt$matmul")):
         return _cublas_gemm
     if opcode == "convolution" or target.startswith("__cudnn$conv"):
@@ -72,17 +84,78 @@ def formula_for(opcode: str, target: str) -> Formula | None:
     return _factorization if opcode == "cholesky" or _SOLVER.match(target) else None
 
 
-def is_rough(formula: Formula) -> bool:
-    return formula in (_factorization, _triangular_solve)
+def declared_formula(kind: str) -> Formula:
+    """For a kernel that the user has declared under `custom_call_kinds`."""
+    if kind == "gemm":
+        return _declared_gemm
+    return partial(_declared_attention, causal="causal" in kind, backward="backward" in kind)
 
 
-def _dot(cluster: Cluster, call: Call) -> float:
+def _declared_gemm(cluster: Cluster, call: Call) -> Estimate:
+    """The last two axes of each array are its matrix. Of a grouped GEMM's experts, each row meets only one."""
+    left, right = _floating_arrays(call, count=2, rank=2)
+    if len(call.result.dimensions) < 2:
+        raise UnreadableCallError
+    m, n = call.result.dimensions[-2:]
+    shared = [
+        k for k in left.dimensions[-2:] if _are_factors(left, right, m, n, k) or _are_factors(left, right, n, m, k)
+    ]
+    if not shared:
+        raise UnreadableCallError
+    left_batch, right_batch, result_batch = (math.prod(each.dimensions[:-2]) for each in (left, right, call.result))
+    batch = min(result_batch, max(left_batch, right_batch))
+    return _matrix_product(cluster, call, m, n, shared[0], batch, _arithmetic(left.element_type, "")[0])
+
+
+def _are_factors(left: Shape, right: Shape, m: int, n: int, k: int) -> bool:
+    return sorted(left.dimensions[-2:]) == sorted((m, k)) and sorted(right.dimensions[-2:]) == sorted((k, n))
+
+
+def _declared_attention(cluster: Cluster, call: Call, *, causal: bool, backward: bool) -> Estimate:
+    """Of the two axes before the head size, the sequence is the one that is longer in the keys."""
+    query, key, value = _floating_arrays(call, count=3, rank=3)
+    sequence = -3 if key.dimensions[-3] > key.dimensions[-2] else -2
+    queries, keys = query.dimensions[sequence], key.dimensions[sequence]
+    heads = math.prod(query.dimensions[:-1]) // max(queries, 1)  # of the whole batch
+    size = (query.dimensions[-1] + value.dimensions[-1]) / 2
+    return _attention(cluster, 1, heads, queries, keys, size, causal, None, backward, query.element_type)
+
+
+def _floating_arrays(call: Call, count: int, rank: int) -> list[Shape]:
+    """The first operands of at least this rank, without the indices, masks and scales among them."""
+    found = [each for each in call.operands if len(each.dimensions) >= rank and is_floating(each)]
+    if len(found) < count:
+        raise UnreadableCallError
+    return found[:count]
+
+
+def is_floating(shape: Shape) -> bool:
+    return shape.element_type.startswith(("f", "bf", "c"))
+
+
+def _matrix_product(
+    cluster: Cluster, call: Call, m: int, n: int, k: int, batch: int, dtype: str, passes: int = 1
+) -> Estimate:
+    us = gemm_us(cluster, m, n, k * passes, batch=batch, dtype=dtype, size_bytes=call.size_bytes)
+    return Estimate(us, Kind.GEMM, 2.0 * batch * m * n * k)
+
+
+def _attention(
+    cluster: Cluster, batch: int, heads: int, queries: int, keys: int, head_size: float,
+    causal: bool, window: int | None, backward: bool, dtype: str,
+) -> Estimate:  # fmt: skip
+    shape = batch, heads, queries, keys, head_size
+    us = attention_us(cluster, *shape, causal=causal, window=window, backward=backward, dtype=dtype)
+    return Estimate(us, Kind.ATTENTION, attention_flops(*shape, causal=causal, window=window, backward=backward))
+
+
+def dot(cluster: Cluster, call: Call) -> Estimate:
     attribute = call.instruction.attribute
     precision = attribute("operand_precision") + attribute("algorithm")
     return _gemm(cluster, call, attribute("lhs_batch_dims"), attribute("lhs_contracting_dims"), precision)
 
 
-def _cublas_gemm(cluster: Cluster, call: Call) -> float:
+def _cublas_gemm(cluster: Cluster, call: Call) -> Estimate:
     config = call.instruction.backend_config
     config = _object(config, "gemm_backend_config") or config  # dumps of 2023 have no outer object
     numbers = _object(config, "dot_dimension_numbers")
@@ -92,13 +165,12 @@ def _cublas_gemm(cluster: Cluster, call: Call) -> float:
     return _gemm(cluster, call, batch, contracting, str(config.get("precision_config", "")))
 
 
-def _gemm(cluster: Cluster, call: Call, batch_axes: str, contracting_axes: str, precision: str) -> float:
+def _gemm(cluster: Cluster, call: Call, batch_axes: str, contracting_axes: str, precision: str) -> Estimate:
     left = call.operand(0)
     batch, k = _extent(left, batch_axes), _extent(left, contracting_axes)
     m = left.element_count // max(batch * k, 1)
     n = call.result.element_count // max(batch * m, 1)
-    dtype, passes = _arithmetic(left.element_type, precision.lower())
-    return gemm_us(cluster, m, n, k * passes, batch=batch, dtype=dtype, size_bytes=call.size_bytes)
+    return _matrix_product(cluster, call, m, n, k, batch, *_arithmetic(left.element_type, precision.lower()))
 
 
 def _arithmetic(element_type: str, precision: str) -> tuple[str, int]:
@@ -110,7 +182,7 @@ def _arithmetic(element_type: str, precision: str) -> tuple[str, int]:
     return "f32" if "highest" in precision else "tf32", 1
 
 
-def _convolution(cluster: Cluster, call: Call) -> float:
+def _convolution(cluster: Cluster, call: Call) -> Estimate:
     """As an implicit GEMM. cuDNN's gradients keep the forward labels, with the arrays in other roles."""
     target = call.instruction.attribute("custom_call_target")
     kernel, output = call.operand(1), call.result
@@ -126,10 +198,10 @@ def _convolution(cluster: Cluster, call: Call) -> float:
     zeros_skipped = max(math.prod(integers(dilation[1])), 1) if dilation and not target else 1
     depth = -(-kernel.element_count // features // zeros_skipped)
     dtype, _ = _arithmetic(call.operand(0).element_type, call.instruction.attribute("operand_precision").lower())
-    return gemm_us(cluster, output.element_count // features, features, depth, dtype=dtype, size_bytes=call.size_bytes)
+    return _matrix_product(cluster, call, output.element_count // features, features, depth, 1, dtype)
 
 
-def _cudnn_attention(cluster: Cluster, call: Call) -> float:
+def _cudnn_attention(cluster: Cluster, call: Call) -> Estimate:
     config = call.instruction.backend_config
     config = _object(config, "cudnn_fmha_backend_config") or config
     scores = integers(str(_object(config, "intermediate_tensor_shape").get("dimensions", "")))
@@ -137,7 +209,7 @@ def _cudnn_attention(cluster: Cluster, call: Call) -> float:
         raise UnreadableCallError
     batch, heads, queries, keys = scores
     window = integers(str(config.get("sliding_window_length", 0)))
-    return attention_us(
+    return _attention(
         cluster, batch, heads, queries, keys, (call.operand(0).dimensions[-1] + call.operand(2).dimensions[-1]) / 2,
         causal="CAUSAL" in str(config.get("mask_type")) or config.get("is_causal_mask") is True,
         window=window[0] if any(window) else None,
@@ -146,7 +218,7 @@ def _cudnn_attention(cluster: Cluster, call: Call) -> float:
     )  # fmt: skip
 
 
-def _transformer_engine_attention(cluster: Cluster, call: Call) -> float:
+def _transformer_engine_attention(cluster: Cluster, call: Call) -> Estimate:
     """Releases before the FFI hide their settings in bytes; then the queries' shape tells, with a causal mask."""
     stated = dict(re.findall(r"(\w+) = (-?\d{1,12})\b", call.instruction.attribute("backend_config")))
     query = call.operand(0)  # batch..., sequence, [3 if packed with keys and values,] heads, head size
@@ -157,7 +229,7 @@ def _transformer_engine_attention(cluster: Cluster, call: Call) -> float:
         length = batch.pop()
     keys, value_size = int(stated.get("kv_max_seqlen", length)), int(stated.get("v_head_dim", size))
     window = int(stated.get("window_size_left", -1))
-    return attention_us(
+    return _attention(
         cluster, math.prod(batch), heads, length, keys, (size + value_size) / 2,
         causal=stated.get("mask_type", _CAUSAL_MASKS[0]) in _CAUSAL_MASKS,
         window=window if window > 0 else None,
@@ -166,40 +238,41 @@ def _transformer_engine_attention(cluster: Cluster, call: Call) -> float:
     )  # fmt: skip
 
 
-def _fft(cluster: Cluster, call: Call) -> float:
+def _fft(cluster: Cluster, call: Call) -> Estimate:
     """One pass over memory for each axis, and more for a long one; 5 N log2 N operations."""
     lengths = integers(call.instruction.attribute("fft_length")) or call.result.dimensions[-1:]
     passes = sum(_passes(length, _FFT_POINTS_PER_PASS) for length in lengths) or 1
     flops = 5 * call.result.element_count * sum(math.log2(max(length, 1)) for length in lengths)
-    return passes * kernel_us(cluster, call.size_bytes, flops / passes, call.result.element_type)
+    return Estimate(passes * kernel_us(cluster, call.size_bytes, flops / passes, call.result.element_type))
 
 
-def _sort(cluster: Cluster, call: Call) -> float:
+def _sort(cluster: Cluster, call: Call) -> Estimate:
     """A radix sort makes a pass for each byte of a key. XLA's bitonic sort makes one for each step that spans tiles."""
     keys = call.operand(0)
     if call.instruction.attribute("custom_call_target"):
-        return max(keys.size_bytes // max(keys.element_count, 1), 1) * kernel_us(cluster, call.size_bytes)
+        return Estimate(max(keys.size_bytes // max(keys.element_count, 1), 1) * kernel_us(cluster, call.size_bytes))
     length = _extent(keys, call.instruction.attribute("dimensions"))
     stages = max(math.ceil(math.log2(max(length, 1) / _SORT_KEYS_PER_PASS)), 0)
-    return (1 + stages * (stages + 3) // 2) * kernel_us(cluster, call.size_bytes)
+    return Estimate((1 + stages * (stages + 3) // 2) * kernel_us(cluster, call.size_bytes))
 
 
-def _factorization(cluster: Cluster, call: Call) -> float:
+def _factorization(cluster: Cluster, call: Call) -> Estimate:
     routine = _SOLVER.match(call.instruction.attribute("custom_call_target"))
     matrix = max([call.operand(0), *call.operands], key=lambda each: each.element_count)
     columns = min(matrix.dimensions[-2:], default=1)
     flops = _SOLVER_FLOPS[routine[1] if routine else "cholesky"] * matrix.element_count * columns
-    return _solver_us(cluster, call, flops, matrix) + columns * _SOLVER_COLUMN_US
+    return _solver(cluster, call, flops, matrix, columns)
 
 
-def _triangular_solve(cluster: Cluster, call: Call) -> float:
+def _triangular_solve(cluster: Cluster, call: Call) -> Estimate:
     triangle = next((each for each in call.operands if len(each.dimensions) > 1), call.result)
-    return _solver_us(cluster, call, call.result.element_count * max(triangle.dimensions[-1:], default=1), triangle)
+    return _solver(cluster, call, call.result.element_count * max(triangle.dimensions[-1:], default=1), triangle)
 
 
-def _solver_us(cluster: Cluster, call: Call, flops: float, matrix: Shape) -> float:
+def _solver(cluster: Cluster, call: Call, flops: float, matrix: Shape, columns: int = 0) -> Estimate:
     real_flops = flops * (4 if matrix.element_type.startswith("c") else 1)
-    return kernel_us(cluster, call.size_bytes, real_flops / _SOLVER_SHARE, matrix.element_type)
+    us = kernel_us(cluster, call.size_bytes, real_flops / _SOLVER_SHARE, matrix.element_type)
+    return Estimate(us + columns * _SOLVER_COLUMN_US, doubt="is a solver, whose estimate is rough")
 
 
 def _passes(length: int, per_pass: int) -> int:

@@ -3,138 +3,94 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
-from functools import cached_property
+from collections import defaultdict
 
-from autoreorder.durations.estimator import Estimator
+from autoreorder.durations.estimator import Estimator, remedy
+from autoreorder.durations.library_calls import Estimate
 from autoreorder.durations.pgle import MAX_DURATION_US
 from autoreorder.durations.profile import Profile
 from autoreorder.durations.profile_lookup import ProfileLookup
-from autoreorder.durations.transfers import Transfer
+from autoreorder.durations.table import Coverage, Durations, Kind, Work
 from autoreorder.hlo import loops, opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
 from cost_models import Cluster
 
-__all__ = ["Coverage", "Pricer", "Transfer"]
-
 _MAX_DURATION_NS = int(MAX_DURATION_US) * 1000
+_DOUBTS_SHOWN = 8
 
 
-@dataclass(frozen=True)
-class Coverage:
-    """How much of a module a profile describes."""
+def price(
+    module: Module,
+    cluster: Cluster,
+    profile: Profile | None = None,
+    *,
+    reprice_collectives: bool = False,
+    profile_cluster: Cluster | None = None,
+) -> Durations:
+    """Price a rewritten module anew: a clone finds its original's entry by its `aliases`.
 
-    priced: int  # instructions that launch something
-    profiled: int  # those of them that the profile has
-    unused_entries: int
-    profiled_time_share: float  # of the durations' sum, with loop bodies counted once for each iteration
-
-
-class Pricer:
-    """For sweeps, `reprice_collectives` takes collectives from the model even where they were measured, and
+    For sweeps, `reprice_collectives` takes collectives from the model even where they were measured, and
     `profile_cluster` names where the profile was recorded, so that kernels are scaled as the model's times are.
     """
+    return _Pricer(module, cluster, profile, reprice_collectives, profile_cluster or cluster).table()
 
+
+class _Pricer:
     def __init__(
-        self,
-        module: Module,
-        cluster: Cluster,
-        profile: Profile | None = None,
-        *,
-        reprice_collectives: bool = False,
-        profile_cluster: Cluster | None = None,
+        self, module: Module, cluster: Cluster, profile: Profile | None, reprice_collectives: bool, recorded_on: Cluster
     ) -> None:
         self._module, self._profile, self._reprice_collectives = module, profile, reprice_collectives
         self._lookup = ProfileLookup(module, profile) if profile else None
         self._model = Estimator(module, cluster)
-        is_moved = profile_cluster is not None and profile_cluster != cluster
-        self._model_as_profiled = Estimator(module, profile_cluster) if profile_cluster and is_moved else None
-        # By the names of computation and instruction: the duration, and whether the profile has an entry.
-        self._priced: dict[tuple[str, str], tuple[int, bool]] = {}
+        self._model_as_profiled = self._model if recorded_on == cluster else Estimator(module, recorded_on)
+        self._runs = loops.run_counts(module)
+        self._doubts: dict[str, dict[str, float]] = defaultdict(dict)  # for each, the instructions and their estimates
 
-    @property
-    def device_count(self) -> int:
-        return self._model.transfers.device_count
-
-    @cached_property
-    def holds_contention(self) -> bool:
-        """Whether the times were recorded on several GPUs, and so hold the slowdown by overlap and the waits for ranks.
-
-        The machine must then add neither. No profile holds the gaps between kernels.
-        """
-        if not self._profile or not self._profile.is_trace:
-            return False
-        return any(
-            self._model.transfers.communicates(each) and self.profiled_ns(computation, each)
+    def table(self) -> Durations:
+        works = {
+            (computation.name, instruction.name): work
             for computation in opcodes.sequences(self._module)
-            for each in computation.instructions
+            for instruction in computation.instructions
+            if (work := self._work(computation, instruction))
+        }
+        coverage, warnings = self._coverage(works)
+        holds_contention = bool(self._profile and self._profile.is_trace) and any(
+            work.kind is Kind.COLLECTIVE and work.profiled_ns for work in works.values()
         )
+        devices = self._model.transfers.device_count
+        return Durations(works, self._runs, devices, coverage, holds_contention, (*warnings, *self._doubt_warnings()))
 
-    def duration_ns(self, computation: Computation, instruction: Instruction) -> int:
-        """Of a kernel, or of the transfer or work that an async start begins."""
+    def _work(self, computation: Computation, instruction: Instruction) -> Work | None:
         if opcodes.launches_nothing(instruction):
-            return 0
-        profiled = self.profiled_ns(computation, instruction)
-        if self._reprice_collectives and self._model.transfers.communicates(instruction):
-            duration = self._modelled_ns(computation, instruction)
-        elif profiled is not None:
-            duration = self._rescaled(computation, instruction, profiled) if self._model_as_profiled else profiled
-        elif (annotated := self._annotated_ns(instruction)) is not None:
-            duration = annotated
-        else:
-            duration = self._modelled_ns(computation, instruction)
-        if duration or profiled is not None:
-            self._priced[computation.name, instruction.name] = duration, profiled is not None
-        return duration
-
-    def profiled_ns(self, computation: Computation, instruction: Instruction) -> int | None:
-        us = self._lookup.cost_us(computation, instruction) if self._lookup else None
-        return None if us is None else _whole_ns(us)
-
-    def transfer(self, computation: Computation, instruction: Instruction) -> Transfer | None:
-        """What the model makes of a collective, send, recv or host copy."""
-        return self._model.transfers.describe(computation, instruction)
-
-    @property
-    def coverage(self) -> Coverage | None:
-        """Of the instructions priced so far. None without a profile."""
-        if not self._lookup:
             return None
-        time_ns = {False: 0.0, True: 0.0}
-        for (computation, _), (duration, is_profiled) in self._priced.items():
-            time_ns[is_profiled] += duration * self._executions.get(computation, 1)
-        profiled = sum(is_profiled for _, is_profiled in self._priced.values())
-        total = time_ns[False] + time_ns[True]
-        return Coverage(
-            len(self._priced), profiled, self._lookup.unused_entries, time_ns[True] / total if total else 1.0
-        )
+        is_caller = bool(opcodes.sequences_run_by(self._module, instruction))
+        if is_caller:  # its contents are priced, and a profile or an annotation may time the whole
+            transfer = self._model.transfers.describe(computation, instruction)
+            estimate = Estimate(0.0, Kind.CALL, transfer=transfer)
+        else:
+            estimate = self._model.estimate(computation, instruction)
+        profiled_us = self._lookup.cost_us(computation, instruction) if self._lookup else None
+        profiled_ns = None if profiled_us is None else _whole_ns(profiled_us)
+        if self._reprice_collectives and estimate.kind is Kind.COLLECTIVE:
+            duration_ns = _whole_ns(estimate.us)
+        elif profiled_us is not None:
+            duration_ns = _whole_ns(profiled_us * self._scale(computation, instruction, estimate))
+        elif (annotated_ns := self._annotated_ns(instruction)) is not None:
+            duration_ns = annotated_ns
+        else:
+            duration_ns = _whole_ns(estimate.us)
+            if estimate.doubt and self._runs.get(computation.name):
+                self._doubts[estimate.doubt][instruction.name] = estimate.us
+        if not (duration_ns or is_caller) and profiled_ns is None:
+            return None
+        return Work(duration_ns, estimate.kind, estimate.flops, profiled_ns, estimate.transfer)
 
-    @property
-    def warnings(self) -> list[str]:
-        """About the instructions priced so far."""
-        return [*(self._lookup.warnings if self._lookup else ()), *self._gaps(), *self._model.warnings]
-
-    def _gaps(self) -> list[str]:
-        coverage = self.coverage
-        if not self._profile or not coverage or coverage.profiled == coverage.priced:
-            return []
-        missing = [(duration, name) for (_, name), (duration, is_profiled) in self._priced.items() if not is_profiled]
-        stale = f"; {coverage.unused_entries:,} entries match no instruction, so it may be stale or of another module"
-        return [
-            f"{self._profile.source}: the profile covers {coverage.profiled:,} of {coverage.priced:,} instructions "
-            f"({coverage.profiled_time_share:.0%} of the time); the other {len(missing):,}, such as {max(missing)[1]}, "
-            f"fall back to the cost model{stale if coverage.unused_entries else ''}"
-        ]
-
-    def _modelled_ns(self, computation: Computation, instruction: Instruction) -> int:
-        return _whole_ns(self._model.duration_us(computation, instruction))
-
-    def _rescaled(self, computation: Computation, instruction: Instruction, profiled_ns: int) -> int:
-        if not self._model_as_profiled or self._model.transfers.communicates(instruction):
-            return profiled_ns
-        there = self._model_as_profiled.duration_us(computation, instruction)
-        here = self._model.duration_us(computation, instruction)
-        return _whole_ns(profiled_ns / 1000 * here / there) if there else profiled_ns
+    def _scale(self, computation: Computation, instruction: Instruction, here: Estimate) -> float:
+        """From the cluster on which a kernel was measured to the one in question."""
+        if self._model_as_profiled is self._model or here.kind in (Kind.COLLECTIVE, Kind.CALL):
+            return 1.0
+        there = self._model_as_profiled.estimate(computation, instruction)
+        return here.us / there.us if there.us else 1.0
 
     def _annotated_ns(self, instruction: Instruction) -> int | None:
         key = opcodes.LATENCY_ATTRIBUTE
@@ -147,9 +103,41 @@ class Pricer:
                 return max(int(value), 1)
         return None
 
-    @cached_property
-    def _executions(self) -> dict[str, int]:
-        return loops.run_counts(self._module)
+    def _coverage(self, works: dict[tuple[str, str], Work]) -> tuple[Coverage | None, list[str]]:
+        """With the warnings about the profile. What never runs is in no profile, and is not missed."""
+        if not (self._lookup and self._profile):
+            return None, []
+        counted = [
+            (work, name, self._runs[computation])
+            for (computation, name), work in works.items()
+            if work.kind is not Kind.CALL and (self._runs[computation] or work.profiled_ns is not None)
+        ]
+        missing = [(work.duration_ns, name) for work, name, _ in counted if work.profiled_ns is None]
+        total_ns = sum(work.duration_ns * runs for work, _, runs in counted)
+        profiled_ns = sum(work.duration_ns * runs for work, _, runs in counted if work.profiled_ns is not None)
+        share, unused = profiled_ns / total_ns if total_ns else 1.0, self._lookup.unused_entries
+        coverage = Coverage(len(counted), len(counted) - len(missing), unused, share)
+        if not missing:
+            return coverage, self._lookup.warnings
+        stale = f"; {unused:,} entries match no instruction, so it may be stale or of another module" if unused else ""
+        gaps = (
+            f"{self._profile.source}: the profile covers {coverage.profiled:,} of {coverage.priced:,} instructions "
+            f"({share:.0%} of the time); the other {len(missing):,}, such as {max(missing)[1]}, fall back to the cost "
+            f"model{stale}"
+        )
+        return coverage, [*self._lookup.warnings, gaps]
+
+    def _doubt_warnings(self) -> list[str]:
+        """One for each cause, the costliest first."""
+        doubts = sorted(self._doubts.items(), key=lambda doubt: -sum(doubt[1].values()))
+        lines = [
+            f"{self._module.source}: {doubt} ({len(estimates)} in the module; the longest is "
+            f"{max(estimates, key=estimates.__getitem__)}, at {max(estimates.values()):,.1f} us); {remedy(doubt)}"
+            for doubt, estimates in doubts[:_DOUBTS_SHOWN]
+        ]
+        if (rest := len(doubts) - _DOUBTS_SHOWN) > 0:
+            lines.append(f"{self._module.source}: {rest} more kinds of instruction have rough estimates")
+        return lines
 
 
 def _whole_ns(us: float) -> int:

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+import re
+from dataclasses import replace
 from functools import cached_property
 
+from autoreorder.durations.table import Transfer
 from autoreorder.durations.traffic import traffic
 from autoreorder.durations.wrappers import launched_inside
 from autoreorder.hlo import opcodes, replica_groups
 from autoreorder.hlo.module import Computation, Instruction, Module
+from autoreorder.hlo.streams import is_host_transfer
 from cost_models import (
-    HOST,
     PERMUTE,
     Cluster,
-    Overlap,
     Placement,
     canonical_op,
     collective_overlap,
+    direct_all_reduce_cost,
     host_copy_us,
     link_kind,
     placements,
@@ -25,20 +27,9 @@ from cost_models import (
 
 _MAY_COPY = frozenset({"copy", "dynamic-slice", "dynamic-update-slice", "fusion", "slice"})
 _HOST_CALLS = {"MoveToHost": "copy to host", "MoveToDevice": "copy from host"}  # before the offloading pass
-
-
-@dataclass(frozen=True)
-class Transfer:
-    """The model's account of a transfer."""
-
-    kind: str  # an HLO opcode, "copy to host" or "copy from host"
-    size_bytes: int  # the full buffer, as nccl-tests counts it
-    group: str
-    algorithm: str
-    limiting_link: str
-    bus_gb_per_s: float
-    link: str = HOST  # the kind whose overlap factors apply: "nvlink", "network" or "host"
-    overlap: Overlap = field(default_factory=Overlap)  # how it and a kernel beside it slow each other
+_COMMUNICATING = opcodes.COMMUNICATING | {"collective-reduce"}
+# XLA marks an all-reduce that it runs as a kernel of its own, and the fusion around one.
+_OWN_KERNEL = re.compile("KERNEL_STRATEGY_TRITON|__triton_collective")
 
 
 class Transfers:
@@ -51,24 +42,21 @@ class Transfers:
     def device_count(self) -> int:
         return replica_groups.device_count(self._module)
 
-    def communicates(self, instruction: Instruction) -> bool:
-        """Whether it involves other GPUs."""
-        if instruction.opcode.removesuffix("-start") in opcodes.COMMUNICATING:
-            return instruction.attribute("is_host_transfer") != "true"
-        return any(self.communicates(each) for _, each in self._inside(instruction))
-
     def describe(self, computation: Computation, instruction: Instruction) -> Transfer | None:
         timed = self.timed(computation, instruction)
         return timed[1] if timed else None
 
-    def timed(self, computation: Computation, instruction: Instruction) -> tuple[float, Transfer] | None:
+    def timed(
+        self, computation: Computation, instruction: Instruction, in_own_kernel: bool = False
+    ) -> tuple[float, Transfer] | None:
         """Microseconds and an account of them, if it is a transfer."""
         kind = instruction.opcode.removesuffix("-start")
-        if kind in opcodes.COMMUNICATING and self.communicates(instruction):
-            return self._collective(computation, instruction, kind)
+        if kind in _COMMUNICATING and not is_host_transfer(instruction):
+            return self._collective(computation, instruction, kind, in_own_kernel or _is_own_kernel(instruction))
         if direction := self._host_direction(computation, instruction, kind):
             return self._host_copy(computation, instruction, direction)
-        parts = [timed for inner in self._inside(instruction) if (timed := self.timed(*inner))]
+        inside = self._inside(instruction)
+        parts = [timed for inner in inside if (timed := self.timed(*inner, _is_own_kernel(instruction)))]
         return self._grouped(parts) if parts else None
 
     def _inside(self, instruction: Instruction) -> list[tuple[Computation, Instruction]]:
@@ -82,12 +70,17 @@ class Transfers:
         total_us = sum(us for us, _ in parts) - (len(parts) - 1) * self._cluster.collective_launch_us
         return max(total_us, longest_us), replace(longest, size_bytes=sum(each.size_bytes for _, each in parts))
 
-    def _collective(self, computation: Computation, work: Instruction, kind: str) -> tuple[float, Transfer]:
+    def _collective(
+        self, computation: Computation, work: Instruction, kind: str, is_own_kernel: bool
+    ) -> tuple[float, Transfer]:
         op = canonical_op(kind)
         size_bytes = _full_bytes(computation, work, kind)
         shapes, group = self._placement(work, op)
-        cost = slowest_cost(self._cluster, op, size_bytes, shapes)
         widest = max(shapes)
+        if is_own_kernel and op == "all-reduce" and widest.nodes == 1:
+            cost = direct_all_reduce_cost(self._cluster, size_bytes, widest.ranks)
+        else:
+            cost = slowest_cost(self._cluster, op, size_bytes, shapes)
         link, overlap = link_kind(self._cluster, op, widest), collective_overlap(self._cluster, op, widest)
         account = Transfer(
             kind, size_bytes, group, cost.algorithm, cost.limiting_link, cost.bus_gb_per_s, link, overlap
@@ -121,6 +114,10 @@ class Transfers:
             self._cluster, size_bytes, to_host=direction == "copy to host", all_gpus=self.device_count > 1
         )
         return us, Transfer(direction, size_bytes, "host", "copy engine", "host link", size_bytes / us / 1e3)
+
+
+def _is_own_kernel(instruction: Instruction) -> bool:
+    return _OWN_KERNEL.search(instruction.attribute_text) is not None
 
 
 def _full_bytes(computation: Computation, work: Instruction, kind: str) -> int:

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from autoreorder.durations.pricer import Pricer
+from autoreorder.durations.pricer import price
+from autoreorder.durations.table import Durations
 from autoreorder.errors import InputError
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.loops import run_counts, trip_count
@@ -31,7 +32,7 @@ class Lowered:
     """A module as a step, with a source map for each problem."""
 
     module: Module
-    durations: Pricer
+    durations: Durations
     step: Step
     sources: list[SourceMap]
     warnings: list[str]
@@ -51,8 +52,8 @@ class Lowered:
         return list(map(legal_order, self.step, self.sources))
 
 
-def durations_of(module: Module, options: Options) -> Pricer:
-    return Pricer(
+def durations_of(module: Module, options: Options) -> Durations:
+    return price(
         module,
         options.cluster,
         options.profile,
@@ -81,7 +82,7 @@ def lower(module: Module, options: Options) -> Lowered:
 
 
 def grouped_graphs(
-    module: Module, durations: Pricer | None, options: Options, warnings: list[str]
+    module: Module, durations: Durations | None, options: Options, warnings: list[str]
 ) -> Iterator[tuple[Graph, groups.Groups]]:
     """For each sequence, callees first. With no durations, all are zero."""
     storages, traits = analyze_storage(module, options.in_compiler), Traits(module)
@@ -103,7 +104,7 @@ def _too_long(module: Module) -> InputError:
 
 
 def _own_duration(
-    module: Module, durations: Pricer | None, traits: Traits, computation: Computation, instruction: Instruction
+    module: Module, durations: Durations | None, traits: Traits, computation: Computation, instruction: Instruction
 ) -> int:
     if durations is None:
         return 0
@@ -112,7 +113,7 @@ def _own_duration(
     return durations.duration_ns(computation, instruction)
 
 
-def _measured(durations: Pricer, traits: Traits, computation: Computation, caller: Instruction) -> int | None:
+def _measured(durations: Durations, traits: Traits, computation: Computation, caller: Instruction) -> int | None:
     """A caller is priced by its contents, unless it runs on a side stream and a profile or the user has timed it."""
     if not traits.stream(caller):
         return None
@@ -122,7 +123,7 @@ def _measured(durations: Pricer, traits: Traits, computation: Computation, calle
 
 
 def _calls(
-    graph: Graph, source: SourceMap, durations: Pricer, index: dict[str, int], warnings: list[str]
+    graph: Graph, source: SourceMap, durations: Durations, index: dict[str, int], warnings: list[str]
 ) -> Iterator[Call]:
     module, numbers = graph.module, source.folded_number[source.unfolded_input]
     for node, buffer in graph.callee_buffers.items():

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from autoreorder.durations.pricer import Pricer
+from autoreorder.durations.pricer import price
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.text_reader import parse_module
 from cost_models import load_cluster
@@ -17,8 +17,8 @@ def module_of(body, callees="", header=""):
 
 
 def priced(module, cluster=GPU, profile=None, **options):
-    """The pricer, and the microseconds of everything that takes time."""
-    pricer = Pricer(module, cluster, profile, **options)
+    """The table, and the microseconds of everything that takes time."""
+    pricer = price(module, cluster, profile, **options)
     durations = {
         each.name: pricer.duration_ns(computation, each) / 1000
         for computation in opcodes.sequences(module)

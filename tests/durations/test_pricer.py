@@ -1,7 +1,7 @@
 import pytest
 
-from autoreorder.durations.pricer import Coverage
 from autoreorder.durations.profile import Profile, Recording, read_profile
+from autoreorder.durations.table import Coverage
 from autoreorder.errors import InputError
 from tests.durations.samples import GPU, module_of, priced
 from tests.durations.traces import metadata_plane, plane, xspace
@@ -58,7 +58,7 @@ def test_a_partial_profile_says_so():
     assert "covers 2 of 5 instructions (80% of the time)" in warning
     assert "may be stale" in warning
     complete, _ = priced(MODULE, profile=profile_of(MODELLED))
-    assert (complete.coverage, complete.warnings) == (Coverage(5, 5, 0, 1), [])
+    assert (complete.coverage, complete.warnings) == (Coverage(5, 5, 0, 1), ())
 
 
 def test_a_fingerprint_must_be_the_modules():
