@@ -5,13 +5,16 @@ No copy insertion follows, so the order written here must be safe as it stands. 
 
 from __future__ import annotations
 
+from collections import defaultdict
+from dataclasses import replace
+
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.shapes import Shape, parse_shape, tuple_of
 from autoreorder.rewrites.editing import Draft, Editor, source_metadata
 from autoreorder.rewrites.stacks.loads import Load, Prefetch, plan_loads
 from autoreorder.rewrites.stacks.slices import Rows, SliceCopies, one_slice, slice_by_slice
 from autoreorder.rewrites.stacks.uses import Access, Stack
-from autoreorder.rewrites.stacks.windows import drop_dead, take_window, window_shape
+from autoreorder.rewrites.stacks.windows import add_operand, drop_dead, take_window, window_shape
 
 _ALLOCATE = {"custom_call_target": '"AllocateBuffer"'}
 _ELEMENT = "get-tuple-element"
@@ -25,10 +28,13 @@ class _Mover:
     def __init__(self, editor: Editor, copies: SliceCopies, stack: Stack) -> None:
         self.editor, self.copies, self.stack = editor, copies, stack
         self.home = editor[stack.home.name]
-        first = stack.accesses[0].slicings[0]
+        first = stack.accesses[0].slicing
         self.host = parse_shape(slice_by_slice(first.whole, first.axis).text.replace("}", ":S(5)}"))
         self.window = one_slice(self.host, 0)
         self.stores: list[tuple[Draft, str]] = []  # their dones
+        self.sources: dict[Access, str] = {}  # the instruction from which each reader's slice is loaded
+        # The windows that a kernel takes in place of one operand, each with its own operand's number.
+        self.operands: dict[tuple[str, int], dict[tuple[str, Shape], int]] = defaultdict(dict)
 
     def move(self) -> None:
         for computation, name, index in self.stack.holders:
@@ -40,8 +46,12 @@ class _Mover:
         empty = self.home.add("stack", "custom-call", self.host, place=self.home.place(fill), **_ALLOCATE)
         if self.stack.accesses[0].number is not None:
             self.drop_fill(empty)
-        for access in (each for each in self.stack.accesses if each.result is not None):
-            self.store(access, empty)
+        newest = empty
+        for access in self.stack.accesses:
+            if access.result is not None:
+                newest = self.store(access, empty)
+            else:
+                self.sources[access] = newest if access.missed_writes else self.operand(access)
         previous = None
         for load in plan_loads(self.editor.module, self.stack):
             window = self.carried(load) if load.prefetch else self.load(load, previous)
@@ -50,6 +60,10 @@ class _Mover:
             previous = load
         for draft, done in reversed(self.stores):
             _sink(draft, done)
+
+    def operand(self, access: Access) -> str:
+        assert access.number is not None
+        return self.editor[access.computation.name][access.user.name].operands[access.number]
 
     def drop_fill(self, empty: str) -> None:
         home = self.home
@@ -74,13 +88,13 @@ class _Mover:
         for number, each in enumerate(others):
             home.update(each.edited(attributes=each.attributes | {"index": str(number)}))
 
-    def store(self, writer: Access, empty: str) -> None:
+    def store(self, writer: Access, empty: str) -> str:
+        """Returns the done, which stands for the stack from here on."""
         draft, user = self.editor[writer.computation.name], writer.user.name
-        stack = empty if writer.number is None else draft[user].operands[writer.number]
+        stack = empty if writer.number is None else self.operand(writer)
         source = _copied_operand(writer)
         if source is not None:
-            self.replace_copy(draft, writer, [stack, draft[user].operands[source]])
-            return
+            return self.replace_copy(draft, writer, [stack, draft[user].operands[source]])
         take_window(self.editor, writer, self.copies.is_nested)
         if writer.number is not None:
             window = draft.add("window", "custom-call", window_shape(writer), place=draft.place(user), **_ALLOCATE)
@@ -94,8 +108,9 @@ class _Mover:
         for name in results:
             draft.redirect(name, done, spared=[start])
         self.stores.append((draft, done))
+        return done
 
-    def replace_copy(self, draft: Draft, writer: Access, arrays: list[str]) -> None:
+    def replace_copy(self, draft: Draft, writer: Access, arrays: list[str]) -> str:
         """The store keeps the place of the copy that it replaces, since its source may be overwritten after it."""
         pair = self.copies.add(draft, "store", arrays, writer.rows, source_metadata(writer.user))
         draft.redirect(writer.last.name, pair[1])
@@ -103,21 +118,14 @@ class _Mover:
             draft.move(new, draft.place(old))
             draft.order_after(new, draft[old].control_predecessors)
             draft.remove(old, [new])
+        return pair[1]
 
     def load(self, load: Load, previous: Load | None) -> str:
+        """In a loop it starts once the window before it is in use, so that few are held at a time."""
         first = load.readers[0]
+        after = [previous.readers[0].user.name] if previous and load.visit and previous.visit is load.visit else []
         draft = self.editor[first.computation.name]
-        assert first.number is not None
-        stack = draft[first.user.name].operands[first.number]
-        follows = load.visit and previous and previous.visit is load.visit
-        return self.fetch(
-            draft,
-            stack,
-            load,
-            load.rows,
-            first.user.name,
-            [previous.readers[0].user.name] if previous and follows else [],
-        )[1]
+        return self.fetch(draft, self.sources[first], load, load.rows, first.user.name, after)[1]
 
     def fetch(self, draft: Draft, stack: str, load: Load, rows: Rows, reader: str, after: list[str]) -> tuple[str, str]:
         """A load that starts as early as it may, but behind `after`, and is done just before `reader`."""
@@ -159,21 +167,25 @@ class _Mover:
     def read(self, reader: Access, window: str) -> None:
         draft, user = self.editor[reader.computation.name], reader.user.name
         assert reader.number is not None
-        take_window(self.editor, reader, self.copies.is_nested)
-        shape: Shape = window_shape(reader)
-        if shape != self.window:
-            window = draft.add("window", "bitcast", shape, [window], place=draft.place(user))
-        draft.set_operand(user, reader.number, window)
+        shape, taken = window_shape(reader), self.operands[user, reader.number]
+        if (window, shape) not in taken:
+            view = window
+            if shape != self.window:
+                view = draft.add("window", "bitcast", shape, [window], place=draft.place(user))
+            number = add_operand(self.editor, reader, view) if taken else reader.number
+            draft.set_operand(user, number, view)
+            taken[window, shape] = number
+        take_window(self.editor, replace(reader, number=taken[window, shape]), self.copies.is_nested)
 
 
 def _copied_operand(writer: Access) -> int | None:
     """The operand that an async writer copies into the stack as it is."""
     if not opcodes.is_start(writer.user) or writer.result:
         return None
-    source = writer.fused.by_name[writer.slicings[0].op.operands[1]]
+    source = writer.fused.by_name[writer.slicing.op.operands[1]]
     while source.opcode == "bitcast":
         source = writer.fused.by_name[source.operands[0]]
-    is_whole = source.opcode == "parameter" and source.shape.element_type == writer.slicings[0].whole.element_type
+    is_whole = source.opcode == "parameter" and source.shape.element_type == writer.slicing.whole.element_type
     return source.number if is_whole and not source.shape.on_host else None
 
 

@@ -52,7 +52,7 @@ def offload_stacks(module: Module, chosen: Sequence[Candidate]) -> Module:
     for stack in stacks:
         prove(module, stack, scalars)
         move_to_host(editor, copies, stack)
-    for access in (each for stack in stacks for each in stack.accesses if any(s.updates for s in each.slicings)):
+    for access in (each for stack in stacks for each in stack.accesses if each.slicing.updates):
         drop_unused_operands(editor, access)
     return editor.finish()
 

@@ -11,26 +11,31 @@ from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.syntax import integers
 from autoreorder.rewrites.stacks.scalars import MOST_TRIPS, Run, Scalars, Value
-from autoreorder.rewrites.stacks.slices import CONFIG_KEY, Rows, configured_offset, counter_of, one_slice, stacking
+from autoreorder.rewrites.stacks.slices import CONFIG_KEY, Rows, configured_offset, counter_of, stacking
 from autoreorder.rewrites.stacks.uses import UPDATE, Access, Slicing, Stack, Visit, require
 
 
 def prove(module: Module, stack: Stack, scalars: Scalars) -> None:
     """Sets each access's rows, or raises `UnprovedError`."""
     require(not stack.fault, stack.fault)
-    slicings = [each for access in stack.accesses for read in access.slicings for each in (read, *read.updates)]
+    slicings = [each for access in stack.accesses for each in (access.slicing, *access.slicing.updates)]
     stackings = {stacking(each.whole, each.axis) for each in slicings}
     require(len(stackings) == 1, "it is sliced along several dimensions")
     count = stackings.pop().count
     runs = scalars.runs(stack.home)
     written: set[int] = set()
+    latest: list[int] = []  # the slices written since the last loop
     for event in stack.events:
         if isinstance(event, Access):
             event.rows = _rows(event, [[run] for run in runs], scalars, count)
             _replay([event], 1, written, count)
+            _check_missed_writes(event, latest)
+            latest += [event.rows.first] if event.result is not None else []
             continue
+        latest = []
         trips = _trips(module, event)
         for access in event.accesses:
+            _check_missed_writes(access, latest)
             access.rows = _rows(access, [run.iterations.get(event.loop.name, []) for run in runs], scalars, count)
             counter = counter_of(event.loop)
             require(counter and not access.rows.stride % counter.step, f"the counter of {event.loop.name} is not known")
@@ -47,6 +52,13 @@ def _trips(module: Module, visit: Visit) -> int:
     return trips
 
 
+def _check_missed_writes(access: Access, latest: list[int]) -> None:
+    """A reader may have missed writes of other slices, since the last loop. It then takes the newest contents."""
+    missed = access.missed_writes
+    is_harmless = access.result is None and missed <= len(latest) and access.rows.first not in latest[-missed:]
+    require(not missed or is_harmless, f"{access.user.name} needs its older contents")
+
+
 def _replay(accesses: list[Access], trips: int, written: set[int], count: int) -> None:
     for iteration in range(trips):
         for access in accesses:
@@ -58,8 +70,6 @@ def _replay(accesses: list[Access], trips: int, written: set[int], count: int) -
 def _rows(access: Access, runs: list[list[Run]], scalars: Scalars, count: int) -> Rows:
     """`runs` has the iterations of each run of the loop, or each run by itself outside one."""
     name = access.user.name
-    windows = {one_slice(each.whole, each.axis) for each in access.slicings}
-    require(len(windows) == 1, f"{name} takes slices of several shapes")
     found = {tuple(_row(access, run, k, scalars, count) for k, run in enumerate(iterations)) for iterations in runs}
     require(len(found) == 1 and all(found), f"the slice that {name} takes is not known before the step")
     taken = found.pop()
@@ -71,11 +81,10 @@ def _rows(access: Access, runs: list[list[Run]], scalars: Scalars, count: int) -
 def _row(access: Access, run: Run, iteration: int, scalars: Scalars, count: int) -> int:
     user = access.user
     values = scalars.inside(access.fused, [run.values.get(name) for name in user.operands])
-    rows = {_index(each, values, iteration, user, count) for each in access.slicings}
-    require(len(rows) == 1, f"{user.name} takes several slices")
-    updated = {_index(each, values, iteration, user, count) for read in access.slicings for each in read.updates}
-    require(rows.isdisjoint(updated), f"{user.name} both reads and writes it")
-    return rows.pop()
+    row = _index(access.slicing, values, iteration, user, count)
+    updated = {_index(each, values, iteration, user, count) for each in access.slicing.updates}
+    require(row not in updated, f"{user.name} both reads and writes it")
+    return row
 
 
 def _index(slicing: Slicing, values: dict[str, Value], iteration: int, user: Instruction, count: int) -> int:

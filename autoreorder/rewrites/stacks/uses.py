@@ -38,15 +38,16 @@ class Slicing(NamedTuple):
 
 @dataclass(eq=False)
 class Access:
-    """A kernel, or an async copy, that takes the stack as one of its operands."""
+    """One slice that a kernel, or an async copy, reads or writes."""
 
     computation: Computation
     user: Instruction
     last: Instruction  # its done, or itself
     number: int | None  # of the operand; None for a fill that writes the first slice itself
     fused: Computation
-    slicings: list[Slicing]
+    slicing: Slicing
     result: Index | None  # where a writer's result has the stack
+    missed_writes: int = 0  # a reader of a copy of the stack does not see what was written since
     rows: Rows = field(default=Rows(0))  # set by the proof
 
 
@@ -118,7 +119,7 @@ class _Follower:
         try:
             if fill.opcode == "fusion" and (fused := self.module.callees(fill)[0]).root.opcode == "pad":
                 slicing = _slicing(fused, fused.root, fill)
-                self.stack.events.append(Access(home, fill, fill, None, fused, [slicing], ()))
+                self.stack.events.append(Access(home, fill, fill, None, fused, slicing, ()))
             elif fill.operands:
                 twins = [each for each in home.instructions if fill.operands[0] in each.operands]
                 is_alone = all(e.opcode == fill.opcode and (e is fill or e.number != fill.number) for e in twins)
@@ -149,23 +150,24 @@ class _Follower:
         events: list[Access | Visit],
     ) -> None:
         found = _viewed(computation, user, taken)
-        if found is None:
-            require(all(writes == self.writes for *_, writes in taken), f"{user.name} needs its older contents")
         if user.opcode == "while":
             require(computation is self.stack.home, "it is carried into a nested loop")
             require(len(taken) == 1, f"{user.name} carries it twice")
+            require(taken[0][2] == self.writes, f"{user.name} needs its older contents")
             events.append(visit := Visit(user, taken[0][1], []))
             self.loop(visit)
             found = {visit.index: self.writes}
         if found:
             held[user.name] = found
             self.stack.holders += [(computation.name, user.name, index) for index in found]
-        for number, index, _ in taken if found is None else ():
+        for number, index, writes in taken if found is None else ():
             require(not index, f"{user.name} takes all of it")
-            events.append(access := _access(self.module, computation, user, number))
-            if access.result is not None:
-                self.writes += 1
-                held.setdefault(access.last.name, {})[access.result] = self.writes
+            for access in _accesses(self.module, computation, user, number):
+                events.append(access)
+                access.missed_writes = self.writes - writes
+                if access.result is not None:
+                    self.writes += 1
+                    held.setdefault(access.last.name, {})[access.result] = self.writes
 
     def loop(self, visit: Visit) -> None:
         condition, body = self.module.callees(visit.loop)
@@ -184,7 +186,7 @@ def _viewed(
 ) -> dict[Index, int] | None:
     """Where a view has the stack. None if `user` is no view.
 
-    A copy counts as one: the two would differ only after a write, and no access may then need the older contents.
+    A copy counts as one: the two differ only in slices that are written later, and the proof checks those.
     """
     if user.opcode == "tuple":
         return {(number, *index): writes for number, index, writes in taken}
@@ -196,7 +198,7 @@ def _viewed(
     return None
 
 
-def _access(module: Module, computation: Computation, user: Instruction, number: int) -> Access:
+def _accesses(module: Module, computation: Computation, user: Instruction, number: int) -> list[Access]:
     fused = fused_computation(module, user)
     require(fused and number < len(fused.parameters), f"{user.name} takes all of it")
     assert fused
@@ -215,8 +217,9 @@ def _access(module: Module, computation: Computation, user: Instruction, number:
     if len(reads) == len(ends):
         require(reads, f"{user.name} takes no slice of it")
         is_plain = user.opcode == "fusion" and "operand_aliasing" not in user.attribute_text
-        require(is_plain or not any(each.updates for each in reads), f"{user.name} both reads and writes it")
-        return Access(computation, user, last, number, fused, reads, None)
+        is_single = len(reads) == 1 and not reads[0].updates  # so its operands keep their numbers
+        require(is_plain or is_single, f"{user.name} takes several slices")
+        return [Access(computation, user, last, number, fused, each, None) for each in reads]
     _, updates, index = ends[0]
     require(updates or len(ends) > 1, f"{user.name} takes all of it")
     require(len(ends) == 1, f"{user.name} both reads and writes it")
@@ -224,7 +227,7 @@ def _access(module: Module, computation: Computation, user: Instruction, number:
     takers = [each for each in computation.instructions if last.name in each.operands]
     is_unpacked = all(each.opcode == "get-tuple-element" for each in takers) and computation.root is not last
     require(not index or (is_unpacked and any(e.number == index[0] for e in takers)), f"{user.name} is passed on whole")
-    return Access(computation, user, last, number, fused, [_slicing(fused, updates[0], user)], index)
+    return [Access(computation, user, last, number, fused, _slicing(fused, updates[0], user), index)]
 
 
 def _ends(

@@ -16,21 +16,19 @@ from autoreorder.rewrites.stacks.uses import Access, Slicing
 
 
 def window_shape(access: Access) -> Shape:
-    return one_slice(access.slicings[0].whole, access.slicings[0].axis)
+    return one_slice(access.slicing.whole, access.slicing.axis)
 
 
 def take_window(editor: Editor, access: Access, is_nested: bool) -> None:
     """Changes the kernel's inside, and the shapes around it. The caller gives it its operand."""
     window, fused = window_shape(access), editor[access.fused.name]
-    parameter = None if access.number is None else access.fused.parameters[access.number].name
-    for slicing in access.slicings:
-        fused.update(_on_window(fused[slicing.op.name], slicing, is_nested))
-        if parameter:
-            fused.set_operand(slicing.op.name, 0, parameter)
-    if parameter:
+    fused.update(_on_window(fused[access.slicing.op.name], access.slicing, is_nested))
+    if access.number is not None:
+        parameter = fused.parameter(access.number).name
+        fused.set_operand(access.slicing.op.name, 0, parameter)
         fused.reshape(parameter, (), window)
     if access.result is not None:
-        update = access.slicings[0].op.name
+        update = access.slicing.op.name
         fused.reshape(update, (), window)
         if access.result:
             fused.set_operand(fused.root_name, access.result[0], update)
@@ -39,6 +37,15 @@ def take_window(editor: Editor, access: Access, is_nested: bool) -> None:
             fused.root_name = update
     drop_dead(fused)
     _reshape_callers(editor, access, window)
+
+
+def add_operand(editor: Editor, access: Access, operand: str) -> int:
+    """For a kernel that takes another slice of the same stack. Returns the new operand's number."""
+    draft, fused = editor[access.computation.name], editor[access.fused.name]
+    kernel = draft[access.user.name]
+    fused.add("window", "parameter", draft[operand].shape, place=0, literal=len(kernel.operands))
+    draft.update(kernel.edited(operands=(*kernel.operands, operand)))
+    return len(kernel.operands)
 
 
 def _on_window(op: Instruction, slicing: Slicing, is_nested: bool) -> Instruction:
