@@ -9,9 +9,8 @@ from autoreorder.errors import InputError
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.limits import MAX_INSTRUCTIONS
 from autoreorder.hlo.module import Computation, Instruction, Module
+from autoreorder.rewrites.cloning import OWN_THEIR_CALLEES, own_callees, rewired
 from autoreorder.rewrites.names import Names
-
-_OWN_THEIR_CALLEES = ("async-start", "conditional", "fusion", "while")  # XLA lets no two of these share one
 
 
 def is_inlineable(instruction: Instruction) -> bool:
@@ -47,7 +46,7 @@ def inline_calls(module: Module, kept: Container[str] = ()) -> Module:
 def _refuse_explosion(module: Module, calls: set[Instruction]) -> None:
     sizes: dict[str, int] = {}
     for name, computation in module.computations.items():
-        copied = (each for each in computation.instructions if each in calls or each.opcode in _OWN_THEIR_CALLEES)
+        copied = (each for each in computation.instructions if each in calls or each.opcode in OWN_THEIR_CALLEES)
         sizes[name] = len(computation.instructions) + sum(sizes[callee] for each in copied for callee in each.called)
     if sizes[module.entry_name] > MAX_INSTRUCTIONS:
         raise InputError(f"{module.source}: inlined, it has more instructions than the limit of {MAX_INSTRUCTIONS:,}")
@@ -79,7 +78,7 @@ class _Inliner:
         renamed: dict[str, str] = {}
         owed: dict[str, tuple[str, ...]] = {}  # control predecessors of a call that left no result to carry them
         for original in computation.instructions:
-            instruction = _rewired(original, renamed, original.name)
+            instruction = rewired(original, renamed, original.name)
             needed = (*original.operands, *original.control_predecessors) if owed else ()
             instruction = _after(instruction, tuple(name for each in needed for name in owed.get(each, ())))
             if original in self.calls:
@@ -103,44 +102,15 @@ class _Inliner:
                 continue
             clashes = is_copy or original.name in placed or original.name in neighbours
             name = self.names.fresh(original.name) if clashes and not original.is_implicit else original.name
-            instruction = _after(_rewired(original, renamed, name), call.control_predecessors)
-            instruction = instruction.edited(called=self.own_callees(instruction) if is_copy else instruction.called)
+            instruction = _after(rewired(original, renamed, name), call.control_predecessors)
+            called = own_callees(instruction, self.computations, self.names) if is_copy else instruction.called
+            instruction = instruction.edited(called=called)
             renamed[original.name] = instruction.name
             placed.setdefault(instruction.name, instruction)
         return renamed[callee.root_name]
-
-    def own_callees(self, instruction: Instruction) -> tuple[str, ...]:
-        if instruction.opcode not in _OWN_THEIR_CALLEES:
-            return instruction.called
-        return tuple(self.clone(self.computations[name]) for name in instruction.called)
-
-    def clone(self, computation: Computation) -> str:
-        renamed: dict[str, str] = {}
-        instructions = []
-        for original in computation.instructions:
-            copy = _rewired(
-                original, renamed, original.name if original.is_implicit else self.names.fresh(original.name)
-            )
-            instructions.append(copy.edited(called=self.own_callees(copy)))
-            renamed[original.name] = copy.name
-        name = self.names.fresh(computation.name)
-        root_name = renamed[computation.root_name]
-        self.computations[name] = Computation(name, tuple(instructions), root_name, None, computation.closing)
-        return name
 
 
 def _after(instruction: Instruction, names: tuple[str, ...]) -> Instruction:
     if not names or instruction.is_implicit:
         return instruction
     return instruction.edited(control_predecessors=tuple(dict.fromkeys(instruction.control_predecessors + names)))
-
-
-def _rewired(instruction: Instruction, renamed: dict[str, str], name: str) -> Instruction:
-    operands = tuple(renamed[operand] for operand in instruction.operands)
-    after = tuple(dict.fromkeys(renamed[earlier] for earlier in instruction.control_predecessors))
-    if instruction.is_implicit:
-        name = f"{operands[0]}#{instruction.number}"
-    if (name, operands, after) == (instruction.name, instruction.operands, instruction.control_predecessors):
-        return instruction
-    aliases = (instruction.name, *instruction.aliases) if name != instruction.name else instruction.aliases
-    return instruction.edited(name=name, operands=operands, control_predecessors=after, aliases=aliases)

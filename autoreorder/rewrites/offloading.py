@@ -1,0 +1,40 @@
+"""Parks an array in pinned host memory and fetches it back, in the form that XLA's own rematerialization writes.
+
+A copy changes no bit. Both are asynchronous, so a copy engine runs them beside the kernels.
+"""
+
+from __future__ import annotations
+
+from autoreorder.hlo.module import Instruction
+from autoreorder.hlo.shapes import Shape, parse_shape, tuple_of
+from autoreorder.rewrites.names import Names
+
+_CONTEXT = parse_shape("u32[]")
+
+
+def why_not_offloaded(shape: Shape) -> str:
+    """Empty if an array of this shape can be."""
+    if "S(" in shape.text:
+        return "it lies in a memory space of its own"
+    if "<=" in shape.text or "?" in shape.text:
+        return "its size is dynamic"
+    return "its layout is tiled or packed" if ":" in shape.text else ""
+
+
+def round_trip(stem: str, source: str, shape: Shape, names: Names) -> list[Instruction]:
+    """The start and done of the store, then those of the load. The last one has the value of `source`."""
+    found: list[Instruction] = []
+    host = in_host_memory(shape)
+    for verb, result, operand in (("store", host, shape), ("load", shape, host)):
+        start, done = (names.fresh(f"{stem}.{verb}-{half}") for half in ("start", "done"))
+        found.append(Instruction(start, "copy-start", tuple_of(result, operand, _CONTEXT), (source,)))
+        found.append(Instruction(done, "copy-done", result, (start,)))
+        source = done
+    return found
+
+
+def in_host_memory(shape: Shape) -> Shape:
+    """Of an array whose layout names no memory space. One with no layout has the default, major to minor."""
+    sizes, _, layout = shape.text.removesuffix("}").partition("{")
+    layout = layout or ",".join(map(str, reversed(range(len(shape.dimensions)))))
+    return parse_shape(f"{sizes}{{{layout}{'' if ':' in layout else ':'}S(5)}}")

@@ -1,0 +1,96 @@
+"""Solves the choice: greedily, then as a linear program, then in whole numbers near that program's solution."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from autoreorder.solvers.choice.decisions import Menu
+from autoreorder.solvers.choice.greedy import Ledger, choose_greedily
+from autoreorder.solvers.choice.menu import Breadth, build_menu
+from autoreorder.solvers.choice.placement import place
+from autoreorder.solvers.choice.program import Answer, Formulation, LinearProgram
+from autoreorder.solvers.choice.scales import Scales
+from autoreorder.solvers.choice.timeline import Forecast, Question, Return
+
+_WHOLE = 1e-4  # a relaxed value this near to 0 or 1 counts as that
+_FEW_BINARIES = 60  # up to here the whole program is solved, with nothing fixed
+
+
+class Backend(Protocol):
+    def relax(self, program: LinearProgram) -> Answer: ...
+
+    def solve(self, program: LinearProgram, fixed: Mapping[int, int], hint: Set[int], effort: float) -> Answer: ...
+
+
+@dataclass(frozen=True)
+class Choice:
+    switches: tuple[int, ...]
+    returns: list[Return]
+    forecast: Forecast
+    greedy: Forecast
+    bound: int  # for this order and these candidates: on the peak or, under a memory limit, on the added time
+
+
+class _Solution(NamedTuple):
+    cost: float
+    taken: frozenset[int]
+    stalls: list[int]
+    forecast: Forecast
+
+
+def choose(question: Question, backend: Backend | None, breadth: Breadth, effort: float) -> Choice:
+    """With no back end, the greedy choice stands."""
+    menu = build_menu(question, breadth)
+    untouched = Ledger(menu)
+    scales = Scales(question, untouched.forecast().peak)
+    greedy = _priced(choose_greedily(menu, scales), scales)
+    best, bound = min(_priced(untouched, scales), greedy, key=lambda each: each.cost), -math.inf
+    if backend and menu.decisions:
+        best, bound = _improved(Formulation(menu, scales), backend, best, effort)
+    return Choice(
+        tuple(number for number in range(len(question.switches)) if number in best.taken),
+        place(menu, best.taken, best.stalls),
+        best.forecast,
+        greedy.forecast,
+        _goal_bound(question, scales, best, bound),
+    )
+
+
+def _priced(ledger: Ledger, scales: Scales) -> _Solution:
+    forecast, stalls = ledger.forecast(), [0] * ledger.menu.checkpoint_count
+    return _Solution(scales.cost(*forecast, ledger.host_size), frozenset(ledger.taken), stalls, forecast)
+
+
+def _improved(formulation: Formulation, backend: Backend, best: _Solution, effort: float) -> tuple[_Solution, float]:
+    """Also returns a bound on the cost. The relaxation leaves few decisions open, and only those are searched."""
+    program = formulation.program
+    if program.binaries <= _FEW_BINARIES:
+        values, bound = backend.solve(program, {}, best.taken, effort)
+    else:
+        relaxed, bound = backend.relax(program)
+        shares = list(enumerate((relaxed or [])[: program.binaries]))
+        fixed = {number: round(share) for number, share in shares if abs(share - round(share)) < _WHOLE}
+        values = backend.solve(program, fixed, {n for n, share in shares if share > 1 - _WHOLE}, effort).values
+    return min(best, _read(formulation, values) if values else best, key=lambda each: each.cost), bound
+
+
+def _read(formulation: Formulation, values: list[float]) -> _Solution:
+    program, scales = formulation.program, formulation.scales
+    added_time = sum(values[variable] * time for variable, time in formulation.time.items()) * scales.time_unit
+    return _Solution(
+        sum(values[variable] * cost for variable, cost in program.costs.items()),
+        frozenset(number for number in range(program.binaries) if values[number] > 0.5),
+        [round(values[stall] * scales.tick) for stall in formulation.stalls],
+        Forecast(round(values[formulation.peaks[-1]]) * scales.unit, round(added_time)),
+    )
+
+
+def _goal_bound(question: Question, scales: Scales, best: _Solution, bound: float) -> int:
+    """The goal's figure, less all by which the cost may still fall."""
+    slack = min(max(best.cost - bound, 0), best.cost)
+    if question.memory_limit is None:
+        return max(best.forecast.peak - math.ceil(slack / scales.peak_weight * scales.unit), 0)
+    return max(best.forecast.added_time - math.ceil(slack / scales.time_weight * scales.time_unit), min(best.forecast.added_time, 0))

@@ -1,0 +1,111 @@
+"""What the choice is made from, and what comes of it. Times are nanoseconds, sizes bytes, and places positions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from autoreorder.model.problem import NONE, UNLIMITED, Integers
+
+TO_HOST, FROM_HOST = DIRECTIONS = (0, 1)
+
+
+class Read(NamedTuple):
+    """An asynchronous reader holds its operand from its start to its done."""
+
+    first: int
+    last: int
+
+
+class Array(NamedTuple):
+    """A temporary that may leave the device between its reads, or stay beyond the last of them."""
+
+    size: int
+    made: Read
+    reads: tuple[Read, ...]  # in order, and only one for each reader
+    work: int = NONE  # what can make it again
+    may_offload: bool = False
+
+
+class Work(NamedTuple):
+    """An instruction that may run again."""
+
+    position: int
+    cost: int  # added to a run of its sequence
+    inputs: tuple[int, ...] = ()  # arrays; its other operands are there anyway, or too small to count
+    latest: int = UNLIMITED  # the position that first overwrites an operand
+    lead: int = 0  # how long before its reader it must start, if it is asynchronous
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    """One sequence in its present order. Clocks have an entry for the moment before each position, and for the end."""
+
+    memory: Integers  # by position, without the temporaries of callees
+    clock: Integers
+    idle: tuple[Integers, Integers]  # for each direction of the host link, a clock that stands still while it is busy
+    calls: tuple[tuple[int, int], ...] = ()  # a position, and the timeline that it runs
+    runs: int = 1  # in one step
+    arrays: tuple[Array, ...] = ()
+    works: tuple[Work, ...] = ()
+
+
+class Span(NamedTuple):
+    """So many bytes more are alive at the positions from `first` up to `stop`, which is not one of them."""
+
+    timeline: int
+    first: int
+    stop: int
+    size: int
+
+
+class Switch(NamedTuple):
+    """A rewrite that is taken whole or not at all, such as a stack in host memory."""
+
+    spans: tuple[Span, ...] = ()
+    time: int = 0  # added to the step; an expected gain is negative
+    host_size: int = 0
+    traffic: tuple[tuple[int, int, int], ...] = ()  # a timeline, a direction and the bytes in each run
+    excludes: tuple[tuple[int, int], ...] = ()  # a timeline and one of its arrays, which then stays as it is
+
+
+class Link(NamedTuple):
+    """One direction of the host link."""
+
+    bytes_per_ns: float
+    latency: int = 0
+
+    def duration(self, size: int) -> int:
+        return self.latency + round(size / self.bytes_per_ns)
+
+
+@dataclass(frozen=True, eq=False)
+class Question:
+    """The least peak within `spare_time`; or, with a `memory_limit`, the least added time."""
+
+    timelines: tuple[Timeline, ...]  # callees before their callers, the entry last
+    links: tuple[Link, Link]
+    switches: tuple[Switch, ...] = ()
+    spare_time: int = UNLIMITED
+    memory_limit: int | None = None
+    spare_host_size: int = UNLIMITED
+
+
+class Return(NamedTuple):
+    """Arrays come back to the device before `position`. The other places are also positions to precede."""
+
+    timeline: int
+    work: int  # NONE for an offload
+    position: int
+    start: int  # of the load, or of asynchronous work
+    readers: tuple[tuple[int, int], ...]  # an array, and the first position that its reader had
+    feeds: tuple[tuple[int, int], ...] = ()  # an array, and the number of the other return that reads it
+    store: tuple[int, int] = (NONE, NONE)  # its start and its done
+    is_move: bool = False  # nothing reads the original any more, so that itself runs here, and no clone
+
+
+class Forecast(NamedTuple):
+    """What the program expects of a choice, in the order that it was given."""
+
+    peak: int
+    added_time: int
