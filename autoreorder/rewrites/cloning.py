@@ -26,7 +26,9 @@ def _clone(computation: Computation, computations: dict[str, Computation], names
         instructions.append(copy.edited(called=own_callees(copy, computations, names, suffix)))
         renamed[original.name] = copy.name
     name = names.fresh(computation.name + suffix)
-    computations[name] = Computation(name, tuple(instructions), renamed[computation.root_name], None, computation.closing)
+    computations[name] = Computation(
+        name, tuple(instructions), renamed[computation.root_name], None, computation.closing
+    )
     return name
 
 

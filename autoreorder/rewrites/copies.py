@@ -90,7 +90,7 @@ class _Writer:
 
     def offloaded(self, number: int, maker: Instruction, path: Index) -> list[Instruction]:
         source = self.given[number].get(Value(maker.name, path)) or self.element(maker.name, path)
-        return round_trip(maker.name, source, maker.shape.at(path), self.names)
+        return round_trip(maker, source, maker.shape.at(path), self.names)
 
     def recomputed(self, number: int, maker: Instruction) -> list[Instruction]:
         work = self.starts.get(maker.name, maker)
@@ -109,7 +109,10 @@ class _Writer:
         if view.opcode in ("bitcast", "tuple"):
             operands = tuple(self.rebuilt(operand, copies) for operand in view.operands)
             return self.view(Instruction(f"{name}.view", view.opcode, view.shape, operands))
-        if view.opcode == "get-tuple-element" and (whole := self.computation.by_name[view.operands[0]]).opcode == "tuple":
+        if (
+            view.opcode == "get-tuple-element"
+            and (whole := self.computation.by_name[view.operands[0]]).opcode == "tuple"
+        ):
             return self.rebuilt(whole.operands[view.number], copies)
         return copies[next(self.values.held_by(name))]
 

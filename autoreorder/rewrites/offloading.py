@@ -5,10 +5,14 @@ A copy changes no bit. Both are asynchronous, so a copy engine runs them beside 
 
 from __future__ import annotations
 
+import re
+
 from autoreorder.hlo.module import Instruction
 from autoreorder.hlo.shapes import Shape, parse_shape, tuple_of
+from autoreorder.hlo.syntax import STRING, format_attributes
 from autoreorder.rewrites.names import Names
 
+_SCHEDULING_NAME = re.compile(rf"\s*scheduling_name={STRING}")
 _CONTEXT = parse_shape("u32[]")
 
 
@@ -21,14 +25,14 @@ def why_not_offloaded(shape: Shape) -> str:
     return "its layout is tiled or packed" if ":" in shape.text else ""
 
 
-def round_trip(stem: str, source: str, shape: Shape, names: Names) -> list[Instruction]:
+def round_trip(maker: Instruction, source: str, shape: Shape, names: Names) -> list[Instruction]:
     """The start and done of the store, then those of the load. The last one has the value of `source`."""
     found: list[Instruction] = []
-    host = in_host_memory(shape)
+    host, metadata = in_host_memory(shape), format_attributes(source_metadata(maker))
     for verb, result, operand in (("store", host, shape), ("load", shape, host)):
-        start, done = (names.fresh(f"{stem}.{verb}-{half}") for half in ("start", "done"))
-        found.append(Instruction(start, "copy-start", tuple_of(result, operand, _CONTEXT), (source,)))
-        found.append(Instruction(done, "copy-done", result, (start,)))
+        start, done = (names.fresh(f"{maker.name}.{verb}-{half}") for half in ("start", "done"))
+        found.append(Instruction(start, "copy-start", tuple_of(result, operand, _CONTEXT), (source,), metadata))
+        found.append(Instruction(done, "copy-done", result, (start,), metadata))
         source = done
     return found
 
@@ -38,3 +42,9 @@ def in_host_memory(shape: Shape) -> Shape:
     sizes, _, layout = shape.text.removesuffix("}").partition("{")
     layout = layout or ",".join(map(str, reversed(range(len(shape.dimensions)))))
     return parse_shape(f"{sizes}{{{layout}{'' if ':' in layout else ':'}S(5)}}")
+
+
+def source_metadata(instruction: Instruction) -> dict[str, str]:
+    """Attributes that lead to the same source line. XLA refuses a `scheduling_name` that is another instruction's."""
+    metadata = _SCHEDULING_NAME.sub("", instruction.attributes.get("metadata", "{}"))
+    return {} if metadata == "{}" else {"metadata": metadata}

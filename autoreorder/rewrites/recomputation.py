@@ -11,14 +11,17 @@ from autoreorder.rewrites.cloning import own_callees
 from autoreorder.rewrites.names import Names
 
 # Each gives the same bits in every run. `scatter` and `select-and-scatter` are missing because they use atomics.
-_DETERMINISTIC = frozenset("""
-    abs acos acosh add and asin asinh atan2 atanh bitcast bitcast-convert broadcast cbrt ceil clamp compare complex
-    concatenate constant convert copy cosh cosine count-leading-zeros divide dot dynamic-slice dynamic-update-slice erf
-    exponential exponential-minus-one floor fusion gather get-tuple-element imag iota is-finite log log-plus-one
-    logistic maximum minimum multiply negate not or pad parameter popcnt power real reduce reduce-precision
-    reduce-window remainder reshape reverse round-nearest-afz round-nearest-even rsqrt select shift-left
-    shift-right-arithmetic shift-right-logical sign sine sinh slice sqrt subtract tan tanh transpose tuple xor
-""".split())  # noqa: SIM905
+_DETERMINISTIC = frozenset({
+    "abs", "acos", "acosh", "add", "and", "asin", "asinh", "atan2", "atanh", "bitcast", "bitcast-convert", "broadcast",
+    "cbrt", "ceil", "clamp", "compare", "complex", "concatenate", "constant", "convert", "copy", "cosh", "cosine",
+    "count-leading-zeros", "divide", "dot", "dynamic-slice", "dynamic-update-slice", "erf", "exponential",
+    "exponential-minus-one", "floor", "fusion", "gather", "get-tuple-element", "imag", "iota", "is-finite", "log",
+    "log-plus-one", "logistic", "maximum", "minimum", "multiply", "negate", "not", "or", "pad", "parameter", "popcnt",
+    "power", "real", "reduce", "reduce-precision", "reduce-window", "remainder", "reshape", "reverse",
+    "round-nearest-afz", "round-nearest-even", "rsqrt", "select", "shift-left", "shift-right-arithmetic",
+    "shift-right-logical", "sign", "sine", "sinh", "slice", "sqrt", "subtract", "tan", "tanh", "transpose", "tuple",
+    "xor",
+})  # fmt: skip
 _GEMMS = ("__cublas$gemm", "__cublas$lt$matmul", "__cublas$lt$matmul$f8")
 _PLACING_ATTRIBUTES = (opcodes.GROUP_ATTRIBUTE, opcodes.STREAM_ATTRIBUTE)
 _SUFFIX = ".remat"  # XLA's own: with it, its verifier lets a clone keep the original's `scheduling_name`
@@ -56,7 +59,9 @@ def _why_not_deterministic(module: Module, instruction: Instruction) -> str:
         return "nothing says that a cuDNN fusion gives the same bits twice"
     callees = module.callees(instruction)
     suspects = (
-        each for callee in callees for each in (callee.callers if callee.opcodes <= _DETERMINISTIC else callee.instructions)
+        each
+        for callee in callees
+        for each in (callee.callers if callee.opcodes <= _DETERMINISTIC else callee.instructions)
     )
     return next(filter(None, (_why_not_deterministic(module, each) for each in suspects)), "")
 

@@ -34,7 +34,7 @@ def _high_points(timeline: Timeline, most: int) -> Integers:
     padded = np.concatenate(([-1], memory, [-1]))
     maxima = np.flatnonzero((memory > padded[:-2]) & (memory >= padded[2:]))
     if len(maxima) > most:
-        # Runs are equal in a blend of time and count, so that neither long kernels nor crowds of short ones hide a peak.
+        # Runs are equal in a blend of time and count, so that neither long kernels nor many short ones hide a peak.
         # Calls are left out of the time, since one loop may take nearly all of it.
         durations = np.diff(timeline.clock)
         durations[[position for position, _ in timeline.calls]] = 0

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from autoreorder.solvers.choice.decisions import Menu
 from autoreorder.solvers.choice.greedy import Ledger, choose_greedily
 from autoreorder.solvers.choice.menu import Breadth, build_menu
 from autoreorder.solvers.choice.placement import place
@@ -93,4 +92,7 @@ def _goal_bound(question: Question, scales: Scales, best: _Solution, bound: floa
     slack = min(max(best.cost - bound, 0), best.cost)
     if question.memory_limit is None:
         return max(best.forecast.peak - math.ceil(slack / scales.peak_weight * scales.unit), 0)
-    return max(best.forecast.added_time - math.ceil(slack / scales.time_weight * scales.time_unit), min(best.forecast.added_time, 0))
+    return max(
+        best.forecast.added_time - math.ceil(slack / scales.time_weight * scales.time_unit),
+        min(best.forecast.added_time, 0),
+    )

@@ -19,7 +19,9 @@ def relax(program: LinearProgram) -> Answer:
     pivots = _MOST_PIVOTS_PER_ROW * len(program.rows)
     request.solver_specific_parameters = f"use_dual_simplex: true max_number_of_iterations: {pivots}"
     for number, (least, most) in enumerate(program.bounds):
-        request.model.variable.add(lower_bound=least, upper_bound=most, objective_coefficient=program.costs.get(number, 0))
+        request.model.variable.add(
+            lower_bound=least, upper_bound=most, objective_coefficient=program.costs.get(number, 0)
+        )
     for terms, least, is_equation in program.rows:
         upper = least if is_equation else math.inf
         request.model.constraint.add(var_index=terms, coefficient=terms.values(), lower_bound=least, upper_bound=upper)

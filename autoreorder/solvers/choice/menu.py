@@ -16,7 +16,17 @@ from numpy.typing import NDArray
 
 from autoreorder.model.problem import NONE
 from autoreorder.solvers.choice.checkpoints import Checkpoints
-from autoreorder.solvers.choice.decisions import IN_TRANSIT, MEMORY, QUEUED, Absence, Change, Decision, Gap, Literal, Menu
+from autoreorder.solvers.choice.decisions import (
+    IN_TRANSIT,
+    MEMORY,
+    QUEUED,
+    Absence,
+    Change,
+    Decision,
+    Gap,
+    Literal,
+    Menu,
+)
 from autoreorder.solvers.choice.timeline import FROM_HOST, TO_HOST, Question, Switch, Timeline
 
 _LONGEST_CHAIN = 4  # enough for a norm, a GEMM and an activation
@@ -149,7 +159,9 @@ class _Builder:
             if gap.absences:  # it can stay only if it is there
                 menu.clauses.append((*_is_there(gap.absences[-1]), is_absent))
             load = self.add_offload(gap, stage) if array.may_offload else NONE
-            gap.absences.append(Absence(stage, is_absent, load, self.clones.get((gap.timeline, array.work, stage), NONE)))
+            gap.absences.append(
+                Absence(stage, is_absent, load, self.clones.get((gap.timeline, array.work, stage), NONE))
+            )
             first = stage
         if not is_tail:
             menu.clauses.append(_is_there(gap.absences[-1]))

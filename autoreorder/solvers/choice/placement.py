@@ -32,11 +32,7 @@ _Need = tuple[int, int | _Draft]  # where an array is read, and by what
 
 def place(menu: Menu, taken: Set[int], stalls: Sequence[int]) -> list[Return]:
     """`stalls` has the nanoseconds for each stage. The returns of one array are listed from first to last."""
-    drafts = [
-        draft
-        for index in range(len(menu.checkpoints))
-        for draft in _Placer(menu, index, taken, stalls).place()
-    ]
+    drafts = [draft for index in range(len(menu.checkpoints)) for draft in _Placer(menu, index, taken, stalls).place()]
     number = {draft: at for at, draft in enumerate(drafts)}
     return [
         Return(
@@ -57,6 +53,7 @@ class _Placer:
     def __init__(self, menu: Menu, index: int, taken: Set[int], stalls: Sequence[int]) -> None:
         self.question, self.checkpoints, self.taken = menu.question, menu.checkpoints[index], taken
         self.timeline = self.checkpoints.timeline
+        self.clock: list[int] = self.timeline.clock.tolist()
         self.stalls = stalls[self.checkpoints.first : self.checkpoints.stop]
         self.gaps: dict[int, list[Gap]] = defaultdict(list)
         for gap in sorted((gap for gap in menu.gaps if gap.timeline == index), key=lambda gap: gap.begin):
@@ -86,16 +83,11 @@ class _Placer:
             work = self.timeline.works[clone.work]
             clone.start = clone.position = min(clone.position, work.latest)
             if work.lead:
-                early = int(np.searchsorted(self.timeline.clock, self.timeline.clock[clone.position] - work.lead, "right"))
-                clone.start = min(max(early - 1, self.checkpoints.position(self.checkpoints.stage(clone.position) - 1) + 1), clone.position) if self.has_returning_input(clone) else max(early - 1, clone.gap.begin)
-                clone.start = min(clone.start, clone.position)
+                early = bisect_right(self.clock, self.clock[clone.position] - work.lead) - 1
+                clone.start = min(max(early, clone.gap.begin), clone.position)
             for array in work.inputs:
-                self.needs[array].append((clone.start, work.position if clone.is_move else clone))
+                self.needs[array].append((clone.position, work.position if clone.is_move else clone))
         return list(drafts.values())
-
-    def has_returning_input(self, clone: _Draft) -> bool:
-        inputs = self.timeline.works[clone.work].inputs
-        return any(each.load in self.taken or each.clone in self.taken for a in inputs for g in self.gaps[a] for each in g.absences)
 
     def move(self, clone: _Draft) -> None:
         clone.is_move, work = True, self.timeline.works[clone.work]

@@ -129,7 +129,9 @@ class Formulation:
         for at, position in enumerate(checkpoints.positions.tolist(), checkpoints.first):
             if steps := self.by_track[MEMORY].get(at):
                 total = program.variable(-self.most, self.most)
-                program.rows.append(Row({total: 1} | changed | {n: -size for n, size in steps.items() if size}, 0, True))
+                program.rows.append(
+                    Row({total: 1} | changed | {n: -size for n, size in steps.items() if size}, 0, True)
+                )
                 changed = {total: -1}
             room = {self.peaks[index]: 1} | changed | {each[at]: -1 for each in backlogs if at in each}
             callees = [{self.peaks[callee]: -1} for called_at, callee in timeline.calls if called_at == position]

@@ -12,7 +12,7 @@ from autoreorder.solvers.choice.timeline import TO_HOST, Link, Question
 
 _MEMORY_UNITS, _TIME_UNITS = 100_000, 10_000_000  # in the peak and in the step
 # For the least memory: 1% of the step is not spent for under 0.2% of the peak, nor is an array offloaded to free under
-# 0.5% of its size. The figures are the worth of the whole peak, of the whole step, and of offloading as much as the peak.
+# 0.5% of its size. The figures are the worth of the peak, of the step, and of offloading as much as the peak.
 _FOR_MEMORY = (1.0, 0.2, 0.005)
 # For the least time: the limit comes first, and offloading as much as the peak is worth 0.1% of the step.
 _FOR_TIME = (1000.0, 1.0, 0.001)
