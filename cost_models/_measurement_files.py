@@ -17,10 +17,11 @@ def parse_measurements(
     text: str, source: str, cluster: Cluster, op: str | None = None, ranks: int | None = None, nodes: int | None = None
 ) -> tuple[list[Measurement], list[str]]:
     """The timed rows, and warnings. Of a table of several clusters, only this one's rows."""
+    skipped: list[str] = []
     if is_table(text):
         rows = _placed(parse_table(text, source, needed=["time_us"]), cluster, nodes)
     else:
-        rows = parse_log(text, source, cluster, op, ranks, nodes)
+        rows, skipped = parse_log(text, source, cluster, op, ranks, nodes)
     rows = [row for row in rows if row.time_us and row.size_bytes and row.ranks > 1]
     if not rows:
         raise CostModelError(f"{source}: no row times a collective of two or more GPUs")
@@ -30,11 +31,12 @@ def parse_measurements(
         others = (
             f"{source}: {len(rows) - len(own):,} rows are left out, since their hardware is not that of {described}"
         )
-        return own, [others] if len(own) < len(rows) else []
+        return own, [*skipped, others] if len(own) < len(rows) else skipped
     if len({row.hardware for row in rows}) > 1:
         raise CostModelError(f"{source}: the rows are of several clusters, and none is {described}")
     hardware = " ".join(filter(None, [rows[0].hardware.gpu, rows[0].hardware.nic]))
-    return rows, [f"{source}: measured on {hardware.upper()}, which differs from {described}; the fit goes ahead"]
+    differs = f"{source}: measured on {hardware.upper()}, which differs from {described}; the fit goes ahead"
+    return rows, [*skipped, differs]
 
 
 def _placed(table: Table, cluster: Cluster, nodes: int | None) -> list[Measurement]:

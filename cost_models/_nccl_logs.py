@@ -1,10 +1,15 @@
-"""Logs of nccl-tests as they are saved: with a launcher's prefixes, debug lines, several runs, or the table alone."""
+"""Logs of nccl-tests as they are saved: with a launcher's prefixes, debug lines, several runs, or the table alone.
+
+Its JSON output (`-J`) is read too.
+"""
 
 from __future__ import annotations
 
+import json
 import math
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,7 +26,9 @@ _TYPE = r"(?:u?int\d*|half|float\d*|double|bfloat16|f8e\dm\d|fp8\w*|char)"
 _ROW_START = re.compile(
     rf"(?<![\w.,-])(\d{{1,19}})\s+\d{{1,19}}\s+{_TYPE}(?:\s+(sum|prod|min|max|avg|mulsum|none))?(?!\S)"
 )
-_ROW_TIMES = re.compile(r"(?:^|\s)(?:-?\d+\s+)?(-?(?:\d[\d.]*(?:e[+-]?\d+)?|nan|inf))\s+(\d+\.\d+)\s+(\d+\.\d+)\s+\S")
+_ROW_TIMES = re.compile(
+    r"(?:^|\s)(?:-?\d+\s+)?(-?(?:\d[\d.]*(?:e[+-]?\d+)?|nan|inf))\s+(\d+\.\d+|\d{4,6})\s+(\d+\.\d+|\d{4,6})\s+\S"
+)
 _RANK = re.compile(
     r"#\s*rank\s+(\d{1,9})\s+(?:group\s+(\d{1,9})\s+)?pid\s+\d+\s+on\s+(\S+)\s+device\s+\d+\s+\[\S*\]\s*(.*)"
 )
@@ -31,8 +38,9 @@ _PROGRAM = re.compile(
 _IN_FILE_NAME = re.compile(
     r"all[_-]?reduce|all[_-]?gather|reduce[_-]?scatter|all[_-]?to[_-]?all|send[_-]?recv|broadcast"
 )
+_JSON_START = re.compile(r'\s*\{\s*"')
 _NEW_RUN = re.compile(r"#\s*(?:nthread\s|using devices|size\s+count\s)")
-_PRINTED_GB_PER_S = 0.00501  # half the last digit of a printed bandwidth
+_NOT_MODELLED = ("reduce", "gather", "scatter", "hypercube")
 
 
 class _Row(NamedTuple):
@@ -41,6 +49,8 @@ class _Row(NamedTuple):
     algorithm_gb_per_s: float
     bus_gb_per_s: float
     reduces: bool
+    algorithm_rounding: float  # half the last printed digit of each bandwidth; large ones have fewer decimals
+    bus_rounding: float
 
 
 @dataclass
@@ -54,10 +64,15 @@ class _Run:
 
 def parse_log(
     text: str, source: str, cluster: Cluster, op: str | None = None, ranks: int | None = None, nodes: int | None = None
-) -> list[Measurement]:
-    """The out-of-place times. `op`, `ranks` and `nodes` are for a log that does not show them."""
-    measurements = []
-    for run in _runs(text, source):
+) -> tuple[list[Measurement], list[str]]:
+    """The out-of-place times, and warnings. `op`, `ranks` and `nodes` are for a log that does not show them."""
+    measurements, skipped = [], {}
+    for run in _json_runs(text, source) if _JSON_START.match(text) else _runs(text, source):
+        if run.program in _NOT_MODELLED:
+            skipped[run.program] = (
+                f"{source}:{run.line}: {run.program}_perf is skipped: that collective is not modelled"
+            )
+            continue
         try:
             found_op = _op(run, op, os.path.basename(source))
             found_ranks = _ranks(run, found_op, ranks, cluster)
@@ -69,12 +84,37 @@ def parse_log(
             Measurement(found_op, found_nodes, found_ranks, row.size_bytes, row.time_us, hardware=Hardware(run.gpu))
             for row in run.rows
         ]
+    if skipped and not measurements:
+        raise CostModelError(f"{next(iter(skipped.values()))}, and the log has no other")
     if not measurements:
         raise CostModelError(
             f"{source}: neither an nccl-tests log (it has no row of size, count, type, time and bandwidths) "
             "nor a table with the columns `op` and `bytes`"
         )
-    return measurements
+    return measurements, list(skipped.values())
+
+
+def _json_runs(text: str, source: str) -> list[_Run]:
+    try:
+        report = json.loads(text)
+        program, config = _PROGRAM.search(report["args"][0]), report["config"]
+        run = _Run(program[1] if program else "")
+        for process in (each for each in config["devices"] if not each.get("group")):  # only its first GPU is listed
+            count = min(config["nthreads"] * config["ngpus"], MAX_DEVICES + 1 - len(run.hosts))
+            run.hosts |= dict.fromkeys(range(len(run.hosts), len(run.hosts) + count), str(process["hostname"]))
+            run.gpu = process["device_info"].strip().lower()
+        for result in report["results"]:
+            timed = result["out_of_place"] or result["in_place"]
+            figures = timed["time" if "time" in timed else "cpu_time"], timed["alg_bw"], timed["bus_bw"]
+            _add_row(run, int(result["size"]), result["redop"], [f"{float(each):f}" for each in figures], 1)
+    except json.JSONDecodeError as error:
+        raise CostModelError(f"{source}:{error.lineno}: the JSON is damaged or truncated: {error.msg}") from None
+    except (LookupError, TypeError, AttributeError, RecursionError, OverflowError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else "a value is of the wrong kind"
+        raise CostModelError(f"{source}: JSON, but not as nccl-tests writes it with -J: {cause}") from None
+    except ValueError as error:
+        raise CostModelError(f"{source}: {error}") from None
+    return [run] if run.rows else []
 
 
 def _runs(text: str, source: str) -> list[_Run]:
@@ -92,7 +132,7 @@ def _runs(text: str, source: str) -> list[_Run]:
         times = _ROW_TIMES.search(line[start.end() :] if start else line) if begun else None
         if begun and times:
             try:
-                _add_row(runs[-1], begun, times, number)
+                _add_row(runs[-1], int(begun[1]), begun[2], times.groups(), number)
             except ValueError as error:
                 raise CostModelError(f"{source}:{number}: {error}") from None
             begun = None
@@ -101,20 +141,22 @@ def _runs(text: str, source: str) -> list[_Run]:
     return [run for run in runs if run.rows]
 
 
-def _add_row(run: _Run, start: re.Match[str], times: re.Match[str], line: int) -> None:
-    size_bytes, time_us = int(start[1]), float(times[1])
-    if size_bytes == 0:  # sizes below one element a rank
+def _add_row(run: _Run, size_bytes: int, reduction: str | None, figures: Sequence[str], line: int) -> None:
+    """`figures` are the time and the two bandwidths, as printed."""
+    time_us, printed, bus = map(float, figures)
+    if size_bytes <= 0:  # sizes below one element a rank
         return
     check_time(time_us)
     if size_bytes > MAX_SIZE_BYTES:
         raise ValueError(f"{size_bytes:,} bytes are more than the limit of 1 PiB")
-    printed, computed = float(times[2]), size_bytes / time_us / 1e3
-    if abs(printed - computed) > 0.011 + 0.03 * printed:
+    computed = size_bytes / time_us / 1e3
+    if not (abs(printed - computed) <= 0.011 + 0.03 * computed and 0 <= bus < math.inf):
         raise ValueError(
             f"{size_bytes} bytes in {time_us:g} us are {computed:.2f} GB/s, but the row says {printed:.2f}"
         )
     run.line = run.line or line
-    run.rows.append(_Row(size_bytes, time_us, printed, float(times[3]), start[2] not in (None, "none")))
+    roundings = (0.501 * 0.1 ** min(len(each.partition(".")[2]), 2) for each in figures[1:])
+    run.rows.append(_Row(size_bytes, time_us, printed, bus, reduction not in (None, "", "none"), *roundings))
 
 
 def _read_heading(runs: list[_Run], line: str) -> bool:
@@ -147,9 +189,9 @@ def _op(run: _Run, given: str | None, file_name: str) -> str:
 def _factor_range(run: _Run) -> tuple[float, float]:
     """What bus bandwidth over algorithm bandwidth can be, given the printed digits. It depends on op and ranks."""
     best = max(run.rows, key=lambda row: row.algorithm_gb_per_s)
-    low = (best.bus_gb_per_s - _PRINTED_GB_PER_S) / (best.algorithm_gb_per_s + _PRINTED_GB_PER_S)
-    least = best.algorithm_gb_per_s - _PRINTED_GB_PER_S
-    return low, (best.bus_gb_per_s + _PRINTED_GB_PER_S) / least if least > 0 else math.inf
+    low = (best.bus_gb_per_s - best.bus_rounding) / (best.algorithm_gb_per_s + best.algorithm_rounding)
+    least = best.algorithm_gb_per_s - best.algorithm_rounding
+    return low, (best.bus_gb_per_s + best.bus_rounding) / least if least > 0 else math.inf
 
 
 def _ranks(run: _Run, op: str, given: int | None, cluster: Cluster) -> int:

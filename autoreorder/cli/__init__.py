@@ -54,25 +54,38 @@ def run(arguments: Sequence[str]) -> int:
             error.verbose = False
         complain("error", str(error))
         return 1 if isinstance(error, NoLegalOrderError) else 2
+    except MemoryError:
+        complain("error", "out of memory; see the limits in docs/dumps.md for how much a module needs")
+        return 2
     except KeyboardInterrupt:
         complain("error", "interrupted")
         return _INTERRUPTED
+
+
+def _prepare_streams() -> None:
+    """Output is buffered, so that a short write is an error, and spells out what the locale has no letter for."""
+    for descriptor, mode in enumerate((os.O_WRONLY, os.O_RDONLY, os.O_WRONLY)):
+        if (sys.stdin, sys.stdout, sys.stderr)[descriptor] is None:
+            os.dup2(os.open(os.devnull, mode), descriptor)  # using a closed input or output then fails with a cause
+    encoding = sys.stdout and sys.stdout.encoding
+    sys.stdout = open(1, "w", encoding=encoding, errors="backslashreplace", closefd=False)  # noqa: SIM115
+    sys.stderr = sys.stderr or open(2, "w", errors="backslashreplace", closefd=False)  # noqa: SIM115
 
 
 def main() -> int:
     # A module is a million objects that all stay alive: collecting takes a third of the time.
     gc.set_threshold(1_000_000)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here needs its threads, which are slow to start
+    _prepare_streams()
     try:
         status = run(sys.argv[1:])
         sys.stdout.flush()
     except OSError as error:
-        if error.errno not in (errno.EPIPE, errno.ENOSPC):
-            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
         if error.errno == errno.EPIPE:
             return _BROKEN_PIPE
-        complain("error", f"{error.filename or 'standard output'}: cannot be written: {error.strerror}")
+        place = error.filename or "standard output: cannot be written"
+        complain("error", f"{place}: {error.strerror or error}")
         return 2
     gc.freeze()  # nor is a last collection worth its time
     return status

@@ -6,14 +6,16 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
-from cyclopts import Parameter
+from cyclopts import Parameter, Token
 
+from autoreorder import files
 from autoreorder.errors import InputError
+from autoreorder.hlo.dump_folder import final_modules_in
 from autoreorder.report.text import printable
 
 
@@ -31,19 +33,46 @@ def complain(level: str, message: str) -> None:
     print(f"{level}: {printable(message)}", file=sys.stderr)
 
 
-def check_writable(*paths: Path | None, inputs: Iterable[str | None] = ()) -> None:
+def _output_path(_type: object, tokens: Sequence[Token]) -> Path:
+    if tokens[0].value.endswith(os.sep):  # a Path would drop the slash
+        raise InputError(f"{tokens[0].value}: cannot be written: it names a folder")
+    return Path(tokens[0].value)
+
+
+OutputFile = Annotated[Path, Parameter(converter=_output_path)]
+
+
+def check_writable(*paths: files.PathLike | None, inputs: Iterable[files.PathLike | None] = ()) -> None:
     """Before the search, so that a mistyped name costs neither its result nor another file."""
-    taken = {os.path.realpath(each) for each in filter(None, inputs)}
+    taken = {os.path.realpath(each) for given in filter(None, inputs) for each in _files_read(given)}
     for path in filter(None, paths):
-        if os.path.isdir(path):
-            raise InputError(f"{path}: cannot be written: it is a folder")
-        if not os.path.isdir(path.parent):
-            raise InputError(f"{path}: cannot be written: there is no folder {path.parent}")
-        if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
-            raise InputError(f"{path}: cannot be written: permission denied")
-        if os.path.realpath(path) in taken and not path.is_char_device():
-            raise InputError(f"{path}: cannot be written: the command also reads or writes it as another file")
+        if files.standard_stream(path) is not None:
+            continue
+        if cause := _obstacle(path, taken):
+            raise InputError(f"{path}: cannot be written: {cause}")
         taken.add(os.path.realpath(path))
+
+
+def _files_read(given: files.PathLike) -> list[files.PathLike]:
+    """Of a folder, all that a command may pick from it: modules, profiles and traces."""
+    if not os.path.isdir(given):
+        return [given]
+    folder = Path(given)
+    return [*final_modules_in(folder), *folder.glob("?" * 32 + ".pb*"), *folder.glob("**/*.xplane.pb*")]
+
+
+def _obstacle(path: files.PathLike, taken: set[str]) -> str:
+    folder = Path(path).parent
+    if os.path.isdir(path) or os.fspath(path).endswith(os.sep):
+        return "it is a folder" if os.path.isdir(path) else "it names a folder"
+    if not os.path.isdir(folder):
+        return f"there is no folder {folder}"
+    if os.path.islink(os.path.realpath(path)):
+        return "its symbolic links form a loop"
+    if not os.access(path if os.path.exists(path) else folder, os.W_OK):
+        return "permission denied"
+    is_taken = os.path.realpath(path) in taken and not Path(path).is_char_device()
+    return "the command also reads or writes it as another file" if is_taken else ""
 
 
 @contextmanager

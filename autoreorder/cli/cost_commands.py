@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import sys
-from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter, validators
 
 import cost_models
 from autoreorder import files
-from autoreorder.cli.console import InputFile, check_writable, complain
+from autoreorder.cli.console import InputFile, OutputFile, check_writable, complain
 from autoreorder.errors import InputError
 from autoreorder.report.text import Table, aligned, one_line
 from cost_models import format_cluster, load_cluster, preset_names
@@ -40,7 +39,7 @@ def clusters(cluster: str | None = None, /) -> None:
 def calibrate(
     *logs: InputFile,
     cluster: str,
-    output: Annotated[Path, Parameter(name=["--output", "-o"])],
+    output: Annotated[OutputFile, Parameter(name=["--output", "-o"])],
     op: str | None = None,
     ranks: _Count | None = None,
     nodes: _Count | None = None,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from cyclopts import Parameter, validators
 
 from autoreorder import files
-from autoreorder.cli.console import check_writable, complain, progress_bar
+from autoreorder.cli.console import OutputFile, check_writable, complain, progress_bar
 from autoreorder.errors import InputError
 from autoreorder.report.text import aligned, counted, one_line
 
@@ -23,7 +23,7 @@ _MOST_WARNINGS = 10
 
 def sweep(
     *inputs: str,
-    output: Annotated[Path, Parameter(name=["--output", "-o"])],
+    output: Annotated[OutputFile, Parameter(name=["--output", "-o"])],
     preset: str | None = None,
     cluster: list[str] | None = None,
     vary: list[str] | None = None,
@@ -32,7 +32,7 @@ def sweep(
     profile: list[str] | None = None,
     profile_cluster: str | None = None,
     keep_kernel_times: bool = False,
-    report: Path | None = None,
+    report: OutputFile | None = None,
     workers: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
     scheduler: str | None = None,
 ) -> int:

@@ -43,6 +43,7 @@ def text_entries(text: str, source: str) -> list[tuple[str, float]]:
     if _LOOKS_LIKE_ENTRY.search(text[at:]) or "costs".startswith(text[at:].strip() or "no entry was cut short"):
         found = text[_word_at(text, at) :].partition("\n")[0][:80]
         raise InputError(f"{_place(source, text, at)}: a malformed or truncated entry: {found}")
+    entries = [entry for entry in entries if entry[0]]  # nsys-jax leaves the name of some kernels empty
     if not entries:
         raise InputError(f"{source}: the profile has no `costs` entries, and XLA:GPU ignores `latencies`")
     return entries
@@ -64,7 +65,7 @@ def binary_entries(data: bytes, source: str) -> list[tuple[str, float]]:
             entries.append(_entry(cost.name, repr(cost.cost_us)))
         except ValueError as error:
             raise InputError(f"{source}: entry {number}: {error}") from None
-    return entries
+    return [entry for entry in entries if entry[0]]
 
 
 def _unusual_entry(body: str) -> tuple[str, float]:
@@ -76,14 +77,14 @@ def _unusual_entry(body: str) -> tuple[str, float]:
         fields[key] = match[2]
     if not _BLANK.fullmatch(body, at):
         raise ValueError(f"a malformed entry at: {body[at:].strip()[:80]}")
-    name = fields.get("name", "")
+    if "name" not in fields:
+        raise ValueError("an entry has no name")
+    name = fields["name"]
     name = unquote(f'"{name[1:-1]}"') if name.startswith(('"', "'")) else name.rstrip(",")
     return _entry(name.strip(), fields.get("cost_us", "0").rstrip(","))  # protobuf leaves a zero out
 
 
 def _entry(name: str, cost: str) -> tuple[str, float]:
-    if not name:
-        raise ValueError("an entry has no name")
     try:
         us = float(cost[:-1] if cost.endswith("f") and cost[-2:-1].isdigit() else cost)
     except ValueError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,8 @@ from autoreorder import files
 from autoreorder.durations import pgle
 from autoreorder.errors import InputError
 from autoreorder.hlo.syntax import quote
+
+_NAMED_BY_FINGERPRINT = re.compile(r"[0-9a-f]{32}\.pb(?:txt)?(?:\.[gx]z)?")
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,8 +39,10 @@ class Profile:
 
 
 def read_profile(path: files.PathLike) -> Profile:
-    """PGLE text or binary, an `.xplane.pb`, or the folder that holds one trace. Compressed or not."""
+    """PGLE text or binary, an `.xplane.pb`, or a folder with one trace or with PGLE profiles. Compressed or not."""
     if os.fspath(path) != "-" and os.path.isdir(path):
+        if profiles := sorted(each for each in Path(path).glob("*") if _NAMED_BY_FINGERPRINT.fullmatch(each.name)):
+            return _by_fingerprint(profiles, os.fspath(path))
         path = _only_trace(Path(path))
     source, data = files.display_name(path), files.read_bytes(path)
     if not files.is_proto(data):
@@ -54,10 +59,30 @@ def format_profile(costs_us: Mapping[str, float]) -> str:
     return "".join(f"costs {{ name: {quote(name)} cost_us: {float(us)!r} }}\n" for name, us in costs_us.items())
 
 
+def _by_fingerprint(paths: list[Path], source: str) -> Profile:
+    """The folder that XLA takes and nsys-jax writes: each file is named after the module that it is for."""
+    profiles = {path.name.partition(".")[0]: read_profile(path) for path in paths}
+    recordings = (
+        Recording(
+            fingerprint,
+            {
+                name: us
+                for each in profile.recordings
+                if each.owner in ("", fingerprint)
+                for name, us in each.costs_us.items()
+            },
+        )
+        for fingerprint, profile in profiles.items()
+    )
+    return Profile(source, tuple(recordings), warnings=sum((each.warnings for each in profiles.values()), ()))
+
+
 def _only_trace(folder: Path) -> Path:
     traces = sorted(folder.glob("**/*.xplane.pb*"))
     if len(traces) != 1:
-        found = f"{len(traces)} traces, such as {traces[-1]}" if traces else "no .xplane.pb trace"
+        found = (
+            f"{len(traces)} traces, such as {traces[-1]}" if traces else "no .xplane.pb trace and no FINGERPRINT.pbtxt"
+        )
         raise InputError(f"{folder}: a folder that holds {found}; name one profile or trace")
     return traces[0]
 

@@ -26,8 +26,7 @@ _FORMS = tuple(
 def pick_module(folder: Path) -> tuple[Path, str]:
     """The largest final module, and a line that says so. A training step dwarfs the helpers compiled with it."""
     try:
-        candidates = _final_modules(list(folder.iterdir())) or _final_modules(list(folder.glob("*/*")))
-        ranked = sorted(candidates, key=lambda path: (path.stat().st_size, str(path)), reverse=True)
+        ranked = sorted(final_modules_in(folder), key=lambda path: (path.stat().st_size, str(path)), reverse=True)
     except OSError as error:
         raise InputError(f"{folder}: cannot be read: {error.strerror or error}") from error
     if not ranked:
@@ -41,6 +40,10 @@ def pick_module(folder: Path) -> tuple[Path, str]:
     if len(ranked) > 1:
         note += f", the largest of {len(ranked)} final modules (next: {ranked[1].relative_to(folder)})"
     return ranked[0], note
+
+
+def final_modules_in(folder: Path) -> list[Path]:
+    return _final_modules(list(folder.iterdir())) or _final_modules(list(folder.glob("*/*")))
 
 
 def final_module_beside(path: Path) -> Path | None:

@@ -6,8 +6,11 @@ shares all that the rewrite left alone.
 
 from __future__ import annotations
 
+import gc
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -152,6 +155,18 @@ class Module:
 
     def error(self, instruction: Instruction, cause: str) -> InputError:
         return InputError(f"{self.place(instruction)}: {instruction.name}: {cause}")
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """While a module is built. All its objects stay alive, and looking for dead ones takes a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def parse_aliasing(value: str) -> dict[Index, tuple[int, Index]]:

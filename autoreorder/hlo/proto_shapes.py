@@ -26,7 +26,7 @@ def _spelled(shape: Any) -> str:
     if element_type == "tuple":
         return f"({', '.join(map(_spelled, shape.tuple_shapes))})"
     if element_type == "buffer" and shape.tuple_shapes:
-        return _spelled(shape.tuple_shapes[0])
+        return f"b({_spelled(shape.tuple_shapes[0])})"
     dynamic = {axis for axis, is_dynamic in enumerate(shape.is_dynamic_dimension) if is_dynamic}
     sizes = (
         "?" if size == _UNBOUNDED else "<=" * (axis in dynamic) + str(size)
@@ -48,6 +48,10 @@ def encode_shape(shape: Shape) -> bytes:
 
 
 def _fill(message: Any, shape: Shape) -> None:
+    if shape.text.startswith("b("):
+        message.element_type = ELEMENT_TYPES.index("buffer")
+        _fill(message.tuple_shapes.add(), parse_shape(shape.text[2:-1]))
+        return
     message.element_type = ELEMENT_TYPES.index(shape.element_type)
     for element in shape.elements:
         _fill(message.tuple_shapes.add(), element)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from autoreorder.hlo.limits import MAX_ARRAY_BYTES, MAX_BRACKET_DEPTH, MAX_RANK
@@ -13,7 +13,7 @@ from autoreorder.hlo.limits import MAX_ARRAY_BYTES, MAX_BRACKET_DEPTH, MAX_RANK
 Index = tuple[int, ...]  # a path through nested tuples
 
 _HOST_MEMORY_SPACES = (5, 6)  # pinned and unpinned
-_TOKEN = re.compile(r"\s*(?:/\*.*?\*/|([a-z]\w*)\[([^\]]*)\](\{[^}]*\})?|([(),]))\s*")
+_TOKEN = re.compile(r"\s*(?:/\*.*?\*/|([a-z]\w*)\[([^\]]*)\](\{[^}]*\})?|([(),]|b\())\s*")
 _DIMENSION = re.compile(r"\s*+(?:<=)?\s*+([0-9]{1,19}|\?)\s*+")
 _UNNUMBERED_BITS = {"pred": 8, "token": 0, "opaque": 0}
 
@@ -64,12 +64,14 @@ def tuple_of(*elements: Shape) -> Shape:
 def parse_shape(text: str) -> Shape:
     """Raises ValueError if the text is not a shape."""
     levels: list[list[Shape]] = [[]]
+    openers = []
     at = 0
     while at < len(text) and (token := _TOKEN.match(text, at)):
         at = token.end()
         if token[1]:
             levels[-1].append(_array(token[1], token[2], token[3] or ""))
-        elif token[4] == "(":
+        elif token[4] in ("(", "b("):
+            openers.append(token[4])
             levels.append([])
             if len(levels) > MAX_BRACKET_DEPTH:
                 raise ValueError(f"a shape nests more than {MAX_BRACKET_DEPTH} tuples")
@@ -77,10 +79,17 @@ def parse_shape(text: str) -> Shape:
             if len(levels) == 1:
                 raise ValueError(f"not a shape: {text[:80]}")
             elements = levels.pop()
-            levels[-1].append(tuple_of(*elements))
+            levels[-1].append(tuple_of(*elements) if openers.pop() == "(" else _buffer(elements))
     if at < len(text) or len(levels) != 1 or len(levels[0]) != 1:
         raise ValueError(f"not a shape: {text[:80]}")
     return levels[0][0]
+
+
+def _buffer(elements: list[Shape]) -> Shape:
+    """`b(f32[8])` is an array that is pinned to its place."""
+    if len(elements) != 1 or elements[0].is_tuple:
+        raise ValueError("a buffer shape b(...) holds one array")
+    return replace(elements[0], text=f"b({elements[0].text})")
 
 
 @lru_cache(maxsize=1 << 14)

@@ -18,9 +18,10 @@ def _bracketed(depth: int) -> str:
 
 
 BRACKETED = _bracketed(MAX_BRACKET_DEPTH)
-# A mesh replica group is the one value that holds a blank and a comma outside brackets.
+# Two values hold a blank outside brackets: a custom call's literal, which follows its shape, and a mesh replica group.
+_LITERAL = r"(?<=literal=)\w++\[[^\]]*+\](?:\{[^{}]*+\})?+ ++(?!,)"
 _MESH = r"mesh\[[^\[\]]*+\](?:,\s*+device_ids=\((?:[^()]|\([^()]*+\))*+\))?+\s*+\{[^{}]*+\}"
-VALUE = rf'(?:{_MESH}|(?:[^\s,"(){{}}\[\]/]++|{STRING}|{BRACKETED})++)'
+VALUE = rf'(?:{_MESH}|(?:{_LITERAL})?+(?:[^\s,"(){{}}\[\]/]++|{STRING}|{BRACKETED})++)'
 ATTRIBUTE_LIST = rf"(?:{BLANKS},{BLANKS}{NAME}\s*+=\s*+{VALUE})*+"
 
 _ATTRIBUTE = re.compile(rf"{BLANKS},?{BLANKS}({NAME})\s*+=\s*+({VALUE})")

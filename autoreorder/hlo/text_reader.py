@@ -3,28 +3,41 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 
 from autoreorder.errors import InputError
 from autoreorder.hlo.limits import MAX_BRACKET_DEPTH, MAX_INSTRUCTIONS
-from autoreorder.hlo.module import Computation, Instruction, Module
+from autoreorder.hlo.module import Computation, Instruction, Module, collector_paused
 from autoreorder.hlo.shapes import parse_shape
 from autoreorder.hlo.syntax import ATTRIBUTE_LIST, BLANKS, BRACKETED, NAME, parse_attributes
 from autoreorder.hlo.validation import validate
 
-_SHAPE = rf"(?:(?=\(){BRACKETED}|\w++\[[^\]\n]*+\](?:\{{[\d,]*+(?::[^}}\n]*+)?\}})?+)"
+_ARRAY = r"\w++\[[^\]\n]*+\](?:\{[\d,]*+(?::[^}\n]*+)?\})?+"
+_SHAPE = rf"(?:{_ARRAY}|b?(?=\(){BRACKETED})"
 _TRAILING_COMMENT = r"(?:[ \t]*+//[^\n]*+)?+"
 _HEADER = re.compile(rf"HloModule\s++(\"[^\"\n]*+\"|[^\s,]++)({ATTRIBUTE_LIST})")
 _HEADER_START = re.compile(r"HloModule[ \t]++[^\s,]{1,1000}+[ \t]*+(?:,|//|$)", re.MULTILINE)
 _TABLES = re.compile(r"(?:\s*+(?:FileNames|FunctionNames|FileLocations|StackFrames)(?:\s++\d++ [^\n]*+)*+)*+")
 _OPENING = re.compile(
-    rf"{BLANKS}(ENTRY\s++)?%?({NAME})\s*+(?:(?=\(){BRACKETED}\s*+->\s*+{_SHAPE}\s*+)?\{{{_TRAILING_COMMENT}"
+    rf"{BLANKS}(ENTRY(?=[\s/]){BLANKS})?%?({NAME}){BLANKS}(?:(?=\(){BRACKETED}{BLANKS}->{BLANKS}{_SHAPE}{BLANKS})?"
+    rf"\{{{_TRAILING_COMMENT}"
 )
 _CLOSING = re.compile(rf"{BLANKS}\}}{ATTRIBUTE_LIST}")
 _INSTRUCTION = re.compile(
-    rf"{BLANKS}(ROOT\s++)?%?({NAME})\s*+=\s*+({_SHAPE})\s*+([\w\-]++)\s*+(?=\()({BRACKETED})({ATTRIBUTE_LIST})"
-    rf"{_TRAILING_COMMENT}"
+    rf"{BLANKS}(ROOT\s{BLANKS})?%?({NAME}){BLANKS}={BLANKS}({_SHAPE}){BLANKS}([\w\-]++)\s*+(?=\()({BRACKETED})"
+    rf"({ATTRIBUTE_LIST}){_TRAILING_COMMENT}"
 )
-_OPERAND_DECORATION = re.compile(r"/\*.*?(?:\*/|\Z)|//[^\n]*+|\b\w++\[[^\[\]]*+\](?:\{[^{}]*+\})?", re.DOTALL)
+# Most lines are as simple as this, and are read sooner: one callee at most, and no control edge.
+_SIMPLE_LINE = re.compile(
+    rf"\n  (ROOT )?%({NAME}) = ({_ARRAY}) ([\w\-]++)\((?:%({NAME}(?:, %{NAME})*+)|([\w.+\-]++))\)("
+    r"(?:, (?:dimensions|direction|slice|index|kind|iota_dimension)=(?:\w++|\{[\d,: \[\]]*+\}))*+"
+    rf'(?:, (?:calls|to_apply)=%({NAME}))?+(?:, metadata=\{{(?:\w++=(?:"[^"\n]*+(?<!\\)"|\d++) ?+)*+\}})?+'
+    r")(?=\n(?:  [%R]|\}))"
+)
+_WITHOUT_SHAPE = re.compile(rf"{BLANKS}(?:ROOT\s++)?%?({NAME})\s*+=\s*+(?!b\()[a-z][\w\-]*+\(")
+_NESTED_OPERAND = re.compile(r"[\w\-]\(")
+_SHORTHAND_ADVICE = "This shorthand is not read: write it out, or have XLA print the module (hlo-opt FILE)"
+_OPERAND_DECORATION = re.compile(r"/\*.*?(?:\*/|\Z)|//[^\n]*+|\b(?:b\()?\w++\[[^\[\]]*+\](?:\{[^{}]*+\})?", re.DOTALL)
 _REFERENCE = re.compile(r"[\w.\-#]+")
 _SKIP_BLANKS = re.compile(BLANKS)
 _LOOKS_LIKE_HLO = re.compile(r"^[ \t]*+(?:ROOT |ENTRY |%[\w.\-]++ [=(])", re.MULTILINE)
@@ -34,13 +47,15 @@ CALLEE_ATTRIBUTES = (
     "condition", "body", "true_computation", "false_computation", "branch_computations", "calls", "to_apply",
     "called_computations", "select", "scatter",
 )  # fmt: skip
+_WITH_LITERAL = ("parameter", "constant")
 CONTROL_ATTRIBUTE = "control-predecessors"
 _NAMES_OTHERS = re.compile(r"(?:calls|apply|body|computations?|select|predecessors) *=")
 
 
 def parse_module(text: str, source: str = "<text>") -> Module:
     """Log lines before `HloModule` and after the last computation are dropped."""
-    return validate(_Reader(text, source).module())
+    with collector_paused():
+        return validate(_Reader(text, source).module())
 
 
 def find_header(text: str) -> int:
@@ -94,7 +109,10 @@ class _Reader:
         self.at = opening.end()
         found: dict[str, Instruction] = {}
         root_name = ""
-        while match := _INSTRUCTION.match(self.text, self.at):
+        while True:
+            root_name = self.simple_lines(found, root_name)
+            if not (match := _INSTRUCTION.match(self.text, self.at)):
+                break
             instruction = self.instruction(match)
             if instruction.name in found:
                 raise self.error(f"{instruction.name} is defined twice, first on line {found[instruction.name].line}")
@@ -104,7 +122,10 @@ class _Reader:
                 self.add_implicit_operands(instruction, found)
             found[instruction.name] = instruction
             root_name = instruction.name if match[1] else root_name
+            if self.instruction_count + len(found) > MAX_INSTRUCTIONS:
+                raise self.error(f"more instructions than the limit of {MAX_INSTRUCTIONS:,}")
             self.at = match.end()
+        self.instruction_count += len(found)
         closing = _CLOSING.match(self.text, self.at)
         if not closing or not found:
             raise self.unexpected(f"an instruction of {opening[2]}")
@@ -113,21 +134,37 @@ class _Reader:
             opening[2], tuple(found.values()), root_name or next(reversed(found)), opening[0], closing[0]
         )
 
+    def simple_lines(self, found: dict[str, Instruction], root_name: str) -> str:
+        """Returns the root's name. It stops before a line that has a fault, and leaves the message to the caller."""
+        text, at, line = self.text, self.at, self.line_at(self.at)
+        room = MAX_INSTRUCTIONS - self.instruction_count
+        with suppress(ValueError):
+            while (match := _SIMPLE_LINE.match(text, at)) and len(found) < room:
+                root, name, shape, opcode, listed, literal, attributes, callee = match.groups("")
+                if name in found or (root and root_name) or (opcode in _WITH_LITERAL) != bool(literal):
+                    break
+                operands, called = tuple(listed.split(", %")) if listed else (), (callee,) if callee else ()
+                found[name] = Instruction(
+                    name, opcode, parse_shape(shape), operands, attributes, (), called, literal, line + 1, match[0]
+                )
+                at, line, root_name = match.end(), line + 1, name if root else root_name
+        self.at, self.counted_to, self.line = at, at, line
+        return root_name
+
     def instruction(self, match: re.Match[str]) -> Instruction:
         _, name, shape_text, opcode, inside, attribute_text = match.groups()
-        self.instruction_count += 1
-        if self.instruction_count > MAX_INSTRUCTIONS:
-            raise self.error(f"more instructions than the limit of {MAX_INSTRUCTIONS:,}")
         try:
             shape = parse_shape(shape_text)
         except ValueError as error:
             raise self.error(f"{name}: {error}") from None
         instruction = Instruction(name, opcode, shape, (), attribute_text, line=self.line_at(match.start(2)))
         instruction.text = match[0]
-        if opcode in ("parameter", "constant"):
+        if opcode in _WITH_LITERAL:
             instruction.literal = inside[1:-1]
         else:
             bare = _OPERAND_DECORATION.sub("", inside) if "/" in inside or "[" in inside else inside
+            if "(" in bare[1:] and _NESTED_OPERAND.search(bare):
+                raise self.error(f"{name}: an operand is itself an instruction. {_SHORTHAND_ADVICE}")
             instruction.operands = tuple(_REFERENCE.findall(bare))
         if _NAMES_OTHERS.search(attribute_text):
             attributes = instruction.attributes
@@ -170,6 +207,8 @@ class _Reader:
 
     def unexpected(self, wanted: str) -> InputError:
         start = self.next_word_at()
+        if bare := _WITHOUT_SHAPE.match(self.text, start):
+            return self.error(f"{bare[1]}: its shape is left to be inferred. {_SHORTHAND_ADVICE}")
         found, _, later = self.text[start:].rstrip().partition("\n")
         if (not later and not found.endswith("}")) or ("}" not in later and wanted != "a computation"):
             return self.error(f"the file ends where {wanted} should follow: it is truncated")

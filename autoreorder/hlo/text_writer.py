@@ -9,7 +9,7 @@ from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.syntax import BLANKS, format_attributes
 from autoreorder.hlo.text_reader import CALLEE_ATTRIBUTES, CONTROL_ATTRIBUTE
 
-_LEAD = re.compile(rf"({BLANKS})(ROOT\s)?")
+_LEAD = re.compile(rf"({BLANKS})(ROOT\s|ENTRY[\s/])?")
 _LIST_ATTRIBUTES = ("branch_computations", "called_computations")
 
 
@@ -17,24 +17,31 @@ def format_module(module: Module) -> str:
     parts = [module.header or f"HloModule {module.name}{format_attributes(module.attributes)}", module.tables]
     for computation in module.computations.values():
         keyword = "ENTRY " if computation.name == module.entry_name else ""
-        parts.append(computation.opening or f"\n\n{keyword}%{computation.name} {{")
+        opening = computation.opening or f"\n\n{keyword}%{computation.name} {{"
+        # Without the keyword, a scheduled module cannot be told from a truncated one.
+        parts.append(_marked(opening, keyword) if keyword and module.is_scheduled else opening)
         parts.extend(_lines(computation))
         parts.append(computation.closing)
     return "".join(parts) + module.trailer
 
 
 def _lines(computation: Computation) -> Iterator[str]:
+    root_name = computation.root_name
     for instruction in computation.instructions:
-        if instruction.is_implicit:
+        if instruction.text is None and instruction.is_implicit:
             continue
-        is_root = instruction.name == computation.root_name
+        is_root = instruction.name == root_name
         text = instruction.text or _format_instruction(instruction)
         # A root needs no keyword while it is the last line, so one that has moved may lack it.
         if is_root and (instruction.text is None or instruction is not computation.instructions[-1]):
-            lead = _LEAD.match(text)
-            assert lead
-            text = text if lead[2] else f"{lead[1]}ROOT {text[lead.end() :]}"
+            text = _marked(text, "ROOT ")
         yield text if text[0].isspace() else f" {text}"
+
+
+def _marked(text: str, keyword: str) -> str:
+    lead = _LEAD.match(text)
+    assert lead
+    return text if lead[2] else f"{lead[1]}{keyword}{text[lead.end() :]}"
 
 
 def _format_instruction(instruction: Instruction) -> str:

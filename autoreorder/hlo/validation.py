@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 
 from autoreorder.errors import InputError
 from autoreorder.hlo import opcodes
@@ -28,7 +28,7 @@ def validate(module: Module) -> Module:
         for instruction in computation.instructions:
             if not defined.issuperset(instruction.operands):
                 raise _undefined(module, computation, instruction, instruction.operands, defined)
-            if not defined.issuperset(instruction.control_predecessors):
+            if instruction.control_predecessors and not defined.issuperset(instruction.control_predecessors):
                 known = tuple(name for name in instruction.control_predecessors if name in computation.by_name)
                 if not is_compact() or not defined.issuperset(known):
                     named = known if is_compact() else instruction.control_predecessors
@@ -37,6 +37,10 @@ def validate(module: Module) -> Module:
                 instruction.control_predecessors = known
             if instruction.called:
                 depth = max(depth, _call_depth(module, instruction, depths))
+            is_plain = instruction.operands and _is_plain(instruction.opcode) and not instruction.called
+            if is_plain and "operand_aliasing" not in instruction.attribute_text:
+                defined.add(instruction.name)
+                continue
             if cause := _malformed(module, computation, instruction):
                 raise module.error(instruction, cause)
             elided += instruction.literal == "{...}"
@@ -102,15 +106,22 @@ def _call_depth(module: Module, caller: Instruction, depths: dict[str, int]) -> 
     return depth
 
 
+@lru_cache(maxsize=1 << 10)
+def _is_plain(opcode: str) -> bool:
+    """Whether the opcode has no rule of its own below."""
+    has_rule = opcode in ("parameter", "constant", "get-tuple-element", "tuple", *_CALLEE_COUNTS)
+    return not (has_rule or opcode.endswith("-start") or opcode in opcodes.POINT_TO_POINT)
+
+
 def _malformed(module: Module, computation: Computation, instruction: Instruction) -> str:
     """Why later stages could not follow this instruction's arrays or callees, if they could not."""
     opcode, operands = instruction.opcode, instruction.operands
+    if opcode == "parameter" and not operands:
+        return "" if _NUMBER.fullmatch(instruction.literal) else "the parameter's number is not a whole number"
     if not operands and (opcode in _NEEDS_OPERAND or opcodes.is_done(instruction) or opcodes.is_update(instruction)):
         return f"{opcode} needs an operand"
     if operands and opcode in ("parameter", "constant"):
         return f"a {opcode} takes no operand"
-    if opcode == "parameter":
-        return "" if _NUMBER.fullmatch(instruction.literal) else "the parameter's number is not a whole number"
     if opcode == "get-tuple-element":
         whole, step = computation.by_name[operands[0]], instruction.attributes.get("index", "")
         fits = _NUMBER.fullmatch(step) and int(step) < len(whole.shape.elements)
@@ -155,17 +166,29 @@ def _check_parameters(module: Module, computation: Computation) -> None:
 
 
 def _check_pairs(module: Module, computation: Computation) -> None:
-    """Only send and recv may have their two halves in different iterations or computations."""
+    """The halves of a send or recv may lie anywhere. Those of another pair may be joined through a loop's state."""
     dones = opcodes.dones_by_start(computation)
     paired = {done.name for done in dones.values()}
+    carriers = (
+        each for each in computation.instructions if each.opcode in ("tuple", "while") or opcodes.is_update(each)
+    )
+    carried = {computation.root_name} - {module.entry.root_name} | {name for each in carriers for name in each.operands}
     for instruction in computation.instructions:
-        if opcodes.is_start(instruction):
-            if instruction.name not in dones and instruction.opcode not in opcodes.POINT_TO_POINT:
+        if opcodes.is_start(instruction) and instruction.name not in dones:
+            is_carried = instruction.name in carried and _is_generic(instruction.shape)
+            if instruction.opcode not in opcodes.POINT_TO_POINT and not is_carried:
                 raise module.error(instruction, "a start with no done")
         elif opcodes.is_done(instruction) and instruction.name not in paired:
-            is_pipelined = instruction.opcode in ("send-done", "recv-done") and instruction.operands[0] not in dones
-            if not is_pipelined:
-                raise module.error(instruction, f"a done whose operand {instruction.operands[0]} is not its own start")
+            source = computation.by_name[instruction.operands[0]]
+            is_carried = _is_generic(source.shape) and not opcodes.is_start(source)
+            is_pipelined = instruction.opcode in ("send-done", "recv-done") and source.name not in dones
+            if not is_pipelined and not is_carried:
+                raise module.error(instruction, f"a done whose operand {source.name} is not its own start")
+
+
+def _is_generic(shape: Shape) -> bool:
+    """Whether it is the state of an `async-start`: a tuple of the operands, then the result."""
+    return len(shape.elements) > 1 and shape.elements[0].is_tuple
 
 
 def _check_donation(module: Module) -> None:

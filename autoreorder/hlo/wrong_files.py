@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from autoreorder.hlo import opcodes
-from autoreorder.hlo.module import Module
+from autoreorder.hlo.module import Instruction, Module
 
 _HEAD_BYTES = 1 << 14
 _BY_CONTENT = {
@@ -32,6 +32,7 @@ _BY_NAME = {
 }
 _TPU_MARKS = re.compile(r'tpu_custom_call|"(?:flag_configs|scoped_memory_configs|window_config)\\?"')
 _TPU_TILES = re.compile(r"T\((?:\d+,128|128|256|1024)\)")
+_SEVERAL_DEVICES = re.compile(r"devices=\[(?:1,)*+(?!1\])\d|mesh<?\[[^\]]*?=(?!1\b)\d")
 _PARTITIONER_CALLS = re.compile(r"Sharding$|SPMD(?:FullToShard|ShardToFull)Shape|xla\.sdy\.")
 
 
@@ -60,7 +61,13 @@ def is_unpartitioned(module: Module) -> bool:
     instructions = [each for computation in module.computations.values() for each in computation.instructions]
     calls = (each.attribute("custom_call_target") for each in instructions if each.opcode == "custom-call")
     if any(map(_PARTITIONER_CALLS.match, calls)):
-        return True
+        return _spans_devices(module, instructions)
     if "_spmd" in module.entry_name or any(opcodes.kind(module, each) in opcodes.COLLECTIVES for each in instructions):
         return False
     return any(re.search(r"devices=|\{'", each.attribute("sharding")) for each in module.entry.parameters)
+
+
+def _spans_devices(module: Module, instructions: list[Instruction]) -> bool:
+    """A program for one GPU has `Sharding` calls too. A proto states no device count, but its shardings show one."""
+    spellings = [module.attributes.get("frontend_attributes", ""), *(each.attribute_text for each in instructions)]
+    return module.attributes.get("num_partitions", "1") != "1" or any(map(_SEVERAL_DEVICES.search, spellings))
