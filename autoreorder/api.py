@@ -12,13 +12,17 @@ if TYPE_CHECKING:
     import threading
     from collections.abc import Callable
 
+    from autoreorder.hlo.reader import Source
     from autoreorder.results import Analysis, Result
 
 Path = str | os.PathLike[str]
 
 
-def load(path: Path) -> Module:
-    """Reads HLO text or a proto, compressed or not, from a file, a dump folder or `-` for standard input."""
+def load(path: Source) -> Module:
+    """Reads HLO text or a proto, compressed or not, from a file, a dump folder or `-` for standard input.
+
+    It also takes the bytes of such a file, HLO text itself, or a compiled JAX function.
+    """
     from autoreorder.hlo.reader import read_module
 
     return read_module(path)

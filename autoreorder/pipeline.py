@@ -12,6 +12,7 @@ from autoreorder.errors import NoLegalOrderError
 from autoreorder.explain.explanation import Explanation
 from autoreorder.findings import Figures
 from autoreorder.hlo.module import Module
+from autoreorder.hlo.writer import output_warnings
 from autoreorder.lowering.apply import apply_orders
 from autoreorder.lowering.checker import find_faults
 from autoreorder.lowering.lower import Lowered, lower
@@ -201,7 +202,8 @@ def _does_not_fit(module: Module, limit: int, reached: int, floor: int) -> NoLeg
 
 
 def _result_warnings(baseline: Baseline, options: Options, output: Figures) -> list[str]:
-    found, source = [], baseline.source
+    source = baseline.source
+    found = output_warnings(source)
     if options.time_limit is not None:
         found.append("a time limit gives up determinism: another run, or another host, may reach another order")
     if round(output.step_us * 1000) > baseline.deadline(options):

@@ -26,9 +26,8 @@ _TYPE = r"(?:u?int\d*|half|float\d*|double|bfloat16|f8e\dm\d|fp8\w*|char)"
 _ROW_START = re.compile(
     rf"(?<![\w.,-])(\d{{1,19}})\s+\d{{1,19}}\s+{_TYPE}(?:\s+(sum|prod|min|max|avg|mulsum|none))?(?!\S)"
 )
-_ROW_TIMES = re.compile(
-    r"(?:^|\s)(?:-?\d+\s+)?(-?(?:\d[\d.]*(?:e[+-]?\d+)?|nan|inf))\s+(\d+\.\d+|\d{4,6})\s+(\d+\.\d+|\d{4,6})\s+\S"
-)
+_RATE = r"(\d+\.\d+|\d{5,6})"  # six characters: the larger it is, the fewer decimals it has
+_ROW_TIMES = re.compile(rf"(?:^|\s)(?:-?\d+\s+)?(-?(?:\d[\d.]*(?:e[+-]?\d+)?|nan|inf))\s+{_RATE}\s+{_RATE}\s+\S")
 _RANK = re.compile(
     r"#\s*rank\s+(\d{1,9})\s+(?:group\s+(\d{1,9})\s+)?pid\s+\d+\s+on\s+(\S+)\s+device\s+\d+\s+\[\S*\]\s*(.*)"
 )
@@ -69,9 +68,7 @@ def parse_log(
     measurements, skipped = [], {}
     for run in _json_runs(text, source) if _JSON_START.match(text) else _runs(text, source):
         if run.program in _NOT_MODELLED:
-            skipped[run.program] = (
-                f"{source}:{run.line}: {run.program}_perf is skipped: that collective is not modelled"
-            )
+            skipped[run.program] = f"{source}:{run.line}: {run.program}_perf is not modelled, and is skipped"
             continue
         try:
             found_op = _op(run, op, os.path.basename(source))
@@ -85,7 +82,7 @@ def parse_log(
             for row in run.rows
         ]
     if skipped and not measurements:
-        raise CostModelError(f"{next(iter(skipped.values()))}, and the log has no other")
+        raise CostModelError(f"{next(iter(skipped.values()))}; the log has no other")
     if not measurements:
         raise CostModelError(
             f"{source}: neither an nccl-tests log (it has no row of size, count, type, time and bandwidths) "

@@ -77,6 +77,7 @@ def main() -> int:
     gc.set_threshold(1_000_000)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here needs its threads, which are slow to start
     _prepare_streams()
+    status = 0
     try:
         status = run(sys.argv[1:])
         sys.stdout.flush()
@@ -85,7 +86,8 @@ def main() -> int:
         if error.errno == errno.EPIPE:
             return _BROKEN_PIPE
         place = error.filename or "standard output: cannot be written"
-        complain("error", f"{place}: {error.strerror or error}")
+        if status != 2:  # else the command has said so already
+            complain("error", f"{place}: {error.strerror or error}")
         return 2
     gc.freeze()  # nor is a last collection worth its time
     return status

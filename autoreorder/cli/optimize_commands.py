@@ -10,10 +10,19 @@ from typing import Annotated, Any
 from cyclopts import Parameter, validators
 
 from autoreorder import api, files
-from autoreorder.cli.console import FILE_OR_STREAM, InputFile, check_writable, complain, progress_bar, stop_on_interrupt
+from autoreorder.cli.console import (
+    FILE_OR_STREAM,
+    InputFile,
+    OutputFile,
+    check_writable,
+    complain,
+    progress_bar,
+    stop_on_interrupt,
+)
 from autoreorder.cli.flags import takes_flags
 from autoreorder.errors import InputError
 from autoreorder.hlo.module import Module
+from autoreorder.hlo.writer import check_output_name, output_warnings
 from autoreorder.options import Use
 from autoreorder.report.text import printable
 
@@ -25,10 +34,10 @@ def optimize(
     *,
     output: Annotated[str | None, FILE_OR_STREAM, Parameter(name=["--output", "-o"])] = None,
     frontier: bool = False,
-    report: Path | None = None,
-    trace: Path | None = None,
-    plan: Path | None = None,
-    export_model: Path | None = None,
+    report: OutputFile | None = None,
+    trace: OutputFile | None = None,
+    plan: OutputFile | None = None,
+    export_model: OutputFile | None = None,
     json: bool = False,
     **options: Any,
 ) -> None:
@@ -53,11 +62,13 @@ def optimize(
     json
         Print one JSON object instead of the table.
     """
-    is_piped = output == "-"
+    is_piped = output is not None and files.standard_stream(output) == 1
     if is_piped and json:
         raise InputError("-o - and --json both need standard output; give -o a file")
-    saved = None if output is None or is_piped else Path(output)
-    check_writable(saved, plan, export_model, report, trace, inputs=_option_files(options))
+    saved = None if output is None or is_piped else output
+    check_writable(
+        saved, plan, export_model, report, trace, inputs=(*filter(os.path.isdir, [module]), *_option_files(options))
+    )
     check_writable(plan, export_model, report, trace, inputs=(module,))  # only the module may replace itself
     with stop_on_interrupt() as stop, progress_bar("Optimizing") as progress:
         loaded = api.load(module)
@@ -70,7 +81,8 @@ def optimize(
         result.save_report(report)
     if trace:
         result.save_trace(trace)
-    for warning in (*result.warnings, *plan_warnings):
+    unwritten = [] if output else output_warnings(loaded)
+    for warning in (each for each in (*result.warnings, *plan_warnings) if each not in unwritten):
         complain("warning", warning)
     if json:
         print(result.to_json())
@@ -93,9 +105,9 @@ def analyze(
     /,
     *,
     top: Annotated[int, Parameter(validator=validators.Number(gte=0))] = 5,
-    report: Path | None = None,
-    trace: Path | None = None,
-    export_profile: Path | None = None,
+    report: OutputFile | None = None,
+    trace: OutputFile | None = None,
+    export_profile: OutputFile | None = None,
     json: bool = False,
     **options: Any,
 ) -> None:
@@ -155,9 +167,7 @@ def _option_files(options: dict[str, Any]) -> list[str]:
     return [path for key in ("profile", "cluster") if (path := options.get(key)) and os.path.exists(path)]
 
 
-def _check_output_names(module: Module, output: Path | None, export_model: Path | None) -> None:
-    from autoreorder.hlo.writer import check_output_name
-
+def _check_output_names(module: Module, output: str | None, export_model: Path | None) -> None:
     if output:
         check_output_name(module, output)
     if export_model:

@@ -61,28 +61,19 @@ def format_profile(costs_us: Mapping[str, float]) -> str:
 
 def _by_fingerprint(paths: list[Path], source: str) -> Profile:
     """The folder that XLA takes and nsys-jax writes: each file is named after the module that it is for."""
-    profiles = {path.name.partition(".")[0]: read_profile(path) for path in paths}
-    recordings = (
-        Recording(
-            fingerprint,
-            {
-                name: us
-                for each in profile.recordings
-                if each.owner in ("", fingerprint)
-                for name, us in each.costs_us.items()
-            },
-        )
-        for fingerprint, profile in profiles.items()
-    )
-    return Profile(source, tuple(recordings), warnings=sum((each.warnings for each in profiles.values()), ()))
+    recordings, warnings = [], list[str]()
+    for path in paths:
+        fingerprint, profile = path.name.partition(".")[0], read_profile(path)
+        costs_us = {each.owner: each.costs_us for each in profile.recordings}
+        recordings.append(Recording(fingerprint, {**costs_us.get("", {}), **costs_us.get(fingerprint, {})}))
+        warnings += profile.warnings
+    return Profile(source, tuple(recordings), warnings=tuple(warnings))
 
 
 def _only_trace(folder: Path) -> Path:
     traces = sorted(folder.glob("**/*.xplane.pb*"))
     if len(traces) != 1:
-        found = (
-            f"{len(traces)} traces, such as {traces[-1]}" if traces else "no .xplane.pb trace and no FINGERPRINT.pbtxt"
-        )
+        found = f"{len(traces)} traces, such as {traces[-1]}" if traces else "no .xplane.pb or FINGERPRINT.pbtxt"
         raise InputError(f"{folder}: a folder that holds {found}; name one profile or trace")
     return traces[0]
 

@@ -34,6 +34,7 @@ class ProfileLookup:
         costs = self._costs_us
         if instruction.name in costs:
             names = [instruction.name]
+            self._used.update({instruction.scheduling_name} & costs.keys())  # our own export lists both
         else:
             names = self._other_name(computation, instruction) or self._kernels_inside(instruction)
         self._used.update(names)
@@ -47,6 +48,7 @@ class ProfileLookup:
             twins.append(opcodes.wrapped(self._module, instruction))
             twins += filter(None, [self._dones[computation].get(instruction.name)])
         names = [each.name for each in twins] + [alias for each in twins for alias in each.aliases]
+        names += [] if self._is_trace else [each.scheduling_name for each in twins]
         if self._is_trace:  # a kernel in a CUDA graph has its instruction's name, spelled as a symbol
             names += [self._inner_names.get(instruction.name, ""), *(re.sub(r"\W", "_", name) for name in names)]
         return [name for name in names if name in self._costs_us][:1]

@@ -64,6 +64,12 @@ class Instruction:
         return config if isinstance(config, dict) else {}
 
     @property
+    def scheduling_name(self) -> str:
+        """Its name when XLA's scheduler ran, which is the name that XLA looks up in a profile."""
+        found = re.search(r'\bscheduling_name="([^"\\]+)"', self.attribute_text)
+        return found[1] if found else self.name
+
+    @property
     def is_implicit(self) -> bool:
         """Whether it is a get-tuple-element that a compact dump spells as the operand `tuple#1`."""
         return "#" in self.name

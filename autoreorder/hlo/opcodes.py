@@ -21,6 +21,7 @@ LAUNCH_NOTHING = VIEWS | FORWARDERS | {"after-all"}
 
 STREAM_ATTRIBUTE = "_xla_stream_annotation"
 GROUP_ATTRIBUTE = "_scheduling_group_id"
+GROUP_LAUNCH_ATTRIBUTE = "_collectives_group"
 LATENCY_ATTRIBUTE = "latency_metadata"
 IS_SYNC = re.compile(r'(is_sync\\?"\s*:\s*)true')
 _UPDATES = frozenset({"async-update", "call-update", "custom-call-update", "fusion-update"})

@@ -20,7 +20,7 @@ _NUMBER = re.compile(r"\s*[0-9]{1,9}\s*")
 def validate(module: Module) -> Module:
     """Returns the module with its warnings, or raises an error that names the first fault."""
     depths: dict[str, int] = {}
-    dangling = elided = 0
+    dangling = 0
     is_compact = cache(lambda: any(each.is_implicit for c in module.computations.values() for each in c.instructions))
     for computation in module.computations.values():
         defined: set[str] = set()
@@ -37,35 +37,21 @@ def validate(module: Module) -> Module:
                 instruction.control_predecessors = known
             if instruction.called:
                 depth = max(depth, _call_depth(module, instruction, depths))
-            is_plain = instruction.operands and _is_plain(instruction.opcode) and not instruction.called
-            if is_plain and "operand_aliasing" not in instruction.attribute_text:
-                defined.add(instruction.name)
-                continue
-            if cause := _malformed(module, computation, instruction):
+            is_plain = instruction.operands and not instruction.called and _is_plain(instruction.opcode)
+            has_rule = not is_plain or "operand_aliasing" in instruction.attribute_text
+            if has_rule and (cause := _malformed(module, computation, instruction)):
                 raise module.error(instruction, cause)
-            elided += instruction.literal == "{...}"
             defined.add(instruction.name)
         depths[computation.name] = depth
         _check_parameters(module, computation)
     for computation in opcodes.sequences(module):
         _check_pairs(module, computation)
     _check_donation(module)
-    return replace(module, warnings=module.warnings + _warnings(module, dangling, elided))
-
-
-def _warnings(module: Module, dangling: int, elided: int) -> tuple[str, ...]:
-    found = []
-    if dangling:
-        found.append(
-            f"{module.source}: {dangling} control edges name instructions that this compact dump leaves out, and are "
-            "ignored; dump with --xla_dump_compact_gte=false to have them honoured"
-        )
-    if elided:
-        found.append(
-            f"{module.source}: {elided} constants are elided as {{...}}, so the output is fit for analysis and plans "
-            "but not for running; dump with --xla_dump_large_constants=true to keep them"
-        )
-    return tuple(found)
+    warning = (
+        f"{module.source}: {dangling} control edges name instructions that this compact dump leaves out, and are "
+        "ignored; dump with --xla_dump_compact_gte=false to have them honoured"
+    )
+    return replace(module, warnings=(*module.warnings, warning)) if dangling else module
 
 
 def _undefined(

@@ -28,3 +28,14 @@ def check_output_name(module: Module, path: files.PathLike) -> None:
         return
     form, endings = ("a proto", ".pb") if module.origin else ("text", ".hlo or .txt")
     raise InputError(f"{path}: {module.source} is {form}, and is written as {form}; end the name in {endings}")
+
+
+def output_warnings(module: Module) -> list[str]:
+    """What one must know before running the module as it is written."""
+    holders = (each for each in module.computations.values() if "constant" in each.opcodes)
+    elided = sum(each.literal == "{...}" for computation in holders for each in computation.instructions)
+    warning = (
+        f"{module.source}: {elided} constants are elided as {{...}}, so the output is fit for analysis and plans "
+        "but not for running; dump with --xla_dump_large_constants=true to keep them"
+    )
+    return [warning] if elided else []

@@ -1,4 +1,4 @@
-"""Our durations as a PGLE profile, under the names of the module as it was read."""
+"""Our durations as a PGLE profile, under the names of the module as it was read and as XLA's scheduler saw it."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from autoreorder.options import Options
 
 def exported_profile(module: Module, options: Options) -> str:
     """Loops and calls are priced by their contents, so they have no entry unless the profile timed one."""
-    costs_us = {
-        name: work.duration_ns / 1000
-        for (_, name), work in durations_of(module, options).works.items()
-        if work.kind is not Kind.CALL or work.profiled_ns is not None
-    }
+    costs_us: dict[str, float] = {}
+    for (computation, name), work in durations_of(module, options).works.items():
+        if work.kind is not Kind.CALL or work.profiled_ns is not None:
+            costs_us[name] = work.duration_ns / 1000
+            costs_us.setdefault(module.computations[computation].by_name[name].scheduling_name, costs_us[name])
     return format_profile(costs_us)

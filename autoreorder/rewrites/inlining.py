@@ -11,6 +11,7 @@ from autoreorder.hlo.limits import MAX_INSTRUCTIONS
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.rewrites.cloning import OWN_THEIR_CALLEES, own_callees, rewired
 from autoreorder.rewrites.names import Names
+from autoreorder.rewrites.streams import is_stream_call
 
 
 def is_inlineable(instruction: Instruction) -> bool:
@@ -20,7 +21,7 @@ def is_inlineable(instruction: Instruction) -> bool:
     asked = instruction.frontend_attributes
     return (
         asked.get("inlineable") not in ("false", "xla_late")
-        and opcodes.STREAM_ATTRIBUTE not in asked
+        and not is_stream_call(instruction)
         and "backend_config" not in instruction.attributes
     )
 

@@ -1,20 +1,33 @@
-"""Gives each call that has a stream annotation its own async pair, as XLA's explicit-stream wrapper does."""
+"""Gives an async pair to all that asks for a stream of its own, as XLA's wrappers do before its scheduler."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from autoreorder.hlo import opcodes
-from autoreorder.hlo.module import Instruction, Module
+from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.rewrites.async_pairs import split, without_frontend_attributes
 
 
 def is_stream_call(instruction: Instruction) -> bool:
-    return instruction.opcode == "call" and opcodes.STREAM_ATTRIBUTE in instruction.frontend_attributes
+    """A call with a stream annotation, or one whose collectives are launched as a group."""
+    marks = (opcodes.STREAM_ATTRIBUTE, opcodes.GROUP_LAUNCH_ATTRIBUTE)
+    return instruction.opcode == "call" and not instruction.frontend_attributes.keys().isdisjoint(marks)
 
 
 def wrap_stream_calls(module: Module) -> Module:
-    return split(clear_inside_stream_calls(module), lambda _, instruction: is_stream_call(instruction))
+    """A scheduled module is past XLA's wrapper, so a bare kernel in it stays on the main stream."""
+
+    def is_chosen(_: Computation, instruction: Instruction) -> bool:
+        return is_stream_call(instruction) or (not module.is_scheduled and _is_stream_kernel(instruction))
+
+    return split(clear_inside_stream_calls(module), is_chosen)
+
+
+def _is_stream_kernel(instruction: Instruction) -> bool:
+    is_kernel = not (opcodes.launches_nothing(instruction) or opcodes.is_start(instruction))
+    is_own_kind = instruction.opcode in opcodes.COLLECTIVES | opcodes.CONTROL_FLOW
+    return is_kernel and not is_own_kind and opcodes.STREAM_ATTRIBUTE in instruction.frontend_attributes
 
 
 def clear_inside_stream_calls(module: Module) -> Module:

@@ -12,6 +12,7 @@ import autoreorder
 from tests import tiny
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs POSIX signals, limits and /dev/full")
+UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
 MAIN = "\nfrom autoreorder.cli import main\nraise SystemExit(main())"
 
 
@@ -74,6 +75,34 @@ def test_a_full_or_closed_standard_output_gives_no_traceback(folder):
     os.close(reader)
     with open(writer, "w") as closed:
         assert finished(child("", "clusters", stdout=closed)) == (141, None, "")
+
+
+def test_a_short_write_to_unbuffered_output_is_a_failure(folder):
+    autoreorder.optimize(autoreorder.load("m.hlo"), profile="m.pbtxt")
+    full = "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
+    with open("out.hlo", "w") as out:
+        process = child(full, "optimize m.hlo --profile m.pbtxt -o -", stdout=out, env=os.environ | UNBUFFERED)
+    status, _, err = finished(process)
+    assert (status, err.splitlines()[0]) == (2, "error: standard output: cannot be written: File too large")
+
+
+def test_a_log_is_added_to_and_an_ascii_terminal_gets_escapes(folder):
+    (folder / "job.log").write_text("earlier\n")
+    (folder / "caf\u00e9.toml").write_text('extends = "dgx-h100"')
+    with open("job.log", "a") as log:
+        line = "analyze m.hlo --cluster caf\u00e9.toml --export-profile /dev/stdout"
+        status, _, _ = finished(child("", line, stdout=log, env=os.environ | {"PYTHONIOENCODING": "ascii"}))
+    text = (folder / "job.log").read_text()
+    assert (status, text.startswith("earlier\ncosts {"), "caf\\xe9" in text) == (0, True, True)
+
+
+@pytest.mark.parametrize(
+    ("descriptor", "line", "message"),
+    [(0, "analyze -", "standard input: cannot be read"), (1, "clusters", "standard output: cannot be written")],
+)
+def test_a_closed_stream_is_named(descriptor, line, message):
+    status, _, err = finished(child("", line, preexec_fn=lambda: os.close(descriptor)))
+    assert (status, err.count("\n"), message in err) == (2, 1, True)
 
 
 @pytest.mark.parametrize("first", ["highspy, pulp", "ortools.sat.python.cp_model"])

@@ -1,5 +1,7 @@
 """Made-up logs and tables, in the layouts of nccl-tests."""
 
+import json
+
 from cost_models._collectives import bus_factor
 
 TABLE = """\
@@ -45,3 +47,14 @@ def nccl_log(op="all-reduce", nodes=2, per_node=8, times_us=TIMES_US, *, banner=
         result = f"{us:7g} {rate:7.2f} {rate * bus_factor(op, ranks):7.2f}  {'2e-07' if old else 0}"
         lines.append(f"{size:12} {size // 4:12}  float {reduction:>6} {'' if old else -1:>6} {result} {result}")
     return "\n".join([*lines, "# Avg bus bandwidth    : 54.3", ""])
+
+
+def nccl_json(nodes=2, per_node=8):
+    """As `-J` writes it, for one process a node."""
+    devices = [{"group": 0, "hostname": f"host{node}", "device_info": "NVIDIA H100"} for node in range(nodes)]
+    factor, results = bus_factor("all-reduce", nodes * per_node), []
+    for size, us in TIMES_US.items():
+        timed = {"time": us, "alg_bw": round(size / us / 1e3, 6), "bus_bw": round(size / us / 1e3 * factor, 6)}
+        results.append({"size": size, "redop": "sum", "out_of_place": timed, "in_place": timed})
+    config = {"nthreads": 1, "ngpus": per_node, "devices": devices}
+    return json.dumps({"version": 1, "args": ["./build/all_reduce_perf"], "config": config, "results": results})

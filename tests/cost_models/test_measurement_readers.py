@@ -5,13 +5,13 @@ from cost_models._measurement import Hardware, Measurement
 from cost_models._nccl_logs import parse_log
 from cost_models._numbers import parse_bytes
 from cost_models._tables import parse_table
-from tests.cost_models.samples import TABLE, TIMES_US, nccl_log
+from tests.cost_models.samples import TABLE, TIMES_US, nccl_json, nccl_log
 
 DGX = load_cluster()
 
 
 def logged(text, source="run.log", cluster=DGX, **options):
-    rows = parse_log(text, source, cluster, **options)
+    rows, _ = parse_log(text, source, cluster, **options)
     return [(row.op, row.nodes, row.ranks, row.size_bytes, row.time_us) for row in rows]
 
 
@@ -30,6 +30,7 @@ def prefixed(prefix):
         nccl_log(banner=False, old=True),
         nccl_log(banner=False, rank_list=False),
         nccl_log().upper(),
+        nccl_json(),
         prefixed("[1,0]<stdout>:"),
         prefixed(" 0: "),
         prefixed("2025-01-02T03:04:05.678Z "),
@@ -46,6 +47,16 @@ def test_several_runs_in_one_log():
     text = nccl_log("reduce-scatter", 1, 4, banner=False) + "$ ./all_gather_perf -g 2\n"
     text += nccl_log("all-gather", 4, 1, banner=False, old=True)
     assert logged(text) == expected("reduce-scatter", 1, 4) + expected("all-gather", 4, 4)
+
+
+def test_a_bandwidth_with_one_decimal():
+    row = "1073741824 134217728 float none -1 856.71 1253.3 626.66 0"
+    assert logged(row, op="all-gather") == [("all-gather", 1, 2, 1 << 30, 856.71)]
+
+
+def test_a_collective_that_is_not_modelled_is_skipped():
+    rows, warnings = parse_log(nccl_log() + nccl_log().replace("all_reduce", "reduce"), "run.log", DGX)
+    assert (len(rows), warnings) == (3, ["run.log:43: reduce_perf is not modelled, and is skipped"])
 
 
 def test_hosts_of_one_nvlink_domain_are_one_node():
@@ -70,8 +81,10 @@ def test_what_a_log_does_not_show_is_asked_for():
         (nccl_log().replace("90.25", "nan"), "run.log:21: the time nan is NaN"),
         (nccl_log().replace("90.25", "9.025"), "run.log:21: .* but the row says 11.62"),
         (nccl_log().replace("90.25", "oops"), "run.log:22: the row before this one"),
-        (nccl_log().replace("all_reduce", "hypercube"), "'hypercube' is not one of"),
+        (nccl_log().replace("all_reduce", "hypercube"), "hypercube_perf is not modelled"),
         (nccl_log().replace("all_reduce", "all_gather"), "not those of all-gather on 16 ranks"),
+        (nccl_json()[:-9], "run.log:1: the JSON is damaged or truncated"),
+        (nccl_json().replace("results", "rows"), "it has no 'results'"),
         ("hello\n", "neither an nccl-tests log"),
     ],
 )

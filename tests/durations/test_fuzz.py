@@ -18,7 +18,7 @@ from cost_models._calibration import predicted_us, with_corrections
 from cost_models._measurement_files import parse_measurements
 from cost_models._prediction import predict, recognized
 from cost_models._tables import parse_table
-from tests.cost_models.samples import CLUSTER, TABLE, nccl_log
+from tests.cost_models.samples import CLUSTER, TABLE, nccl_json, nccl_log
 from tests.durations.samples import DUMPS, GPU, priced
 from tests.durations.traces import binary_profile, metadata_plane, plane, xspace
 from tests.hlo.mutation import mutate_text
@@ -56,6 +56,7 @@ CASES = {
     "table": (table_times, TABLE),
     "measured table": (measured_times, TABLE.replace(",", ";")),
     "log": (measured_times, nccl_log(per_node=2)),
+    "JSON log": (measured_times, nccl_json()),
     "bare log": (measured_times, nccl_log(banner=False, rank_list=False)),
     "text profile": (profile_times, format_profile({"a": 1.5, "fp::b": 2, "c": 3})),
     "binary profile": (profile_times, binary_profile(a=1.5, b=2)),

@@ -41,6 +41,7 @@ def test_what_is_written_is_read(read):
         TEXT.replace("costs", "Costs").replace("cost_us", "COST_US").replace("}", "};"),
         "# cost_us: 3\ncosts: {\n  cost_us: 15e-1  # first\n  name: 'a'\n}\ncosts < name: \"b\", cost_us: 20f >",
         'latencies { source: "a" target: "b" latency_us: 3 }\n' + TEXT,
+        TEXT + 'costs { name: "" cost_us: 1.5 }',
         binary_profile(**COSTS),
         lzma.compress(TEXT.encode()),
         gzip.compress(binary_profile(**COSTS)),
@@ -100,3 +101,9 @@ def test_a_folder_with_one_trace(tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run" / "host.xplane.pb").write_bytes(xspace(plane("/host:CPU", [("m", "a", "a", None, 4)], "worker")))
     assert costs(read_profile(tmp_path)) == {"m": {"a": 4}}
+
+
+def test_a_folder_with_a_profile_for_each_fingerprint(tmp_path):
+    (tmp_path / f"{'a' * 32}.pbtxt").write_text(TEXT)
+    (tmp_path / f"{'b' * 32}.pb").write_bytes(binary_profile(a=7))
+    assert costs(read_profile(tmp_path)) == {"a" * 32: COSTS, "b" * 32: {"a": 7}}

@@ -2,6 +2,7 @@ import gzip
 import io
 import pickle
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -122,6 +123,15 @@ def test_a_partitioned_module_may_keep_its_shardings(tmp_path):
         "{0} parameter(0)", "{0} parameter(0), sharding={devices=[4]<=[4]}"
     )
     assert not read_module(saved(tmp_path, "m.txt", text)).is_scheduled
+
+
+@pytest.mark.parametrize(
+    ("sharding", "is_read"), [("replicated", True), ("devices=[1]<=[1]", True), ("devices=[1,2]<=[2]", False)]
+)
+def test_sharding_calls_are_harmless_on_one_gpu(sharding, is_read):
+    call = f'y = f32[8] custom-call(x), custom_call_target="Sharding", sharding={{{sharding}}}'
+    with nullcontext() if is_read else pytest.raises(InputError, match="not yet partitioned"):
+        assert read_module(entry_module("x = f32[8] parameter(0)", call)).entry.root.name == "y"
 
 
 def test_a_tpu_module_is_refused_and_tiles_alone_are_warned_of(tmp_path):

@@ -7,6 +7,7 @@ from autoreorder.errors import InputError
 from autoreorder.hlo import opcodes, text_reader
 from autoreorder.hlo.text_reader import parse_module
 from autoreorder.hlo.text_writer import format_module
+from autoreorder.hlo.writer import output_warnings
 from tests.hlo.samples import SMALL, TEXT_DUMPS, dump, entry_module, outline, unpacked
 
 X = "x = f32[] parameter(0)"
@@ -84,8 +85,10 @@ def test_compact_operands_become_instructions_and_dangling_edges_a_warning():
     assert "--xla_dump_compact_gte=false" in module.warnings[0]
 
 
-def test_elided_constants_are_warned_of():
-    assert "not for running" in parse_module(entry_module("c = f32[99] constant({...})")).warnings[0]
+def test_elided_constants_are_warned_of_only_for_output():
+    module = parse_module(entry_module("c = f32[99] constant({...})"))
+    assert "not for running" in output_warnings(module)[0]
+    assert module.warnings == ()
 
 
 def test_a_loop_with_no_trip_count_and_conditionals_in_a_dump_from_2023():
@@ -113,6 +116,8 @@ def test_a_loop_with_no_trip_count_and_conditionals_in_a_dump_from_2023():
         (["x = f32[99999999,99999999] parameter(0)"], "larger than the limit"),
         ([f"x = f32[{','.join('1' * 300)}] parameter(0)"], "more dimensions than the limit of 256"),
         ([f"x = {'(' * 40}f32[]{')' * 40} parameter(0)"], "m.hlo:3: brackets nest deeper than the limit of 32"),
+        ([X, "a = sine(x)"], "m.hlo:4: a: its shape is left to be inferred"),
+        ([X, "a = f32[] add(x, f32[] sine(x))"], "m.hlo:4: a: an operand is itself an instruction"),
         ([X, "what is this"], "m.hlo:4: expected an instruction of e"),
     ],
 )
@@ -149,3 +154,52 @@ def test_a_long_chain_needs_no_recursion():
     assert len(parse_module(entry_module("x0 = f32[] parameter(0)", *chain)).entry.instructions) == 5001
     with pytest.raises(InputError, match="a cycle"):
         parse_module(entry_module("x0 = f32[] sine(x5000)", *chain))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'y = f32[] custom-call(x), custom_call_target="k", literal=u8[3]{0} {7, 8, 9}, a=1',
+        'y = f32[] custom-call(x), literal=s32[] -5, custom_call_target="k"',
+        'y = b(f32[]) custom-call(b(f32[]) x), custom_call_target="k"',
+        'ROOT /* a */ y /* b */ = /* c */ f32[] /* d */ custom-call(x), custom_call_target="k"',
+    ],
+)
+def test_rare_spellings(line):
+    text = entry_module(X, line).replace("ENTRY", "ENTRY /* the step */")
+    root = parse_module(text).entry.root
+    assert (root.operands, root.shape.size_bytes, root.attribute("custom_call_target")) == (("x",), 4, "k")
+    assert format_module(parse_module(text)) == text
+
+
+def test_an_entry_gets_its_keyword_once_it_is_scheduled():
+    module = parse_module(entry_module(X).replace("ENTRY ", ""))
+    scheduled = replace(module, attributes={"is_scheduled": "true"}, header=None)
+    assert parse_module(format_module(scheduled)).entry_name == "e"
+
+
+def test_an_async_pair_may_be_joined_through_a_tuple():
+    state = "((f32[]), f32[], s32[])"
+    lines = (
+        f"s = {state} async-start(x), calls=f",
+        f"t = ({state}) tuple(s)",
+        f"g = {state} get-tuple-element(t), index=0",
+    )
+    callee = f"\nf {{ {X}\n y = f32[] sine(x) }}"
+    assert parse_module(entry_module(X, *lines, "d = f32[] async-done(g)", before=callee)).entry.root.name == "d"
+    with pytest.raises(InputError, match="a start with no done"):
+        parse_module(entry_module(X, lines[0], before=callee))
+
+
+@pytest.mark.parametrize("path", TEXT_DUMPS[::4], ids=lambda path: path.name)
+def test_simple_lines_are_read_as_any_other(path, monkeypatch):
+    def described():
+        module = parse_module(unpacked(path).decode())
+        details = [
+            (i.attribute_text, i.literal, i.line, i.text) for c in module.computations.values() for i in c.instructions
+        ]
+        return outline(module), details, [each.root_name for each in module.computations.values()]
+
+    usual = described()
+    monkeypatch.setattr(text_reader, "_SIMPLE_LINE", re.compile("(?!)"))
+    assert described() == usual
