@@ -1,0 +1,30 @@
+"""The arrays that XLA moves to the collectives' memory space after the hook (`gpu_memory_space_assignment.cc`)."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
+
+from autoreorder.hlo.module import Instruction
+
+if TYPE_CHECKING:
+    from autoreorder.lowering.values import Value
+
+_IN_SPACE_ONE = re.compile(r"(\d{1,9})\s*:\s*1\b")
+
+
+def collective_memory(instruction: Instruction, work: Instruction, operands: list[Value], result: Value) -> list[Value]:
+    """Those that the module itself asks for. Flags that move more, such as NCCL's user buffers, are not in it."""
+    results = result.elements or (result,)
+    if "COLLECTIVES_SYMMETRIC_MEMORY" in instruction.attribute_text:
+        return [*operands, *results]
+    if work.opcode.startswith("ragged-all-to-all"):
+        return [result]
+    if "_memory_spaces" not in instruction.attribute_text:
+        return []
+    asked = instruction.frontend_attributes
+    return [
+        values[int(number)]
+        for key, values in (("operands_memory_spaces", operands), ("results_memory_spaces", results))
+        for number in _IN_SPACE_ONE.findall(asked.get(key, ""))
+    ]

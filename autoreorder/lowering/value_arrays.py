@@ -1,0 +1,125 @@
+"""From XLA's values to the plain arrays that `model/allocation.py` takes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import count
+
+import numpy as np
+
+from autoreorder.hlo import opcodes, workspaces
+from autoreorder.hlo.module import Instruction, Module
+from autoreorder.hlo.shapes import Shape
+from autoreorder.lowering.call_sites import CallSites, Site
+from autoreorder.lowering.values import Dataflow, Value
+from autoreorder.model.allocation import Form, Values
+from autoreorder.model.problem import NONE, Integers, Ragged, integers, positions
+
+POINTER_BYTES = 8
+_POSITIONS = 1 << 32  # more than any computation has instructions
+
+
+def array_bytes(module: Module, maker: Instruction, shape: Shape, agreed_workspaces: bool) -> int:
+    """With `agreed_workspaces`, the size that every host counts."""
+    is_bytes = agreed_workspaces and shape.element_type in ("s8", "u8")
+    if is_bytes and shape is workspaces.autotuned_workspace(module, maker):
+        return workspaces.agreed_bytes(shape)
+    return shape.size_bytes
+
+
+def as_arrays(flow: Dataflow, sites: CallSites, agreed_workspaces: bool) -> tuple[Values, list[Value]]:
+    """Also returns the values in the order of their numbers."""
+    kept = [value for value in flow.values if not value.same_as]
+    number = {value: at for at, value in enumerate(kept)}
+    uses = [list(value.uses) for value in kept]
+    for value in (each for each in flow.values if each.same_as):
+        number[value] = number[value.original]
+        uses[number[value]] += value.uses
+    role, space = np.zeros((2, len(kept)), np.int64)
+    np.maximum.at(role, [number[value] for value in flow.values], [value.role for value in flow.values])
+    np.maximum.at(space, [number[value] for value in flow.values], [_space(value) for value in flow.values])
+    values = Values(
+        *_forms(flow, sites, kept, agreed_workspaces),
+        pair=integers([value.site.pairs.get(value.maker.name, NONE) for value in kept]),
+        buffer=integers([number[value.buffer] for value in kept]),
+        role=role,
+        space=space,
+        is_table=np.array([value.shape.is_tuple for value in kept], np.bool_),
+        uses=_ragged(uses),
+        operands=_ragged([[number[operand] for operand in value.operands] for value in kept]),
+        victims=_ragged([[number[victim] for victim, _ in value.victims] for value in kept]),
+        is_direct=np.array([_is_direct(*victim) for value in kept for victim in value.victims], np.bool_),
+        in_place=integers([number[each] for pair in flow.in_place for each in pair]).reshape(-1, 2),
+        has_reducers=_has_reducers(sites.module),
+    )
+    return values, kept
+
+
+def _is_direct(victim: Value, is_adjacent: bool) -> bool:
+    """A done is a view of what its start made, unless the two become one synchronous collective."""
+    return is_adjacent and (victim.maker.name in victim.site.pairs or not opcodes.is_start(victim.maker))
+
+
+def _forms(flow: Dataflow, sites: CallSites, kept: list[Value], agreed_workspaces: bool) -> tuple[Form, Form]:
+    ranks = _computation_ranks(flow, sites.sites[0])
+    rows = []
+    for value in kept:
+        site, maker = value.site, value.maker
+        if value.shape.is_tuple:
+            size = POINTER_BYTES * len(value.elements)
+        else:
+            size = array_bytes(sites.module, maker, value.shape, agreed_workspaces)
+        position, own = flow.graph(site.computation).position, ranks[site, ""]
+        rank = ranks[site, maker.name] if value.is_wrapped else own
+        row = size, value.birth, int(value.is_wrapped), rank, position[maker.name]
+        if maker.name in site.pairs:
+            done = site.dones.get(maker.name, maker).name
+            rows.append((*row, 0 if value.is_async_only else size, site.last[done], 0, own, position[done]))
+        else:
+            rows.append(row * 2)
+    size, birth, lead, rank, place = np.array(rows, np.int64).reshape(-1, 2, 5).transpose(2, 1, 0)
+    number = positions(np.argsort(rank * _POSITIONS + place, axis=None, kind="stable")).reshape(2, -1)
+    columns = size, birth, lead, place - rank * _POSITIONS, number
+    return Form(*(column[0] for column in columns)), Form(*(column[1] for column in columns))
+
+
+def _computation_ranks(flow: Dataflow, entry: Site) -> dict[tuple[Site, str], int]:
+    """Callees before their callers. A site stands under "", and what an async start wraps under that start."""
+    ranks: dict[tuple[Site, str], int] = {}
+    numbers = count()
+
+    def visit(site: Site) -> None:
+        for name in flow.graph(site.computation).position:
+            for callee in site.callees.get(name, ()):
+                visit(callee)
+            ranks[site, name] = next(numbers)
+        ranks[site, ""] = next(numbers)
+
+    visit(entry)
+    return ranks
+
+
+def _space(value: Value) -> int:
+    return 0 if value.shape.is_tuple else value.space or _layout_space(value.shape.text)
+
+
+@lru_cache(maxsize=1 << 12)
+def _layout_space(shape_text: str) -> int:
+    stated = re.search(r"S\((\d{1,9})\)", shape_text)
+    return int(stated[1]) if stated else 0
+
+
+def _has_reducers(module: Module) -> bool:
+    runs_whole = {*opcodes.CONTROL_FLOW, "fusion", "async"}
+    return any(
+        opcodes.kind(module, caller) not in runs_whole and not opcodes.is_done(caller)
+        for computation in module.computations.values()
+        for caller in computation.callers
+    )
+
+
+def _ragged(rows: Sequence[Sequence[int]]) -> Ragged:
+    offsets: Integers = np.cumsum([0, *map(len, rows)], dtype=np.int64)
+    return Ragged(offsets, integers([each for row in rows for each in row]))

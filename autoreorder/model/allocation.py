@@ -1,0 +1,223 @@
+"""The bytes that XLA:GPU allocates for temporaries, given when each instruction runs.
+
+It follows `buffer_assignment.cc` and `heap_simulator.cc`; docs/memory.md has the rules. A value is one array from one
+instruction, and a buffer is the values that must have one address.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from autoreorder.model import allocation_loops as loops
+from autoreorder.model.allocation_loops import ALIGNMENT, BUFFER, END, FIRST, LAST, SIZE, SPACE, START
+from autoreorder.model.problem import NONE, UNLIMITED, Flags, Integers, Ragged, identity, integers, positions, zeros
+
+DEVICE_SPACE, COLLECTIVE_SPACE, HOST_SPACES = 0, 1, (5, 6)
+
+# What a value makes of its buffer. The highest decides. The first three are `fill_results`'s kinds.
+TEMPORARY, RESULT, DONATED, FIXED = range(4)  # FIXED: a constant, or an argument that is only read
+
+
+class Form(NamedTuple):
+    """What depends on whether the collective that makes a value is synchronous. Each is by value."""
+
+    size: Integers
+    birth: Integers  # a point
+    lead: Integers  # the ticks by which it is born before that point
+    visit: Integers  # among buffers of one size, the lower is the first to look for room in a result
+    number: Integers  # XLA's id, which breaks ties in the heap
+
+
+@dataclass(frozen=True, eq=False)
+class Values:
+    """All that the allocation of a module depends on, other than its orders."""
+
+    asynchronous: Form
+    synchronous: Form
+    pair: Integers  # by value: the collective that makes it, or NONE
+    buffer: Integers
+    role: Integers
+    space: Integers
+    is_table: Flags  # a tuple's pointers
+    uses: Ragged  # by value: the points until which it lives; never empty
+    operands: Ragged  # by value: the values whose allocations it tries first
+    victims: Ragged  # by value: the operands that it may overwrite if they die
+    is_direct: Flags  # by victim: whether no view stands between the two
+    in_place: Integers  # rows of (result, operand), which share a buffer while the result's pair is asynchronous
+    has_reducers: bool  # whether some computation runs for each element; it decides which allocation is last
+
+
+class Allocation(NamedTuple):
+    """The arrays are by value."""
+
+    device_bytes: int
+    host_bytes: int
+    start: Integers
+    end: Integers
+    heap_bytes: Integers  # its size if it lies among the device's temporaries, else 0
+
+
+class _Blocks(NamedTuple):
+    """Values that lie at one offset. Block b has `ranges[:, bounds[b] : bounds[b + 1]]`, in order of time."""
+
+    ranges: Integers
+    bounds: Integers
+    sizes: Integers
+
+
+def allocate(values: Values, time: Integers, is_sync: Flags) -> Allocation:
+    """`time` is by point, and `is_sync` by pair."""
+    made_sync = np.append(is_sync, False)[values.pair]
+    form = Form(*(np.where(made_sync, *both) for both in zip(values.synchronous, values.asynchronous, strict=True)))
+    buffer = _united(values.buffer, values.in_place[~made_sync[values.in_place[:, 0]]])
+    start = time[form.birth] - form.lead
+    end = np.maximum.reduceat(time[values.uses.values], values.uses.offsets[:-1])
+
+    # From here on, values are numbered by buffer and then by time.
+    old = np.lexsort((form.number, end, start, buffer))
+    new, bounds = positions(old), _bounds(buffer[old])
+    table = _table(values, old, bounds, start[old], end[old], form.size[old])
+    role, number = _most(values.role[old], bounds), form.number[old]
+    is_table = values.is_table[old[bounds[:-1]]]
+    sizes = table[SIZE, bounds[:-1]]
+
+    turns = np.lexsort((_least(number, bounds), _least(form.visit[old], bounds), role == TEMPORARY, -sizes))
+    turns = turns[((role != FIXED) & ~is_table & (sizes > 0))[turns]]
+    home = np.full(len(role), NONE)
+    lists = new[np.concatenate((values.victims.values, values.operands.values))]
+    loops.fill_results(table, bounds, turns, role, lists, zeros(5, len(role)), zeros(len(old)), home)
+
+    victims = values.victims.values
+    is_direct = values.is_direct & ((values.pair[victims] == NONE) | made_sync[victims])
+    in_heap = ((role == TEMPORARY) & ~is_table & (sizes > 0) & (home == NONE))[table[BUFFER]]
+    heights = _heaps(table, np.where(is_direct, new[victims], NONE), number, in_heap)
+    host_bytes = sum(heights.pop(space, 0) for space in HOST_SPACES)
+    tables = sizes[is_table & (role == TEMPORARY)]
+    device_bytes = _with_tables(heights.pop(DEVICE_SPACE, 0), tables, values.has_reducers) + sum(heights.values())
+    heap_bytes = table[SIZE] * (in_heap & ~np.isin(table[SPACE], HOST_SPACES))
+    return Allocation(device_bytes, host_bytes, table[START, new], table[END, new], heap_bytes[new])
+
+
+def _united(buffer: Integers, joined: Integers) -> Integers:
+    parent: dict[int, int] = {}
+
+    def root(each: int) -> int:
+        while each in parent:
+            each = parent[each]
+        return each
+
+    for result, operand in buffer[joined].tolist():
+        if root(result) != root(operand):
+            parent[root(result)] = root(operand)
+    label = identity(len(buffer))
+    label[list(parent)] = [root(each) for each in parent]
+    return label[buffer]
+
+
+def _bounds(keys: Integers) -> Integers:
+    """Of the runs of equal keys."""
+    return np.flatnonzero(np.concatenate(([True], keys[1:] != keys[:-1], [True])))
+
+
+def _most(column: Integers, bounds: Integers) -> Integers:
+    return integers(np.maximum.reduceat(column, bounds[:-1]))
+
+
+def _least(column: Integers, bounds: Integers) -> Integers:
+    return -_most(-column, bounds)
+
+
+def _table(values: Values, old: Integers, bounds: Integers, start: Integers, end: Integers, size: Integers) -> Integers:
+    """In a buffer, each value ends where the next one starts, and hands it the rest of its life."""
+    buffer = np.repeat(identity(len(bounds) - 1), np.diff(bounds))
+    lift = buffer * (int(end.max()) + 1)
+    end = np.maximum.accumulate(end + lift) - lift
+    end[:-1] = np.where(buffer[:-1] == buffer[1:], np.minimum(end[:-1], start[1:]), end[:-1])
+    size, space = _most(size, bounds)[buffer], _most(values.space[old], bounds)[buffer]
+    operands, victims = values.operands.offsets + len(values.victims.values), values.victims.offsets
+    return np.stack((start, end, buffer, size, space, operands[old], operands[old + 1], victims[old], victims[old + 1]))
+
+
+def _heaps(table: Integers, victims: Integers, number: Integers, in_heap: Flags) -> dict[int, int]:
+    """The height of each memory space's heap. Ordinary temporaries first fill the gaps of the collectives' heap."""
+    heights = {}
+    waiting = in_heap.copy()
+    for space in np.unique(table[SPACE, in_heap])[::-1].tolist():
+        members = np.flatnonzero(waiting & (table[SPACE] == space))
+        if not len(members):
+            continue
+        heights[space], offsets = _packed(table, victims, number, members)
+        if space == COLLECTIVE_SPACE:
+            guests = np.flatnonzero(waiting & (table[SPACE] == DEVICE_SPACE))
+            waiting[_fill_gaps(table, number, members, offsets, heights[space], guests)] = False
+    return heights
+
+
+def _packed(table: Integers, victims: Integers, number: Integers, members: Integers) -> tuple[int, Integers]:
+    """The height and the members' offsets. XLA packs by size and by length of life, and keeps the lower."""
+    births = members[np.lexsort((number[members], table[END, members], table[START, members]))]
+    deaths = births[np.argsort(table[END, births], kind="stable")]
+    is_alone = integers(np.bincount(table[BUFFER])[table[BUFFER]] == 1)
+    block, ticks = table[BUFFER].copy(), np.full((2, len(number)), NONE)
+    loops.tick(table, births, deaths, victims, is_alone, block, ticks)
+
+    grouped = births[np.argsort(block[births], kind="stable")]
+    bounds = _bounds(block[grouped])
+    founders, sizes = grouped[bounds[:-1]], _most(table[SIZE, grouped], bounds)
+    first_life = ticks[LAST, founders] - ticks[FIRST, founders]
+    whole_life = _most(ticks[LAST, grouped], bounds) - ticks[FIRST, founders]
+    blocks = _merged(_Blocks(ticks[:, grouped], bounds, sizes))
+    packings = [
+        _pack(blocks, np.lexsort((number[founders], *keys)), zeros(4, 0), UNLIMITED)
+        for keys in ((-first_life, -sizes), (-sizes, -whole_life))
+    ]
+    best = min(packings, key=lambda offsets: int((offsets + sizes).max()))
+    return int((best + sizes).max()), best[np.searchsorted(block[founders], block[members])]
+
+
+def _merged(blocks: _Blocks) -> _Blocks:
+    """Joins the ranges of a block that leave no tick between them, so that the packing has fewer to look at."""
+    (first, last), bounds, sizes = blocks
+    is_new = np.concatenate(([True], first[1:] > last[:-1] + 1, [True]))
+    is_new[bounds] = True
+    kept = np.flatnonzero(is_new)
+    return _Blocks(np.stack((first[kept[:-1]], _most(last, kept))), np.searchsorted(kept, bounds), sizes)
+
+
+def _pack(blocks: _Blocks, turns: Integers, taken: Integers, ceiling: int) -> Integers:
+    placed = np.ascontiguousarray(np.concatenate((taken, zeros(4, blocks.ranges.shape[1])), axis=1))
+    offsets = zeros(len(turns))
+    loops.pack(np.ascontiguousarray(blocks.ranges), *blocks[1:], turns, placed, taken.shape[1], ceiling, offsets)
+    return offsets
+
+
+def _fill_gaps(
+    table: Integers, number: Integers, hosts: Integers, offsets: Integers, height: int, guests: Integers
+) -> Integers:
+    """The guests that find room between the hosts. This goes by instructions, not by the heap's ticks."""
+    if not len(guests):
+        return guests
+    taken = np.stack((table[START, hosts], table[END, hosts], offsets, offsets + _aligned(table[SIZE, hosts])))
+    bounds = _bounds(table[BUFFER, guests])
+    sizes = table[SIZE, guests[bounds[:-1]]]
+    blocks = _Blocks(table[[START, END]][:, guests], bounds, sizes)
+    turns = np.lexsort((_least(number[guests], bounds), -sizes))
+    found = _pack(blocks, turns, taken[:, np.argsort(offsets, kind="stable")], height)
+    return guests[np.repeat(found != NONE, np.diff(bounds))]
+
+
+def _aligned(sizes: Integers) -> Integers:
+    return -(-sizes // ALIGNMENT) * ALIGNMENT
+
+
+def _with_tables(heap: int, tables: Integers, has_reducers: bool) -> int:
+    """The heap and each table are laid end to end, and all but the last are padded.
+
+    The heap is the last, unless reducers have allocations after it: moving those away brings the largest table there.
+    """
+    parts = np.append(tables, heap)
+    last = heap if heap and not (has_reducers and tables.any()) else int(tables.max(initial=0))
+    return int(_aligned(parts).sum()) - -last % ALIGNMENT

@@ -1,0 +1,177 @@
+"""The compiled loops of XLA's buffer assignment. `allocation.py` sorts for them, which keeps them quick to compile."""
+
+from __future__ import annotations
+
+from autoreorder.model.compiled import compiled
+from autoreorder.model.problem import NONE, UNLIMITED, Integers
+
+ALIGNMENT = 256  # XLA's kXlaAllocatedBufferAlignBytes
+
+# Rows of the table that `fill_results` and `tick` get, with a column for each value.
+START, END, BUFFER, SIZE, SPACE, OPERANDS_FROM, OPERANDS_TO, VICTIMS_FROM, VICTIMS_TO = range(9)
+# Rows of the table of result allocations.
+HEAD, ROOM, POOL, FREE_FROM, FREE_TO = range(5)
+# Rows of the table of placed ranges, which is sorted by offset.
+FIRST, LAST, LOW, HIGH = range(4)
+
+
+@compiled
+def fill_results(
+    values: Integers,
+    bounds: Integers,
+    turns: Integers,
+    kinds: Integers,
+    lists: Integers,
+    allocations: Integers,
+    following: Integers,
+    home: Integers,
+) -> None:
+    """Gives each buffer in turn a `home` among the allocations of results, if one is free for all of its life.
+
+    Buffer b has the values `bounds[b]` to `bounds[b + 1]`, in order of time. Its kind is 0 for a temporary, 1 for a
+    result and 2 for a donated argument. `following` links the values of one allocation.
+    """
+    count = 0
+    for turn in range(len(turns)):
+        buffer = turns[turn]
+        first, stop = bounds[buffer], bounds[buffer + 1]
+        size, space, born, dead = values[SIZE, first], values[SPACE, first], values[START, first], values[END, stop - 1]
+        found, reader, at = NONE, first, values[OPERANDS_FROM, first]
+        newest = count - 1
+        while found == NONE and kinds[buffer] != 2:
+            # The allocations of its operands come first, and then all, from the newest.
+            if reader < stop:
+                if at == values[OPERANDS_TO, reader]:
+                    reader += 1
+                    at = values[OPERANDS_FROM, reader] if reader < stop else 0
+                    continue
+                tried = home[values[BUFFER, lists[at]]]
+                at += 1
+                if tried == NONE:
+                    continue
+            else:
+                while newest >= 0 and (born < allocations[FREE_FROM, newest] or dead > allocations[FREE_TO, newest]):
+                    newest -= 1
+                if newest < 0:
+                    break
+                tried = newest
+                newest -= 1
+            is_free = allocations[POOL, tried] == space and allocations[ROOM, tried] >= size
+            is_free = is_free and kinds[buffer] == 0  # two results both live to the end
+            tenant = allocations[HEAD, tried]
+            while is_free and tenant != NONE:
+                for value in range(first, stop):
+                    if values[START, value] > values[END, tenant] or values[START, tenant] > values[END, value]:
+                        continue
+                    victim, writer = tenant, value
+                    if values[END, value] == values[START, tenant]:
+                        victim, writer = value, tenant
+                    may_overwrite = False
+                    if values[END, victim] == values[START, writer]:
+                        for listed in range(values[VICTIMS_FROM, writer], values[VICTIMS_TO, writer]):
+                            may_overwrite |= lists[listed] == victim
+                    is_free &= may_overwrite
+                tenant = following[tenant]
+            if is_free:
+                found = tried
+        if found == NONE and kinds[buffer] != 0:
+            found = count
+            count += 1
+            allocations[HEAD, found], allocations[ROOM, found], allocations[POOL, found] = NONE, size, space
+            allocations[FREE_FROM, found] = values[END, first] if kinds[buffer] == 2 else 0
+            allocations[FREE_TO, found] = values[START, stop - 1]
+        if found != NONE:
+            home[buffer] = found
+            for value in range(first, stop):
+                following[value] = allocations[HEAD, found]
+                allocations[HEAD, found] = value
+
+
+@compiled
+def tick(
+    values: Integers,
+    births: Integers,
+    deaths: Integers,
+    lists: Integers,
+    is_alone: Integers,
+    block: Integers,
+    ticks: Integers,
+) -> None:
+    """The heap's own clock, which moves at every allocation and release. Fills in `ticks[FIRST]` and `ticks[LAST]`.
+
+    `block` comes as each value's buffer. A value that overwrites a dying operand joins that operand's block.
+    """
+    now, released = 0, 0
+    for turn in range(len(births) + 1):
+        time = values[START, births[turn]] if turn < len(births) else UNLIMITED
+        while released < len(deaths) and values[END, deaths[released]] < time:
+            if ticks[LAST, deaths[released]] == NONE:
+                ticks[LAST, deaths[released]] = now
+                now += 1
+            released += 1
+        if turn == len(births):
+            break
+        value = births[turn]
+        for listed in range(values[VICTIMS_FROM, value], values[VICTIMS_TO, value]):
+            victim = lists[listed]
+            if victim == NONE or not is_alone[value] or not is_alone[victim] or values[END, victim] != time:
+                continue
+            if ticks[FIRST, victim] != NONE and ticks[LAST, victim] == NONE:
+                ticks[LAST, victim] = now
+                now += 1
+                block[value] = block[victim]
+                break
+        ticks[FIRST, value] = now
+        now += 1
+
+
+@compiled
+def pack(
+    ranges: Integers,
+    bounds: Integers,
+    sizes: Integers,
+    turns: Integers,
+    placed: Integers,
+    count: int,
+    ceiling: int,
+    offsets: Integers,
+) -> None:
+    """Gives each block in turn the smallest gap that is free in all its ranges, or NONE if none is under `ceiling`.
+
+    Block b has the ranges `bounds[b]` to `bounds[b + 1]`, in order of time. `placed` begins with `count` ranges.
+    """
+    for turn in range(len(turns)):
+        block = turns[turn]
+        first, stop, size = bounds[block], bounds[block + 1], sizes[block]
+        born, dead = ranges[FIRST, first], ranges[LAST, stop - 1]
+        best, best_gap, free = NONE, UNLIMITED + 1, 0
+        for other in range(count):
+            if (placed[FIRST, other] > dead) | (placed[LAST, other] < born):
+                continue
+            own = first
+            while ranges[LAST, own] < placed[FIRST, other]:
+                own += 1
+            if ranges[FIRST, own] > placed[LAST, other]:
+                continue
+            gap = placed[LOW, other] - free
+            if size <= gap < best_gap:
+                best, best_gap = free, gap
+                if gap == size:
+                    break
+            if placed[HIGH, other] > free:
+                free = placed[HIGH, other]
+        if best_gap != size and size <= ceiling - free < best_gap:
+            best = free
+        offsets[block] = best
+        if best == NONE:
+            continue
+        at, added = count, stop - first
+        while at > 0 and placed[LOW, at - 1] > best:
+            at -= 1
+            for row in range(4):
+                placed[row, at + added] = placed[row, at]
+        for own in range(first, stop):
+            placed[FIRST, at], placed[LAST, at] = ranges[FIRST, own], ranges[LAST, own]
+            placed[LOW, at], placed[HIGH, at] = best, best + (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+            at += 1
+        count += added
