@@ -10,8 +10,7 @@ from itertools import count
 import numpy as np
 
 from autoreorder.hlo import opcodes, workspaces
-from autoreorder.hlo.module import Instruction, Module
-from autoreorder.hlo.shapes import Shape
+from autoreorder.hlo.module import Module
 from autoreorder.lowering.call_sites import CallSites, Site
 from autoreorder.lowering.values import Dataflow, Value
 from autoreorder.model.allocation import Form, Values
@@ -21,16 +20,13 @@ POINTER_BYTES = 8
 _POSITIONS = 1 << 32  # more than any computation has instructions
 
 
-def array_bytes(module: Module, maker: Instruction, shape: Shape, agreed_workspaces: bool) -> int:
-    """With `agreed_workspaces`, the size that every host counts."""
-    is_bytes = agreed_workspaces and shape.element_type in ("s8", "u8")
-    if is_bytes and shape is workspaces.autotuned_workspace(module, maker):
-        return workspaces.agreed_bytes(shape)
-    return shape.size_bytes
+def value_bytes(module: Module, value: Value, agreed_workspaces: bool) -> int:
+    if value.shape.is_tuple:
+        return POINTER_BYTES * len(value.elements)
+    return workspaces.agreed_bytes(module, value.maker, value.shape) if agreed_workspaces else value.shape.size_bytes
 
 
-def as_arrays(flow: Dataflow, sites: CallSites, agreed_workspaces: bool) -> tuple[Values, list[Value]]:
-    """Also returns the values in the order of their numbers."""
+def as_arrays(flow: Dataflow, sites: CallSites, agreed_workspaces: bool) -> Values:
     kept = [value for value in flow.values if not value.same_as]
     number = {value: at for at, value in enumerate(kept)}
     uses = [list(value.uses) for value in kept]
@@ -40,21 +36,20 @@ def as_arrays(flow: Dataflow, sites: CallSites, agreed_workspaces: bool) -> tupl
     role, space = np.zeros((2, len(kept)), np.int64)
     np.maximum.at(role, [number[value] for value in flow.values], [value.role for value in flow.values])
     np.maximum.at(space, [number[value] for value in flow.values], [_space(value) for value in flow.values])
-    values = Values(
+    return Values(
         *_forms(flow, sites, kept, agreed_workspaces),
         pair=integers([value.site.pairs.get(value.maker.name, NONE) for value in kept]),
         buffer=integers([number[value.buffer] for value in kept]),
         role=role,
         space=space,
         is_table=np.array([value.shape.is_tuple for value in kept], np.bool_),
-        uses=_ragged(uses),
-        operands=_ragged([[number[operand] for operand in value.operands] for value in kept]),
-        victims=_ragged([[number[victim] for victim, _ in value.victims] for value in kept]),
+        uses=ragged(uses),
+        operands=ragged([[number[operand] for operand in value.operands] for value in kept]),
+        victims=ragged([[number[victim] for victim, _ in value.victims] for value in kept]),
         is_direct=np.array([_is_direct(*victim) for value in kept for victim in value.victims], np.bool_),
         in_place=integers([number[each] for pair in flow.in_place for each in pair]).reshape(-1, 2),
         has_reducers=_has_reducers(sites.module),
     )
-    return values, kept
 
 
 def _is_direct(victim: Value, is_adjacent: bool) -> bool:
@@ -67,10 +62,7 @@ def _forms(flow: Dataflow, sites: CallSites, kept: list[Value], agreed_workspace
     rows = []
     for value in kept:
         site, maker = value.site, value.maker
-        if value.shape.is_tuple:
-            size = POINTER_BYTES * len(value.elements)
-        else:
-            size = array_bytes(sites.module, maker, value.shape, agreed_workspaces)
+        size = value_bytes(sites.module, value, agreed_workspaces)
         position, own = flow.graph(site.computation).position, ranks[site, ""]
         rank = ranks[site, maker.name] if value.is_wrapped else own
         row = size, value.birth, int(value.is_wrapped), rank, position[maker.name]
@@ -120,6 +112,6 @@ def _has_reducers(module: Module) -> bool:
     )
 
 
-def _ragged(rows: Sequence[Sequence[int]]) -> Ragged:
+def ragged(rows: Sequence[Sequence[int]]) -> Ragged:
     offsets: Integers = np.cumsum([0, *map(len, rows)], dtype=np.int64)
     return Ragged(offsets, integers([each for row in rows for each in row]))

@@ -10,15 +10,14 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from autoreorder.hlo import opcodes
-from autoreorder.hlo.module import Computation, Instruction
-from autoreorder.hlo.shapes import Index, Shape
+from autoreorder.hlo.module import Computation, Instruction, Module
+from autoreorder.hlo.shapes import Index, Shape, tuple_of
 from autoreorder.lowering.aliasing import Sharing, forced_sharing
 from autoreorder.lowering.call_sites import CallSites, Site
 from autoreorder.lowering.memory_spaces import collective_memory
 from autoreorder.lowering.overwriting import overwritable
 from autoreorder.lowering.post_order import FinalGraph, final_graph
 from autoreorder.model.allocation import COLLECTIVE_SPACE, DONATED, FIXED, RESULT, TEMPORARY
-from autoreorder.model.problem import NONE
 
 InPlace = Callable[[Computation, Instruction], bool]  # whether a bare all-reduce, once split, overwrites its operand
 
@@ -76,12 +75,61 @@ class Value:
             self.buffer.shares_with = other.buffer
 
 
-class Dataflow:
-    def __init__(self, sites: CallSites, folds_tuples: bool, is_in_place: InPlace) -> None:
-        self.module, self.is_in_place = sites.module, is_in_place
-        self.graph: Callable[[Computation], FinalGraph] = cache(lambda each: final_graph(each, folds_tuples))
+class ValueMaker:
+    """What buffer assignment's analysis and rematerialization's have in common."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
         self.values: list[Value] = []
-        self.in_place: list[tuple[Value, Value]] = []  # (result, operand), for as long as the result's maker is async
+        self.in_place: list[tuple[Value, Value]] = []  # (result, operand), unless the result's maker turns synchronous
+
+    def define(self, site: Site, maker: Instruction, shape: Shape, birth: int) -> Value:
+        value = Value(site, maker, shape, birth, [birth])
+        self.values.append(value)
+        if shape.is_tuple:
+            value.elements = tuple([self.define(site, maker, element, birth) for element in shape.elements])
+        return value
+
+    def table(self, site: Site, maker: Instruction, shape: Shape, elements: tuple[Value, ...]) -> Value:
+        birth = site.first[maker.name]
+        self.values.append(Value(site, maker, shape, birth, [birth], elements))
+        return self.values[-1]
+
+    def wrapping(self, site: Site, start: Instruction, operands: list[Value], result: Value) -> Value:
+        """The start's own value: tables, contexts, and its operands beside its result."""
+        at, birth = opcodes.result_index(start), site.first[start.name]
+        if not at:
+            return result
+        first, parts = len(self.values), []
+        for step, shape in enumerate(start.shape.elements):
+            if step == at[0]:
+                parts.append(result)
+            elif step != 1 - at[0] or start.opcode == "recv":
+                parts.append(self.define(site, start, shape, birth))
+            else:
+                parts.append(self.table(site, start, shape, tuple(operands)) if shape.is_tuple else operands[0])
+        whole = self.table(site, start, start.shape, tuple(parts))
+        for value in self.values[first:]:
+            value.is_async_only = True
+        return whole
+
+    def finished(self, site: Site, done: Instruction, pending: Value) -> Value:
+        if done.opcode == "send-done":
+            return self.define(site, done, done.shape, site.first[done.name])
+        if done.opcode == "recv-done":
+            return self.table(site, done, done.shape, (pending.elements[0], pending.elements[-1]))
+        if pending.original.is_async_only:
+            return pending.at(opcodes.result_index(pending.original.maker))
+        if done.opcode == "all-reduce-done" and pending.shape.size_bytes == done.shape.size_bytes:
+            return pending
+        return pending.elements[0 if done.opcode == "copy-done" else 1]  # it was started before a loop
+
+
+class Dataflow(ValueMaker):
+    def __init__(self, sites: CallSites, folds_tuples: bool, is_in_place: InPlace) -> None:
+        super().__init__(sites.module)
+        self.is_in_place = is_in_place
+        self.graph: Callable[[Computation], FinalGraph] = cache(lambda each: final_graph(each, folds_tuples))
         self._trace_entry(sites.sites[0])
 
     def _trace_entry(self, site: Site) -> None:
@@ -97,18 +145,6 @@ class Dataflow:
             if argument and index in results:
                 argument.role = DONATED
                 results[index].share(argument)
-
-    def define(self, site: Site, maker: Instruction, shape: Shape, birth: int) -> Value:
-        value = Value(site, maker, shape, birth, [birth])
-        self.values.append(value)
-        if shape.is_tuple:
-            value.elements = tuple([self.define(site, maker, element, birth) for element in shape.elements])
-        return value
-
-    def table(self, site: Site, maker: Instruction, shape: Shape, elements: tuple[Value, ...]) -> Value:
-        birth = site.first[maker.name]
-        self.values.append(Value(site, maker, shape, birth, [birth], elements))
-        return self.values[-1]
 
     def trace(self, site: Site, arguments: list[Value]) -> Value:
         graph, found = self.graph(site.computation), {}
@@ -164,7 +200,9 @@ class Dataflow:
 
     def sharing(self, instruction: Instruction) -> Sharing:
         """What is in place whether or not it is asynchronous."""
-        return {} if opcodes.kind(self.module, instruction) == "all-reduce" else forced_sharing(self.module, instruction)
+        return (
+            {} if opcodes.kind(self.module, instruction) == "all-reduce" else forced_sharing(self.module, instruction)
+        )
 
     def note_victims(self, site: Site, instruction: Instruction, operands: list[Value], result: Value) -> None:
         sources = [site.computation.by_name[name] for name in self.graph(site.computation).operands[instruction.name]]
@@ -186,11 +224,13 @@ class Dataflow:
             value.is_wrapped |= is_generic and value.site is site
         if opcodes.kind(self.module, start) == "all-reduce":
             self.note_in_place(site, start, operands, result)
-        first = len(self.values)
-        whole = self.wrapping(site, start, operands, result)
-        for value in self.values[first:]:
-            value.is_async_only = True
-        return whole
+        is_bare = not opcodes.is_start(start)
+        tables = [(result, result), tuple(operands)] if is_bare else []
+        if result.elements and (is_bare or start.shape.elements[0].is_tuple):
+            tables += [result.elements] * 2  # the start and the done each repeat the wrapped instruction's
+        for elements in tables:
+            self.table(site, start, tuple_of(), elements).is_async_only = True
+        return self.wrapping(site, start, operands, result)
 
     def note_in_place(self, site: Site, start: Instruction, operands: list[Value], result: Value) -> None:
         if opcodes.is_start(start):
@@ -199,42 +239,6 @@ class Dataflow:
             is_in_place = self.is_in_place(site.computation, start)
         if is_in_place:
             self.in_place += zip(result.elements or (result,), operands, strict=False)
-
-    def wrapping(self, site: Site, start: Instruction, operands: list[Value], result: Value) -> Value:
-        """The start's own value: tables, contexts, and its operands beside its result."""
-        at, birth = opcodes.result_index(start), site.first[start.name]
-        if not opcodes.is_start(start):
-            tables = [(result, result), tuple(operands), *([result.elements] * 2 if result.elements else [])]
-            for elements in tables:
-                self.table(site, start, Shape("", "tuple"), elements)
-            return result
-        if not at:
-            return result
-        if start.opcode == "send":
-            return self.table(site, start, start.shape, (operands[0], result, result))
-        parts = []
-        for step, shape in enumerate(start.shape.elements):
-            if step == at[0]:
-                parts.append(result)
-            elif step != 1 - at[0] or start.opcode == "recv":
-                parts.append(self.define(site, start, shape, birth))
-            else:
-                parts.append(self.table(site, start, shape, tuple(operands)) if shape.is_tuple else operands[0])
-        if result.elements and start.shape.elements[0].is_tuple:  # the wrapped instruction, the start and the done
-            self.table(site, start, result.shape, result.elements)
-            self.table(site, start, result.shape, result.elements)
-        return self.table(site, start, start.shape, tuple(parts))
-
-    def finished(self, site: Site, done: Instruction, pending: Value) -> Value:
-        if done.opcode == "send-done":
-            return self.define(site, done, done.shape, site.first[done.name])
-        if done.opcode == "recv-done":
-            return self.table(site, done, done.shape, (pending.elements[0], pending.elements[-1]))
-        if pending.original.is_async_only:
-            return pending.at(opcodes.result_index(pending.original.maker))
-        if done.opcode == "all-reduce-done" and pending.shape.size_bytes == done.shape.size_bytes:
-            return pending
-        return pending.elements[0 if done.opcode == "copy-done" else 1]  # it was started before a loop
 
     def called(self, site: Site, caller: Instruction, operands: list[Value]) -> Value:
         callees, kind = site.callees[caller.name], opcodes.kind(self.module, caller)
@@ -258,7 +262,8 @@ class Dataflow:
         """An element that the body changes has new values at both parameters and at the loop, all in one buffer."""
         condition, body = site.callees[loop.name]
         tested, carried = (
-            self.define(each, each.computation.parameters[0], initial.shape, each.beginning) for each in (condition, body)
+            self.define(each, each.computation.parameters[0], initial.shape, each.beginning)
+            for each in (condition, body)
         )
         self.trace(condition, [tested])
         returned = self.trace(body, [carried])

@@ -50,14 +50,10 @@ class Values:
     has_reducers: bool  # whether some computation runs for each element; it decides which allocation is last
 
 
-class Allocation(NamedTuple):
-    """The arrays are by value."""
-
-    device_bytes: int
+class Footprint(NamedTuple):
+    temporary_bytes: int  # XLA's `temp_size_in_bytes`
     host_bytes: int
-    start: Integers
-    end: Integers
-    heap_bytes: Integers  # its size if it lies among the device's temporaries, else 0
+    counted_bytes: int = 0  # what rematerialization counts, where it is still to run
 
 
 class _Blocks(NamedTuple):
@@ -68,11 +64,11 @@ class _Blocks(NamedTuple):
     sizes: Integers
 
 
-def allocate(values: Values, time: Integers, is_sync: Flags) -> Allocation:
+def allocate(values: Values, time: Integers, is_sync: Flags) -> Footprint:
     """`time` is by point, and `is_sync` by pair."""
     made_sync = np.append(is_sync, False)[values.pair]
     form = Form(*(np.where(made_sync, *both) for both in zip(values.synchronous, values.asynchronous, strict=True)))
-    buffer = _united(values.buffer, values.in_place[~made_sync[values.in_place[:, 0]]])
+    buffer = united(values.buffer, values.in_place[~made_sync[values.in_place[:, 0]]])
     start = time[form.birth] - form.lead
     end = np.maximum.reduceat(time[values.uses.values], values.uses.offsets[:-1])
 
@@ -97,11 +93,11 @@ def allocate(values: Values, time: Integers, is_sync: Flags) -> Allocation:
     host_bytes = sum(heights.pop(space, 0) for space in HOST_SPACES)
     tables = sizes[is_table & (role == TEMPORARY)]
     device_bytes = _with_tables(heights.pop(DEVICE_SPACE, 0), tables, values.has_reducers) + sum(heights.values())
-    heap_bytes = table[SIZE] * (in_heap & ~np.isin(table[SPACE], HOST_SPACES))
-    return Allocation(device_bytes, host_bytes, table[START, new], table[END, new], heap_bytes[new])
+    return Footprint(device_bytes, host_bytes)
 
 
-def _united(buffer: Integers, joined: Integers) -> Integers:
+def united(buffer: Integers, joined: Integers) -> Integers:
+    """Each value's buffer, once those of each row of `joined` are one. The second of a row gives its number."""
     parent: dict[int, int] = {}
 
     def root(each: int) -> int:
