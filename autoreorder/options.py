@@ -173,6 +173,11 @@ class Options:
 
     # Inside XLA, calls and synchronous collectives stay as they are, and nothing may depend on autotuning.
     in_compiler: bool = False
+    # What only the compile knows, with XLA's defaults. They decide when XLA rematerializes, and how it allocates.
+    jax_version: str = ""  # empty: the newest rules
+    rematerializes: bool = True
+    slop_factor: int = 95  # `xla_gpu_memory_limit_slop_factor`
+    device_memory_size: int | None = None  # None: XLA takes it from the GPU
     # For sweeps: collectives come from the model even where they were measured, and kernels that were measured on
     # `profile_cluster` are scaled as the model's times are.
     reprice_collectives: bool = False

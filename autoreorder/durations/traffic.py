@@ -8,6 +8,7 @@ from typing import NamedTuple
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.shapes import Shape
+from autoreorder.hlo.workspaces import useful_bytes, workspace
 
 _SLICES = frozenset({"dynamic-slice", "gather", "slice"})
 _UPDATES = frozenset({"dynamic-update-slice", "scatter"})
@@ -43,26 +44,26 @@ def traffic(module: Module, computation: Computation, instruction: Instruction) 
     )
 
 
-def useful_bytes(result: Shape) -> int:
-    """A library call's result without its workspace: a last array of plain bytes, whose size autotuning picks."""
-    last = result.elements[-1] if len(result.elements) > 1 else None
-    has_workspace = last is not None and last.element_type in ("s8", "u8") and len(last.dimensions) == 1
-    return result.size_bytes - (last.size_bytes if last and has_workspace else 0)
-
-
 def _updated_bytes(opcode: str, operands: list[Shape]) -> int:
     updates = operands[len(operands) // 2 + 1 :] if opcode == "scatter" else operands[1:2]
     return sum(each.size_bytes for each in updates)
+
+
+def _useful_outputs(fusion: Computation) -> list[Instruction]:
+    if fusion.root.opcode != "tuple":
+        return [fusion.root]
+    outputs = fusion.operands_of(fusion.root)
+    return outputs[:-1] if "custom-call" in fusion.opcodes and workspace(fusion.root.shape) else outputs
 
 
 def _fused(fusion: Computation) -> Traffic:
     root = fusion.root
     if _PARTIAL.isdisjoint([each.opcode for each in fusion.instructions]):
         whole = sum([each.shape.size_bytes for each in fusion.instructions if each.opcode == "parameter"])
-        return Traffic(whole, useful_bytes(root.shape) if root.opcode == "custom-call" else root.shape.size_bytes)
+        return Traffic(whole, useful_bytes(root.shape) if "custom-call" in fusion.opcodes else root.shape.size_bytes)
     needed: dict[str, float] = defaultdict(float)  # the share of each instruction's elements
     read = written = 0.0
-    for output in fusion.operands_of(root) if root.opcode == "tuple" else [root]:
+    for output in _useful_outputs(fusion):
         update = _in_place_update(fusion, output)
         if update is None:
             needed[output.name] = 1.0

@@ -15,6 +15,7 @@ from functools import cached_property
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.shapes import Shape
+from autoreorder.hlo.workspaces import useful_arrays
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +113,4 @@ class _Tracer:
 
 
 def _arrays(shape: Shape) -> list[tuple[str, tuple[int, ...]]]:
-    """Without a trailing array of bytes, which is how a library call lists its workspace."""
-    arrays = [(leaf.element_type, leaf.dimensions) for _, leaf in shape.leaves()]
-    has_workspace = len(arrays) > 1 and arrays[-1][0] in ("s8", "u8") and len(arrays[-1][1]) == 1
-    return arrays[:-1] if has_workspace else arrays
+    return [(array.element_type, array.dimensions) for array in useful_arrays(shape)]

@@ -6,7 +6,6 @@ from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.shapes import Shape
 
-_BYTES = ("s8", "u8")
 _AUTOTUNED_TARGETS = ("__cublas", "__cudnn")
 _MOST_AUTOTUNED_BYTES = 32 << 20  # what XLA offers cuBLAS on Hopper and later; autotuning then keeps a part of it
 
@@ -14,20 +13,27 @@ _MOST_AUTOTUNED_BYTES = 32 << 20  # what XLA offers cuBLAS on Hopper and later; 
 def workspace(result: Shape) -> Shape | None:
     """Judged by the shape alone. Plan identities leave it out, so a change here calls for a new plan version."""
     arrays = [leaf for _, leaf in result.leaves()]
-    is_listed = len(arrays) > 1 and arrays[-1].element_type in _BYTES and len(arrays[-1].dimensions) == 1
-    return arrays[-1] if is_listed else None
+    return arrays[-1] if len(arrays) > 1 and _is_plain_bytes(arrays[-1]) else None
+
+
+def useful_arrays(result: Shape) -> list[Shape]:
+    arrays = [leaf for _, leaf in result.leaves()]
+    return arrays[:-1] if workspace(result) else arrays
 
 
 def useful_bytes(result: Shape) -> int:
-    scratch = workspace(result)
-    return result.size_bytes - (scratch.size_bytes if scratch else 0)
+    return sum(array.size_bytes for array in useful_arrays(result))
 
 
 def agreed_bytes(module: Module, maker: Instruction, array: Shape) -> int:
     """The size that every host counts for one of its results, whatever autotuning kept. It is never too small."""
-    if array.element_type not in _BYTES or array is not workspace(opcodes.result_shape(maker)):
+    if not _is_plain_bytes(array) or not workspace(opcodes.result_shape(maker)):
         return array.size_bytes
     work = opcodes.wrapped(module, maker)
     calls = module.callees(work)[0].instructions if work.opcode.startswith("fusion") and work.called else (work,)
     is_autotuned = any(each.attribute("custom_call_target").startswith(_AUTOTUNED_TARGETS) for each in calls)
     return max(array.size_bytes, _MOST_AUTOTUNED_BYTES) if is_autotuned else array.size_bytes
+
+
+def _is_plain_bytes(array: Shape) -> bool:
+    return array.element_type in ("s8", "u8") and len(array.dimensions) == 1

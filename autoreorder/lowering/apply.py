@@ -10,7 +10,7 @@ from autoreorder.hlo.module import Instruction, Module
 from autoreorder.lowering.lower import Lowered
 from autoreorder.lowering.source_map import SourceMap
 from autoreorder.model.problem import NONE, START, Order, Problem, positions
-from autoreorder.rewrites.async_pairs import split, with_sync
+from autoreorder.rewrites.async_pairs import Choice, split, with_sync
 
 
 def apply_orders(lowered: Lowered, orders: Sequence[Order]) -> Module:
@@ -19,20 +19,19 @@ def apply_orders(lowered: Lowered, orders: Sequence[Order]) -> Module:
     changed = {
         problem.name: (source, order)
         for problem, source, order in zip(lowered.step, lowered.sources, orders, strict=True)
-        if not _is_as_written(problem, source, order)
+        if not is_as_written(problem, source, order)
     }
     opened = dict(
         zip(
             (each.name for each in lowered.step),
-            map(_opened_windows, lowered.step, lowered.sources, orders),
+            map(opened_windows, lowered.step, lowered.sources, orders),
             strict=True,
         )
     )
     module = split(
         module,
         lambda computation, each: not opcodes.is_start(each) and each.name in opened.get(computation.name, ()),
-        # Only an all-reduce that XLA itself made synchronous is known to have been given its operand to overwrite.
-        lambda _, each: each.opcode == "all-reduce" and opcodes.is_marked_sync(each),
+        splits_in_place(module),
     )
     computations = dict(module.computations)
     for name, (source, order) in changed.items():
@@ -42,14 +41,19 @@ def apply_orders(lowered: Lowered, orders: Sequence[Order]) -> Module:
     return module if module.is_scheduled else _marked_scheduled(module)
 
 
-def _is_as_written(problem: Problem, source: SourceMap, order: Order) -> bool:
+def splits_in_place(module: Module) -> Choice:
+    """Only an all-reduce that XLA itself made synchronous is known to have been given its operand to overwrite."""
+    return lambda _, each: each.opcode == "all-reduce" and opcodes.is_marked_sync(each)
+
+
+def is_as_written(problem: Problem, source: SourceMap, order: Order) -> bool:
     if (order != source.input_order).any():
         return False
     is_switched = any(node.blocks and not node.was_sync for node in problem.nodes)
-    return not (is_switched or _opened_windows(problem, source, order) or problem.is_annotated)
+    return not (is_switched or opened_windows(problem, source, order) or problem.is_annotated)
 
 
-def _opened_windows(problem: Problem, source: SourceMap, order: Order) -> set[str]:
+def opened_windows(problem: Problem, source: SourceMap, order: Order) -> set[str]:
     position = positions(order)
     return {
         source.instruction(start).name

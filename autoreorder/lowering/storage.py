@@ -6,13 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from autoreorder.hlo import opcodes
+from autoreorder.hlo import opcodes, workspaces
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.shapes import Index, Shape
 from autoreorder.lowering.aliasing import Sharing, Slot, forced_sharing
-
-_USUAL_WORKSPACE_BYTES = 32 << 20  # what XLA gives cuBLAS on Hopper before autotuning
-_AUTOTUNED_TARGETS = ("__cublas", "__cudnn")
 
 
 class Touch(NamedTuple):
@@ -61,12 +58,12 @@ class Storages:
     written: set[Slot] = field(default_factory=set)  # arguments that it updates in place
 
 
-def analyze_storage(module: Module, fixed_workspaces: bool = False) -> dict[str, Storages]:
+def analyze_storage(module: Module, agreed_workspaces: bool = False) -> dict[str, Storages]:
     """For every sequence, by name."""
     found: dict[str, Storages] = {}
     sequences = opcodes.sequences(module)
     for computation in sequences:
-        found[computation.name] = _Tracer(module, computation, found, fixed_workspaces).trace()
+        found[computation.name] = _Tracer(module, computation, found, agreed_workspaces).trace()
     _store_results_in(found[module.entry_name], module.donated)
     for computation in reversed(sequences):
         _pass_homes_to_callees(module, computation, found)
@@ -91,10 +88,10 @@ def _at(value: Value, index: Index) -> Value:
 
 class _Tracer:
     def __init__(
-        self, module: Module, computation: Computation, callees: dict[str, Storages], fixed_workspaces: bool
+        self, module: Module, computation: Computation, callees: dict[str, Storages], agreed_workspaces: bool
     ) -> None:
         self.module, self.computation, self.callees = module, computation, callees
-        self.fixed_workspaces = fixed_workspaces
+        self.agreed_workspaces = agreed_workspaces
         self.dones = opcodes.dones_by_start(computation)
         self.starts = {done.name: computation.by_name[name] for name, done in self.dones.items()}
         self.found = Storages()
@@ -171,8 +168,8 @@ class _Tracer:
     def allocate(self, maker: Instruction, last: Instruction, shape: Shape) -> Storage:
         is_given = maker.opcode in ("parameter", "constant")
         size = 0 if shape.on_host else shape.size_bytes
-        if self.fixed_workspaces and _is_workspace(maker, shape):
-            size = _USUAL_WORKSPACE_BYTES
+        if self.agreed_workspaces and size:
+            size = workspaces.agreed_bytes(self.module, maker, shape)
         storage = Storage(maker, shape, size, not is_given, [] if is_given else [Touch(maker, last, True)])
         self.found.all.append(storage)
         return storage
@@ -195,12 +192,6 @@ class _Tracer:
         elif kind == "conditional":  # another branch may fill what one branch hands through
             written |= set(sharing.values())
         return sharing, written
-
-
-def _is_workspace(maker: Instruction, shape: Shape) -> bool:
-    is_last = maker.shape.is_tuple and shape is maker.shape.elements[-1]
-    is_bytes = shape.element_type in ("s8", "u8") and len(shape.dimensions) == 1
-    return is_last and is_bytes and maker.attribute("custom_call_target").startswith(_AUTOTUNED_TARGETS)
 
 
 def _store_results_in(storages: Storages, sharing: Sharing) -> None:

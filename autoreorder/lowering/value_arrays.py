@@ -13,8 +13,8 @@ from autoreorder.hlo import opcodes, workspaces
 from autoreorder.hlo.module import Module
 from autoreorder.lowering.call_sites import CallSites, Site
 from autoreorder.lowering.values import Dataflow, Value
-from autoreorder.model.allocation import Form, Values
-from autoreorder.model.problem import NONE, Integers, Ragged, integers, positions
+from autoreorder.model.allocation import Form, Ragged, Values
+from autoreorder.model.problem import NONE, Integers, integers, positions
 
 POINTER_BYTES = 8
 _POSITIONS = 1 << 32  # more than any computation has instructions
@@ -71,9 +71,9 @@ def _forms(flow: Dataflow, sites: CallSites, kept: list[Value], agreed_workspace
             rows.append((*row, 0 if value.is_async_only else size, site.last[done], 0, own, position[done]))
         else:
             rows.append(row * 2)
-    size, birth, lead, rank, place = np.array(rows, np.int64).reshape(-1, 2, 5).transpose(2, 1, 0)
-    number = positions(np.argsort(rank * _POSITIONS + place, axis=None, kind="stable")).reshape(2, -1)
-    columns = size, birth, lead, place - rank * _POSITIONS, number
+    sizes, births, leads, owners, places = np.array(rows, np.int64).reshape(-1, 2, 5).transpose(2, 1, 0)
+    number = positions(np.argsort(owners * _POSITIONS + places, axis=None, kind="stable")).reshape(2, -1)
+    columns = sizes, births, leads, places - owners * _POSITIONS, number
     return Form(*(column[0] for column in columns)), Form(*(column[1] for column in columns))
 
 

@@ -18,8 +18,7 @@ from autoreorder.lowering.memory_spaces import collective_memory
 from autoreorder.lowering.overwriting import overwritable
 from autoreorder.lowering.post_order import FinalGraph, final_graph
 from autoreorder.model.allocation import COLLECTIVE_SPACE, DONATED, FIXED, RESULT, TEMPORARY
-
-InPlace = Callable[[Computation, Instruction], bool]  # whether a bare all-reduce, once split, overwrites its operand
+from autoreorder.rewrites.async_pairs import Choice
 
 
 @dataclass(eq=False, slots=True)
@@ -126,7 +125,8 @@ class ValueMaker:
 
 
 class Dataflow(ValueMaker):
-    def __init__(self, sites: CallSites, folds_tuples: bool, is_in_place: InPlace) -> None:
+    def __init__(self, sites: CallSites, folds_tuples: bool, is_in_place: Choice) -> None:
+        """`is_in_place` tells whether a bare all-reduce, once split, overwrites its operand."""
         super().__init__(sites.module)
         self.is_in_place = is_in_place
         self.graph: Callable[[Computation], FinalGraph] = cache(lambda each: final_graph(each, folds_tuples))

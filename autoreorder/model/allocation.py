@@ -13,12 +13,19 @@ import numpy as np
 
 from autoreorder.model import allocation_loops as loops
 from autoreorder.model.allocation_loops import ALIGNMENT, BUFFER, END, FIRST, LAST, SIZE, SPACE, START
-from autoreorder.model.problem import NONE, UNLIMITED, Flags, Integers, Ragged, identity, integers, positions, zeros
+from autoreorder.model.problem import NONE, UNLIMITED, Flags, Integers, identity, integers, positions, zeros
 
 DEVICE_SPACE, COLLECTIVE_SPACE, HOST_SPACES = 0, 1, (5, 6)
 
 # What a value makes of its buffer. The highest decides. The first three are `fill_results`'s kinds.
 TEMPORARY, RESULT, DONATED, FIXED = range(4)  # FIXED: a constant, or an argument that is only read
+
+
+class Ragged(NamedTuple):
+    """Row i is `values[offsets[i] : offsets[i + 1]]`."""
+
+    offsets: Integers
+    values: Integers
 
 
 class Form(NamedTuple):
@@ -202,7 +209,7 @@ def _fill_gaps(
     blocks = _Blocks(table[[START, END]][:, guests], bounds, sizes)
     turns = np.lexsort((_least(number[guests], bounds), -sizes))
     found = _pack(blocks, turns, taken[:, np.argsort(offsets, kind="stable")], height)
-    return guests[np.repeat(found != NONE, np.diff(bounds))]
+    return integers(guests[np.repeat(found != NONE, np.diff(bounds))])
 
 
 def _aligned(sizes: Integers) -> Integers:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autoreorder.model.allocation import united
+from autoreorder.model.allocation import Ragged, united
 from autoreorder.model.allocation_clock import Frame
-from autoreorder.model.problem import NONE, Flags, Integers, Ragged, identity, zeros
+from autoreorder.model.problem import NONE, Flags, Integers, identity, zeros
 
 
 @dataclass(frozen=True, eq=False)
