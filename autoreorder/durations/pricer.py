@@ -69,7 +69,7 @@ class _Pricer:
             estimate = Estimate(0.0, Kind.CALL, transfer=transfer)
         else:
             estimate = self._model.estimate(computation, instruction)
-        profiled_us = self._lookup.cost_us(computation, instruction) if self._lookup else None
+        profiled_us = self._profiled_us(computation, instruction)
         profiled_ns = None if profiled_us is None else _whole_ns(profiled_us)
         if self._reprice_collectives and estimate.kind is Kind.COLLECTIVE:
             duration_ns = _whole_ns(estimate.us)
@@ -84,6 +84,15 @@ class _Pricer:
         if not (duration_ns or is_caller) and profiled_ns is None:
             return None
         return Work(duration_ns, estimate.kind, estimate.flops, profiled_ns, estimate.transfer)
+
+    def _profiled_us(self, computation: Computation, instruction: Instruction) -> float | None:
+        """A part of a split collective takes the share of the whole's time that the model gives it."""
+        own_us, whole = self._lookup.cost_us(computation, instruction) if self._lookup else None, instruction.whole
+        if own_us is not None or not whole or (whole_us := self._profiled_us(whole, whole.root)) is None:
+            return own_us
+        model = self._model_as_profiled
+        modelled_us = model.estimate(whole, whole.root).us
+        return whole_us * model.estimate(computation, instruction).us / modelled_us if modelled_us else whole_us
 
     def _scale(self, computation: Computation, instruction: Instruction, here: Estimate) -> float:
         """From the cluster on which a kernel was measured to the one in question."""

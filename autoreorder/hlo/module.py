@@ -36,6 +36,7 @@ class Instruction:
     text: str | None = None  # the original lines, for as long as they describe the instruction
     origin: tuple[int, int] | None = None  # its computation's place in the proto, and its own; rewrites hand it on
     aliases: tuple[str, ...] = ()  # earlier names, under which a profile may list it
+    whole: Computation | None = None  # of a part of a split collective: that one alone, which a profile may list
     _attributes: dict[str, str] | None = field(default=None, init=False, repr=False)
 
     @property

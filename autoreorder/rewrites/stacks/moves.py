@@ -9,8 +9,9 @@ from collections import defaultdict
 from dataclasses import replace
 
 from autoreorder.hlo import opcodes
-from autoreorder.hlo.shapes import Shape, parse_shape, tuple_of
+from autoreorder.hlo.shapes import Shape, tuple_of
 from autoreorder.rewrites.editing import Draft, Editor, source_metadata
+from autoreorder.rewrites.offloading import in_host_memory
 from autoreorder.rewrites.stacks.loads import Load, Prefetch, plan_loads
 from autoreorder.rewrites.stacks.slices import Rows, SliceCopies, one_slice, slice_by_slice
 from autoreorder.rewrites.stacks.uses import Access, Stack
@@ -29,7 +30,7 @@ class _Mover:
         self.editor, self.copies, self.stack = editor, copies, stack
         self.home = editor[stack.home.name]
         first = stack.accesses[0].slicing
-        self.host = parse_shape(slice_by_slice(first.whole, first.axis).text.replace("}", ":S(5)}"))
+        self.host = in_host_memory(slice_by_slice(first.whole, first.axis))
         self.window = one_slice(self.host, 0)
         self.stores: list[tuple[Draft, str]] = []  # their dones
         self.sources: dict[Access, str] = {}  # the instruction from which each reader's slice is loaded
