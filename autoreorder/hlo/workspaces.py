@@ -6,8 +6,7 @@ from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.shapes import Shape
 
-_AUTOTUNED_TARGETS = ("__cublas", "__cudnn")
-_MOST_AUTOTUNED_BYTES = 32 << 20  # what XLA offers cuBLAS on Hopper and later; autotuning then keeps a part of it
+_CUBLAS_BYTES = 32 << 20  # what XLA offers cuBLAS on Hopper and later; autotuning then keeps a part of it
 
 
 def workspace(result: Shape) -> Shape | None:
@@ -26,13 +25,20 @@ def useful_bytes(result: Shape) -> int:
 
 
 def agreed_bytes(module: Module, maker: Instruction, array: Shape) -> int:
-    """The size that every host counts for one of its results, whatever autotuning kept. It is never too small."""
+    """The size that every host counts for one of its results, whatever its autotuning chose.
+
+    cuDNN's can be gigabytes, so those count as they are. Attention's follow from its shapes, and where convolutions are
+    autotuned, XLA itself has fixed the order of collectives with control edges (`CollectivesScheduleLinearizer`).
+    """
     if not _is_plain_bytes(array) or not workspace(opcodes.result_shape(maker)):
         return array.size_bytes
     work = opcodes.wrapped(module, maker)
     calls = module.callees(work)[0].instructions if work.opcode.startswith("fusion") and work.called else (work,)
-    is_autotuned = any(each.attribute("custom_call_target").startswith(_AUTOTUNED_TARGETS) for each in calls)
-    return max(array.size_bytes, _MOST_AUTOTUNED_BYTES) if is_autotuned else array.size_bytes
+    targets = [each.attribute("custom_call_target") for each in calls]
+    if any(target.startswith("__cublas") for target in targets):
+        return _CUBLAS_BYTES
+    is_cudnn = any(target.startswith("__cudnn") for target in targets)
+    return max(array.size_bytes, _CUBLAS_BYTES) if is_cudnn else array.size_bytes
 
 
 def _is_plain_bytes(array: Shape) -> bool:

@@ -132,7 +132,9 @@ class _Tracer:
         start = self.starts.get(done.name)
         if start is None:  # pipelined: the transfer has been under way since before this sequence
             for _, storage in leaves(pending):
-                storage.touches.append(Touch(done, done, done.opcode == "recv-done"))
+                storage.touches.append(Touch(done, done, done.opcode != "send-done"))
+            if done.opcode not in ("send-done", "recv-done"):
+                return _at(pending, (1,))
         if done.opcode == "recv-done" or start is None:
             return pending
         return _at(pending, opcodes.result_index(start))
@@ -161,6 +163,8 @@ class _Tracer:
                 parts.append(build(shape, () if step == at[0] else None))
             elif instruction.opcode == "send":
                 parts.append(operands[0])
+            elif last is instruction and instruction.opcode != "recv":  # carried through a loop, to its done
+                parts.append(tuple(operands))
             else:
                 parts.append(Storage(instruction, shape, 0, False))
         return tuple(parts)
