@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, get_args
 
 from autoreorder.errors import InputError, as_input_error
 from autoreorder.hlo.opcodes import COLLECTIVES
+from autoreorder.rewrites.candidates import KINDS, SPLIT_SUMS
 from autoreorder.sizes import parse_size
 
 if TYPE_CHECKING:
@@ -122,6 +123,22 @@ def _collectives(given: str | Iterable[str] | None) -> tuple[str, ...]:
     return tuple(sorted(kinds))
 
 
+def _rewrites(given: str | Iterable[str] | None) -> tuple[str, ...]:
+    kinds = {word.lower().replace("_", "-") for word in _words(given)}
+    if unknown := sorted(kinds - {"none", "all", *KINDS}):
+        raise InputError(f"rewrite: {unknown[0]!r} is none of none, all, {', '.join(KINDS)}")
+    if "none" in kinds and len(kinds) > 1:
+        raise InputError(f"rewrite: none contradicts {min(kinds - {'none'})}")
+    return tuple(kind for kind in KINDS if kind in kinds or ("all" in kinds and kind != SPLIT_SUMS))
+
+
+def _host_memory_limit(given: str | float | None) -> int | None:
+    try:
+        return None if str(given).strip().lower() == "none" else parse_size(str(given))
+    except InputError as error:
+        raise InputError(f"host-memory-limit must be none or a size: {error}") from None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """Values are checked, and files read, when it is made. So a typo does not wait for a search."""
@@ -146,6 +163,17 @@ class Options:
     minimize: Goal = _choice("minimize", Goal, "time", "With memory: the least peak within the input's step time.")
     max_slowdown: float = _option(
         _SEARCH, str, "0%", "With --minimize memory: how much slower than the input the step may get.", _share
+    )
+    rewrite: tuple[str, ...] = _option(
+        _SEARCH,
+        list[str] | None,
+        (),
+        "What may change beside the order: none, all, or some of offload, recompute, split and split-sums. All is the "
+        "first three, which keep every bit.",
+        _rewrites,
+    )
+    host_memory_limit: int | None = _option(
+        _SEARCH, str | None, None, "The most temporary bytes in host memory for each GPU.", _host_memory_limit
     )
     effort: EffortName = _choice("effort", EffortName, "normal", "How much work the search may do.")
     solver: SolverName = _choice("solver", SolverName, "auto", "The default combines local search and CP-SAT.")

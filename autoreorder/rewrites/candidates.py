@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-OFFLOAD, RECOMPUTE, SPLIT, SPLIT_SUMS = "offload", "recompute", "split", "split-sums"
+OFFLOAD, RECOMPUTE, SPLIT, SPLIT_SUMS = KINDS = ("offload", "recompute", "split", "split-sums")
 
 
 class Transfer(NamedTuple):

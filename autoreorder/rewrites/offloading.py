@@ -5,14 +5,12 @@ A copy changes no bit. Both are asynchronous, so a copy engine runs them beside 
 
 from __future__ import annotations
 
-import re
-
 from autoreorder.hlo.module import Instruction
 from autoreorder.hlo.shapes import Shape, parse_shape, tuple_of
-from autoreorder.hlo.syntax import STRING, format_attributes
+from autoreorder.hlo.syntax import format_attributes
+from autoreorder.rewrites.editing import source_metadata
 from autoreorder.rewrites.names import Names
 
-_SCHEDULING_NAME = re.compile(rf"\s*scheduling_name={STRING}")
 _CONTEXT = parse_shape("u32[]")
 
 
@@ -42,9 +40,3 @@ def in_host_memory(shape: Shape) -> Shape:
     sizes, _, layout = shape.text.removesuffix("}").partition("{")
     layout = layout or ",".join(map(str, reversed(range(len(shape.dimensions)))))
     return parse_shape(f"{sizes}{{{layout}{'' if ':' in layout else ':'}S(5)}}")
-
-
-def source_metadata(instruction: Instruction) -> dict[str, str]:
-    """Attributes that lead to the same source line. XLA refuses a `scheduling_name` that is another instruction's."""
-    metadata = _SCHEDULING_NAME.sub("", instruction.attributes.get("metadata", "{}"))
-    return {} if metadata == "{}" else {"metadata": metadata}
