@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import math
 import re
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 
 from autoreorder.errors import InputError
 from autoreorder.hlo import opcodes
-from autoreorder.hlo.limits import MAX_DEVICES, MAX_RANK
+from autoreorder.hlo.limits import MAX_DEVICES, MAX_GROUPED_DEVICES, MAX_RANK
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.syntax import integers
 
@@ -23,6 +23,18 @@ _IOTA = r"\[([\d,\s]+)\](?:T\(([\d,\s]+)\))?"
 _MESH = re.compile(r"mesh\[([^\]]{0,4096})\](?:,\s*device_ids=\(([^{]*)\))?\s*\{([^}]{0,4096})\}")
 _EXPLICIT = re.compile(r"\{\s*+(?:\{[\d,\s]++\}\s*+,?\s*+)*+\}")
 _HAS_GLOBAL_ID_FIELD = ("all-gather", "all-reduce", "reduce-scatter")
+_LISTING = opcodes.COMMUNICATING | {f"{kind}-start" for kind in opcodes.COMMUNICATING}
+
+
+class _Groups(tuple[tuple[int, ...], ...]):
+    """It is hashed once, so that looking it up does not cost each collective a pass over all devices."""
+
+    @cached_property
+    def _hash(self) -> int:
+        return tuple.__hash__(self)
+
+    def __hash__(self) -> int:
+        return self._hash
 
 
 def device_count(module: Module) -> int:
@@ -31,11 +43,15 @@ def device_count(module: Module) -> int:
     if stated > MAX_DEVICES:
         raise InputError(f"{module.source}: {stated:,} devices are more than the limit of {MAX_DEVICES:,}")
     highest = _sharded_over(module) - 1 if stated == 1 else 0
-    for computation in module.computations.values():
-        for instruction in computation.instructions:
-            if instruction.opcode.removesuffix("-start") in opcodes.COMMUNICATING:
-                highest = max(highest, _highest(_listed(module, instruction)))
-    return max(stated, highest + 1)
+    holders = (each for each in module.computations.values() if not _LISTING.isdisjoint(each.opcodes))
+    lists = {
+        (_spelling(each), each.opcode): each for c in holders for each in c.instructions if each.opcode in _LISTING
+    }
+    if sum(max(stated, _implied_count(spelling)) for spelling in {key[0] for key in lists}) > MAX_GROUPED_DEVICES:
+        raise InputError(
+            f"{module.source}: its different replica groups list more devices than the limit of {MAX_GROUPED_DEVICES:,}"
+        )
+    return max(stated, highest + 1, *(_highest(_listed(module, each)) + 1 for each in lists.values()))
 
 
 def device_groups(module: Module, instruction: Instruction, devices: int) -> Groups:
@@ -70,12 +86,22 @@ def _grid(module: Module, devices: int) -> tuple[int, int]:
     return (replicas, partitions) if replicas * partitions == devices else (0, devices)
 
 
+def _spelling(work: Instruction) -> str:
+    if work.opcode in opcodes.POINT_TO_POINT:
+        return work.frontend_attributes.get(PAIRS_ATTRIBUTE, "{}")
+    is_permute = work.opcode.startswith("collective-permute")
+    return work.attribute("source_target_pairs" if is_permute else "replica_groups") or "{}"
+
+
+def _implied_count(spelling: str) -> int:
+    """Of an iota or a mesh, without spelling it out. One that is too large by itself gets its error when it is read."""
+    head = "" if spelling.startswith("{") else spelling.partition("]")[0]
+    return min(math.prod(integers(" ".join(re.findall(r"[\[,=]\s*\d+", head)[:MAX_RANK]))), MAX_DEVICES)
+
+
 def _listed(module: Module, work: Instruction) -> Groups:
     is_paired = work.opcode.startswith("collective-permute") or work.opcode in opcodes.POINT_TO_POINT
-    if work.opcode in opcodes.POINT_TO_POINT:
-        spelling = work.frontend_attributes.get(PAIRS_ATTRIBUTE, "{}")
-    else:
-        spelling = work.attribute("source_target_pairs" if is_paired else "replica_groups") or "{}"
+    spelling = _spelling(work)
     try:
         groups = parse_groups(spelling)
     except ValueError as error:
@@ -112,20 +138,20 @@ def _as_devices(groups: Groups, space: str, replicas: int, partitions: int) -> G
         replicas = 1
     id_count = partitions if space == "partitions" else replicas
     if space == "devices" or not replicas or _highest(groups) >= id_count:
-        return groups or (tuple(range(max(replicas, 1) * partitions)),)
+        return groups or _Groups([tuple(range(max(replicas, 1) * partitions))])
     groups = groups or (tuple(range(id_count)),)
     if space == "partitions":
-        return tuple(tuple(r * partitions + p for p in group) for r in range(replicas) for group in groups)
+        return _Groups(tuple(r * partitions + p for p in group) for r in range(replicas) for group in groups)
     if space == "replicas":
-        return tuple(tuple(r * partitions + p for r in group) for p in range(partitions) for group in groups)
-    return tuple(tuple(r * partitions + p for r in group for p in range(partitions)) for group in groups)
+        return _Groups(tuple(r * partitions + p for r in group) for p in range(partitions) for group in groups)
+    return _Groups(tuple(r * partitions + p for r in group for p in range(partitions)) for group in groups)
 
 
 @lru_cache(maxsize=256)
 def parse_groups(spelling: str) -> Groups:
     """Explicit, iota or mesh. Empty means everyone. Raises ValueError."""
     if _EXPLICIT.fullmatch(spelling):
-        groups = tuple(integers(group) for group in re.findall(r"\{([\d,\s]*\d[\d,\s]*)\}", spelling))
+        groups = _Groups(integers(group) for group in re.findall(r"\{([\d,\s]*\d[\d,\s]*)\}", spelling))
         _bounded((_highest(groups) + 1,))
         return groups
     if iota := re.fullmatch(rf"\[\s*(\d+)\s*,\s*(\d+)\s*\]<={_IOTA}", spelling):
@@ -165,7 +191,7 @@ def _transposed(ids: list[int], sizes: tuple[int, ...], axes: tuple[int, ...]) -
 
 
 def _rows(ids: list[int], width: int) -> Groups:
-    return tuple(tuple(ids[at : at + width]) for at in range(0, len(ids), width))
+    return _Groups(tuple(ids[at : at + width]) for at in range(0, len(ids), width))
 
 
 def _mesh_groups(axes: str, device_ids: str | None, chosen: str) -> Groups:

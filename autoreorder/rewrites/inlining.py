@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from autoreorder.errors import InputError
 from autoreorder.hlo import opcodes
-from autoreorder.hlo.limits import MAX_INSTRUCTIONS
+from autoreorder.hlo.limits import MAX_INLINING_GROWTH, MAX_INSTRUCTIONS
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.rewrites.cloning import OWN_THEIR_CALLEES, own_callees, rewired
 from autoreorder.rewrites.names import Names
@@ -51,6 +51,11 @@ def _refuse_explosion(module: Module, calls: set[Instruction]) -> None:
         sizes[name] = len(computation.instructions) + sum(sizes[callee] for each in copied for callee in each.called)
     if sizes[module.entry_name] > MAX_INSTRUCTIONS:
         raise InputError(f"{module.source}: inlined, it has more instructions than the limit of {MAX_INSTRUCTIONS:,}")
+    if sizes[module.entry_name] > MAX_INLINING_GROWTH * sum(len(c.instructions) for c in module.computations.values()):
+        raise InputError(
+            f"{module.source}: inlining its calls would make it more than the limit of {MAX_INLINING_GROWTH} times as "
+            'long; give some of them frontend_attributes={inlineable="false"}'
+        )
 
 
 def _without_dead(computations: dict[str, Computation], original: Module) -> dict[str, Computation]:

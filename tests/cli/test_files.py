@@ -69,3 +69,11 @@ def test_elided_constants_are_mentioned_only_when_the_module_is_written(command,
     (folder / "c.hlo").write_text(KERNELS % "constant({...})")
     lines = "analyze c.hlo", "optimize c.hlo", "optimize c.hlo -o out.hlo"
     assert ["elided" in command(line).err for line in lines] == [False, False, True]
+
+
+def test_calls_that_double_at_each_level_are_refused():
+    level = "f{0} {{\n a = f32[] parameter(0)\n b = f32[] call(a), to_apply=f{1}\n"
+    level += " c = f32[] call(b), to_apply=f{1}\n}}\n"
+    text = "HloModule m\nf0 {\n a = f32[] parameter(0)\n b = f32[] tanh(a)\n}\n"
+    with pytest.raises(autoreorder.InputError, match="more than the limit of 500 times as long"):
+        autoreorder.analyze(autoreorder.load(text + "".join(level.format(n + 1, n) for n in range(15))))

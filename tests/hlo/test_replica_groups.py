@@ -87,3 +87,11 @@ def test_a_dump_from_2023_states_no_count_and_lists_only_replica_zero():
 def test_bad_groups(spelling, cause):
     with pytest.raises(InputError, match=f"m.hlo:4: a: .*{cause}"):
         device_count(parse_module(collective(f"replica_groups={spelling}"), "m.hlo"))
+
+
+def test_many_different_groups_of_a_million_devices_are_refused_before_they_are_spelled_out(monkeypatch):
+    lines = [f"a{n} = f32[] all-reduce(x), replica_groups=[{2**n},{2 ** (20 - n)}]<=[1048576]" for n in range(9)]
+    module = parse_module(entry_module("x = f32[] parameter(0)", *lines))
+    monkeypatch.delattr("autoreorder.hlo.replica_groups.parse_groups")
+    with pytest.raises(InputError, match="more devices than the limit of 8,388,608"):
+        device_count(module)
