@@ -56,7 +56,8 @@ def attributes_of(message: Any, payloads: Sequence[bytes]) -> Attributes:
     opcode = message.opcode
     found = dict(_DEFAULTS.get(opcode, ()))
     for field, value in message.ListFields():
-        name = field.name
+        if not (name := _SPELLED_FIELDS.get(field)):
+            continue
         if spell := _VALUES.get(name):
             spelled = spell(value)
             if spelled and (name, spelled) not in _UNSPOKEN:
@@ -71,6 +72,8 @@ def attributes_of(message: Any, payloads: Sequence[bytes]) -> Attributes:
 
 def string_map(message: Any) -> str:
     """Sorted, because a proto's map has no order."""
+    if not message.entries:
+        return ""
     entries = sorted((entry.key, entry.value) for entry in message.entries if _IS_NAME(entry.key))
     return _braced(f"{key}={_bare_or_quoted(value)}" for key, value in entries) if entries else ""
 
@@ -115,7 +118,7 @@ def _backend_config(data: bytes) -> str:
 
 
 def _metadata(message: Any) -> str:
-    fields = [f"{f.name}={quote(value) if isinstance(value, str) else value}" for f, value in message.ListFields()]
+    fields = [f"{_METADATA_KEYS[f]}={quote(v) if type(v) is str else v}" for f, v in message.ListFields()]
     return f"{{{' '.join(fields)}}}" if fields else ""
 
 
@@ -249,4 +252,10 @@ _SEVERAL: dict[str, Callable[[Any], Attributes]] = {
     "listed_groups": lambda groups: {"replica_groups": _listed_groups(groups)},
     "mesh_groups": lambda groups: {"replica_groups": f"{_mesh(groups.mesh)} {_axes(groups.mesh, groups.axes)}"},
     "precision": _precision,
+}
+# Asking protobuf for a field's name, or for a field that nothing holds, is slow.
+_METADATA_KEYS = {field: field.name for field in MESSAGES["Metadata"].DESCRIPTOR.fields}
+_SPELLED_FIELDS = {
+    field: field.name if field.name in (*_VALUES, *_SEVERAL, "backend_config_payload") else ""
+    for field in MESSAGES["Instruction"].DESCRIPTOR.fields
 }

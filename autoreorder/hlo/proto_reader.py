@@ -6,11 +6,12 @@ import re
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from sys import intern
 from typing import Any
 
 from autoreorder.errors import InputError
 from autoreorder.hlo.limits import MAX_INSTRUCTIONS
-from autoreorder.hlo.module import Computation, Instruction, Module
+from autoreorder.hlo.module import Computation, Instruction, Module, collector_paused
 from autoreorder.hlo.proto_attributes import aliasing, attributes_of, string_map
 from autoreorder.hlo.proto_schema import LOCAL_ID_BITS, MESSAGES
 from autoreorder.hlo.proto_shapes import decode_shape
@@ -38,6 +39,11 @@ class ProtoOrigin:
 
 
 def parse_proto(data: bytes, source: str = "<proto>") -> Module:
+    with collector_paused():
+        return _parse(data, source)
+
+
+def _parse(data: bytes, source: str) -> Module:
     inner = _wrapped_module(data)
     message = _decode(inner or data, source)
     if sum(len(each.instructions) for each in message.computations) > MAX_INSTRUCTIONS:
@@ -88,11 +94,12 @@ class _Reader:
         self.sequences = {entry.key: entry.value.instruction_ids for entry in message.schedule.sequences}
 
     def computation(self, message: Any, place: int) -> Computation:
-        names = {each.id & _LOCAL_ID: each.name for each in message.instructions}
+        listed = [(each.name, each) for each in message.instructions]
+        names = {each.id & _LOCAL_ID: name for name, each in listed}
         found = {}
-        for index, each in enumerate(message.instructions):
+        for index, (name, each) in enumerate(listed):
             try:
-                found[each.name] = self.instruction(each, names, (place, index))
+                found[name] = self.instruction(each, name, names, (place, index))
             except (ValueError, DecodeError) as error:
                 raise InputError(f"{self.source}: {each.name!r} in {message.name}: {error}") from None
         try:
@@ -106,8 +113,8 @@ class _Reader:
             raise InputError(f"{self.source}: computation {message.name}: {error}") from None
         return Computation(message.name, tuple(found[name] for name in order), root_name)
 
-    def instruction(self, message: Any, names: dict[int, str], origin: tuple[int, int]) -> Instruction:
-        name, opcode, shape = message.name, message.opcode, decode_shape(message.shape)
+    def instruction(self, message: Any, name: str, names: dict[int, str], origin: tuple[int, int]) -> Instruction:
+        opcode, shape = intern(message.opcode), decode_shape(message.shape)
         if not (_IS_NAME(name) and _IS_NAME(opcode)):
             raise ValueError(f"its name or its opcode {opcode!r} is not a word")
         instruction = Instruction(name, opcode, shape, _named(message.operand_ids, names, "operand"), origin=origin)

@@ -38,7 +38,7 @@ def parse_attributes(text: str) -> dict[str, str]:
 
 
 def format_attributes(attributes: dict[str, str]) -> str:
-    return "".join(f", {key}={value}" for key, value in attributes.items())
+    return "".join([f", {key}={value}" for key, value in attributes.items()])
 
 
 def unquote(value: str) -> str:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from contextlib import suppress
+from itertools import islice
+from sys import intern
 
 from autoreorder.errors import InputError
 from autoreorder.hlo.limits import MAX_BRACKET_DEPTH, MAX_INSTRUCTIONS
 from autoreorder.hlo.module import Computation, Instruction, Module, collector_paused
 from autoreorder.hlo.shapes import parse_shape
-from autoreorder.hlo.syntax import ATTRIBUTE_LIST, BLANKS, BRACKETED, NAME, parse_attributes
+from autoreorder.hlo.syntax import ATTRIBUTE_LIST, BLANKS, BRACKETED, NAME, STRING, parse_attributes
 from autoreorder.hlo.validation import validate
 
 _ARRAY = r"\w++\[[^\]\n]*+\](?:\{[\d,]*+(?::[^}\n]*+)?\})?+"
@@ -22,17 +23,17 @@ _OPENING = re.compile(
     rf"{BLANKS}(ENTRY(?=[\s/]){BLANKS})?%?({NAME}){BLANKS}(?:(?=\(){BRACKETED}{BLANKS}->{BLANKS}{_SHAPE}{BLANKS})?"
     rf"\{{{_TRAILING_COMMENT}"
 )
-_CLOSING = re.compile(rf"{BLANKS}\}}{ATTRIBUTE_LIST}")
+_CLOSING = re.compile(rf"{BLANKS}\}}(?:{BLANKS},{BLANKS}{NAME}\s*+=\s*+{STRING})*+")  # such as execution_thread
 _INSTRUCTION = re.compile(
     rf"{BLANKS}(ROOT\s{BLANKS})?%?({NAME}){BLANKS}={BLANKS}({_SHAPE}){BLANKS}([\w\-]++)\s*+(?=\()({BRACKETED})"
     rf"({ATTRIBUTE_LIST}){_TRAILING_COMMENT}"
 )
 # Most lines are as simple as this, and are read sooner: one callee at most, and no control edge.
 _SIMPLE_LINE = re.compile(
-    rf"\n  (ROOT )?%({NAME}) = ({_ARRAY}) ([\w\-]++)\((?:%({NAME}(?:, %{NAME})*+)|([\w.+\-]++))\)("
+    rf"(\n  (ROOT )?%({NAME}) = ({_ARRAY}) ([\w\-]++)\((?:%({NAME}(?:, %{NAME})*+)|([\w.+\-]++))\)("
     r"(?:, (?:dimensions|direction|slice|index|kind|iota_dimension)=(?:\w++|\{[\d,: \[\]]*+\}))*+"
     rf'(?:, (?:calls|to_apply)=%({NAME}))?+(?:, metadata=\{{(?:\w++=(?:"[^"\n]*+(?<!\\)"|\d++) ?+)*+\}})?+'
-    r")(?=\n(?:  [%R]|\}))"
+    r"))(?=\n(?:  [%R]|\}))"
 )
 _WITHOUT_SHAPE = re.compile(rf"{BLANKS}(?:ROOT\s++)?%?({NAME})\s*+=\s*+(?!b\()[a-z][\w\-]*+\(")
 _NESTED_OPERAND = re.compile(r"[\w\-]\(")
@@ -111,7 +112,7 @@ class _Reader:
         root_name = ""
         while True:
             root_name = self.simple_lines(found, root_name)
-            if not (match := _INSTRUCTION.match(self.text, self.at)):
+            if self.text.startswith("\n}", self.at) or not (match := _INSTRUCTION.match(self.text, self.at)):
                 break
             instruction = self.instruction(match)
             if instruction.name in found:
@@ -136,18 +137,20 @@ class _Reader:
 
     def simple_lines(self, found: dict[str, Instruction], root_name: str) -> str:
         """Returns the root's name. It stops before a line that has a fault, and leaves the message to the caller."""
-        text, at, line = self.text, self.at, self.line_at(self.at)
-        room = MAX_INSTRUCTIONS - self.instruction_count
-        with suppress(ValueError):
-            while (match := _SIMPLE_LINE.match(text, at)) and len(found) < room:
-                root, name, shape, opcode, listed, literal, attributes, callee = match.groups("")
-                if name in found or (root and root_name) or (opcode in _WITH_LITERAL) != bool(literal):
+        line, room = self.line_at(self.at), MAX_INSTRUCTIONS - self.instruction_count - len(found)
+        at, lines = self.at, iter(_SIMPLE_LINE.scanner(self.text, self.at).match, None)  # type: ignore[attr-defined]
+        try:
+            for match in islice(lines, max(room, 0)):
+                text, root, name, shape, opcode, listed, literal, attributes, callee = match.groups("")
+                if name in found or (root and root_name) or (opcode in _WITH_LITERAL) is not (literal != ""):
                     break
                 operands, called = tuple(listed.split(", %")) if listed else (), (callee,) if callee else ()
                 found[name] = Instruction(
-                    name, opcode, parse_shape(shape), operands, attributes, (), called, literal, line + 1, match[0]
+                    name, intern(opcode), parse_shape(shape), operands, attributes, (), called, literal, line + 1, text
                 )
-                at, line, root_name = match.end(), line + 1, name if root else root_name
+                at, line, root_name = at + len(text), line + 1, name if root else root_name
+        except ValueError:
+            pass
         self.at, self.counted_to, self.line = at, at, line
         return root_name
 
@@ -157,7 +160,7 @@ class _Reader:
             shape = parse_shape(shape_text)
         except ValueError as error:
             raise self.error(f"{name}: {error}") from None
-        instruction = Instruction(name, opcode, shape, (), attribute_text, line=self.line_at(match.start(2)))
+        instruction = Instruction(name, intern(opcode), shape, (), attribute_text, line=self.line_at(match.start(2)))
         instruction.text = match[0]
         if opcode in _WITH_LITERAL:
             instruction.literal = inside[1:-1]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cached_property, lru_cache
 
 from autoreorder.errors import InputError
 from autoreorder.hlo import opcodes
@@ -19,39 +19,61 @@ _NUMBER = re.compile(r"\s*[0-9]{1,9}\s*")
 
 def validate(module: Module) -> Module:
     """Returns the module with its warnings, or raises an error that names the first fault."""
-    depths: dict[str, int] = {}
-    dangling = 0
-    is_compact = cache(lambda: any(each.is_implicit for c in module.computations.values() for each in c.instructions))
+    checker = _Checker(module)
     for computation in module.computations.values():
-        defined: set[str] = set()
-        depth = 0
-        for instruction in computation.instructions:
-            if not defined.issuperset(instruction.operands):
-                raise _undefined(module, computation, instruction, instruction.operands, defined)
-            if instruction.control_predecessors and not defined.issuperset(instruction.control_predecessors):
-                known = tuple(name for name in instruction.control_predecessors if name in computation.by_name)
-                if not is_compact() or not defined.issuperset(known):
-                    named = known if is_compact() else instruction.control_predecessors
-                    raise _undefined(module, computation, instruction, named, defined)
-                dangling += len(instruction.control_predecessors) - len(known)
-                instruction.control_predecessors = known
-            if instruction.called:
-                depth = max(depth, _call_depth(module, instruction, depths))
-            is_plain = instruction.operands and not instruction.called and _is_plain(instruction.opcode)
-            has_rule = not is_plain or "operand_aliasing" in instruction.attribute_text
-            if has_rule and (cause := _malformed(module, computation, instruction)):
-                raise module.error(instruction, cause)
-            defined.add(instruction.name)
-        depths[computation.name] = depth
-        _check_parameters(module, computation)
+        checker.check(computation)
     for computation in opcodes.sequences(module):
         _check_pairs(module, computation)
     _check_donation(module)
     warning = (
-        f"{module.source}: {dangling} control edges name instructions that this compact dump leaves out, and are "
+        f"{module.source}: {checker.dangling} control edges name instructions that this compact dump leaves out, and are "
         "ignored; dump with --xla_dump_compact_gte=false to have them honoured"
     )
-    return replace(module, warnings=(*module.warnings, warning)) if dangling else module
+    return replace(module, warnings=(*module.warnings, warning)) if checker.dangling else module
+
+
+class _Checker:
+    """It takes computations in their order, callees first."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.depths: dict[str, int] = {}
+        self.parameter_counts: dict[str, int] = {}
+        self.dangling = 0  # control edges that a compact dump has lost
+
+    def check(self, computation: Computation) -> None:
+        defined: set[str] = set()
+        numbers, depth = [], 0
+        for each in computation.instructions:
+            if not defined.issuperset(each.operands):
+                raise _undefined(self.module, computation, each, each.operands, defined)
+            if each.control_predecessors and not defined.issuperset(each.control_predecessors):
+                self.drop_dangling_edges(computation, each, defined)
+            defined.add(each.name)
+            if each.called:
+                depth = max(depth, _call_depth(self.module, each, self.depths))
+            elif each.opcode == "parameter" and not each.operands:
+                numbers.append(each.literal)
+                continue
+            elif each.operands and _is_plain(each.opcode) and "operand_aliasing" not in each.attribute_text:
+                continue
+            if cause := _malformed(computation, each) or _malformed_call(each, self.parameter_counts):
+                raise self.module.error(each, cause)
+        self.depths[computation.name], self.parameter_counts[computation.name] = depth, len(numbers)
+        if set(numbers) != set(map(str, range(len(numbers)))):
+            _check_parameters(self.module, computation)
+
+    @cached_property
+    def is_compact(self) -> bool:
+        return any(each.is_implicit for c in self.module.computations.values() for each in c.instructions)
+
+    def drop_dangling_edges(self, computation: Computation, instruction: Instruction, defined: set[str]) -> None:
+        named = instruction.control_predecessors
+        known = tuple(name for name in named if name in computation.by_name)
+        if not self.is_compact or not defined.issuperset(known):
+            raise _undefined(self.module, computation, instruction, known if self.is_compact else named, defined)
+        self.dangling += len(named) - len(known)
+        instruction.control_predecessors = known
 
 
 def _undefined(
@@ -99,14 +121,12 @@ def _is_plain(opcode: str) -> bool:
     return not (has_rule or opcode.endswith("-start") or opcode in opcodes.POINT_TO_POINT)
 
 
-def _malformed(module: Module, computation: Computation, instruction: Instruction) -> str:
-    """Why later stages could not follow this instruction's arrays or callees, if they could not."""
+def _malformed(computation: Computation, instruction: Instruction) -> str:
+    """Why later stages could not follow this instruction's arrays, if they could not."""
     opcode, operands = instruction.opcode, instruction.operands
-    if opcode == "parameter" and not operands:
-        return "" if _NUMBER.fullmatch(instruction.literal) else "the parameter's number is not a whole number"
     if not operands and (opcode in _NEEDS_OPERAND or opcodes.is_done(instruction) or opcodes.is_update(instruction)):
         return f"{opcode} needs an operand"
-    if operands and opcode in ("parameter", "constant"):
+    if opcode in ("parameter", "constant") and (operands or instruction.called):
         return f"a {opcode} takes no operand"
     if opcode == "get-tuple-element":
         whole, step = computation.by_name[operands[0]], instruction.attributes.get("index", "")
@@ -121,20 +141,20 @@ def _malformed(module: Module, computation: Computation, instruction: Instructio
         for result, (number, index) in parse_aliasing(instruction.attribute("output_to_operand_aliasing")).items():
             if number >= len(operands) or not _has(computation.by_name[operands[number]].shape, index):
                 return f"output_to_operand_aliasing stores {result} in an operand that does not exist"
-    return _malformed_call(module, instruction) if instruction.called or opcode in _CALLEE_COUNTS else ""
+    return ""
 
 
-def _malformed_call(module: Module, caller: Instruction) -> str:
-    opcode, callees = caller.opcode, module.callees(caller)
+def _malformed_call(caller: Instruction, parameter_counts: dict[str, int]) -> str:
+    opcode, callees = caller.opcode, caller.called
     if len(callees) != _CALLEE_COUNTS.get(opcode, len(callees)):
         return f"{opcode} must name {_CALLEE_COUNTS[opcode]} computation(s), not {len(callees)}"
-    if opcode == "conditional" and len(callees) != len(caller.operands) - 1:
+    if opcode == "conditional" and callees and len(callees) != len(caller.operands) - 1:
         return "conditional needs one operand for each branch, after the selector"
-    if opcode not in _CALLEE_COUNTS and opcode != "conditional":
-        return ""
     given = 1 if opcode == "conditional" else len(caller.operands)
-    wrong = next((callee for callee in callees if len(callee.parameters) != given), None)
-    return f"{wrong.name} takes {len(wrong.parameters)} parameters, but is given {given}" if wrong else ""
+    for name in callees if opcode in _CALLEE_COUNTS or opcode == "conditional" else ():
+        if parameter_counts[name] != given:
+            return f"{name} takes {parameter_counts[name]} parameters, but is given {given}"
+    return ""
 
 
 def _has(shape: Shape, index: Index) -> bool:
@@ -146,6 +166,9 @@ def _has(shape: Shape, index: Index) -> bool:
 
 
 def _check_parameters(module: Module, computation: Computation) -> None:
+    for each in computation.instructions:
+        if each.opcode == "parameter" and not _NUMBER.fullmatch(each.literal):
+            raise module.error(each, "the parameter's number is not a whole number")
     for expected, parameter in enumerate(computation.parameters):
         if parameter.number != expected:
             raise module.error(parameter, f"parameters must be numbered from 0 with no gap; expected {expected}")

@@ -8,17 +8,18 @@ import re
 from autoreorder import files
 from autoreorder.errors import InputError
 from autoreorder.hlo.module import Module
-from autoreorder.hlo.text_writer import format_module
 
 
 def write_module(module: Module, path: files.PathLike) -> None:
     check_output_name(module, path)
-    if not module.origin:
-        files.write_bytes(path, format_module(module).encode())
-        return
-    from autoreorder.hlo.proto_writer import format_proto
+    if module.origin:
+        from autoreorder.hlo.proto_writer import format_proto
 
-    files.write_bytes(path, format_proto(module))
+        files.write_bytes(path, format_proto(module))
+    else:
+        from autoreorder.hlo.text_writer import format_module
+
+        files.write_bytes(path, format_module(module).encode())
 
 
 def check_output_name(module: Module, path: files.PathLike) -> None:
