@@ -14,7 +14,7 @@ from autoreorder.rewrites.editing import Draft, Editor, source_metadata
 from autoreorder.rewrites.offloading import in_host_memory
 from autoreorder.rewrites.stacks.loads import Load, Prefetch, plan_loads
 from autoreorder.rewrites.stacks.slices import Rows, SliceCopies, one_slice, slice_by_slice
-from autoreorder.rewrites.stacks.uses import Access, Stack
+from autoreorder.rewrites.stacks.uses import Access, Stack, is_fill
 from autoreorder.rewrites.stacks.windows import add_operand, drop_dead, take_window, window_shape
 
 _ALLOCATE = {"custom_call_target": '"AllocateBuffer"'}
@@ -67,27 +67,43 @@ class _Mover:
         return self.editor[access.computation.name][access.user.name].operands[access.number]
 
     def drop_fill(self, empty: str) -> None:
+        home, fill = self.home, self.stack.fill.name
+        makers = [fill, *home[fill].operands] if home[fill].opcode == _ELEMENT else [fill]
+        home.order_after(empty, (name for each in makers for name in home[each].control_predecessors))
+        home.redirect(fill, empty, spared=self.stack.copies)
+        self.drop_if_unused(fill, empty)
+
+    def drop_if_unused(self, name: str, heir: str) -> None:
         home = self.home
-        fill = home[self.stack.fill.name]
-        maker = home[fill.operands[0]] if fill.operands else fill
-        home.order_after(empty, (*maker.control_predecessors, *fill.control_predecessors))
-        home.redirect(fill.name, empty)
-        home.remove(fill.name, [empty])
-        if maker is fill:
+        fill = home[name]
+        given = self.stack.home.by_name.get(name)
+        if home.users(name) or name == home.root_name or not (given and is_fill(self.editor.module, self.stack.home, given)):
             return
-        others = home.users(maker.name)
+        home.remove(name, [heir] if home.place(heir) <= home.place(name) else [])
+        if fill.opcode == "copy":
+            self.drop_if_unused(fill.operands[0], heir)
+        elif fill.opcode == _ELEMENT:
+            self.drop_unused_results(fill.operands[0])
+
+    def drop_unused_results(self, maker: str) -> None:
+        """Of a fusion that fills several arrays."""
+        home = self.home
+        others = home.users(maker)
+        if home.root_name == maker or any(each.opcode != _ELEMENT for each in others):
+            return
         if not others:
-            home.remove(maker.name)
+            home.remove(maker)
             return
-        fused = self.editor[maker.called[0]]  # it goes on filling the other arrays
+        fused = self.editor[home[maker].called[0]]
         root = fused[fused.root_name]
-        kept = tuple(root.operands[each.number] for each in others)
+        numbers = sorted({each.number for each in others})
+        kept = tuple(root.operands[number] for number in numbers)
         shape = tuple_of(*(fused[name].shape for name in kept))
         fused.update(root.edited(operands=kept, shape=shape))
         drop_dead(fused)
-        home.reshape(maker.name, (), shape)
-        for number, each in enumerate(others):
-            home.update(each.edited(attributes=each.attributes | {"index": str(number)}))
+        home.reshape(maker, (), shape)
+        for each in others:
+            home.update(each.edited(attributes=each.attributes | {"index": str(numbers.index(each.number))}))
 
     def store(self, writer: Access, empty: str) -> str:
         """Returns the done, which stands for the stack from here on."""

@@ -59,11 +59,13 @@ def offload_stacks(module: Module, chosen: Sequence[Candidate]) -> Module:
 
 def _written_by_loops(module: Module, least_bytes: int) -> Iterator[Stack]:
     for home in opcodes.sequences(module):
+        held: set[str] = set()  # a copy of a stack moves with it
         for each in home.instructions if "while" in home.opcodes else ():
-            if each.shape.size_bytes < least_bytes or not is_fill(module, home, each):
+            if each.shape.size_bytes < least_bytes or each.name in held or not is_fill(module, home, each):
                 continue
             stack = follow(module, home, each)
             if any(access.result is not None for visit in stack.visits for access in visit.accesses):
+                held.update(name for computation, name, _ in stack.holders if computation == home.name)
                 yield stack
 
 

@@ -65,6 +65,7 @@ class Stack:
     fill: Instruction
     events: list[Access | Visit] = field(default_factory=list)  # of `home`, in order
     holders: list[tuple[str, str, Index]] = field(default_factory=list)  # views, loops and parameters, by computation
+    copies: list[str] = field(default_factory=list)  # of the fill itself, which are fills of other arrays
     fault: str = ""  # the first use that is not understood
 
     @property
@@ -87,9 +88,11 @@ def fused_computation(module: Module, user: Instruction) -> Computation | None:
 
 
 def is_fill(module: Module, computation: Computation, instruction: Instruction) -> bool:
-    """Whether it makes an array that holds one number, or nothing yet, apart from one slice at most."""
+    """Whether it may only give an array its first contents: one number, nothing, or a copy; and one slice at most."""
     if instruction.shape.is_tuple or instruction.shape.on_host:
         return False
+    if instruction.opcode == "copy":
+        return True
     if instruction.opcode == "custom-call":
         return instruction.attribute("custom_call_target") == "AllocateBuffer"
     # Equal fills share one fusion.
@@ -97,7 +100,8 @@ def is_fill(module: Module, computation: Computation, instruction: Instruction) 
     if maker.opcode != "fusion":
         return False
     (fused,) = module.callees(maker)
-    return fused.opcodes <= _FILLING or fused.root.opcode == "pad"
+    is_plain = fused.opcodes <= _FILLING and (maker is instruction or fused.root.opcode == "tuple")
+    return is_plain or fused.root.opcode == "pad"
 
 
 def follow(module: Module, home: Computation, fill: Instruction) -> Stack:
@@ -120,13 +124,14 @@ class _Follower:
             if fill.opcode == "fusion" and (fused := self.module.callees(fill)[0]).root.opcode == "pad":
                 slicing = _slicing(fused, fused.root, fill)
                 self.stack.events.append(Access(home, fill, fill, None, fused, slicing, ()))
-            elif fill.operands:
+                self.writes = 1
+            elif fill.opcode == "get-tuple-element":
                 twins = [each for each in home.instructions if fill.operands[0] in each.operands]
                 is_alone = all(e.opcode == fill.opcode and (e is fill or e.number != fill.number) for e in twins)
                 require(is_alone and home.root_name != fill.operands[0], "its fill has other users")
         except UnprovedError as error:
             self.stack.fault = str(error)
-        held = self.sequence(home, {fill.name: {(): 0}}, self.stack.events)
+        held = self.sequence(home, {fill.name: {(): self.writes}}, self.stack.events)
         if home.root_name in held:
             self.stack.fault = self.stack.fault or f"it is a result of {home.name}"
 
@@ -134,6 +139,9 @@ class _Follower:
         for user in computation.instructions:
             taken = [(n, index, w) for n, name in enumerate(user.operands) for index, w in held.get(name, {}).items()]
             if not taken:
+                continue
+            if user.opcode == "copy" and user.operands == (self.stack.fill.name,) and not self.writes:
+                self.stack.copies.append(user.name)
                 continue
             try:
                 self.use(computation, user, taken, held, events)

@@ -1,0 +1,111 @@
+"""Small training steps, and the script that saves them as the hook of the real GPU compiler sees them.
+
+python -m tests.rewrites.programs [NAME ...]
+"""
+
+import lzma
+import sys
+from pathlib import Path
+
+MODULES = Path(__file__).parent / "modules"
+LAYERS, TOKENS, WIDTH = 6, 64, 32
+DOUBLE_BUFFERED = {"xla_gpu_enable_while_loop_double_buffering": True}
+
+
+def hook_bytes(name):
+    return lzma.decompress((MODULES / f"{name}.hook.pb.xz").read_bytes())
+
+
+def layer(x, weights):
+    import jax.numpy as jnp
+
+    return x + jnp.tanh(x @ weights[0]) @ weights[1], None
+
+
+def scanned_loss(weights, x, remat=True):
+    import jax
+
+    return (jax.lax.scan(jax.checkpoint(layer) if remat else layer, x, weights)[0] ** 2).sum()
+
+
+def _arrays(devices, *shapes, axes=None):
+    import jax
+
+    mesh = jax.sharding.Mesh(devices, ("data",))
+    shardings = [jax.NamedSharding(mesh, jax.P(*each)) for each in axes or [()] * len(shapes)]
+    return [jax.ShapeDtypeStruct(shape, "float32", sharding=s) for shape, s in zip(shapes, shardings, strict=True)]
+
+
+def rolled(devices, tokens=TOKENS, remat=True):
+    """One stack, of each layer's input, which an async copy writes."""
+    import jax
+
+    *weights, x = _arrays(devices[:1], (LAYERS, WIDTH, 2 * WIDTH), (LAYERS, 2 * WIDTH, WIDTH), (tokens, WIDTH))
+    return jax.jit(jax.grad(lambda w, x: scanned_loss(w, x, remat))), (weights, x), {}
+
+
+def double_buffered(devices):
+    """Several stacks, which kernels write."""
+    step, arguments, _ = rolled(devices, remat=False)
+    return step, arguments, DOUBLE_BUFFERED
+
+
+def accumulated(devices):
+    """The scans are inside a loop over three microbatches."""
+    import jax
+
+    def step(weights, batches):
+        def add(total, x):
+            return jax.tree.map(jax.numpy.add, total, jax.grad(scanned_loss)(weights, x)), None
+
+        return jax.lax.scan(add, jax.tree.map(jax.numpy.zeros_like, weights), batches)[0]
+
+    *weights, x = _arrays(devices[:1], (LAYERS, WIDTH, 2 * WIDTH), (LAYERS, 2 * WIDTH, WIDTH), (3, TOKENS, WIDTH))
+    return jax.jit(step), (weights, x), {}
+
+
+def sharded(devices):
+    """Two unrolled layers on two GPUs, whose all-gathers and reduce-scatters XLA combines."""
+    import jax
+
+    def loss(weights, x):
+        gathered = [jax.lax.all_gather(each, "data", tiled=True) for each in weights]
+        return (layer(layer(x, gathered[:2])[0], gathered[2:])[0] ** 2).sum()
+
+    shapes = [(WIDTH, 2 * WIDTH), (2 * WIDTH, WIDTH)] * 2
+    *weights, x = _arrays(devices[:2], *shapes, (2 * TOKENS, WIDTH), axes=[("data",)] * 5)
+    step = jax.shard_map(jax.grad(loss), mesh=x.sharding.mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
+    thresholds = {f"xla_gpu_{kind}_combine_threshold_bytes": 1 << 20 for kind in ("all_gather", "reduce_scatter")}
+    return jax.jit(step), (weights, x), thresholds
+
+
+def compile_with(transform, step, arguments, flags):
+    """`transform` stands in the post-scheduler hook, from bytes to bytes or None."""
+    from jax._src.lib import _jax, _xla
+
+    from benchmarks.workloads import Workload
+    from benchmarks.xla_gpu import compile_workload
+
+    place = _jax.get_pjrt_plugin("cuda"), "test", 1
+    _xla.register_xla_transform_c_api(*place, transform)
+    try:
+        return compile_workload(Workload(step, arguments), flags)
+    finally:
+        _xla.clear_xla_transform_c_api(*place)
+
+
+def main(*names):
+    import jax
+
+    from benchmarks.xla_gpu import absent_gpus
+
+    jax.config.update("jax_hlo_source_file_canonicalization_regex", ".*/")  # keeps local paths out
+    for name in names or ("rolled", "double_buffered", "accumulated", "sharded"):
+        seen = []
+        compile_with(seen.append, *globals()[name](absent_gpus(1)))
+        suffix = "_jax0.12" if jax.__version_info__ >= (0, 12) else ""
+        (MODULES / f"{name}{suffix}.hook.pb.xz").write_bytes(lzma.compress(seen[-1]))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
