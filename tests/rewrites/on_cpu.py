@@ -78,7 +78,9 @@ class _Lowering:
         if opcode in _UNFUSED:
             return self.line(opcode, shape, operands, attributes)
         outer, self.lines = self.lines, []
-        self.line(opcode, shape, [self.line("parameter", self.shapes[o], str(n)) for n, o in enumerate(operands)], attributes)
+        self.line(
+            opcode, shape, [self.line("parameter", self.shapes[o], str(n)) for n, o in enumerate(operands)], attributes
+        )
         callee, self.lines = self.close(), outer
         return self.line("fusion", shape, operands, f", kind=kLoop, calls={callee}")
 
@@ -131,7 +133,13 @@ class _Lowering:
     def run(self, op, operands, from_config=False):
         opcode, shape = op.opcode.removesuffix("-start"), opcodes.result_shape(op)
         if opcode in ("tuple", "opt-barrier", "get-tuple-element"):
-            return tuple(operands) if opcode == "tuple" else operands[0][op.number] if op.attribute("index") else operands[0]
+            return (
+                tuple(operands)
+                if opcode == "tuple"
+                else operands[0][op.number]
+                if op.attribute("index")
+                else operands[0]
+            )
         if opcode in ("fusion", "async"):
             return self.fusion(op, operands, from_config or opcodes.is_start(op) or op.attribute("kind") == "kCustom")
         if opcode == "while":
@@ -157,7 +165,9 @@ class _Lowering:
             given = [values[name] for name in each.operands]
             if each.opcode == "dynamic-update-slice" and each not in results:  # it is not in place
                 given[0] = self.line("copy", self.shapes[given[0]], given[:1])
-            values[each.name] = operands[each.number] if each.opcode == "parameter" else self.run(each, given, from_config)
+            values[each.name] = (
+                operands[each.number] if each.opcode == "parameter" else self.run(each, given, from_config)
+            )
         outputs = values[root.name] if root.opcode == "tuple" else [values[root.name]]
         written = [
             self.line("copy", self.shapes[value], [value])
@@ -177,13 +187,17 @@ class _Lowering:
         first, stride = (int(offsets.get(key, 0)) // row_bytes for key in ("byte_offset", "byte_stride"))
         if "loop_index" not in config:
             return self.number(first)
-        return self.emit("add", "s32[]", [self.number(first), self.emit("multiply", "s32[]", [self.now, self.number(stride)])])
+        return self.emit(
+            "add", "s32[]", [self.number(first), self.emit("multiply", "s32[]", [self.now, self.number(stride)])]
+        )
 
     def gemm(self, op, operands):
         config, shape = op.backend_config["gemm_backend_config"], op.shape.elements[0]
         assert (config["alpha_real"], config["epilogue"]) == (1, "DEFAULT")
         numbers = config["dot_dimension_numbers"]
-        sides = "".join(f", {s}_contracting_dims={{{numbers[f'{s}_contracting_dimensions'][0]}}}" for s in ("lhs", "rhs"))
+        sides = "".join(
+            f", {s}_contracting_dims={{{numbers[f'{s}_contracting_dimensions'][0]}}}" for s in ("lhs", "rhs")
+        )
         factors = [self.line("copy", self.shapes[each].replace("{0,1}", "{1,0}"), [each]) for each in operands[:2]]
         product = self.line("copy", shape.text, [self.line("dot", _row_major(shape), factors, sides)])
         return self.emit("add", shape.text, [product, operands[2]]) if config.get("beta") else product
@@ -192,7 +206,9 @@ class _Lowering:
 def run_all(jobs, folder):
     """For each name, with a module and `late`: a digest of every device's results, their sum of squares and NaNs."""
     path = Path(folder) / "jobs.json"
-    path.write_text(json.dumps({name: _Lowering(_as_text(module), late).text() for name, (module, late) in jobs.items()}))
+    path.write_text(
+        json.dumps({name: _Lowering(_as_text(module), late).text() for name, (module, late) in jobs.items()})
+    )
     flags = "--xla_force_host_platform_device_count=2 --xla_backend_optimization_level=0"
     return finish(start_python("-m", __spec__.name, path, XLA_FLAGS=flags))[0]
 
@@ -215,7 +231,9 @@ def _run(text, swap):
     shapes = [each.shape.dimensions for each in module.entry.parameters]
     parts = [jax.device_put(arguments_for(shapes, n), device) for n, device in enumerate(mesh.devices)]
     sharding = jax.NamedSharding(mesh, jax.P())
-    arguments = [jax.make_array_from_single_device_arrays(s, sharding, each) for s, *each in zip(shapes, *parts, strict=True)]
+    arguments = [
+        jax.make_array_from_single_device_arrays(s, sharding, each) for s, *each in zip(shapes, *parts, strict=True)
+    ]
     results = [leaf.dimensions for _, leaf in module.entry.root.shape.leaves()]
     stand_in = jax.jit(lambda *_: [jax.numpy.zeros(each) for each in results], keep_unused=True, out_shardings=sharding)
     swap.append(_hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto())
@@ -223,7 +241,10 @@ def _run(text, swap):
     compiled = stand_in.lower(*arguments).compile()
     assert not swap
     found = np.concatenate([np.ravel(shard.data) for each in compiled(*arguments) for shard in each.addressable_shards])
-    return {"digest": hashlib.sha256(found.tobytes()).hexdigest(), "squares": float(np.square(found, dtype=float).sum())}
+    return {
+        "digest": hashlib.sha256(found.tobytes()).hexdigest(),
+        "squares": float(np.square(found, dtype=float).sum()),
+    }
 
 
 def main(path):

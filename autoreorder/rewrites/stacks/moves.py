@@ -77,7 +77,11 @@ class _Mover:
         home = self.home
         fill = home[name]
         given = self.stack.home.by_name.get(name)
-        if home.users(name) or name == home.root_name or not (given and is_fill(self.editor.module, self.stack.home, given)):
+        if (
+            home.users(name)
+            or name == home.root_name
+            or not (given and is_fill(self.editor.module, self.stack.home, given))
+        ):
             return
         home.remove(name, [heir] if home.place(heir) <= home.place(name) else [])
         if fill.opcode == "copy":

@@ -1,0 +1,111 @@
+from collections import Counter
+
+import pytest
+
+import autoreorder
+from autoreorder.hlo import opcodes
+from autoreorder.hlo.proto_reader import parse_proto
+from autoreorder.hlo.text_reader import parse_module
+from autoreorder.hlo.text_writer import format_module
+from autoreorder.rewrites.candidates import Transfer
+from autoreorder.rewrites.stacks import find_stacks, offload_stacks
+from tests.rewrites.programs import LAYERS, TOKENS, WIDTH, hook_bytes
+from tests.rewrites.scans import SLICE_BYTES, scans
+
+
+def moved(module):
+    return offload_stacks(module, find_stacks(module, 1).candidates)
+
+
+def transfers(module):
+    """As they stand in a rewritten module."""
+    for computation in opcodes.sequences(module):
+        for start in (each for each in computation.instructions if opcodes.is_start(each) and each.shape.on_host):
+            result = opcodes.result_shape(start)
+            size_bytes = (start.shape.at((0, 1)) if result.on_host else result).size_bytes
+            yield Transfer(computation.name, size_bytes, result.on_host)
+
+
+def configs(module, computation):
+    starts = (each for each in module.computations[computation].instructions if each.name.startswith("load-start"))
+    fused = (module.callees(opcodes.wrapped(module, each))[0] for each in starts)
+    return [each.root.backend_config["dynamic_slice_config"] for each in fused]
+
+
+@pytest.mark.parametrize("is_major", [False, True])
+def test_a_candidate_lists_the_copies_that_it_adds(is_major):
+    module = scans(is_major=is_major)
+    (candidate,), refusals = find_stacks(module, 1)
+    assert (candidate.instruction, candidate.size_bytes, refusals) == ("fill", 4 * SLICE_BYTES, [])
+    assert candidate.writer == ("forward", "saved.next")
+    expected = {("main", True): 2, ("forward", True): 1, ("main", False): 2, ("backward", False): 2}
+    assert Counter((each.computation, each.to_host) for each in candidate.transfers) == expected
+    assert Counter(transfers(moved(module))) == Counter(candidate.transfers)
+
+
+@pytest.mark.parametrize("name", ["rolled", "double_buffered", "double_buffered_jax0.12", "accumulated"])
+def test_no_stack_of_activations_stays_on_the_device(name):
+    module = parse_proto(hook_bytes(name))
+    candidates = find_stacks(module, 1).candidates
+    rewritten = offload_stacks(module, candidates)
+    assert len(candidates) == (3 if "double" in name else 1)
+    assert {each.size_bytes for each in candidates} <= {LAYERS * TOKENS * WIDTH * 4 * n for n in (1, 2)}
+    assert Counter(transfers(rewritten)) == Counter(each for c in candidates for each in c.transfers)
+    assert autoreorder.analyze(rewritten).temporary_bytes < autoreorder.analyze(module).temporary_bytes
+
+
+def test_the_first_slice_of_a_body_is_loaded_an_iteration_ahead():
+    rewritten = parse_module(format_module(moved(scans())))
+    row = SLICE_BYTES
+    ahead = {"loop_index": "0", "byte_offset": str(2 * row), "byte_stride": str(-row)}  # slice 3 - (j + 1)
+    assert configs(rewritten, "backward") == [ahead, ahead]  # the other reads slice 2 - j
+    assert [each["byte_offset"] for each in configs(rewritten, "main")] == [str(2 * row), str(3 * row)]
+    body = rewritten.computations["backward"]
+    assert [each.text for each in body.root.shape.elements[2:]] == ["f32[4,3,8]{2,1,0:S(5)}", "f32[1,3,8]{2,1,0}"]
+    start = body.by_name[body.by_name[body.root.operands[3]].operands[0]]
+    assert start.control_predecessors == ("sum.next",)
+
+
+def test_offsets_are_spelled_as_the_module_spells_them():
+    nested = ('{"byte_offset":"0","byte_stride":"0"}', '{"linear":{"byte_offset":"0","byte_stride":"0"}}')
+    assert configs(moved(scans(nested)), "main")[0] == {"linear": {"byte_offset": "192", "byte_stride": "0"}}
+
+
+def test_a_shared_fill_goes_on_filling_the_other_arrays():
+    module = parse_proto(hook_bytes("rolled"))
+    (shared,) = [each for each in module.entry.instructions if each.opcode == "fusion" and each.shape.is_tuple]
+    assert (len(shared.shape.elements), len(moved(module).entry.by_name[shared.name].shape.elements)) == (2, 1)
+
+
+def test_small_stacks_are_not_offered():
+    assert find_stacks(scans()) == ([], [])
+
+
+WRONG_CONFIG = ', backend_config={"dynamic_slice_config":{"loop_index":"0","byte_offset":"0","byte_stride":"96"}}'
+FROM_DATA = ("nought = s32[] constant(0)", "nought = s32[] parameter(1)")
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (("COUNTED(2,1)", "COUNTED(1,1)"), "old reads a slice of the fill"),
+        (("COUNTED(3,0)", "{}"), "XLA does not know the trip count of down"),
+        (("COUNTED(3,0)", "COUNTED(5000,0)"), "down has more iterations than the limit of 2,048"),
+        (("COUNTED(3,0)", '{"known_trip_count":{"n":"3"}}'), "the counter of down is not known"),
+        (FROM_DATA, "the slice that sum.next takes is not known before the step"),
+        (("subtract(r.2, r.j)", "multiply(r.j, r.j)"), "sum.next does not step evenly through it"),
+        (("w.i|w.0, w.0)", f"w.i|w.0, w.0){WRONG_CONFIG}"), "the index of w.update and its dynamic_slice_config"),
+        (("o.3 = s32[] constant(3)", "o.3 = s32[] constant(2)"), "old both reads and writes it"),
+        (("l.3 = s32[] constant(3)", "l.3 = s32[] constant(2)"), "old needs its older contents"),
+        (("old, four)", "old, three)"), "down needs its older contents"),
+        (("SLICE copy(result)", "(SLICE, STACK) tuple(result, four)"), "it is a result of main"),
+        (("STACK copy(three)", "STACK negate(three)"), "again takes all of it"),
+        (("o.slice = SLICE", "o.slice = f32[1|3,4]{2,1,0}"), "old takes something other than one whole slice"),
+        (("sum.next, kept)", "sum.next, j)"), "down does not hand it on"),
+        (('"dynamic_slice_config"', '"other"'), "no dynamic_slice_config shows that this XLA can copy slices"),
+    ],
+)
+def test_what_cannot_be_proved_is_left_alone(change, reason):
+    candidates, (refusal,) = find_stacks(scans(change), 1)
+    assert not candidates
+    assert refusal.reason.startswith(reason)
