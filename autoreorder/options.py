@@ -5,12 +5,15 @@ from __future__ import annotations
 import hashlib
 import inspect
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from enum import Flag, auto
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, get_args
 
 from autoreorder.errors import InputError, as_input_error
+from autoreorder.hlo.limits import MAX_TRIP_COUNT
 from autoreorder.hlo.opcodes import COLLECTIVES
 from autoreorder.rewrites.candidates import KINDS, SPLIT_SUMS
 from autoreorder.sizes import parse_size
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
     from cost_models import Cluster
 
 DEFAULT_CLUSTER = "dgx-h100"
+_MOST_SLOWDOWN = 1000  # as in a cluster file
 
 Goal = Literal["time", "memory"]
 EffortName = Literal["low", "normal", "high"]
@@ -116,6 +120,29 @@ def _words(given: str | Iterable[str] | None) -> tuple[str, ...]:
     return tuple(sorted({word.strip() for each in listed for word in each.split(",")}))
 
 
+def _overlap(given: str | Iterable[float] | None) -> tuple[float, float] | None:
+    if given is None:
+        return None
+    words = given.strip().lower().replace("free", "1,1").split(",") if isinstance(given, str) else given
+    with suppress(ValueError, TypeError):
+        kernel, collective = map(float, words)
+        if 1 <= kernel <= _MOST_SLOWDOWN and 1 <= collective <= _MOST_SLOWDOWN:
+            return kernel, collective
+    raise InputError(f"overlap must be free, or two factors from 1 to {_MOST_SLOWDOWN} such as 1.7,1.1, not {given!r}")
+
+
+def _trip_counts(given: Any) -> tuple[tuple[str, int], ...]:
+    """`LOOP=N`, a list of those, or a mapping."""
+    listed = [given] if isinstance(given, str) else given.items() if isinstance(given, Mapping) else given or ()
+    counts = {}
+    for each in listed:
+        name, count = each.rpartition("=")[::2] if isinstance(each, str) else each
+        if not (name.strip() and re.fullmatch(r"\s*[0-9]{1,18}\s*", str(count)) and int(count) <= MAX_TRIP_COUNT):
+            raise InputError(f"trip-count must be LOOP=N, with N from 0 to {MAX_TRIP_COUNT:,}, not {each!r}")
+        counts[name.strip()] = int(count)
+    return tuple(sorted(counts.items()))
+
+
 def _collectives(given: str | Iterable[str] | None) -> tuple[str, ...]:
     kinds = {word.lower().replace("_", "-") for word in _words(given)}
     if unknown := sorted(kinds - COLLECTIVES):
@@ -152,6 +179,21 @@ class Options:
     )
     profile: Profile | None = _option(
         _SEARCH | Use.ANALYZE, str | None, None, "Measured durations: a PGLE profile or a trace.", _profile
+    )
+    overlap: tuple[float, float] | None = _option(
+        _SEARCH | Use.ANALYZE,
+        str | None,
+        None,
+        "KERNEL,COLLECTIVE: how many times as long each takes beside the other; or free. Nothing else is then added to "
+        "the durations. By default, the cluster's factors, gaps and waits apply.",
+        _overlap,
+    )
+    trip_count: tuple[tuple[str, int], ...] = _option(
+        _SEARCH | Use.ANALYZE,
+        list[str] | None,
+        (),
+        "LOOP=N: how often a loop turns, where the module does not show it. May be repeated.",
+        _trip_counts,
     )
     memory_limit: MemoryLimit = _option(
         _SEARCH | Use.ANALYZE,

@@ -11,20 +11,22 @@ from typing import TYPE_CHECKING
 from autoreorder.errors import NoLegalOrderError
 from autoreorder.explain.explanation import Explanation
 from autoreorder.findings import Figures
+from autoreorder.hlo.loops import with_trip_counts
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.writer import output_warnings
 from autoreorder.lowering.apply import apply_orders
 from autoreorder.lowering.checker import find_faults
 from autoreorder.lowering.lower import Lowered, lower
+from autoreorder.model.overlap import step_bound
 from autoreorder.model.problem import UNLIMITED, Order
 from autoreorder.model.step import StepSchedule, guarded, simulate_step
-from autoreorder.model.step_bounds import Bounds
 from autoreorder.options import Options
 from autoreorder.results import Analysis, Result
 from autoreorder.rewrites.barriers import lift_barriers
 from autoreorder.rewrites.inlining import inline_calls
 from autoreorder.rewrites.streams import wrap_stream_calls
 from autoreorder.sizes import format_size
+from autoreorder.solvers.request import Request
 
 if TYPE_CHECKING:
     from autoreorder.plans.plan import Plan
@@ -74,7 +76,8 @@ def figures(schedule: StepSchedule) -> Figures:
 
 def prepare(module: Module, options: Options, as_written: bool = False) -> Baseline:
     """The input is taken with its groups and hints applied, unless `as_written`."""
-    opened = lift_barriers(module) if options.lift_barriers else module
+    counted = with_trip_counts(module, dict(options.trip_count), must_match=not options.in_compiler)
+    opened = lift_barriers(counted) if options.lift_barriers else counted
     inlined = opened if options.in_compiler else inline_calls(wrap_stream_calls(opened))
     lowered = lower(inlined, options)
     schedule = stated = lowered.as_written() if as_written else lowered.as_annotated()
@@ -90,7 +93,7 @@ def _has_same_orders(a: StepSchedule, b: StepSchedule) -> bool:
 
 def analyze(module: Module, options: Options) -> Analysis:
     baseline = prepare(module, options, as_written=True)
-    bound = min(Bounds(baseline.lowered.step).step_time(), round(baseline.figures.step_us * 1000))
+    bound = min(step_bound(baseline.lowered.step), round(baseline.figures.step_us * 1000))
     explanation = Explanation(
         "Input", baseline.lowered, baseline.schedule, baseline.memory_limit(options), bound, bound
     )
@@ -112,7 +115,7 @@ def search(
     warm_start: Sequence[Order] | None = None,
 ) -> Result:
     """`warm_start` holds the orders of an earlier result for the same module and rules. It is used if it is better."""
-    from autoreorder.solvers.solve import Request, solve
+    from autoreorder.solvers.solve import solve
 
     lowered, limit = baseline.lowered, baseline.memory_limit(options)
     coverage = lowered.durations.coverage

@@ -74,7 +74,7 @@ def random_step(seed, size=6):
     entries = (random_problem(each, size) for each in itertools.count(seed))
     entry = next(each for each in entries if any(node.role == KERNEL for node in each.nodes))
     caller = rng.choice([i for i, node in enumerate(entry.nodes) if node.role == KERNEL])
-    call = Call(caller, len(entry.buffers), (0, 1), trips, is_choice)
+    call = Call(caller, len(entry.buffers), (0, 1), (1, 1) if is_choice else (trips, trips), is_choice=is_choice)
     return *callees, replace(entry, buffers=(*entry.buffers, Buffer(0, caller, (caller,))), calls=(call,))
 
 

@@ -33,12 +33,12 @@ def test_a_result_survives_pickling_whole(tmp_path):
 
 
 def test_an_analysis_has_the_waits_and_the_json_of_the_command(tmp_path, capsys):
-    module, _, profile, *_ = samples.POOR_ORDER.save(tmp_path)
-    analysis = autoreorder.analyze(autoreorder.load(module), profile=profile)
+    module, _, profile, *_ = arguments = samples.POOR_ORDER.save(tmp_path)
+    analysis = autoreorder.analyze(autoreorder.load(module), profile=profile, overlap="free")
     analysis = pickle.loads(pickle.dumps(analysis))
     assert [wait.name for wait in analysis.waits] == ["move"]
     assert sorted(buffer.name for buffer in analysis.peak.buffers) == ["move", "side"]
-    assert json.loads(analysis.to_json()) == printed_json(capsys, "analyze", module, "--profile", profile)
+    assert json.loads(analysis.to_json()) == printed_json(capsys, "analyze", *arguments)
 
 
 def test_a_limit_out_of_reach_carries_the_lowest_peak_and_the_floor():

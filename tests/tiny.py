@@ -50,7 +50,7 @@ def profile_text(costs):
 def with_profile(function, source, costs, **options):
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "costs.pbtxt")).write_text(profile_text(costs))
-        return function(source, profile=path, **options)
+        return function(source, profile=path, **{"overlap": "free"} | options)
 
 
 def optimize(source, costs, **options):

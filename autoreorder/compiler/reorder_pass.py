@@ -17,7 +17,7 @@ from autoreorder.hlo.module import Module
 from autoreorder.hlo.proto_reader import decode_module, parse_proto
 from autoreorder.hlo.proto_writer import format_proto
 from autoreorder.hlo.structure import digest
-from autoreorder.model.step_bounds import Bounds
+from autoreorder.model.overlap import step_bound
 from autoreorder.options import Options, Use, takes_options
 from autoreorder.plans.matching import choose_plan
 from autoreorder.plans.plan import read_plans
@@ -121,7 +121,7 @@ def _tell_of_barriers(result: Result) -> None:
     options = replace(result.options, lift_barriers=True, effort="low")
     try:
         baseline = pipeline.prepare(result.source, options)
-        if Bounds(baseline.lowered.step).step_time() / 1e3 >= worth_telling_us:
+        if step_bound(baseline.lowered.step) / 1e3 >= worth_telling_us:
             return
         lifted = pipeline.search(baseline, options)
     except NoLegalOrderError:

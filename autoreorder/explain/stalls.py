@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autoreorder.model.problem import DONE, START, Integers, Problem
-from autoreorder.model.simulator import Schedule, simulate
+from autoreorder.model.problem import DONE, KERNEL, Integers, Problem
+from autoreorder.model.simulator import Schedule
 from autoreorder.model.step import StepSchedule
 
 
@@ -32,13 +32,8 @@ class Pause(NamedTuple):
 def stalls(whole: StepSchedule) -> list[Stall]:
     """The costliest first. Together they are the step's exposed time."""
     found = []
-    times = dict(enumerate(whole.times))
     for index, runs in enumerate(main_stream_runs(whole)):
-        problem, first = whole.step[index], whole.schedules[index]
-        phases = [first]
-        if len(problem.phases) > 1:
-            others = problem.resolved(times, dict.fromkeys(times, 0))[1:]
-            phases += [simulate(phase, first.order) for phase in others]
+        problem, phases = whole.step[index], whole.phases[index]
         waited = Counter[int]()
         for phase, schedule in zip(problem.phases, phases, strict=True):
             for start, begin, end in pauses(schedule):
@@ -66,7 +61,7 @@ def pauses(schedule: Schedule) -> list[Pause]:
 def main_clock(schedule: Schedule) -> Integers:
     """When the main stream reaches each position, and at last when it leaves the final one."""
     arrays = schedule.problem.arrays
-    spent = schedule.wait + arrays.duration * (arrays.role != START)
+    spent = np.where(arrays.role == KERNEL, schedule.end - schedule.begin, schedule.wait)
     return np.concatenate(([0], np.cumsum(spent[schedule.order])))
 
 
@@ -79,6 +74,7 @@ def main_stream_runs(whole: StepSchedule) -> list[int]:
     runs = [0] * (len(whole.schedules) - 1) + [1]
     for index, problem in reversed(list(enumerate(whole.step))):
         for call in problem.calls:
-            for callee in whole.taken_callees(call) if problem.nodes[call.node].runs_on_main_stream else ():
-                runs[callee] += runs[index] * call.trips
+            if problem.nodes[call.node].runs_on_main_stream:
+                for callee, count in whole.taken_callees(call).items():
+                    runs[callee] += runs[index] * count
     return runs

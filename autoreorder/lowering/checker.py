@@ -28,7 +28,7 @@ def find_faults(original: Module, reordered: Module, options: Options) -> list[s
     """Each broken rule as a sentence."""
     calls = {each.name for c in opcodes.sequences(reordered) for each in c.instructions if each.opcode == "call"}
     prepared = inline_calls(clear_inside_stream_calls(original), calls)
-    return list(_faults(prepared, grouped_graphs(prepared, None, options, []), reordered))
+    return list(_faults(prepared, grouped_graphs(prepared, options, []), reordered))
 
 
 def _faults(original: Module, graphs: Iterable[tuple[Graph, Groups]], reordered: Module) -> Iterator[str]:

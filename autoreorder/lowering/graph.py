@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from autoreorder.hlo import opcodes
@@ -37,7 +37,7 @@ class Graph:
     callee_buffers: dict[int, int] = field(default_factory=dict)  # by the node that calls
 
 
-def build_graph(module: Module, dependencies: Dependencies, duration: Callable[[Instruction], int]) -> Graph:
+def build_graph(module: Module, dependencies: Dependencies) -> Graph:
     computation = dependencies.computation
     graph = Graph(module, computation, dependencies)
     dones = opcodes.dones_by_start(computation)
@@ -49,7 +49,7 @@ def build_graph(module: Module, dependencies: Dependencies, duration: Callable[[
         elif instruction.name in starts:
             added = [_done(graph, graph.first[starts[instruction.name]], at, instruction)]
         else:
-            added = _launch(graph, instruction, duration(instruction), dependencies.traits, dependencies.options)
+            added = _launch(graph, instruction, dependencies.traits, dependencies.options)
         graph.nodes += added
         graph.instructions += [instruction] * len(added)
         graph.last[instruction.name] = len(graph.nodes) - 1
@@ -66,12 +66,12 @@ def _done(graph: Graph, start: int, done: int, instruction: Instruction) -> Node
     return Node(DONE, partner=start, is_work=not graph.nodes[start].communicates, leaning=leaning)
 
 
-def _launch(graph: Graph, instruction: Instruction, duration: int, traits: Traits, options: Options) -> list[Node]:
+def _launch(graph: Graph, instruction: Instruction, traits: Traits, options: Options) -> list[Node]:
     communicates = traits.uses_network(instruction)
     stream = traits.stream(instruction) or (NETWORK_STREAM if communicates else None)
     if stream is None:
         hint = _HINTS.get(instruction.attribute("schedule"), 0) if instruction.opcode == "custom-call" else 0
-        return [Node(KERNEL, duration, hint=hint, leaning=_leaning(instruction))]
+        return [Node(KERNEL, hint=hint, leaning=_leaning(instruction))]
     if stream not in graph.streams:
         graph.streams.append(stream)
     is_start = opcodes.is_start(instruction)
@@ -81,7 +81,6 @@ def _launch(graph: Graph, instruction: Instruction, duration: int, traits: Trait
     blocks = opcodes.kind(graph.module, instruction) in options.force_sync or (is_sync and not may_overlap)
     start = Node(
         START,
-        duration,
         stream=graph.streams.index(stream),
         blocks=blocks,
         was_sync=is_sync,

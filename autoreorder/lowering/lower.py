@@ -4,22 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 from autoreorder.durations.pricer import price
 from autoreorder.durations.table import Durations
 from autoreorder.errors import InputError
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.loops import run_counts, trip_count
-from autoreorder.hlo.module import Computation, Instruction, Module
+from autoreorder.hlo.module import Module
 from autoreorder.lowering import groups, iterations
 from autoreorder.lowering.edges import Dependencies
 from autoreorder.lowering.graph import Graph, build_graph
 from autoreorder.lowering.problems import annotated_order, as_written, legal_order, solvable_problem
 from autoreorder.lowering.source_map import SourceMap
 from autoreorder.lowering.storage import analyze_storage
+from autoreorder.lowering.timing import machine_of, timed_calls, timed_nodes
 from autoreorder.lowering.traits import Traits
-from autoreorder.model.problem import Call, Order, Problem
+from autoreorder.model.problem import Order, Problem
 from autoreorder.model.step import Step, StepSchedule, simulate_step
 from autoreorder.options import Options
 
@@ -64,13 +65,17 @@ def durations_of(module: Module, options: Options) -> Durations:
 
 def lower(module: Module, options: Options) -> Lowered:
     durations = durations_of(module, options)
-    warnings: list[str] = []
+    machine, warnings = machine_of(options, durations), list[str]()
     step, sources, runs = list[Problem](), list[SourceMap](), run_counts(module)
     index: dict[str, int] = {}
-    for graph, members in grouped_graphs(module, durations, options, warnings):
+    for graph, members in grouped_graphs(module, options, warnings):
+        graph.nodes = timed_nodes(graph, durations, machine)
+        if sum(node.duration for node in graph.nodes) > MAX_STEP_NS:
+            raise _too_long(module)
+        warnings += _uncounted_loops(graph)
         problem, source = solvable_problem(graph, members, warnings)
         name = graph.computation.name
-        calls = tuple(_calls(graph, source, durations, index, warnings))
+        calls = tuple(timed_calls(graph, source.folded_number[source.unfolded_input], index, durations, machine))
         transfers = {i: source.instruction(i) for i, node in enumerate(problem.nodes) if node.stays_async}
         phases = iterations.phases(module, transfers, problem, runs[name])
         index[name] = len(step)
@@ -81,19 +86,15 @@ def lower(module: Module, options: Options) -> Lowered:
     return Lowered(module, durations, tuple(step), sources, warnings)
 
 
-def grouped_graphs(
-    module: Module, durations: Durations | None, options: Options, warnings: list[str]
-) -> Iterator[tuple[Graph, groups.Groups]]:
-    """For each sequence, callees first. With no durations, all are zero."""
+def grouped_graphs(module: Module, options: Options, warnings: list[str]) -> Iterator[tuple[Graph, groups.Groups]]:
+    """For each sequence, callees first. Its nodes have no durations yet."""
     storages, traits = analyze_storage(module, options.in_compiler), Traits(module)
     if sum(storage.size for each in storages.values() for storage in each.all) > MAX_TEMPORARY_BYTES:
         raise InputError(f"{module.source}: its arrays add up to more than the limit of {MAX_TEMPORARY_BYTES:,} bytes")
     active_ids = set() if options.ignore_groups else groups.ids_with_async_work(module)
     for computation in opcodes.sequences(module):
         dependencies = Dependencies(computation, storages[computation.name], traits, options)
-        graph = build_graph(module, dependencies, partial(_own_duration, module, durations, traits, computation))
-        if sum(node.duration for node in graph.nodes) > MAX_STEP_NS:
-            raise _too_long(module)
+        graph = build_graph(module, dependencies)
         for transfer in (each for each in computation.instructions if each.opcode in opcodes.POINT_TO_POINT):
             iterations.active_runs(module, transfer)  # so that `check` refuses a malformed value too
         yield graph, {} if options.ignore_groups else groups.legalize(graph, active_ids, warnings)
@@ -103,40 +104,10 @@ def _too_long(module: Module) -> InputError:
     return InputError(f"{module.source}: a step would take more than the limit of {MAX_STEP_NS // 10**9:,} seconds")
 
 
-def _own_duration(
-    module: Module, durations: Durations | None, traits: Traits, computation: Computation, instruction: Instruction
-) -> int:
-    if durations is None:
-        return 0
-    if opcodes.sequences_run_by(module, instruction):
-        return _measured(durations, traits, computation, instruction) or 0
-    return durations.duration_ns(computation, instruction)
-
-
-def _measured(durations: Durations, traits: Traits, computation: Computation, caller: Instruction) -> int | None:
-    """A caller is priced by its contents, unless it runs on a side stream and a profile or the user has timed it."""
-    if not traits.stream(caller):
-        return None
-    if opcodes.LATENCY_ATTRIBUTE in caller.frontend_attributes:
-        return durations.duration_ns(computation, caller)
-    return durations.profiled_ns(computation, caller)
-
-
-def _calls(
-    graph: Graph, source: SourceMap, durations: Durations, index: dict[str, int], warnings: list[str]
-) -> Iterator[Call]:
-    module, numbers = graph.module, source.folded_number[source.unfolded_input]
-    for node, buffer in graph.callee_buffers.items():
-        caller = graph.instructions[node]
-        kind = opcodes.kind(module, caller)
-        trips = trip_count(module, graph.computation, caller)
-        if trips is None:
-            warnings.append(f"{module.place(caller)}: {caller.name} has no known trip count; one iteration is assumed")
-        yield Call(
-            int(numbers[node]),
-            buffer,
-            tuple(index[callee.name] for callee in opcodes.sequences_run_by(module, caller)),
-            1 if trips is None else trips,
-            is_choice=kind == "conditional",
-            is_measured=_measured(durations, graph.dependencies.traits, graph.computation, caller) is not None,
-        )
+def _uncounted_loops(graph: Graph) -> Iterator[str]:
+    for caller in (graph.instructions[node] for node in graph.callee_buffers):
+        if trip_count(graph.module, graph.computation, caller) is None:
+            yield (
+                f"{graph.module.place(caller)}: {caller.name} has no known trip count; one iteration is assumed. "
+                f"--trip-count {caller.name}=N sets it"
+            )

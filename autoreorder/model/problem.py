@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Integers = NDArray[np.int64]
+Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Order = Integers  # the nodes, first to last
 Records = NDArray[Any]
@@ -33,6 +34,30 @@ NETWORK = 0  # the side stream of collectives
 EARLY, LATE = 1, 2  # for `hint` and `leaning`
 
 
+class Slowdown(NamedTuple):
+    """How many times as long a kernel and a collective take while they run together. `overlap.py` has the algebra."""
+
+    kernel: float = 1.0
+    collective: float = 1.0
+
+    @property
+    def scale(self) -> float:
+        """The kernel work that hides a unit of the transfer."""
+        return self.collective / self.kernel
+
+    @property
+    def saving(self) -> float:
+        """The time saved by each unit of kernel work that runs beside the transfer."""
+        return 1 + self.kernel / self.collective - self.kernel
+
+    @property
+    def pays(self) -> bool:
+        return self.saving > 0
+
+
+FREE = Slowdown()
+
+
 class Node(NamedTuple):
     role: int = KERNEL
     duration: int = 0
@@ -48,6 +73,7 @@ class Node(NamedTuple):
     group: int = NONE  # the members of a scheduling group admit no stranger between them
     hint: int = 0  # EARLY: right after its last predecessor; LATE: right before its first successor
     leaning: int = 0  # EARLY or LATE, among orders that are otherwise equal
+    slowdown: Slowdown = FREE  # of a collective
 
     @property
     def runs_on_main_stream(self) -> bool:
@@ -78,13 +104,22 @@ class Call:
     node: int
     buffer: int
     callees: tuple[int, ...]
-    trips: int = 1
+    runs: tuple[int, ...]  # of each callee; a loop's are its condition and its body
+    overhead: int = 0  # for which the host keeps the main stream idle
     is_choice: bool = False  # a conditional, priced by its slowest branch
     is_measured: bool = False  # the node's own duration stands
 
     def time(self, callee_times: Mapping[int, int]) -> int:
-        times = [callee_times[callee] for callee in self.callees]
-        return self.trips * (max(times) if self.is_choice else sum(times))
+        times = [runs * callee_times[callee] for callee, runs in zip(self.callees, self.runs, strict=True)]
+        return self.overhead + (max(times) if self.is_choice else sum(times))
+
+    @property
+    def trips(self) -> int:
+        return self.runs[-1]
+
+    def of_branch(self, callee: int) -> Call:
+        """A conditional that always takes this branch."""
+        return replace(self, callees=(callee,), runs=(1,), is_choice=False)
 
 
 @dataclass(frozen=True)
@@ -186,6 +221,23 @@ class Problem:
     def carried_arrays(self) -> Arrays:
         """As buffers that end before they begin, they count what is in use, less `carried_bytes`."""
         return replace(self, buffers=tuple(Buffer(*array) for array in self.carried)).arrays
+
+    @cached_property
+    def collectives(self) -> list[int]:
+        """The transfers on the network. A loop only holds it."""
+        loops = {call.node for call in self.calls if self.nodes[call.node].runs_on_main_stream}
+        return [i for i, node in enumerate(self.nodes) if node.communicates and i not in loops]
+
+    @cached_property
+    def slowdowns(self) -> Floats:
+        found = np.ones((len(self), 2))
+        for i in self.collectives:
+            found[i] = self.nodes[i].slowdown
+        return found
+
+    @cached_property
+    def is_contended(self) -> bool:
+        return bool((self.slowdowns != 1).any())
 
     @cached_property
     def is_annotated(self) -> bool:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from autoreorder.model.compiled import compiled
+from autoreorder.model.machine import contended_times
 from autoreorder.model.memory import count_alive
-from autoreorder.model.problem import DONE, KERNEL, Arrays, Integers, Order, Problem, Records, zeros
+from autoreorder.model.problem import DONE, KERNEL, Arrays, Floats, Integers, Order, Problem, Records, zeros
 from autoreorder.model.timing import forwards
 
 
@@ -27,14 +28,25 @@ class Schedule:
 
 
 def simulate(problem: Problem, order: Order, durations: Integers | None = None) -> Schedule:
-    arrays, count = problem.arrays, len(order)
-    begin, end, wait = zeros(count), zeros(count + 1), zeros(count)
-    durations = problem.durations if durations is None else durations
-    _run(arrays.nodes, durations, order, zeros(arrays.stream_count + 1), begin, end, wait)
+    arrays = problem.arrays
+    begin, end, wait = times(problem, order, durations, problem.slowdowns if problem.is_contended else None)
     memory = _memory(arrays, order)
     if problem.carried_allowance < problem.carried_bytes:
         memory += np.maximum(carried_in_use(problem, order) - problem.carried_allowance, 0)
-    return Schedule(problem, order, int(end.max()), int(memory.max()), begin, end[:-1], wait, memory)
+    return Schedule(problem, order, int(end.max()), int(memory.max()), begin, end, wait, memory)
+
+
+def times(
+    problem: Problem, order: Order, durations: Integers | None, slowdowns: Floats | None
+) -> tuple[Integers, Integers, Integers]:
+    """A schedule's `begin`, `end` and `wait`. With no `slowdowns`, overlap is free."""
+    arrays, count = problem.arrays, len(order)
+    durations = problem.durations if durations is None else durations
+    if slowdowns is not None:
+        return contended_times(arrays.nodes, durations, slowdowns, order, arrays.stream_count)
+    begin, end, wait = zeros(count), zeros(count + 1), zeros(count)
+    _run(arrays.nodes, durations, order, zeros(arrays.stream_count + 1), begin, end, wait)
+    return begin, end[:-1], wait
 
 
 def carried_in_use(problem: Problem, order: Order) -> Integers:

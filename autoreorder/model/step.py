@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from autoreorder.model.problem import NONE, Call, Order, Problem
+from autoreorder.model.problem import DONE, NONE, Call, Order, Problem
 from autoreorder.model.simulator import Schedule, carried_in_use, simulate
 
 _UNGUARDED_PART = 100  # of the peak: XLA's packing moves its allocation by as much in any case
@@ -19,8 +20,13 @@ class StepSchedule:
     """A step under an order for each of its problems. The lists run in step with `step`."""
 
     step: Step
-    schedules: list[Schedule]  # of the first phase, which is the busiest, with each call at its callees' time and peak
+    phases: list[list[Schedule]]  # with each call at its callees' time and peak
     times: list[int]  # of one run, as a mean over the phases
+
+    @cached_property
+    def schedules(self) -> list[Schedule]:
+        """Of each problem's first phase, which is its busiest."""
+        return [phases[0] for phases in self.phases]
 
     @property
     def orders(self) -> list[Order]:
@@ -36,49 +42,51 @@ class StepSchedule:
 
     @property
     def exposed(self) -> int:
-        """The time in which the main stream runs no kernel."""
+        """The time in which the main stream stands idle, waiting for a transfer."""
         busy: list[int] = []
-        for schedule in self.schedules:
-            problem, arrays = schedule.problem, schedule.problem.arrays
-            own = arrays.stream == NONE
-            own[[call.node for call in problem.calls]] = False
-            on_main = (call for call in problem.calls if problem.nodes[call.node].runs_on_main_stream)
-            inside = sum(call.trips * busy[callee] for call in on_main for callee in self.taken_callees(call))
-            busy.append(int(arrays.duration[own].sum()) + inside)
+        for problem, phases in zip(self.step, self.phases, strict=True):
+            on_main = problem.arrays.stream == NONE
+            idle_in_calls = 0
+            for call in (call for call in problem.calls if problem.nodes[call.node].runs_on_main_stream):
+                on_main[call.node] = True
+                idle_in_calls += sum(runs * (self.times[i] - busy[i]) for i, runs in self.taken_callees(call).items())
+            on_main &= problem.arrays.role != DONE
+            busy.append(problem.mean([int((each.end - each.begin)[on_main].sum()) for each in phases]) - idle_in_calls)
         return self.time - busy[-1]
 
-    def taken_callees(self, call: Call) -> tuple[int, ...]:
-        """A conditional is priced by its slowest branch."""
-        return (max(call.callees, key=self.times.__getitem__),) if call.is_choice else call.callees
+    def taken_callees(self, call: Call) -> dict[int, int]:
+        """With how often each runs. A conditional is priced by its slowest branch."""
+        taken = call.of_branch(max(call.callees, key=self.times.__getitem__)) if call.is_choice else call
+        return dict(zip(taken.callees, taken.runs, strict=True))
 
     def with_order(self, index: int, order: Order) -> StepSchedule:
         """Simulates again only that problem and its callers."""
-        schedules, times, changed = list(self.schedules), list(self.times), {index}
-        schedules[index], times[index] = _simulate_phases(self.step[index], order, schedules, times)
+        phases, times, changed = list(self.phases), list(self.times), {index}
+        phases[index], times[index] = _simulate_phases(self.step[index], order, phases, times)
         for at, problem in enumerate(self.step[index + 1 :], index + 1):
             if any(not changed.isdisjoint(call.callees) for call in problem.calls):
                 changed.add(at)
-                schedules[at], times[at] = _simulate_phases(problem, schedules[at].order, schedules, times)
-        return StepSchedule(self.step, schedules, times)
+                phases[at], times[at] = _simulate_phases(problem, phases[at][0].order, phases, times)
+        return StepSchedule(self.step, phases, times)
 
 
 def simulate_step(step: Step, orders: Sequence[Order]) -> StepSchedule:
-    schedules: list[Schedule] = []
+    phases: list[list[Schedule]] = []
     times: list[int] = []
     for problem, order in zip(step, orders, strict=True):
-        schedule, time = _simulate_phases(problem, order, schedules, times)
-        schedules.append(schedule)
+        schedules, time = _simulate_phases(problem, order, phases, times)
+        phases.append(schedules)
         times.append(time)
-    return StepSchedule(step, schedules, times)
+    return StepSchedule(step, phases, times)
 
 
 def _simulate_phases(
-    problem: Problem, order: Order, schedules: Sequence[Schedule], times: Sequence[int]
-) -> tuple[Schedule, int]:
+    problem: Problem, order: Order, phases: Sequence[list[Schedule]], times: Sequence[int]
+) -> tuple[list[Schedule], int]:
     callees = {callee for call in problem.calls for callee in call.callees}
-    phases = problem.resolved({i: times[i] for i in callees}, {i: schedules[i].peak for i in callees})
-    by_phase = [simulate(phase, order) for phase in phases]
-    return by_phase[0], problem.mean([schedule.time for schedule in by_phase])
+    resolved = problem.resolved({i: times[i] for i in callees}, {i: phases[i][0].peak for i in callees})
+    schedules = [simulate(phase, order) for phase in resolved]
+    return schedules, problem.mean([schedule.time for schedule in schedules])
 
 
 def guarded(unguarded: Step, baseline: StepSchedule) -> Step:

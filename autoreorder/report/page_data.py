@@ -49,7 +49,7 @@ def _order(explanation: Explanation, strings: _Strings) -> dict[str, Any]:
             "bars": [(node, lane, begin, end - begin) for node, lane, begin, end in each.bars],
             "pauses": [(node, begin, end - begin) for node, begin, end in each.pauses],
             "memory": each.memory,
-            "bodies": {call.node: whole.taken_callees(call)[-1] for call in problem.calls},
+            "bodies": {call.node: [*whole.taken_callees(call)][-1] for call in problem.calls},
         }
         for each, problem in zip(timelines(whole), whole.step, strict=True)
     ]

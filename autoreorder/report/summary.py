@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from autoreorder.explain.causes import Cause
 from autoreorder.explain.peak import Peak
-from autoreorder.explain.robustness import Robustness
+from autoreorder.explain.robustness import HARSH, MILD, Robustness
 from autoreorder.explain.waits import Wait, time_by_cause
 from autoreorder.findings import AnalysisData, Figures, Findings, ResultData
 from autoreorder.report.text import Table, counted, format_change, format_time
@@ -31,7 +31,10 @@ def setting(findings: Findings) -> str:
     if coverage:
         share = f"{coverage.profiled_time_share:.0%} of the time"
         source = f"profile coverage {coverage.profiled:,} of {coverage.priced:,} instructions, {share}"
-    return f"{counted(devices, 'GPU')} of {findings.options.cluster.name}, simulated; {source}"
+    machine = ""
+    if overlap := findings.options.overlap:
+        machine = " with free overlap" if overlap == (1, 1) else f" with overlap at {overlap[0]:g}x and {overlap[1]:g}x"
+    return f"{counted(devices, 'GPU')} of {findings.options.cluster.name}, simulated{machine}; {source}"
 
 
 def result_table(result: ResultData) -> Table:
@@ -98,15 +101,12 @@ def analysis_verdict(analysis: AnalysisData) -> list[str]:
 
 def robustness_table(robustness: Robustness) -> Table:
     spread = f"{robustness.least_gain:.1%} to {robustness.most_gain:.1%}"
-    origin = "assumed factor" if robustness.overlap_slowdown_is_assumed else "the cluster's factor"
-    rows = [
-        (f"If durations are off by {robustness.duration_error:.0%}", f"{robustness.median_gain:.1%}", spread),
-        (
-            f"If overlap slows both sides {robustness.overlap_slowdown:g}x",
-            f"{robustness.gain_with_overlap_slowdown:.1%}",
-            origin,
-        ),
-    ]
+    rows = [(f"If durations are off by {robustness.duration_error:.0%}", f"{robustness.median_gain:.1%}", spread)]
+    for word, (kernel, collective), gain in (
+        ("little", MILD, robustness.gain_with_mild_overlap),
+        ("much", HARSH, robustness.gain_with_harsh_overlap),
+    ):
+        rows.append((f"If overlap costs {word}", f"{gain:.1%}", f"kernels {kernel:g}x, collectives {collective:g}x"))
     return Table(("How far to trust it", "Gain", ""), "<><", rows)
 
 

@@ -3,44 +3,25 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 
+from autoreorder.model.overlap import is_contended
 from autoreorder.model.problem import START, UNLIMITED, Order, Problem
 from autoreorder.model.simulator import simulate
-from autoreorder.model.step import Step, StepSchedule, simulate_step
+from autoreorder.model.step import Step, simulate_step
 from autoreorder.model.step_bounds import Bounds, peak_path, rooms
 from autoreorder.options import Options
+from autoreorder.solvers.contention import solve_contended
 from autoreorder.solvers.effort import EFFORTS
 from autoreorder.solvers.exact.search import WORK_PER_EFFORT
 from autoreorder.solvers.problem_search import TINY, ProblemSearch
+from autoreorder.solvers.request import Request, Solution
 from autoreorder.solvers.task import Runner, Task
 from autoreorder.solvers.tie_breaks import break_ties
 
 # Shares of the budget, beside the 1.0 of the main goal. Together they add about a fifth to the time.
 _TIE_SHARE, _ROBUSTNESS_SHARE, _CALLER_SHARE, _SLACK_SHARE = 0.12, 0.08, 0.1, 0.2
-# How much longer than stated a transfer may plausibly run, with a profile and with the cost model alone.
-_MEASURED_STRESS_PERCENT, _ESTIMATED_STRESS_PERCENT = 25, 60
-
-
-@dataclass(frozen=True)
-class Request:
-    start: Sequence[Order]  # legal, for each problem
-    input_time: int = UNLIMITED  # `minimize="memory"` keeps within it
-    warm_start: Sequence[Order] | None = None
-    memory_limit: int = UNLIMITED
-    instruction_count: int = 0
-    is_measured: bool = True  # whether the durations come from a profile
-
-
-@dataclass(frozen=True)
-class Solution:
-    """If `best.peak` is above the limit, no order was found that fits; if `memory_floor` is too, none exists."""
-
-    best: StepSchedule
-    lower_bound: int
-    memory_floor: int | None
-    unlimited_bound: int = 0  # with no memory limit
 
 
 def solve(
@@ -50,7 +31,12 @@ def solve(
     progress: Callable[[float], None] | None = None,
     stop: threading.Event | None = None,
 ) -> Solution:
-    return _Solver(step, request, options, progress or (lambda _: None), stop or threading.Event()).run()
+    def solve_free(free: Step, asked: Request) -> Solution:
+        return _Solver(free, asked, options, progress or (lambda _: None), stop or threading.Event()).run()
+
+    if is_contended(step):
+        return solve_contended(step, request, options.minimize == "memory", solve_free)
+    return solve_free(step, request)
 
 
 class _Solver:
@@ -70,7 +56,7 @@ class _Solver:
             candidates = self.best, simulate_step(step, request.warm_start)
             self.best = min(candidates, key=lambda each: (max(each.peak, request.memory_limit), each.time))
         self.bounds = Bounds(step)
-        self.stress_percent = _MEASURED_STRESS_PERCENT if request.is_measured else _ESTIMATED_STRESS_PERCENT
+        self.stress_percent = request.stress_percent
         self.tolerance = EFFORTS[options.effort].tolerance * self.best.time
         self.overlapping = [
             index

@@ -17,11 +17,11 @@ class Sample(NamedTuple):
     others: str = ""
 
     def save(self, folder, name="step"):
-        """Returns the arguments that name the module and its profile."""
+        """Returns the arguments that name the module and its profile, on the machine where overlap is free."""
         module, profile = folder / f"{name}.hlo", folder / f"{name}.pbtxt"
         module.write_text(tiny.text(self.entry, self.others))
         profile.write_text(tiny.profile_text(self.costs))
-        return [str(module), "--profile", str(profile)]
+        return [str(module), "--profile", str(profile), "--overlap", "free"]
 
 
 def printed(capsys, *arguments):

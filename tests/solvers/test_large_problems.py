@@ -41,6 +41,6 @@ def test_a_caller_makes_room_for_a_loop_body_that_is_short_of_memory():
     """The entry holds 10 bytes across the loop for no reason, and the body needs them to gather ahead."""
     nodes = Node(KERNEL, 5), Node(KERNEL), Node(KERNEL, 5, (0, 1)), Node(KERNEL, 0, (2,))
     buffers = Buffer(10, 0, (2,)), Buffer(0, 1, (1,)), Buffer(20, 3, (3,))  # the last keeps the peak where it is
-    entry = Problem(nodes, buffers, calls=(Call(1, 1, (0,), trips=4),))
+    entry = Problem(nodes, buffers, calls=(Call(1, 1, (0,), runs=(4,)),))
     best = solved((layers(12, runs=4), entry), 20, effort="low").best
     assert (best.time, best.peak) == (4 * (80 + 12 * 100) + 10, 20)

@@ -1,0 +1,116 @@
+"""The machine: streams, and how fast each runs beside the others.
+
+While a kernel and a collective run together, each is slowed by its own factor. Where nothing is slowed this is the
+machine of `timing.py`, which the solvers search on; `overlap.py` leads from one to the other.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from autoreorder.model.compiled import compiled, compiled_helper
+from autoreorder.model.problem import DONE, FREE, KERNEL, NONE, START, Floats, Integers, Order, Records, Slowdown, zeros
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What a cluster adds to the work of the instructions, in nanoseconds. The default adds nothing."""
+
+    kernel_gap: int = 0  # after each kernel
+    rank_wait: int = 0  # before each collective, until the last rank has come
+    host_sync: int = 0  # each time that the host reads a predicate back
+    skips_conditions: bool = False  # of loops whose trip count XLA knows
+    slowdown: Slowdown | None = FREE  # of every collective; with None, each has that of its link
+
+
+def contended_times(
+    nodes: Records, durations: Integers, slowdowns: Floats, order: Order, stream_count: int
+) -> tuple[Integers, Integers, Integers]:
+    """By node: when it begins, when it ends, and how long the main stream stands idle there."""
+    times = np.zeros((3, len(order)))
+    heads, tails = np.full((2, stream_count), NONE, np.int64)
+    _run(nodes, durations.astype(np.float64), slowdowns, order, heads, tails, zeros(len(order)), *times)
+    begin, end, passed = np.rint(times).astype(np.int64)
+    wait = zeros(len(order))
+    wait[order] = np.diff(passed[order], prepend=0)
+    return begin, end, np.where(nodes["role"] == KERNEL, 0, wait)
+
+
+@compiled
+def _run(
+    nodes: Records,
+    left: Floats,
+    slowdowns: Floats,
+    order: Order,
+    heads: Integers,
+    tails: Integers,
+    behind: Integers,
+    begin: Floats,
+    end: Floats,
+    passed: Floats,
+) -> None:
+    """`left` is each node's work, and `passed` when the main stream is past it.
+
+    A stream's queue runs from its head, through `behind`, to its tail.
+    """
+    clock = 0.0
+    for i in order:
+        node = nodes[i]
+        begin[i] = clock
+        if node.role == START:
+            behind[i], end[i] = NONE, np.inf
+            if heads[node.stream] == NONE:
+                heads[node.stream] = i
+            else:
+                behind[tails[node.stream]] = i
+            tails[node.stream] = i
+        awaited = node.awaits if node.role == DONE else i if node.blocks else NONE
+        kernel = NONE if node.role == START else i
+        while (kernel != NONE and left[kernel] > 0) or (awaited != NONE and end[awaited] > clock):
+            clock = _next_event(left, slowdowns, heads, behind, begin, end, clock, kernel)
+        passed[i] = clock
+        if kernel != NONE:
+            end[i] = clock
+    for stream in range(len(heads)):
+        while heads[stream] != NONE:
+            clock = _next_event(left, slowdowns, heads, behind, begin, end, clock, NONE)
+
+
+@compiled_helper
+def _next_event(
+    left: Floats,
+    slowdowns: Floats,
+    heads: Integers,
+    behind: Integers,
+    begin: Floats,
+    end: Floats,
+    clock: float,
+    kernel: int,
+) -> float:
+    """Runs until the kernel or a transfer ends. A kernel beside several has the largest of their factors."""
+    is_computing = kernel != NONE and left[kernel] > 0
+    kernel_factor, span = 1.0, np.inf
+    for head in heads:
+        if head != NONE:
+            kernel_factor = max(kernel_factor, slowdowns[head, 0])
+            span = min(span, left[head] * (slowdowns[head, 1] if is_computing else 1.0))
+    if is_computing:
+        span = min(span, left[kernel] * kernel_factor)
+        left[kernel] = _remainder(left[kernel], kernel_factor, span)
+    for stream, head in enumerate(heads):
+        if head == NONE:
+            continue
+        left[head] = _remainder(left[head], slowdowns[head, 1] if is_computing else 1.0, span)
+        if left[head] == 0:
+            end[head], heads[stream] = clock + span, behind[head]
+            if behind[head] != NONE:
+                begin[behind[head]] = clock + span
+    return clock + span
+
+
+@compiled_helper
+def _remainder(work: float, factor: float, span: float) -> float:
+    """Exactly nothing for the work that set the span, whatever the rounding."""
+    return 0.0 if work * factor <= span else max(work - span / factor, 0.0)
