@@ -26,7 +26,6 @@ from autoreorder.rewrites.barriers import lift_barriers
 from autoreorder.rewrites.inlining import inline_calls
 from autoreorder.rewrites.streams import wrap_stream_calls
 from autoreorder.sizes import format_size
-from autoreorder.solvers.request import Request
 
 if TYPE_CHECKING:
     from autoreorder.plans.plan import Plan
@@ -115,6 +114,7 @@ def search(
     warm_start: Sequence[Order] | None = None,
 ) -> Result:
     """`warm_start` holds the orders of an earlier result for the same module and rules. It is used if it is better."""
+    from autoreorder.solvers.request import Request
     from autoreorder.solvers.solve import solve
 
     lowered, limit = baseline.lowered, baseline.memory_limit(options)

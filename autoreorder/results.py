@@ -65,10 +65,12 @@ class Result(ResultData, _Traceable):
 
     def save_model(self, path: files.PathLike) -> str:
         """Writes the exact program of the computation that had most to gain, and returns that computation's name."""
+        from autoreorder.model.overlap import scaled
+        from autoreorder.model.step import simulate_step
         from autoreorder.solvers.exact.export import export_model
 
-        before, after = self.explanations
+        before, after = (simulate_step(scaled(each.schedule.step), each.schedule.orders) for each in self.explanations)
         is_for_memory = self.options.minimize == "memory"
-        name, data = export_model(after.schedule, before.schedule, after.memory_limit, is_for_memory, Path(path))
+        name, data = export_model(after, before, self.explanations[-1].memory_limit, is_for_memory, Path(path))
         files.write_bytes(path, data)
         return name

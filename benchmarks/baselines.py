@@ -16,6 +16,7 @@ import autoreorder
 from autoreorder import pipeline
 from autoreorder.model.bounds import heads_and_tails, on_main_stream
 from autoreorder.model.construct import construct
+from autoreorder.model.overlap import scaled
 from autoreorder.model.problem import DONE, NONE, START, Problem, positions
 from autoreorder.model.simulator import Schedule
 from autoreorder.model.step import simulate_step
@@ -93,12 +94,13 @@ def main() -> None:
     parser.add_argument("baseline", choices=BASELINES)
     parser.add_argument("module")
     parser.add_argument("--profile")
+    parser.add_argument("--overlap")
     parser.add_argument("--seconds", type=float, default=10.0, help="for the solver, shared by the computations")
     parser.add_argument("-o", "--output", required=True)
     arguments = parser.parse_args()
-    options = Options(profile=arguments.profile)
+    options = Options(profile=arguments.profile, overlap=arguments.overlap)
     lowered = pipeline.prepare(autoreorder.load(arguments.module), options).lowered
-    best = simulate_step(lowered.step, lowered.legal_orders())
+    best = simulate_step(scaled(lowered.step), lowered.legal_orders())
     overlapping = [i for i, problem in enumerate(lowered.step) if (problem.arrays.role == DONE).any()]
     deadline = time.monotonic() + arguments.seconds
     for done, index in enumerate(overlapping):
@@ -107,7 +109,7 @@ def main() -> None:
         seconds = max(deadline - time.monotonic(), 0.1) / (len(overlapping) - done)
         best = best.with_order(index, construct(problem, BASELINES[arguments.baseline](problem, schedule, seconds)))
     autoreorder.save(pipeline.verified_module(lowered, best.orders, options), arguments.output)
-    print(json.dumps({"output": asdict(pipeline.figures(best))}))
+    print(json.dumps({"output": asdict(pipeline.figures(simulate_step(lowered.step, best.orders)))}))
 
 
 if __name__ == "__main__":

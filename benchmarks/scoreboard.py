@@ -37,6 +37,7 @@ class Case(NamedTuple):
     name: str
     path: Path
     profile: Path | None
+    machine_flags: tuple[str, ...] = ()
 
     @property
     def profile_flags(self) -> tuple[object, ...]:
@@ -50,17 +51,17 @@ class Score(NamedTuple):
     faults: int | None = None
 
 
-def cases_in(folder: Path) -> list[Case]:
+def cases_in(folder: Path, overlap: str | None = None) -> list[Case]:
     found = []
     for path in sorted(folder.glob("*.hlo*")):
         name = path.name.partition(".hlo")[0]
         profile = folder / f"{name}.pbtxt"
-        found.append(Case(name, path, profile if profile.exists() else None))
+        found.append(Case(name, path, profile if profile.exists() else None, ("--overlap", overlap) if overlap else ()))
     return found
 
 
 def run(case: Case, method: str, output: Path, our_seconds: float) -> Measured:
-    profile = () if method == "blind" else case.profile_flags
+    profile = (*case.machine_flags, *(() if method == "blind" else case.profile_flags))
     if method in OURS:
         return measure_python(
             "-m", "autoreorder", "optimize", case.path, *profile, *OURS[method], "-o", output, "--json"
@@ -77,7 +78,7 @@ def score(case: Case, output: Path, referee: Path | None) -> Score:
         time, memory, noisy = (after[key] / before[key] for key in ("step_us", "temporary_bytes", "noisy_step_us"))
         return Score(time, memory, noisy, len(report["faults"]))
     before, after = (
-        measure_python("-m", "autoreorder", "analyze", path, *case.profile_flags, "--json").report
+        measure_python("-m", "autoreorder", "analyze", path, *case.profile_flags, *case.machine_flags, "--json").report
         for path in (case.path, output)
     )
     return Score(after["step_us"] / before["step_us"], after["temporary_bytes"] / before["temporary_bytes"])
@@ -133,8 +134,11 @@ def main() -> None:
     parser.add_argument("--method", choices=[*OURS, *BASELINES], action="append", help="default: all but high")
     parser.add_argument("--module", action="append", help="default: all")
     parser.add_argument("--referee", type=Path, help="an independent judge, to score the orders in our place")
+    parser.add_argument("--overlap", help="as for the command; by default, the cluster's machine")
     arguments = parser.parse_args()
-    cases = [case for case in cases_in(arguments.folder) if case.name in (arguments.module or [case.name])]
+    cases = [
+        case for case in cases_in(arguments.folder, arguments.overlap) if case.name in (arguments.module or [case.name])
+    ]
     if not cases:
         parser.error(f"{arguments.folder} has no such NAME.hlo or NAME.hlo.xz")
     asked = set(arguments.method or {*OURS, *BASELINES} - {"high"})

@@ -11,7 +11,7 @@ from tests.manual import REPOSITORY
 def test_the_scoreboard_gives_each_method_its_share_of_the_inputs_time(tmp_path):
     POOR_ORDER.save(tmp_path)
     methods = [f"--method={name}" for name in ("post-order", "list", "whole-graph")]
-    command = [sys.executable, "-m", "benchmarks.scoreboard", tmp_path, *methods]
+    command = [sys.executable, "-m", "benchmarks.scoreboard", tmp_path, "--overlap=free", *methods]
     table = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, check=True).stdout
     rows = [line.split(" | ") for line in table.splitlines() if line.startswith("| step")]
     best = f"{11 / 21:.4f}"

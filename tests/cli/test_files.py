@@ -52,14 +52,14 @@ def test_a_bad_name_or_number_changes_no_file(command, folder, line, cause):
 )
 def test_what_xla_wraps_in_an_async_pair_may_overlap(tmp_path, side):
     (tmp_path / "p").write_text('costs { name: "side" cost_us: 90 } costs { name: "busy" cost_us: 100 }')
-    result = autoreorder.optimize(autoreorder.load(KERNELS % side), profile=tmp_path / "p")
+    result = autoreorder.optimize(autoreorder.load(KERNELS % side), profile=tmp_path / "p", overlap="free")
     assert (result.input.step_us, result.output.step_us) == (190, 100)
 
 
 def test_profiles_use_the_name_that_xlas_scheduler_saw(tmp_path):
     module = autoreorder.load(KERNELS % 'negate(x), metadata={scheduling_name="early"}')
     (tmp_path / "p").write_text('costs { name: "early" cost_us: 900 } costs { name: "busy" cost_us: 10 }')
-    analysis = autoreorder.analyze(module, profile=tmp_path / "p")
+    analysis = autoreorder.analyze(module, profile=tmp_path / "p", overlap="free")
     analysis.save_profile(tmp_path / "exported")
     assert analysis.step_us == 910
     assert 'name: "early" cost_us: 900.0' in (tmp_path / "exported").read_text()

@@ -9,7 +9,7 @@ import pytest
 import autoreorder
 from tests import tiny
 
-OPTIMIZE = "optimize m.hlo --profile m.pbtxt"
+OPTIMIZE = "optimize m.hlo --profile m.pbtxt --overlap free"
 BEST = ["sent.start", "busy", "sent", "use"]
 
 
@@ -55,7 +55,7 @@ def test_without_an_output_nothing_is_written(command):
 def test_a_module_may_replace_itself_and_then_no_order_helps(command):
     command(f"{OPTIMIZE} -o m.hlo")
     assert "No order within the memory limit can make this step faster" in command(OPTIMIZE).out
-    assert "No order can make this step faster" in command("analyze m.hlo --profile m.pbtxt").out
+    assert "No order can make this step faster" in command("analyze m.hlo --profile m.pbtxt --overlap free").out
 
 
 def test_json_is_one_object_and_warnings_go_to_standard_error(command):
@@ -68,10 +68,10 @@ def test_json_is_one_object_and_warnings_go_to_standard_error(command):
 
 
 def test_analyze_gives_the_figures_of_the_input(command):
-    status, out, _ = command("analyze m.hlo --profile m.pbtxt --json --export-profile again.pbtxt")
+    status, out, _ = command("analyze m.hlo --profile m.pbtxt --overlap free --json --export-profile again.pbtxt")
     figures = json.loads(out)
     assert (status, figures["step_us"], figures["temporary_bytes"], figures["lower_bound_us"]) == (0, 21, 2000, 11)
-    assert json.loads(command("analyze m.hlo --profile again.pbtxt --json").out) == figures
+    assert json.loads(command("analyze m.hlo --profile again.pbtxt --overlap free --json").out) == figures
 
 
 @pytest.mark.parametrize(
@@ -184,7 +184,7 @@ def test_an_impossible_memory_limit_gives_one_message_and_status_1(command):
 def test_from_standard_input_to_standard_output(command, folder, monkeypatch):
     command(f"{OPTIMIZE} -o out.hlo.xz")
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(gzip.compress((folder / "m.hlo").read_bytes()))))
-    status, out, err = command("optimize - --profile m.pbtxt -o -")
+    status, out, err = command("optimize - --profile m.pbtxt --overlap free -o -")
     assert (status, out.encode()) == (0, lzma.decompress((folder / "out.hlo.xz").read_bytes()))
     assert "Step time" in err
     assert not (folder / "-").exists()
@@ -195,7 +195,7 @@ def test_a_dump_folder_gives_its_largest_final_module_and_says_which(command, fo
     (folder / "m.hlo").rename(dump / "module_0002.jit_step.sm_9.0_gpu_after_optimizations.txt")
     (dump / "module_0001.jit_f.sm_9.0_gpu_after_optimizations.txt").write_text(tiny.text("\n x = A parameter(0)"))
     (dump / "module_0002.jit_step.before_optimizations.txt").write_text("larger " * 1000)
-    status, out, err = command("optimize dump --profile m.pbtxt --json")
+    status, out, err = command("optimize dump --profile m.pbtxt --overlap free --json")
     assert (status, json.loads(out)["output"]["step_us"]) == (0, 11)
     assert "reading module_0002.jit_step.sm_9.0_gpu_after_optimizations.txt" in err
 

@@ -136,9 +136,9 @@ def timed(nanoseconds):
 
 @tiny.EACH_SOLVER
 def test_latency_metadata_is_a_duration_in_nanoseconds(solver):
-    result = autoreorder.optimize(timed(12_500), solver=solver, effort="low")
+    result = autoreorder.optimize(timed(12_500), solver=solver, effort="low", overlap="free")
     assert (result.input.step_us, result.output.step_us) == (42.5, 30)
-    assert autoreorder.analyze(result.module).step_us == 30
+    assert autoreorder.analyze(result.module, overlap="free").step_us == 30
 
 
 def test_a_profile_outranks_latency_metadata():

@@ -38,7 +38,7 @@ def test_an_unknown_trip_count_is_one_with_a_warning():
     result = tiny.optimize(loop(""), COSTS)
     assert (result.input.step_us, result.output.step_us) == (22, 12)
     (warning,) = result.warnings
-    assert warning.endswith("loop has no known trip count; one iteration is assumed")
+    assert warning.endswith("loop has no known trip count; one iteration is assumed. --trip-count loop=N sets it")
 
 
 def test_a_negative_trip_count_is_an_error():

@@ -146,7 +146,8 @@ def test_where_overlap_does_not_pay_there_is_none():
 def test_a_loop_whose_count_is_given_runs_its_condition_and_blocks_the_host():
     module = tiny.module(
         "p = A parameter(0)\n ROOT loop = A while(p), condition=test, body=layer",
-        "test {\n t = A parameter(0)\n ROOT go = pred[] work(t)\n}\nlayer {\n x = A parameter(0)\n ROOT y = A work(x)\n}",
+        "test {\n t = A parameter(0)\n ROOT go = pred[] work(t)\n}\n"
+        "layer {\n x = A parameter(0)\n ROOT y = A work(x)\n}",
     )
     cluster = load_cluster().with_values({"kernel_gap_us": 0, "host_sync_us": 20})
     options = {"cluster": cluster, "overlap": None, "trip_count": "loop=3"}

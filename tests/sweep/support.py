@@ -12,12 +12,13 @@ from tests.explain import samples
 STEP = samples.Sample(
     samples.POOR_ORDER.entry.replace(" A ", " u16[2000,25000]{1,0} "), {"move": 1, "side": 2000, "join": 100}
 )
-TWO_NODES = 'extends = "dgx-h100"\ngpus_per_node = 1\n'
+FREE_OVERLAP = "kernel_gap_us = 0\nrank_wait_us = 0\nnetwork_overlap_kernel = 1.0\nnetwork_overlap_collective = 1.0\n"
+TWO_NODES = f'extends = "dgx-h100"\ngpus_per_node = 1\n{FREE_OVERLAP}'
 
 
 def arguments(folder, sample=STEP):
     (folder / "pair.toml").write_text(TWO_NODES)
-    return [*sample.save(folder), "--cluster", str(folder / "pair.toml"), "--effort", "low"]
+    return [*sample.save(folder)[:3], "--cluster", str(folder / "pair.toml"), "--effort", "low"]
 
 
 def read_rows(path):

@@ -105,8 +105,8 @@ def test_points_start_from_the_unvaried_clusters_order(tmp_path, monkeypatch):
         ("step.hlo", "", "", [*NICS, "--memory-limit", "input,none"], 3),
         ("step.hlo", "2000,", "4000,", NICS, 3),
         ("step.pbtxt", "2000", "3000", NICS, 3),
-        ("pair.toml", "= 1", "= 1\nnic_latency_us = 50", NICS, 3),
-        ("pair.toml", "= 1", "= 1  # a remark", NICS, 0),
+        ("pair.toml", "node = 1", "node = 1\nnic_latency_us = 50", NICS, 3),
+        ("pair.toml", "node = 1", "node = 1  # a remark", NICS, 0),
     ],
 )
 def test_only_what_is_new_or_changed_is_redone(tmp_path, jobs, file, old, new, flags, redone):
