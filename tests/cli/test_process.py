@@ -112,7 +112,8 @@ def test_both_exact_solvers_work_in_one_process_whichever_is_imported_first(fold
 import {first}
 import highspy, pulp, ortools.sat.python.cp_model, autoreorder
 for solver in ("milp", "cp-sat"):
-    print(autoreorder.optimize(autoreorder.load("m.hlo"), profile="m.pbtxt", solver=solver, overlap="free").output.step_us)
+    options = {{"profile": "m.pbtxt", "overlap": "free", "solver": solver}}
+    print(autoreorder.optimize(autoreorder.load("m.hlo"), **options).output.step_us)
 raise SystemExit
 """
     assert finished(child(setup)) == (0, "11.0\n11.0\n", "")
