@@ -204,7 +204,7 @@ class _Lowering:
 
 
 def run_all(jobs, folder):
-    """For each name, with a module and `late`: a digest of every device's results, their sum of squares and NaNs."""
+    """For each name, with a module and `late`: a digest of every device's results, and their sum of squares."""
     path = Path(folder) / "jobs.json"
     path.write_text(
         json.dumps({name: _Lowering(_as_text(module), late).text() for name, (module, late) in jobs.items()})
@@ -217,7 +217,7 @@ def arguments_for(shapes, device=0):
     import numpy as np
 
     random = np.random.default_rng(device)
-    return [(random.normal(size=each) / 8).astype("float32") for each in shapes]
+    return [(random.normal(size=each) / 16).astype("float32") for each in shapes]
 
 
 def _run(text, swap):

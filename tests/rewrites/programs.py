@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 MODULES = Path(__file__).parent / "modules"
-LAYERS, TOKENS, WIDTH = 6, 64, 32
+LAYERS, TOKENS, WIDTH = 6, 4096, 64  # a slice has 1 MiB
 DOUBLE_BUFFERED = {"xla_gpu_enable_while_loop_double_buffering": True}
 
 
@@ -36,11 +36,11 @@ def _arrays(devices, *shapes, axes=None):
     return [jax.ShapeDtypeStruct(shape, "float32", sharding=s) for shape, s in zip(shapes, shardings, strict=True)]
 
 
-def rolled(devices, tokens=TOKENS, remat=True):
+def rolled(devices, remat=True):
     """One stack, of each layer's input, which an async copy writes."""
     import jax
 
-    *weights, x = _arrays(devices[:1], (LAYERS, WIDTH, 2 * WIDTH), (LAYERS, 2 * WIDTH, WIDTH), (tokens, WIDTH))
+    *weights, x = _arrays(devices[:1], (LAYERS, WIDTH, 2 * WIDTH), (LAYERS, 2 * WIDTH, WIDTH), (TOKENS, WIDTH))
     return jax.jit(jax.grad(lambda w, x: scanned_loss(w, x, remat))), (weights, x), {}
 
 
@@ -72,10 +72,11 @@ def sharded(devices):
         gathered = [jax.lax.all_gather(each, "data", tiled=True) for each in weights]
         return (layer(layer(x, gathered[:2])[0], gathered[2:])[0] ** 2).sum()
 
-    shapes = [(WIDTH, 2 * WIDTH), (2 * WIDTH, WIDTH)] * 2
-    *weights, x = _arrays(devices[:2], *shapes, (2 * TOKENS, WIDTH), axes=[("data",)] * 5)
+    width = 512  # a weight has 1 MiB
+    shapes = [(width, width)] * 4
+    *weights, x = _arrays(devices[:2], *shapes, (2 * width, width), axes=[("data",)] * 5)
     step = jax.shard_map(jax.grad(loss), mesh=x.sharding.mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
-    thresholds = {f"xla_gpu_{kind}_combine_threshold_bytes": 1 << 20 for kind in ("all_gather", "reduce_scatter")}
+    thresholds = {f"xla_gpu_{kind}_combine_threshold_bytes": 1 << 30 for kind in ("all_gather", "reduce_scatter")}
     return jax.jit(step), (weights, x), thresholds
 
 

@@ -9,6 +9,7 @@ from autoreorder.hlo.text_reader import parse_module
 from autoreorder.hlo.text_writer import format_module
 from autoreorder.rewrites.candidates import Transfer
 from autoreorder.rewrites.stacks import find_stacks, offload_stacks
+from tests.compiler.support import finish, needs_gpu_compiler, start_python
 from tests.rewrites.programs import LAYERS, TOKENS, WIDTH, hook_bytes
 from tests.rewrites.scans import SLICE_BYTES, scans
 
@@ -72,13 +73,39 @@ def test_offsets_are_spelled_as_the_module_spells_them():
 
 
 def test_a_shared_fill_goes_on_filling_the_other_arrays():
-    module = parse_proto(hook_bytes("rolled"))
-    (shared,) = [each for each in module.entry.instructions if each.opcode == "fusion" and each.shape.is_tuple]
-    assert (len(shared.shape.elements), len(moved(module).entry.by_name[shared.name].shape.elements)) == (2, 1)
+    module = parse_proto(hook_bytes("double_buffered"))
+    first, second = [each for each in find_stacks(module).candidates if each.instruction.startswith("get-tuple")]
+    (shared,) = module.entry.by_name[first.instruction].operands
+    assert len(offload_stacks(module, [first]).entry.by_name[shared].shape.elements) == 1
+    assert shared not in offload_stacks(module, [first, second]).entry.by_name
+
+
+@pytest.mark.parametrize(("other_user", "stays"), [("", False), ("spare = STACK negate(empty)", True)])
+def test_a_fill_that_is_a_copy_goes_and_takes_an_unused_original_along(other_user, stays):
+    copied = f"""empty = STACK custom-call(), custom_call_target="AllocateBuffer"
+        own = STACK copy(empty)  {other_user}
+        fill = STACK fusion(own, x, nought), kind=kLoop, calls=write.first"""
+    write_first = """write.first {
+        v.stack = STACK parameter(0)  v.y = SLICE parameter(1)  v.0 = s32[] parameter(2)
+        ROOT v.update = STACK dynamic-update-slice(v.stack, v.y, v.0, v.0, v.0)
+    }
+    ENTRY"""
+    module = scans(("fill = STACK fusion(x), kind=kLoop, calls=padded", copied), ("ENTRY", write_first))
+    assert [each.instruction for each in find_stacks(module, 1).candidates] == ["own"]
+    assert {"empty", "own"} & moved(module).entry.by_name.keys() == ({"empty"} if stays else set())
 
 
 def test_small_stacks_are_not_offered():
     assert find_stacks(scans()) == ([], [])
+
+
+@needs_gpu_compiler
+def test_xla_runs_each_transfer_as_an_async_memcpy_and_allocates_less(tmp_path):
+    found, _ = finish(start_python("-m", "tests.rewrites.gpu_compiles", tmp_path, "double_buffered"))
+    assert (found["moved"]["host_starts"], found["moved"]["starts_of_kernels"]) == (found["transfers"], 0)
+    assert found["unconfigured"]["starts_of_kernels"] == 1
+    windows = 2 * found["stack_bytes"] // LAYERS
+    assert found["moved"]["temporary"] <= found["kept"]["temporary"] - found["stack_bytes"] + windows + 4096
 
 
 WRONG_CONFIG = ', backend_config={"dynamic_slice_config":{"loop_index":"0","byte_offset":"0","byte_stride":"96"}}'
