@@ -96,8 +96,8 @@ def _json_runs(text: str, source: str) -> list[_Run]:
         report = json.loads(text)
         program, config = _PROGRAM.search(report["args"][0]), report["config"]
         run = _Run(program[1] if program else "")
-        for process in (each for each in config["devices"] if not each.get("group")):  # only its first GPU is listed
-            count = min(config["nthreads"] * config["ngpus"], MAX_DEVICES + 1 - len(run.hosts))
+        for process in (each for each in config["devices"] if not int(each.get("group", 0))):  # one for each process
+            count = min(int(config["nthreads"]) * int(config["ngpus"]), MAX_DEVICES + 1 - len(run.hosts))
             run.hosts |= dict.fromkeys(range(len(run.hosts), len(run.hosts) + count), str(process["hostname"]))
             run.gpu = process["device_info"].strip().lower()
         for result in report["results"]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -93,7 +94,7 @@ def _as_text(cell: str) -> str:
 
 
 def _letters(name: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", name.lower().replace("\u00b5", "u").replace("\u03bc", "u"))
+    return re.sub(r"[^a-z0-9]", "", unicodedata.normalize("NFKC", name).lower().replace("\u03bc", "u"))
 
 
 def _find_header(text: str) -> tuple[int, str] | None:

@@ -24,7 +24,6 @@ ASYNC_COMPUTE = "async compute"  # stands for the four side streams that XLA dea
 _MULTI_STREAMS = 2  # kDefaultNumCommunicationStreams
 _SCALE_UP_STREAM = 3  # the first after those of pipelined sends and receives
 _PIPELINE_ATTRIBUTE = "_xla_send_recv_pipeline"
-_GROUP_LAUNCH_ATTRIBUTE = "_collectives_group"
 # XLA gives `collective-reduce` no communication stream, so it runs as a kernel does.
 _MEETING = opcodes.COLLECTIVES | {"collective-reduce"}
 _MEETING_OPCODES = _MEETING | {f"{kind}-start" for kind in _MEETING}
@@ -90,7 +89,9 @@ class Streams:
             return not is_host_transfer(opcodes.wrapped(self.module, instruction))
         if not opcodes.is_start(instruction) and instruction.opcode != "call":
             return False
-        return annotation(instruction) == "collective" or _GROUP_LAUNCH_ATTRIBUTE in instruction.frontend_attributes
+        return (
+            annotation(instruction) == "collective" or opcodes.GROUP_LAUNCH_ATTRIBUTE in instruction.frontend_attributes
+        )
 
     def _fixed_number(self, collective: Instruction) -> int | None:
         """Of its communication stream, unless that depends on its turn."""

@@ -26,8 +26,8 @@ def validate(module: Module) -> Module:
         _check_pairs(module, computation)
     _check_donation(module)
     warning = (
-        f"{module.source}: {checker.dangling} control edges name instructions that this compact dump leaves out, and are "
-        "ignored; dump with --xla_dump_compact_gte=false to have them honoured"
+        f"{module.source}: {checker.dangling} control edges name instructions that this compact dump leaves out, "
+        "and are ignored; dump with --xla_dump_compact_gte=false to have them honoured"
     )
     return replace(module, warnings=(*module.warnings, warning)) if checker.dangling else module
 

@@ -135,6 +135,10 @@ def test_faults_in_tables(text, message):
         parse_table(text, "t.csv")
 
 
+def test_full_width_letters_are_letters():
+    assert parse_table(TABLE.replace("shift", "\uff53hift"), "t.csv").rows[2].layout == "shift"
+
+
 def test_sizes():
     sizes = {"40GB": 40e9, "37.5 GiB": 37.5 * 2**30, "4e10": 4e10, "8M": 2**23, "1 024": 1024, "1,024": 1024}
     assert {text: parse_bytes(text) for text in sizes} == sizes
