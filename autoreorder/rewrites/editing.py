@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from autoreorder.hlo.module import Computation, Instruction, Module
@@ -68,10 +68,10 @@ class Draft:
         place: int | None = None,
         callee: Draft | None = None,
         literal: object = "",
-        **attributes: str,
+        attributes: Mapping[str, str] | None = None,
+        **more: str,
     ) -> str:
-        if callee:
-            attributes["calls"] = f"%{callee.name}"
+        attributes = {**(attributes or {}), **more} | ({"calls": f"%{callee.name}"} if callee else {})
         new = Instruction(self._names.fresh(stem), opcode, shape, tuple(operands), format_attributes(attributes))
         new.called, new.literal = (callee.name,) if callee else (), str(literal)
         return self.insert(new, place)

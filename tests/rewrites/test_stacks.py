@@ -72,6 +72,12 @@ def test_offsets_are_spelled_as_the_module_spells_them():
     assert configs(moved(scans(nested)), "main")[0] == {"linear": {"byte_offset": "192", "byte_stride": "0"}}
 
 
+@pytest.mark.parametrize(("jax_version", "key"), [("0.11.2", "byte_offset"), ("0.12.1", "linear"), ("", "linear")])
+def test_with_no_config_in_the_module_the_version_decides(jax_version, key):
+    module = scans(('"dynamic_slice_config"', '"other"'))
+    assert key in configs(offload_stacks(module, find_stacks(module, 1).candidates, jax_version), "main")[0]
+
+
 def test_a_shared_fill_goes_on_filling_the_other_arrays():
     module = parse_proto(hook_bytes("double_buffered"))
     first, second = [each for each in find_stacks(module).candidates if each.instruction.startswith("get-tuple")]
@@ -129,7 +135,7 @@ FROM_DATA = ("nought = s32[] constant(0)", "nought = s32[] parameter(1)")
         (("STACK copy(three)", "STACK negate(three)"), "again takes all of it"),
         (("o.slice = SLICE", "o.slice = f32[1|3,4]{2,1,0}"), "old takes something other than one whole slice"),
         (("sum.next, kept)", "sum.next, j)"), "down does not hand it on"),
-        (('"dynamic_slice_config"', '"other"'), "no dynamic_slice_config shows that this XLA can copy slices"),
+        (('"byte_stride"', '"other"'), "this XLA spells dynamic_slice_config in a way that is not known"),
     ],
 )
 def test_what_cannot_be_proved_is_left_alone(change, reason):

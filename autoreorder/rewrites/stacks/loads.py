@@ -65,7 +65,7 @@ def _can_carry(module: Module, home: Computation, visit: Visit) -> bool:
     """Whether the loop's state can take one more element: it is built in one place, and only ever taken apart."""
     condition, body = module.callees(visit.loop)
     initial = home.by_name[visit.loop.operands[0]]
-    if len(visit.index) != 1 or not initial.opcode == body.root.opcode == "tuple":
+    if len(visit.element) != 1 or not initial.opcode == body.root.opcode == "tuple":
         return False
     states = ((home, visit.loop), (body, body.parameters[0]), (condition, condition.parameters[0]), (body, body.root))
     return (

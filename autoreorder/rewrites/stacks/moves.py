@@ -44,7 +44,7 @@ class _Mover:
             if draft[name].opcode == "copy":
                 draft.update(draft[name].edited(opcode="bitcast", attributes={}))
         fill = self.stack.fill.name
-        empty = self.home.add("stack", "custom-call", self.host, place=self.home.place(fill), **_ALLOCATE)
+        empty = self.home.add("stack", "custom-call", self.host, place=self.home.place(fill), attributes=_ALLOCATE)
         if self.stack.accesses[0].number is not None:
             self.drop_fill(empty)
         newest = empty
@@ -118,7 +118,9 @@ class _Mover:
             return self.replace_copy(draft, writer, [stack, draft[user].operands[source]])
         take_window(self.editor, writer, self.copies.is_nested)
         if writer.number is not None:
-            window = draft.add("window", "custom-call", window_shape(writer), place=draft.place(user), **_ALLOCATE)
+            window = draft.add(
+                "window", "custom-call", window_shape(writer), place=draft.place(user), attributes=_ALLOCATE
+            )
             draft.set_operand(user, writer.number, window)
         results = [writer.last.name]
         if writer.result:
@@ -162,7 +164,7 @@ class _Mover:
     def carried(self, load: Load) -> str:
         """The loop's state gets the window as a last element. The last iteration loads a slice that nothing reads."""
         assert load.visit
-        loop, (element,) = self.home[load.visit.loop.name], load.visit.index
+        loop, (element,) = self.home[load.visit.loop.name], load.visit.element
         condition, body = (self.editor[name] for name in loop.called)
         initial, state = self.home[loop.operands[0]], body.parameter().name
         _, first = self.fetch(self.home, initial.operands[element], load, Rows(load.rows.first), initial.name, [])

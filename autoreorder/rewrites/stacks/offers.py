@@ -13,7 +13,7 @@ from autoreorder.rewrites.stacks.loads import plan_loads
 from autoreorder.rewrites.stacks.moves import move_to_host
 from autoreorder.rewrites.stacks.proof import prove
 from autoreorder.rewrites.stacks.scalars import Scalars
-from autoreorder.rewrites.stacks.slices import CONFIG_KEY, SliceCopies, nests_offsets
+from autoreorder.rewrites.stacks.slices import CONFIG_FIELDS, CONFIG_KEY, SliceCopies, first_config, nests_offsets
 from autoreorder.rewrites.stacks.uses import Stack, UnprovedError, follow, is_fill, require
 from autoreorder.rewrites.stacks.windows import drop_unused_operands, window_shape
 
@@ -22,12 +22,12 @@ LEAST_STACK_BYTES = 1 << 20  # below this, the launches of its copies cost more 
 
 def find_stacks(module: Module, least_bytes: int = LEAST_STACK_BYTES) -> Offer:
     offer = Offer([], [])
-    scalars, is_nested = cache(lambda: Scalars(module)), cache(lambda: nests_offsets(module))
+    scalars, fields = cache(lambda: Scalars(module)), cache(lambda: first_config(module).keys())
     for stack in _written_by_loops(module, least_bytes):
         identity = OFFLOAD, stack.home.name, stack.fill.name, stack.fill.shape.size_bytes
         try:
             prove(module, stack, scalars())
-            require(is_nested() is not None, f"no {CONFIG_KEY} shows that this XLA can copy slices asynchronously")
+            require(fields() <= CONFIG_FIELDS, f"this XLA spells {CONFIG_KEY} in a way that is not known")
         except UnprovedError as error:
             offer.refusals.append(Refusal(*identity, str(error)))
             continue
@@ -38,8 +38,8 @@ def find_stacks(module: Module, least_bytes: int = LEAST_STACK_BYTES) -> Offer:
     return offer
 
 
-def offload_stacks(module: Module, chosen: Sequence[Candidate]) -> Module:
-    """Takes candidates of this very module, in any order."""
+def offload_stacks(module: Module, chosen: Sequence[Candidate], jax_version: str = "") -> Module:
+    """Takes candidates of this very module, in any order. The version counts only if the module has no config."""
     if not chosen:
         return module
     wanted = {(each.computation, each.instruction) for each in chosen}
@@ -48,7 +48,7 @@ def offload_stacks(module: Module, chosen: Sequence[Candidate]) -> Module:
         follow(module, home, each) for home in homes for each in home.instructions if (home.name, each.name) in wanted
     ]
     scalars, editor = Scalars(module), Editor(module)
-    copies = SliceCopies(editor, bool(nests_offsets(module)))
+    copies = SliceCopies(editor, nests_offsets(module, jax_version))
     for stack in stacks:
         prove(module, stack, scalars)
         move_to_host(editor, copies, stack)

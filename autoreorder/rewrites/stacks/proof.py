@@ -21,7 +21,7 @@ def prove(module: Module, stack: Stack, scalars: Scalars) -> None:
     slicings = [each for access in stack.accesses for each in (access.slicing, *access.slicing.updates)]
     stackings = {stacking(each.whole, each.axis) for each in slicings}
     require(len(stackings) == 1, "it is sliced along several dimensions")
-    count = stackings.pop().count
+    count = stackings.pop().rows
     runs = scalars.runs(stack.home)
     written: set[int] = set()
     latest: list[int] = []  # the slices written since the last loop

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import re
 from typing import Any, NamedTuple
 
 from autoreorder.hlo import opcodes
@@ -14,6 +13,7 @@ from autoreorder.hlo.syntax import integers
 from autoreorder.rewrites.editing import Draft, Editor
 
 CONFIG_KEY = "dynamic_slice_config"
+CONFIG_FIELDS = frozenset({"byte_offset", "byte_stride", "linear", "loop_index", "table"})
 DYNAMIC_SLICING = frozenset({"dynamic-slice", "dynamic-update-slice"})
 _CONTEXT, _INDEX = parse_shape("u32[]"), parse_shape("s32[]")
 
@@ -29,11 +29,11 @@ class Rows(NamedTuple):
 
 
 class Stacking(NamedTuple):
-    """How slices lie in memory: `count` of them, each in `pieces` equal pieces."""
+    """How slices lie in memory: `rows` of them, each in `pieces` equal pieces."""
 
     element_type: str
     pieces: int
-    count: int
+    rows: int
     piece_length: int
 
 
@@ -64,18 +64,25 @@ def slice_by_slice(whole: Shape, axis: int) -> Shape:
     return array(whole.element_type, (whole.dimensions[axis], *others))
 
 
-def nests_offsets(module: Module) -> bool | None:
-    """Whether its XLA keeps offsets under `linear`, as that of JAX 0.12 does. None if the module does not show it."""
-    for computation in module.computations.values():
-        for each in computation.instructions if computation.opcodes & DYNAMIC_SLICING else ():
-            if CONFIG_KEY in each.attribute_text:
-                return bool(re.search(r'(?:linear|table)\\?"', each.attributes.get("backend_config", "")))
-    return None
+def first_config(module: Module) -> dict[str, Any]:
+    """It shows how the module's XLA spells them. Empty if there is none."""
+    slicing = (each for c in module.computations.values() if c.opcodes & DYNAMIC_SLICING for each in c.instructions)
+    configs = (each.backend_config.get(CONFIG_KEY) for each in slicing if CONFIG_KEY in each.attribute_text)
+    return next((each for each in configs if each and isinstance(each, dict)), {})
+
+
+def nests_offsets(module: Module, jax_version: str) -> bool:
+    """Whether offsets go under `linear`, as from JAX 0.12 on. Where nothing tells, they do.
+
+    That guess is safe: an older XLA cannot read such a config, and so obeys the index.
+    """
+    config = first_config(module)
+    return "linear" in config or "table" in config if config else not jax_version.startswith("0.11.")
 
 
 def configured_offset(op: Instruction, iteration: int) -> int | None:
     """The byte at which XLA's runtime takes the slice, before clamping. None if it depends on an outer loop."""
-    config = op.backend_config.get(CONFIG_KEY)
+    config: Any = op.backend_config.get(CONFIG_KEY)
     try:
         if int(config.get("loop_index", 0)):
             return None
@@ -127,11 +134,13 @@ class SliceCopies:
         fused = self._copy(stem, shapes, rows, len(arrays) > 1)
         result = fused[fused.root_name].shape
         wrapper = self._editor.new_computation(f"async_{stem}")
-        wrapper.add(stem, "fusion", result, wrapper.add_parameters(shapes), callee=fused, kind="kLoop", **metadata)
-        place = max(map(draft.place, operands)) + 1
-        pending = tuple_of(tuple_of(*shapes), result, _CONTEXT)
-        start = draft.add(f"{stem}-start", "async-start", pending, operands, place=place, callee=wrapper, **metadata)
-        return start, draft.add(f"{stem}-done", "async-done", result, [start], place=place + 1, **metadata)
+        given = wrapper.add_parameters(shapes)
+        wrapper.add(stem, "fusion", result, given, callee=fused, attributes={"kind": "kLoop"} | metadata)
+        place, pending = max(map(draft.place, operands)) + 1, tuple_of(tuple_of(*shapes), result, _CONTEXT)
+        start = draft.add(
+            f"{stem}-start", "async-start", pending, operands, place=place, callee=wrapper, attributes=metadata
+        )
+        return start, draft.add(f"{stem}-done", "async-done", result, [start], place=place + 1, attributes=metadata)
 
     def _copy(self, stem: str, shapes: list[Shape], rows: Rows, is_store: bool) -> Draft:
         fused, stack = self._editor.new_computation(f"fused_{stem}"), shapes[0]

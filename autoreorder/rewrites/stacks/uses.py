@@ -55,7 +55,7 @@ class Visit(NamedTuple):
     """A loop that carries the stack."""
 
     loop: Instruction
-    index: Index
+    element: Index  # of the loop's state
     accesses: list[Access]
 
 
@@ -164,7 +164,7 @@ class _Follower:
             require(taken[0][2] == self.writes, f"{user.name} needs its older contents")
             events.append(visit := Visit(user, taken[0][1], []))
             self.loop(visit)
-            found = {visit.index: self.writes}
+            found = {visit.element: self.writes}
         if found:
             held[user.name] = found
             self.stack.holders += [(computation.name, user.name, index) for index in found]
@@ -182,11 +182,11 @@ class _Follower:
         for callee in (condition, body):
             events: list[Access | Visit] = []
             state = callee.parameters[0].name
-            self.stack.holders.append((callee.name, state, visit.index))
-            held = self.sequence(callee, {state: {visit.index: self.writes}}, events)
+            self.stack.holders.append((callee.name, state, visit.element))
+            held = self.sequence(callee, {state: {visit.element: self.writes}}, events)
             require(callee is body or not events, f"the condition of {visit.loop.name} reads it")
         visit.accesses.extend(each for each in events if isinstance(each, Access))
-        require(held.get(body.root_name) == {visit.index: self.writes}, f"{visit.loop.name} does not hand it on")
+        require(held.get(body.root_name) == {visit.element: self.writes}, f"{visit.loop.name} does not hand it on")
 
 
 def _viewed(
