@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from autoreorder.explain.waits import Wait
     from autoreorder.hlo.module import Module
     from autoreorder.options import Options
+    from autoreorder.rewrites.candidates import Refusal
+    from autoreorder.rewrites.records import Rewrite, Round
+    from autoreorder.rewrites.stages import Stage
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,10 @@ class ResultData(Findings):
     memory_limit_bytes: int | None
     interrupted: bool  # the search was stopped early
     frontier: tuple[FrontierPoint, ...] = ()  # from the least memory to the least time, if it was asked for
+    rewrites: tuple[Rewrite, ...] = ()  # what was moved, cloned and split
+    refusals: tuple[Refusal, ...] = ()  # what was left alone since it could not be proven safe, the largest first
+    rounds: tuple[Round, ...] = ()  # of the program that chose the rewrites
+    stages: tuple[Stage, ...] = field(default=(), repr=False, compare=False)  # the same, as a plan needs them
 
     @property
     def gap(self) -> float:

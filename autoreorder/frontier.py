@@ -15,6 +15,7 @@ from autoreorder.errors import NoLegalOrderError
 from autoreorder.findings import Figures, FrontierPoint
 from autoreorder.options import Options, parse_memory_limit
 from autoreorder.results import Result
+from autoreorder.rewriting import search as rewriting
 from autoreorder.sizes import parse_size
 
 _SEARCHES = 8  # for time, beside the one for the least memory
@@ -27,7 +28,7 @@ def search_with_frontier(
 ) -> Result:
     """A search that `stop` cuts short is left out of the frontier."""
     tell, stop = progress or (lambda _: None), stop or threading.Event()
-    result = pipeline.search(baseline, options, lambda share: tell(share / (_SEARCHES + 1)), stop)
+    result = rewriting.search(baseline, options, lambda share: tell(share / (_SEARCHES + 1)), stop)
     if result.interrupted:
         return result
     found: dict[str, Figures | None] = {}
@@ -38,7 +39,7 @@ def search_with_frontier(
         found[limit] = None
         with suppress(NoLegalOrderError):
             within = replace(options, minimize="time", memory_limit=parse_memory_limit(limit))
-            point = pipeline.search(baseline, within, stop=stop)
+            point = rewriting.search(baseline, within, stop=stop)
             found[limit] = None if point.interrupted else point.output
         tell((len(found) + 1) / (_SEARCHES + 1))
 
@@ -46,7 +47,7 @@ def search_with_frontier(
         found["none" if result.memory_limit_bytes is None else _spelled(result.memory_limit_bytes)] = result.output
     search("none")
     at_any_time = replace(options, minimize="memory", memory_limit=None, max_slowdown=math.inf)
-    least = pipeline.search(baseline, at_any_time, stop=stop).output
+    least = rewriting.search(baseline, at_any_time, stop=stop).output
     search(_spelled(_rounded_up(least.temporary_bytes)))
     while len(found) < _SEARCHES and not stop.is_set() and (limit := _next_limit(found, least)):
         search(limit)

@@ -31,13 +31,16 @@ def solve_contended(step: Step, request: Request, minimizes_memory: bool, solve_
         if late <= 0 or not minimizes_memory or solution.best.time > deadline:
             break
         spare -= 2 * late
-    if start.peak <= request.memory_limit and not minimizes_memory and _loses_with_free_overlap(best, start):
+    is_for_time = request.is_final and not minimizes_memory
+    if start.peak <= request.memory_limit and is_for_time and _loses_with_free_overlap(best, start):
         safer = solve_free(with_slowdown(step, FREE), replace(request, warm_start=best.orders, input_time=0))
         best = simulate_step(step, safer.best.orders)
     if start.peak <= request.memory_limit and best.time > max(
         request.input_time if minimizes_memory else 0, start.time
     ):
         best = start
+    if not request.is_final:
+        return Solution(best, 0, None)
     bound = step_bound(step, solution.lower_bound)
     is_raised = solution.lower_bound != solution.unlimited_bound
     return Solution(

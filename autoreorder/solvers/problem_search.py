@@ -22,9 +22,9 @@ _WORTHWHILE_GAP = 0.01  # of the time; below it, an exact solver beside the loca
 class ProblemSearch:
     """A `share` is a part of the whole budget."""
 
-    def __init__(self, options: Options, runner: Runner, instruction_count: int) -> None:
+    def __init__(self, options: Options, runner: Runner, instruction_count: int, share: float = 1.0) -> None:
         self.runner, effort = runner, EFFORTS[options.effort]
-        scale = min(max(1.0, instruction_count / EFFORT_SIZE), _MOST_SCALE)
+        scale = share * min(max(1.0, instruction_count / EFFORT_SIZE), _MOST_SCALE)
         self.work = int(effort.work * scale) if options.solver in ("auto", "local-search") else 0
         self.exact_effort = scale * {"auto": effort.exact, "local-search": 0.0}.get(options.solver, effort.exact_alone)
         self.uses_exact = options.solver != "local-search"

@@ -20,6 +20,8 @@ class Request:
     memory_limit: int = UNLIMITED
     instruction_count: int = 0
     is_measured: bool = True  # whether the durations come from a profile
+    share: float = 1.0  # of the effort's budget
+    is_final: bool = True  # False between two rounds of rewrites: only the goal counts, and nothing is proven
     least_scale: float = 1.0  # the most by which `overlap.scaled` has shortened a transfer
 
     @property

@@ -50,7 +50,7 @@ class _Solver:
     ) -> None:
         self.step, self.request, self.options, self.progress = step, request, options, progress
         self.runner = Runner(stop, options.time_limit, self.note_work)
-        self.search = ProblemSearch(options, self.runner, request.instruction_count)
+        self.search = ProblemSearch(options, self.runner, request.instruction_count, request.share)
         self.best = simulate_step(step, request.start)
         if request.warm_start is not None:
             candidates = self.best, simulate_step(step, request.warm_start)
@@ -71,6 +71,8 @@ class _Solver:
 
     def run(self) -> Solution:
         limit = self.request.memory_limit
+        if not self.request.is_final:
+            return self.between_rounds(limit)
         if self.best.peak > limit:
             self.lower_peak(limit, UNLIMITED, 1.0)
         if self.best.peak > limit:
@@ -88,6 +90,13 @@ class _Solver:
         bound = self.lower_bound(limit)
         is_raised = limit != UNLIMITED and bound > self.bounds.step_time()  # only an exact solver sees the limit
         return Solution(self.best, bound, floor, self.lower_bound(UNLIMITED) if is_raised else bound)
+
+    def between_rounds(self, limit: int) -> Solution:
+        if self.options.minimize == "memory":
+            self.lower_peak(0, max(self.request.input_time, self.best.time), 1.0)
+        else:
+            self.speed_up(limit, 1.0)
+        return Solution(self.best, 0, None)
 
     def equally_fast(self) -> int:
         """Times within half the search's tolerance are a tie, but the input's is never exceeded."""

@@ -11,6 +11,7 @@ from autoreorder import pipeline
 from autoreorder.errors import AutoreorderError
 from autoreorder.model.problem import integers
 from autoreorder.options import Options
+from autoreorder.rewriting.search import search
 from autoreorder.sweep.outcome import Outcome
 from autoreorder.sweep.points import Job, Subject, release
 from cost_models import CostModelError
@@ -42,7 +43,7 @@ def run_job(packed: bytes, job: Job, warm_start: list[list[int]], sender_release
     try:
         baseline = pipeline.prepare(subject.module, options)
         outcome = Outcome(baseline.figures, warnings=baseline.warnings)
-        result = pipeline.search(baseline, options, warm_start=[integers(order) for order in warm_start] or None)
+        result = search(baseline, options, warm_start=[integers(order) for order in warm_start] or None)
     except (AutoreorderError, CostModelError) as error:
         return replace(outcome, error=str(error))
     orders = [] if job.anchor else [order.tolist() for order in result.explanations[-1].schedule.orders]

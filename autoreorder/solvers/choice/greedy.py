@@ -66,7 +66,8 @@ def _backlog(tracks: Integers, direction: int, whole: Integers, inner: Integers)
     queued, step = tracks[QUEUED[direction]], 1 if direction == TO_HOST else -1
     surplus = np.cumsum((queued - whole)[::step])
     fluid = (surplus - np.minimum.accumulate(surplus).clip(None, 0))[::step]
-    return np.maximum(np.maximum(fluid, (queued - inner) * (2 * inner < whole)), tracks[IN_TRANSIT[direction]])
+    found: Integers = np.max([fluid, (queued - inner) * (2 * inner < whole), tracks[IN_TRANSIT[direction]]], axis=0)
+    return found
 
 
 class _Bid(NamedTuple):

@@ -118,7 +118,7 @@ class _Builder:
                 continue
             timeline = self.question.timelines[index]
             cost = min(spent, timeline.works[work].cost * timeline.runs)
-            self.clones[index, work, stage] = self.menu.add(Decision(time=cost))
+            self.clones[index, work, stage] = self.menu.add(Decision(time=max(cost, 1)))
             for sibling in self.outputs[index, work]:
                 if (own := self.gap_at(index, sibling, stage)) and own.end != NONE:
                     own.needs.setdefault(stage, position)

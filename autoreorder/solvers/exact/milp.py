@@ -18,6 +18,7 @@ import pulp
 
 from autoreorder.model.problem import DONE, START, UNLIMITED, Order, integers
 from autoreorder.solvers.exact.formulation import Formulation, Literal
+from autoreorder.solvers.exact.highs import run_highs
 from autoreorder.solvers.task import Task
 
 _NODES_PER_EFFORT = 300  # of branch and bound
@@ -148,22 +149,15 @@ class Milp(Formulation):
             mip_feasibility_tolerance=_TOLERANCE,
             primal_feasibility_tolerance=_TOLERANCE,
         )
-        # PuLP 3 and 4 report a status in different ways, and neither knows a node limit; HiGHS itself is asked.
-        if hasattr(solver, "createAndConfigureSolver"):  # PuLP 4 does this as it builds
-            solver.createAndConfigureSolver(self.model)
-        solver.buildSolverModel(self.model)
-        highs = self.model.solverModel
-        highs.run()
+        highs, values = run_highs(self.model, solver)
         status, info = highs.getModelStatus(), highs.getInfo()
         if status == highspy.HighsModelStatus.kInfeasible:
             return None, UNLIMITED
         is_optimal = status == highspy.HighsModelStatus.kOptimal
         bound = self._whole_bound(info.objective_function_value if is_optimal else info.mip_dual_bound)
-        if info.primal_solution_status != highspy.SolutionStatus.kSolutionStatusFeasible:
+        if values is None:
             return None, bound
-        values = highs.getSolution().col_value
-        column = {variable.name: i for i, variable in enumerate(self.model.variables())}
-        places = [values[column[each.name]] if each.name in column else 0 for each in self.position]
+        places = [values.get(each.name, 0) for each in self.position]
         return integers(np.argsort(places, kind="stable")), bound
 
     def _whole_bound(self, scaled: float) -> int:

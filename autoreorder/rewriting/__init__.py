@@ -1,0 +1,1 @@
+"""Alternates the choice of rewrites with the search for the order. Private."""

@@ -1,0 +1,144 @@
+"""Alternates the program that chooses rewrites for an order with the search for the order of the rewritten module."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from autoreorder.lowering.lower import Lowered
+from autoreorder.model.allocation import Footprint
+from autoreorder.model.problem import UNLIMITED
+from autoreorder.model.step import StepSchedule
+from autoreorder.options import Options
+from autoreorder.rewrites.candidates import OFFLOAD, Candidate, Offer, Refusal
+from autoreorder.rewrites.splitting import find_splits
+from autoreorder.rewrites.stacks import find_stacks
+from autoreorder.rewriting.rounds import Draft, Proposal, Terms
+
+# Shares of one search's budget. With the last search, they come to about one more.
+_OPENING_SHARE, _ROUND_SHARE, _SQUEEZE_SHARE = 0.15, 0.1, 0.05
+_MOST_ROUNDS = {"low": 2, "normal": 3, "high": 8}  # for the least memory, beside that for stacks
+_MOST_ROUNDS_TO_FIT = 8
+_LEAST_GAIN, _LEAST_FURTHER_GAIN = 0.002, 0.015  # of the peak, for a first round and for each one after it
+_FIRST_MARGIN = 0.002  # under the limit, for what XLA's packing may add; it doubles with each miss
+_CAUTION = 0.85  # of the link's rate, after a round whose transfers did not hide
+
+
+class Aim(NamedTuple):
+    """Of one search for the order: the least time within `live_limit`, or the least memory within `deadline`."""
+
+    share: float
+    live_limit: int = UNLIMITED
+    deadline: int | None = None
+
+
+@dataclass(eq=False)
+class Rewriter:
+    options: Options
+    deadline: int  # with the least memory as the goal
+    memory_limit: int  # on what XLA allocates
+    reorder: Callable[[Lowered, StepSchedule, Aim], StepSchedule]
+    allocate: Callable[[Lowered, StepSchedule], Footprint]
+    is_stopped: Callable[[], bool]
+    refusals: dict[tuple[str, str, str], Refusal] = field(default_factory=dict)
+
+    def run(self, draft: Draft) -> Draft:
+        """A limit comes before the deadline, as it does without rewrites."""
+        if self.options.minimize == "time":
+            return self.fitted(self.leaner(self.split(self.faster(draft, UNLIMITED, _OPENING_SHARE), UNLIMITED)))
+        draft = self.faster(draft, draft.schedule.peak, _OPENING_SHARE)
+        draft = self.split(draft, draft.schedule.peak)
+        # Most of the spare time is left to the program, which can weigh one use of it against another.
+        return self.fitted(self.smallest(self.leaner(draft, self.spare_time(draft) // 10)))
+
+    def faster(self, draft: Draft, live_limit: int, share: float = _ROUND_SHARE) -> Draft:
+        aim = Aim(share, max(live_limit, draft.schedule.peak))
+        return replace(draft, schedule=self.reorder(draft.lowered, draft.schedule, aim))
+
+    def leaner(self, draft: Draft, spare_time: int = 0) -> Draft:
+        aim = Aim(_SQUEEZE_SHARE, deadline=min(draft.schedule.time + spare_time, UNLIMITED))
+        return replace(draft, schedule=self.reorder(draft.lowered, draft.schedule, aim))
+
+    def spare_time(self, draft: Draft) -> int:
+        return UNLIMITED if self.deadline == UNLIMITED else max(self.deadline - draft.schedule.time, 0)
+
+    def split(self, draft: Draft, live_limit: int) -> Draft:
+        """The program can only guess what splits gain, so they stay only if the search bears it out."""
+        candidates = self.offered(find_splits(draft.lowered.module, self.options.rewrite))
+        if not candidates or self.is_stopped():
+            return draft
+        is_for_time = self.options.minimize == "time"
+        terms = Terms(live_limit=draft.schedule.peak) if is_for_time else Terms(self.spare_time(draft))
+        proposal = Proposal(draft, self.options, terms, candidates, with_arrays=False)
+        if proposal.is_empty:
+            return draft
+        found = self.faster(proposal.carried_out(), live_limit, 2 * _OPENING_SHARE)
+        if found.schedule.time < draft.schedule.time:
+            return found
+        if is_for_time or found.schedule.time > self.deadline:
+            return draft
+        found, draft = self.leaner(found), self.leaner(draft, found.schedule.time - draft.schedule.time)
+        return found if found.schedule.peak < draft.schedule.peak else draft
+
+    def smallest(self, draft: Draft) -> Draft:
+        """Each round spends the time that is left. One that overspends is dropped, and the next is given less."""
+        terms, stacks, rounds, least_gain = Terms(), self.stacks(draft), _MOST_ROUNDS[self.options.effort], _LEAST_GAIN
+        held_back = 0
+        while rounds and not self.is_stopped():
+            terms = terms._replace(spare_time=max(self.spare_time(draft) - held_back, 0))
+            proposal = self.propose(draft, terms, stacks)
+            if proposal.is_empty or proposal.choice.forecast.peak > draft.schedule.peak * (1 - least_gain):
+                break
+            found, deadline = self.faster(proposal.carried_out(), 0), max(self.deadline, draft.schedule.time)
+            if found.schedule.time > deadline:  # give back some of the memory, which may be cheaper than a new round
+                found = self.faster(found, (3 * found.schedule.peak + draft.schedule.peak) // 4)
+            is_kept = found.schedule.time <= deadline and found.schedule.peak < draft.schedule.peak
+            if is_kept and proposal.choice.switches:
+                draft, stacks = self.leaner(found), []
+                continue
+            rounds -= 1
+            if is_kept:
+                draft, stacks, least_gain, held_back = self.leaner(found), [], _LEAST_FURTHER_GAIN, 0
+            else:
+                held_back += 2 * max(found.schedule.time - deadline, 0)
+                terms = terms._replace(link_share=terms.link_share * _CAUTION)
+                stacks = stacks if rounds > 1 else []
+        return draft
+
+    def fitted(self, draft: Draft) -> Draft:
+        """Frees as many live bytes as XLA's allocation is over the limit, at the least cost in time, until it fits."""
+        margin, was_out_of_reach = _FIRST_MARGIN, False
+        for _ in range(_MOST_ROUNDS_TO_FIT if self.memory_limit != UNLIMITED else 0):
+            allocated = self.allocate(draft.lowered, draft.schedule).temporary_bytes
+            if allocated <= self.memory_limit or self.is_stopped():
+                break
+            target = max(draft.schedule.peak - allocated + int(self.memory_limit * (1 - margin)), 0)
+            proposal = self.propose(draft, Terms(live_limit=target), self.stacks(draft))
+            is_out_of_reach = proposal.choice.forecast.peak > target * (1 + margin) and not proposal.choice.switches
+            if proposal.is_empty or (is_out_of_reach and was_out_of_reach):
+                break
+            draft = self.faster(proposal.carried_out(), target)
+            draft = self.leaner(draft) if draft.schedule.peak > target else draft
+            margin, was_out_of_reach = margin * (1 if proposal.choice.switches else 2), is_out_of_reach
+        return draft
+
+    def stacks(self, draft: Draft) -> list[Candidate]:
+        return self.offered(find_stacks(draft.lowered.module)) if OFFLOAD in self.options.rewrite else []
+
+    def offered(self, offer: Offer) -> list[Candidate]:
+        self.note(offer.refusals)
+        return offer.candidates
+
+    def note(self, refusals: list[Refusal]) -> None:
+        self.refusals |= {(each.kind, each.computation, each.instruction): each for each in refusals}
+
+    def propose(self, draft: Draft, terms: Terms, stacks: list[Candidate]) -> Proposal:
+        if (limit := self.options.host_memory_limit) is not None:
+            terms = terms._replace(
+                spare_host_bytes=max(limit - self.allocate(draft.lowered, draft.schedule).host_bytes, 0)
+            )
+        proposal = Proposal(draft, self.options, terms, stacks)
+        if not draft.stages:  # later rounds would also name what earlier ones added
+            self.note(proposal.refusals)
+        return proposal

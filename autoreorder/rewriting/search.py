@@ -1,0 +1,162 @@
+"""The search that callers ask for: for the order alone or, if the options allow it, for rewrites too."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from autoreorder import pipeline
+from autoreorder.errors import NoLegalOrderError
+from autoreorder.findings import Figures
+from autoreorder.lowering.allocator import footprint_of
+from autoreorder.lowering.apply import apply_orders
+from autoreorder.lowering.lower import Lowered, lower
+from autoreorder.model.allocation import Footprint
+from autoreorder.model.problem import UNLIMITED, Order
+from autoreorder.model.step import StepSchedule, simulate_step
+from autoreorder.options import Options
+from autoreorder.results import Result
+from autoreorder.rewrites.barriers import count_barriers, lift_barriers
+from autoreorder.rewrites.splitting import find_splits
+from autoreorder.rewriting.warnings import rewrite_warnings
+from autoreorder.sizes import format_size
+
+if TYPE_CHECKING:
+    from autoreorder.rewriting.loop import Aim
+    from autoreorder.rewriting.rounds import Draft
+
+_LAST_SHARES = {"memory": 0.3, "time": 0.5}  # of the budget, for the order of the finished module
+_USUAL_SHARES = 1.5  # all that one search with rewrites spends; only the progress bar needs it
+_LEAST_GAIN = 0.002  # of the step time: for less, a module that fits as it is stays as it is
+_SHORTEST_SEARCH_SECONDS = 1e-3
+
+
+def search(
+    baseline: pipeline.Baseline,
+    options: Options,
+    progress: pipeline.Progress | None = None,
+    stop: threading.Event | None = None,
+    warm_start: Sequence[Order] | None = None,
+) -> Result:
+    """`warm_start` is for the module as it is, and so has no use with rewrites."""
+    if not options.rewrite:
+        return pipeline.search(baseline, options, progress, stop, warm_start)
+    return _Search(baseline, options, progress or (lambda _: None), stop or threading.Event()).run()
+
+
+def with_rewriting_hint(
+    error: NoLegalOrderError, baseline: pipeline.Baseline, options: Options, stop: threading.Event | None = None
+) -> NoLegalOrderError:
+    """Adds what `--rewrite all` would reach to the error of a memory limit that the order alone cannot meet."""
+    if options.rewrite or error.lowest_bytes is None or (stop and stop.is_set()):
+        return error
+    asked = replace(options, rewrite=("all",), minimize="time", effort="low", solver="auto")
+    option = 'rewrite="all"' if options.in_compiler else "--rewrite all"
+    try:
+        reached = search(baseline, asked, stop=stop).output
+        change = reached.step_us / baseline.figures.step_us - 1 if baseline.figures.step_us else 0.0
+        hint = (
+            f"With {option} it fits: {format_size(reached.temporary_bytes)}, at {change:+.1%} of the input's step time"
+        )
+    except NoLegalOrderError as again:
+        lowest = min(again.lowest_bytes or UNLIMITED, error.lowest_bytes)
+        hint = f"With {option}, a quick search reaches {format_size(lowest)}"
+    return NoLegalOrderError(
+        f"{error}. {hint}", lowest_bytes=error.lowest_bytes, lower_bound_bytes=error.lower_bound_bytes
+    )
+
+
+class _Search:
+    def __init__(
+        self, baseline: pipeline.Baseline, options: Options, progress: pipeline.Progress, stop: threading.Event
+    ) -> None:
+        from autoreorder.rewriting.loop import Rewriter
+
+        self.baseline, self.options, self.progress, self.stop = baseline, options, progress, stop
+        self.began, self.spent = time.monotonic(), 0.0
+        limits = baseline.deadline(options), baseline.memory_limit(options)
+        self.rewriter = Rewriter(options, *limits, self.reorder, self.allocate, self.is_stopped)
+
+    def run(self) -> Result:
+        """For the least time, rewrites have to beat the order alone. For the least memory, they begin with it."""
+        plain = self.plain() if self.options.minimize == "time" else None
+        if isinstance(plain, Result) and (plain.interrupted or not self.may_beat(plain)):
+            return plain
+        draft = self.rewriter.run(self.first_draft())
+        found = self.finished(draft) if draft.stages else plain or self.plain()
+        if isinstance(plain, Result) and not (isinstance(found, Result) and _is_faster(found.output, plain.output)):
+            found = plain
+        if isinstance(found, NoLegalOrderError):
+            raise found
+        refusals = sorted(self.rewriter.refusals.values(), key=lambda each: -each.size_bytes)
+        found = replace(found, options=self.options, refusals=tuple(refusals), interrupted=self.stop.is_set())
+        return replace(found, warnings=(*found.warnings, *rewrite_warnings(found)))
+
+    def plain(self, start: pipeline.Start | None = None) -> Result | NoLegalOrderError:
+        try:
+            progress = self.part(start.share if start else 1.0)
+            return pipeline.search(self.baseline, self.in_time(), progress, self.stop, start=start)
+        except NoLegalOrderError as error:
+            if error.lowest_bytes is None:
+                raise
+            return error
+
+    def may_beat(self, plain: Result) -> bool:
+        """Only more memory or a split can make a step faster."""
+        if find_splits(self.baseline.lowered.module, self.options.rewrite).candidates:
+            return True
+        is_near_bound = plain.output.step_us * (1 - _LEAST_GAIN) <= plain.unlimited_bound_us
+        return plain.memory_limit_bytes is not None and not is_near_bound
+
+    def first_draft(self) -> Draft:
+        """`jax.checkpoint` passes what it saves through barriers, which would hide who reads it and when."""
+        from autoreorder.rewriting.rounds import Draft
+
+        lowered = self.baseline.lowered
+        if count_barriers(lowered.module):
+            lowered = lower(lift_barriers(lowered.module), self.options)
+        return Draft(lowered, simulate_step(lowered.step, lowered.legal_orders()))
+
+    def finished(self, draft: Draft) -> Result | NoLegalOrderError:
+        found = self.plain(pipeline.Start(draft.lowered, draft.schedule.orders, _LAST_SHARES[self.options.minimize]))
+        if isinstance(found, NoLegalOrderError):
+            return found
+        return replace(found, rewrites=draft.rewrites, rounds=draft.rounds, stages=draft.stages)
+
+    def reorder(self, lowered: Lowered, schedule: StepSchedule, aim: Aim) -> StepSchedule:
+        from autoreorder.solvers.solve import solve
+
+        request = replace(
+            pipeline.request_for(lowered, schedule.orders),
+            input_time=aim.deadline or 0,
+            memory_limit=aim.live_limit,
+            share=aim.share,
+            is_final=False,
+        )
+        options = replace(self.in_time(), minimize="time" if aim.deadline is None else "memory")
+        return solve(lowered.step, request, options, self.part(aim.share), self.stop).best
+
+    def allocate(self, lowered: Lowered, schedule: StepSchedule) -> Footprint:
+        return footprint_of(apply_orders(lowered, schedule.orders), self.options)
+
+    def is_stopped(self) -> bool:
+        return self.stop.is_set() or self.in_time().time_limit == _SHORTEST_SEARCH_SECONDS
+
+    def in_time(self) -> Options:
+        """The options, with what is left of a time limit."""
+        if self.options.time_limit is None:
+            return self.options
+        left = self.options.time_limit - (time.monotonic() - self.began)
+        return replace(self.options, time_limit=max(left, _SHORTEST_SEARCH_SECONDS))
+
+    def part(self, share: float) -> pipeline.Progress:
+        """The progress of a search that has this share of the budget."""
+        before, self.spent = self.spent, self.spent + share
+        return lambda done: self.progress(min((before + done * share) / _USUAL_SHARES, 1.0))
+
+
+def _is_faster(rewritten: Figures, plain: Figures) -> bool:
+    return rewritten.step_us < plain.step_us * (1 - _LEAST_GAIN)

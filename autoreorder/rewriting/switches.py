@@ -1,0 +1,66 @@
+"""What a stack in host memory, or a collective taken apart, is expected to do to memory and time."""
+
+from __future__ import annotations
+
+from autoreorder.lowering.storage import leaves
+from autoreorder.rewrites.candidates import OFFLOAD, Candidate
+from autoreorder.rewrites.values import Value
+from autoreorder.rewriting.question import StepSurvey
+from autoreorder.solvers.choice.timeline import FROM_HOST, TO_HOST, Span, Switch
+
+
+def switch_of(candidate: Candidate, step: StepSurvey) -> Switch:
+    if candidate.computation not in step.timeline_of:
+        return Switch(time=1)
+    return _stack(candidate, step) if candidate.kind == OFFLOAD else _split(candidate, step)
+
+
+def _stack(stack: Candidate, step: StepSurvey) -> Switch:
+    """It is gone for its whole life, and each loop that takes its slices holds one for each direction."""
+    home = step.timeline_of[stack.computation]
+    survey = step.surveys[home]
+    _, storage = next(leaves(survey.dependencies.storages.values[stack.instruction]))
+    touched = [survey.places.span(touch.first) for touch in storage.touches]
+    life = Span(home, min(touched).first, max(each.last for each in touched) + 1, -storage.size)
+    transfers = tuple(
+        (step.timeline_of[name], TO_HOST if to_host else FROM_HOST, size)
+        for name, size, to_host in stack.transfers
+        if name in step.timeline_of
+    )
+    windows = [
+        Span(loop, 0, len(step.surveys[loop].places.instructions), size)
+        for loop, _, size in sorted(set(transfers))
+        if loop != home
+    ]
+    excluded = tuple((home, array) for array in survey.in_storage.get(storage, ()))
+    return Switch((life, *windows) if storage.is_temporary else (), 0, stack.size_bytes, transfers, excluded)
+
+
+def _split(split: Candidate, step: StepSurvey) -> Switch:
+    """A part can start once its own operand is ready, and need only end before its own first reader.
+
+    What that gains is for the search to find out. It is put at the time by which the parts could draw apart, in the
+    share in which the sequence's transfers are exposed; and each part costs a launch in the same share.
+    """
+    home = step.timeline_of[split.computation]
+    survey = step.surveys[home]
+    places, start = survey.places, survey.computation.by_name[split.instruction]
+    whole, done = places.span(start), places.dones.get(start.name, start)
+    node = places.node(start)
+    duration = int(places.schedule.end[node] - places.schedule.begin[node])
+    spans, ready, needed = [], [], []
+    for number, operand in enumerate(start.operands):
+        given, result = next(survey.flow.held_by(operand)), Value(done.name, (number,))
+        ready.append(places.last.get(given.maker, 0))
+        needed.append(min((places.first[each.name] for each in survey.flow.readers[result]), default=whole.last))
+        before, after = survey.storage(given), survey.storage(result)
+        if before.is_temporary and before is not after and survey.flow.readers[given][-1] is start:
+            spans.append(Span(home, places.after(ready[-1], duration), whole.last + 1, after.size - before.size))
+        if after.is_temporary and after.size > before.size:
+            spans.append(Span(home, whole.first, places.after(needed[-1], -duration), before.size - after.size))
+    spread = max(int(places.clock[max(each)] - places.clock[min(each)]) for each in (ready, needed))
+    parts = len(start.operands)
+    launches = (parts - 1) * round(1000 * step.options.cluster.collective_launch_us)
+    gain = min(spread, duration - duration // parts) - launches
+    time = -round(gain * survey.exposed_share) * places.schedule.problem.runs
+    return Switch(tuple(each for each in spans if each.first < each.stop and each.size < 0), time or 1)
