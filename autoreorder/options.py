@@ -39,10 +39,12 @@ class Use(Flag):
     OPTIMIZE = auto()
     ANALYZE = auto()
     CHECK = auto()
+    COMPARE = auto()
     PASS = auto()
 
 
 _SEARCH = Use.OPTIMIZE | Use.PASS
+_PREDICTION = _SEARCH | Use.ANALYZE | Use.COMPARE
 
 
 class Keyword(NamedTuple):
@@ -171,17 +173,17 @@ class Options:
     """Values are checked, and files read, when it is made. So a typo does not wait for a search."""
 
     cluster: Cluster = _option(
-        _SEARCH | Use.ANALYZE,
+        _PREDICTION,
         str,
         DEFAULT_CLUSTER,
         "A preset (see `autoreorder clusters`) or a cluster file.",
         _cluster,
     )
     profile: Profile | None = _option(
-        _SEARCH | Use.ANALYZE, str | None, None, "Measured durations: a PGLE profile or a trace.", _profile
+        _PREDICTION, str | None, None, "Measured durations: a PGLE profile or a trace.", _profile
     )
     overlap: tuple[float, float] | None = _option(
-        _SEARCH | Use.ANALYZE,
+        _PREDICTION,
         str | None,
         None,
         "KERNEL,COLLECTIVE: how many times as long each takes beside the other; or free. Nothing else is then added to "
@@ -189,7 +191,7 @@ class Options:
         _overlap,
     )
     trip_count: tuple[tuple[str, int], ...] = _option(
-        _SEARCH | Use.ANALYZE,
+        _PREDICTION,
         list[str] | None,
         (),
         "LOOP=N: how often a loop turns, where the module does not show it. May be repeated.",

@@ -15,10 +15,11 @@ from cost_models._collectives import (
     placements,
     slowest_cost,
 )
+from cost_models._hardware import gpu_named
 from cost_models._kernels import attention_flops, attention_us, gemm_us, host_copy_us, kernel_us
 from cost_models._numbers import parse_bytes
 from cost_models._ops import PERMUTE
-from cost_models._overlap import HOST, Overlap, collective_overlap, link_kind
+from cost_models._overlap import HOST, NETWORK, NVLINK, Overlap, collective_overlap, link_kind, link_overlap
 from cost_models._placement import Placement
 from cost_models.errors import CostModelError
 
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "HOST",
+    "NETWORK",
+    "NVLINK",
     "PERMUTE",
     "Cluster",
     "CollectiveCost",
@@ -45,9 +48,11 @@ __all__ = [
     "direct_all_reduce_cost",
     "format_cluster",
     "gemm_us",
+    "gpu_named",
     "host_copy_us",
     "kernel_us",
     "link_kind",
+    "link_overlap",
     "load_cluster",
     "parse_bytes",
     "placements",

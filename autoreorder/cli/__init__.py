@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-from autoreorder.cli import cost_commands, optimize_commands, sweep_commands
+from autoreorder.cli import compare_command, cost_commands, optimize_commands, sweep_commands
 from autoreorder.cli.console import complain
 from autoreorder.errors import InputError, NoLegalOrderError
 from cost_models import CostModelError
@@ -35,6 +35,7 @@ def _app() -> App:
         optimize_commands.optimize,
         optimize_commands.analyze,
         optimize_commands.check,
+        compare_command.compare,
         sweep_commands.sweep,
         cost_commands.clusters,
         cost_commands.calibrate,

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping
+from statistics import fmean
+from typing import NamedTuple
 
 from autoreorder.durations.estimator import Estimator, remedy
 from autoreorder.durations.library_calls import Estimate
@@ -11,9 +14,10 @@ from autoreorder.durations.pgle import MAX_DURATION_US
 from autoreorder.durations.profile import Profile
 from autoreorder.durations.profile_lookup import ProfileLookup
 from autoreorder.durations.table import Coverage, Durations, Kind, Work
+from autoreorder.durations.trace_matching import measure
 from autoreorder.hlo import loops, opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
-from cost_models import Cluster
+from cost_models import Cluster, Overlap
 
 _MAX_DURATION_NS = int(MAX_DURATION_US) * 1000
 _DOUBTS_SHOWN = 8
@@ -26,21 +30,54 @@ def price(
     *,
     reprice_collectives: bool = False,
     profile_cluster: Cluster | None = None,
+    overlap: tuple[float, float] | None = None,
 ) -> Durations:
     """Price a rewritten module anew: a clone finds its original's entry by its `aliases`.
 
+    `overlap` is the machine's pair of factors, if it is not the cluster's: a trace's slowdown is taken out with it.
     For sweeps, `reprice_collectives` takes collectives from the model even where they were measured, and
     `profile_cluster` names where the profile was recorded, so that kernels are scaled as the model's times are.
     """
-    return _Pricer(module, cluster, profile, reprice_collectives, profile_cluster or cluster).table()
+    recorded_on = profile_cluster or cluster
+    times = _profile_times(module, recorded_on, profile, overlap and Overlap(*overlap)) if profile else None
+    return _Pricer(module, cluster, times, reprice_collectives, recorded_on).table()
+
+
+class _ProfileTimes(NamedTuple):
+    source: str
+    lookup: ProfileLookup
+    costs_us: Mapping[str, float]
+    is_in_place: bool
+    kernel_gap_us: float | None = None
+    warnings: tuple[str, ...] = ()
+
+
+def _profile_times(module: Module, cluster: Cluster, profile: Profile, overlap: Overlap | None) -> _ProfileTimes:
+    """Overlap and waiting belong to the order that was traced, so they are taken out where timestamps show them."""
+    lookup = ProfileLookup(module, profile)
+    recording = lookup.recording
+    times = _ProfileTimes(profile.source, lookup, recording.costs_us, recording.is_in_place)
+    measured = measure(module, lookup, price(module, cluster)) if recording.tracks else None
+    if measured and measured.gaps_ns:
+        times = times._replace(kernel_gap_us=fmean(measured.gaps_ns) / 1000)
+    if not (measured and measured.has_collectives):
+        return times
+    alone_us = measured.profile_us(lambda each: overlap or each.overlap, 0 if overlap else cluster.rank_wait_us)
+    warnings = tuple(f"{profile.source}: {each}" for each in measured.warnings)
+    return times._replace(costs_us={**recording.costs_us, **alone_us}, is_in_place=False, warnings=warnings)
 
 
 class _Pricer:
     def __init__(
-        self, module: Module, cluster: Cluster, profile: Profile | None, reprice_collectives: bool, recorded_on: Cluster
+        self,
+        module: Module,
+        cluster: Cluster,
+        times: _ProfileTimes | None,
+        reprice_collectives: bool,
+        recorded_on: Cluster,
     ) -> None:
-        self._module, self._profile, self._reprice_collectives = module, profile, reprice_collectives
-        self._lookup = ProfileLookup(module, profile) if profile else None
+        self._module, self._times, self._reprice_collectives = module, times, reprice_collectives
+        self._has_measured_collectives = False
         self._model = Estimator(module, cluster)
         self._model_as_profiled = self._model if recorded_on == cluster else Estimator(module, recorded_on)
         self._runs = loops.run_counts(module)
@@ -54,11 +91,16 @@ class _Pricer:
             if (work := self._work(computation, instruction))
         }
         coverage, warnings = self._coverage(works)
-        holds_contention = bool(self._profile and self._profile.is_trace) and any(
-            work.kind is Kind.COLLECTIVE and work.profiled_ns for work in works.values()
-        )
+        holds_contention = self._has_measured_collectives and self._times is not None and self._times.is_in_place
+        if self._times and holds_contention:
+            warnings.append(
+                f"{self._times.source}: these times were measured on several GPUs, so they already hold the cost of "
+                "the overlap that was profiled, and new overlap counts as free. The trace itself gives a truer gain"
+            )
         devices = self._model.transfers.device_count
-        return Durations(works, self._runs, devices, coverage, holds_contention, (*warnings, *self._doubt_warnings()))
+        gap_us = self._times.kernel_gap_us if self._times else None
+        warnings += self._doubt_warnings()
+        return Durations(works, self._runs, devices, coverage, holds_contention, gap_us, tuple(warnings))
 
     def _work(self, computation: Computation, instruction: Instruction) -> Work | None:
         if opcodes.launches_nothing(instruction):
@@ -71,6 +113,8 @@ class _Pricer:
             estimate = self._model.estimate(computation, instruction)
         profiled_us = self._profiled_us(computation, instruction)
         profiled_ns = None if profiled_us is None else _whole_ns(profiled_us)
+        if estimate.kind is Kind.COLLECTIVE and profiled_ns:  # an export of the model's own times is no measurement
+            self._has_measured_collectives |= profiled_ns != _whole_ns(estimate.us)
         if self._reprice_collectives and estimate.kind is Kind.COLLECTIVE:
             duration_ns = _whole_ns(estimate.us)
         elif profiled_us is not None:
@@ -87,9 +131,11 @@ class _Pricer:
 
     def _profiled_us(self, computation: Computation, instruction: Instruction) -> float | None:
         """A part of a split collective takes the share of the whole's time that the model gives it."""
-        own_us, whole = self._lookup.cost_us(computation, instruction) if self._lookup else None, instruction.whole
-        if own_us is not None or not whole or (whole_us := self._profiled_us(whole, whole.root)) is None:
-            return own_us
+        if self._times and (names := self._times.lookup.names(computation, instruction)):
+            return sum([self._times.costs_us[name] for name in names])
+        whole = instruction.whole
+        if not whole or (whole_us := self._profiled_us(whole, whole.root)) is None:
+            return None
         model = self._model_as_profiled
         modelled_us = model.estimate(whole, whole.root).us
         return whole_us * model.estimate(computation, instruction).us / modelled_us if modelled_us else whole_us
@@ -114,8 +160,10 @@ class _Pricer:
 
     def _coverage(self, works: dict[tuple[str, str], Work]) -> tuple[Coverage | None, list[str]]:
         """With the warnings about the profile. What never runs is in no profile, and is not missed."""
-        if not (self._lookup and self._profile):
+        if not self._times:
             return None, []
+        lookup = self._times.lookup
+        warnings = [*lookup.warnings, *self._times.warnings]
         counted = [
             (work, name, self._runs[computation])
             for (computation, name), work in works.items()
@@ -124,17 +172,17 @@ class _Pricer:
         missing = [(work.duration_ns, name) for work, name, _ in counted if work.profiled_ns is None]
         total_ns = sum(work.duration_ns * runs for work, _, runs in counted)
         profiled_ns = sum(work.duration_ns * runs for work, _, runs in counted if work.profiled_ns is not None)
-        share, unused = profiled_ns / total_ns if total_ns else 1.0, self._lookup.unused_entries
+        share, unused = profiled_ns / total_ns if total_ns else 1.0, lookup.unused_entries
         coverage = Coverage(len(counted), len(counted) - len(missing), unused, share)
         if not missing:
-            return coverage, self._lookup.warnings
+            return coverage, warnings
         stale = f"; {unused:,} entries match no instruction, so it may be stale or of another module" if unused else ""
         gaps = (
-            f"{self._profile.source}: the profile covers {coverage.profiled:,} of {coverage.priced:,} instructions "
+            f"{self._times.source}: the profile covers {coverage.profiled:,} of {coverage.priced:,} instructions "
             f"({share:.0%} of the time); the other {len(missing):,}, such as {max(missing)[1]}, fall back to the cost "
             f"model{stale}"
         )
-        return coverage, [*self._lookup.warnings, gaps]
+        return coverage, [*warnings, gaps]
 
     def _doubt_warnings(self) -> list[str]:
         """One for each cause, the costliest first."""

@@ -5,24 +5,18 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from autoreorder import files
 from autoreorder.durations import pgle
+from autoreorder.durations.recording import Recording
 from autoreorder.errors import InputError
+from autoreorder.hlo.archives import find_archives
 from autoreorder.hlo.syntax import quote
 
 _NAMED_BY_FINGERPRINT = re.compile(r"[0-9a-f]{32}\.pb(?:txt)?(?:\.[gx]z)?")
-
-
-@dataclass(frozen=True, repr=False)
-class Recording:
-    """The durations of one program, by instruction name."""
-
-    owner: str  # a module's name in a trace, a fingerprint in a PGLE profile; empty if it does not say
-    costs_us: Mapping[str, float]
-    starts: Mapping[str, str] = field(default_factory=dict)  # the async start around each inner instruction
+_TIMES_ALONE = "# times alone"
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,30 +27,55 @@ class Profile:
     recordings: tuple[Recording, ...]
     is_trace: bool = False
     warnings: tuple[str, ...] = ()
+    gpu: str = ""  # as its driver names it, if a trace says
 
     def __repr__(self) -> str:
         return f"<Profile from {self.source}>"
 
 
 def read_profile(path: files.PathLike) -> Profile:
-    """PGLE text or binary, an `.xplane.pb`, or a folder with one trace or with PGLE profiles. Compressed or not."""
+    """PGLE text or binary, an `.xplane.pb`, an archive of nsys-jax, or a folder of any of these. Compressed or not."""
+    source = files.display_name(path)
+    if archives := find_archives(path):
+        from autoreorder.durations.traces import nsys
+
+        return Profile(source, tuple(nsys.recordings(archives)), is_trace=True, gpu=nsys.gpu_name(archives[0]))
     if os.fspath(path) != "-" and os.path.isdir(path):
         if profiles := sorted(each for each in Path(path).glob("*") if _NAMED_BY_FINGERPRINT.fullmatch(each.name)):
-            return _by_fingerprint(profiles, os.fspath(path))
-        path = _only_trace(Path(path))
-    source, data = files.display_name(path), files.read_bytes(path)
+            return _by_fingerprint(profiles, source)
+        traces = traces_of_one_run(Path(path))
+        return _from_xplanes({str(each): files.read_bytes(each) for each in traces})
+    data = files.read_bytes(path)
     if not files.is_proto(data):
-        return _from_entries(pgle.text_entries(files.decode(data, source), source), source)
+        text = files.decode(data, source)
+        return _from_entries(pgle.text_entries(text, source), source, are_alone=_TIMES_ALONE in text)
     if entries := pgle.binary_entries(data, source):
-        return _from_entries(entries, source)
-    from autoreorder.durations.trace import traced_programs
-
-    return Profile(source, tuple(Recording(*program) for program in traced_programs(data, source)), is_trace=True)
+        return _from_entries(entries, source, are_alone=False)
+    return _from_xplanes({source: data})
 
 
-def format_profile(costs_us: Mapping[str, float]) -> str:
-    """PGLE text, for `--xla_gpu_pgle_profile_file_or_directory_path`."""
-    return "".join(f"costs {{ name: {quote(name)} cost_us: {float(us)!r} }}\n" for name, us in costs_us.items())
+def format_profile(costs_us: Mapping[str, float], *, are_alone: bool = False) -> str:
+    """PGLE text, for `--xla_gpu_pgle_profile_file_or_directory_path`. A comment tells us of times that `are_alone`."""
+    entries = "".join(f"costs {{ name: {quote(name)} cost_us: {float(us)!r} }}\n" for name, us in costs_us.items())
+    return f"{entries}{_TIMES_ALONE}\n" if are_alone else entries
+
+
+def traces_of_one_run(folder: Path) -> list[Path]:
+    """The profiler writes a folder for each run, and in it a trace for each host."""
+    traces = sorted(folder.glob("**/[!.]*.xplane.pb*"))
+    if not traces:
+        raise InputError(f"{folder}: a folder that holds no .xplane.pb, nsys-jax archive or FINGERPRINT.pbtxt")
+    if len(runs := {each.parent for each in traces}) > 1:
+        raise InputError(f"{folder}: a folder that holds the traces of {len(runs)} runs; name one, such as {max(runs)}")
+    return traces
+
+
+def _from_xplanes(data_by_source: Mapping[str, bytes]) -> Profile:
+    from autoreorder.durations.traces import xplane
+
+    planes = [plane for source, data in data_by_source.items() for plane in xplane.parse_planes(data, source)]
+    source = os.path.commonpath(data_by_source) if len(data_by_source) > 1 else next(iter(data_by_source))
+    return Profile(source, tuple(xplane.recordings(planes, source)), is_trace=True, gpu=xplane.gpu_name(planes))
 
 
 def _by_fingerprint(paths: list[Path], source: str) -> Profile:
@@ -65,20 +84,13 @@ def _by_fingerprint(paths: list[Path], source: str) -> Profile:
     for path in paths:
         fingerprint, profile = path.name.partition(".")[0], read_profile(path)
         costs_us = {each.owner: each.costs_us for each in profile.recordings}
-        recordings.append(Recording(fingerprint, {**costs_us.get("", {}), **costs_us.get(fingerprint, {})}))
+        own = {**costs_us.get("", {}), **costs_us.get(fingerprint, {})}
+        recordings.append(Recording(fingerprint, own, is_in_place=profile.recordings[0].is_in_place))
         warnings += profile.warnings
     return Profile(source, tuple(recordings), warnings=tuple(warnings))
 
 
-def _only_trace(folder: Path) -> Path:
-    traces = sorted(folder.glob("**/*.xplane.pb*"))
-    if len(traces) != 1:
-        found = f"{len(traces)} traces, such as {traces[-1]}" if traces else "no .xplane.pb or FINGERPRINT.pbtxt"
-        raise InputError(f"{folder}: a folder that holds {found}; name one profile or trace")
-    return traces[0]
-
-
-def _from_entries(entries: list[tuple[str, float]], source: str) -> Profile:
+def _from_entries(entries: list[tuple[str, float]], source: str, are_alone: bool) -> Profile:
     """Neighbouring entries of one name are the kernels of one instruction. Others are separate runs of it."""
     totals: dict[str, float] = {}
     runs: dict[str, int] = {}
@@ -94,7 +106,8 @@ def _from_entries(entries: list[tuple[str, float]], source: str) -> Profile:
     for name, us in totals.items():
         fingerprint, _, bare = name.rpartition("::")
         by_fingerprint.setdefault(fingerprint, {})[bare] = us / runs.get(name, 1)
-    recordings = tuple(Recording(*each) for each in by_fingerprint.items())
+    is_in_place = not are_alone and _is_from_a_profiler(entries)
+    recordings = tuple(Recording(*each, is_in_place=is_in_place) for each in by_fingerprint.items())
     if not runs:
         return Profile(source, recordings)
     repeats = (
@@ -102,3 +115,8 @@ def _from_entries(entries: list[tuple[str, float]], source: str) -> Profile:
         "kernels of one instruction, and others are averaged"
     )
     return Profile(source, recordings, warnings=(repeats,))
+
+
+def _is_from_a_profiler(entries: list[tuple[str, float]]) -> bool:
+    """A profiler counts nanoseconds. Times in whole tenths of a microsecond were typed, or put together by a script."""
+    return 2 * sum(round(us * 1000) % 100 != 0 for _, us in entries) > len(entries)

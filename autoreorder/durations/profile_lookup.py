@@ -6,7 +6,8 @@ import re
 from collections import defaultdict
 from statistics import fmean
 
-from autoreorder.durations.profile import Profile, Recording
+from autoreorder.durations.profile import Profile
+from autoreorder.durations.recording import Recording
 from autoreorder.durations.wrappers import launched_inside
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
@@ -23,14 +24,16 @@ class ProfileLookup:
         self.warnings = list(profile.warnings)
         self._used: set[str] = set()
         self._dones: dict[Computation, dict[str, Instruction]] = {}
-        self._inner_names: dict[str, str] = {}
-        self._costs_us = self._of_trace(profile) if profile.is_trace else self._of_fingerprint(profile)
+        self.recording = self._of_trace(profile) if profile.is_trace else self._of_fingerprint(profile)
+        self._inner_names = {start: inner for inner, start in self.recording.starts.items()}
+        self._costs_us = self.recording.costs_us
 
     @property
     def unused_entries(self) -> int:
         return len(self._costs_us) - len(self._used)
 
-    def cost_us(self, computation: Computation, instruction: Instruction) -> float | None:
+    def names(self, computation: Computation, instruction: Instruction) -> list[str]:
+        """Of the entries that add up to its time."""
         costs = self._costs_us
         if instruction.name in costs:
             names = [instruction.name]
@@ -38,7 +41,7 @@ class ProfileLookup:
         else:
             names = self._other_name(computation, instruction) or self._kernels_inside(instruction)
         self._used.update(names)
-        return sum([costs[name] for name in names]) if names else None
+        return names
 
     def _other_name(self, computation: Computation, instruction: Instruction) -> list[str]:
         twins = [instruction]
@@ -65,7 +68,7 @@ class ProfileLookup:
     def _names(self) -> set[str]:
         return {each.name for computation in self._module.computations.values() for each in computation.instructions}
 
-    def _of_trace(self, profile: Profile) -> dict[str, float]:
+    def _of_trace(self, profile: Profile) -> Recording:
         """Several programs may share the module's name, and a module may have been renamed."""
         candidates = [each for each in profile.recordings if each.owner == self._module.name] or profile.recordings
         names = self._names() if len(candidates) > 1 else set()
@@ -75,10 +78,9 @@ class ProfileLookup:
                 f"{profile.source}: the trace has no module named {self._module.name}; the times of "
                 f"{chosen.owner or 'an unnamed one'} are used where instructions have the same names"
             )
-        self._inner_names = {start: inner for inner, start in chosen.starts.items()}
-        return dict(chosen.costs_us)
+        return chosen
 
-    def _of_fingerprint(self, profile: Profile) -> dict[str, float]:
+    def _of_fingerprint(self, profile: Profile) -> Recording:
         """As in XLA, plain names always count, and `FINGERPRINT::name` only for the module with that fingerprint."""
         stated = parse_attributes(self._module.attributes.get("frontend_attributes", "{}")[1:-1])
         fingerprint = unquote(stated.get("fingerprint_before_lhs", ""))
@@ -91,7 +93,9 @@ class ProfileLookup:
                 f"{profile.source}: {sum(map(len, by_owner.values()))} entries are ignored: they are for fingerprint "
                 f"{next(iter(by_owner))}, and the module has {fingerprint or 'none'}; remove the prefix to use them"
             )
-        return self._with_clones_merged({**plain, **by_owner.get(fingerprint, {})})
+        costs_us = self._with_clones_merged({**plain, **by_owner.get(fingerprint, {})})
+        is_in_place = any(each.is_in_place for each in profile.recordings if each.owner in ("", fingerprint))
+        return Recording(fingerprint, costs_us, is_in_place=is_in_place)
 
     def _with_clones_merged(self, costs_us: dict[str, float]) -> dict[str, float]:
         """A module from before rematerialization has one instruction where the profile has it and its clones."""

@@ -69,8 +69,9 @@ class Durations:
     device_count: int
     coverage: Coverage | None = None  # None without a profile
     # Whether the times were recorded on several GPUs, and still hold the slowdown by overlap and the waits for ranks.
-    # The machine must then add neither. No profile holds the gaps between kernels.
+    # The machine must then add neither.
     holds_contention: bool = False
+    kernel_gap_us: float | None = None  # a trace's own mean, which goes with its kernels' times
     warnings: tuple[str, ...] = ()
 
     def work(self, computation: Computation, instruction: Instruction) -> Work | None:

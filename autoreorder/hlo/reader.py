@@ -11,6 +11,7 @@ from typing import Protocol
 from autoreorder import files
 from autoreorder.errors import InputError
 from autoreorder.hlo import wrong_files
+from autoreorder.hlo.archives import Archive, find_archives
 from autoreorder.hlo.dump_folder import DUMP_ADVICE, final_module_beside, pick_module
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.text_reader import find_header, parse_module
@@ -36,11 +37,20 @@ def read_module(source: Source) -> Module:
         return _checked(_parse_text(files.plain_text(source.lstrip("\ufeff"), "<text>"), "<text>"))
     if not isinstance(source, str | os.PathLike):
         return _checked(_parse_text(_compiled_text(source), "<compiled>"))
+    if archives := find_archives(source):
+        return read_archived_module(archives[0])
     notes = []
     if os.fspath(source) != "-" and os.path.isdir(source):
         source, note = pick_module(Path(source))
         notes.append(note)
     return _checked(_parse(files.read_bytes(source), files.display_name(source)), *notes)
+
+
+def read_archived_module(archive: Archive, program_id: str = "") -> Module:
+    """The program with this number in an archive of nsys-jax, or else its largest."""
+    member = archive.final_module(program_id)
+    notes = [] if program_id else [f"{archive.path}: reading {member}, its largest final module"]
+    return _checked(_parse(archive.read(member), archive.place(member)), *notes)
 
 
 def _compiled_text(function: Compiled) -> str:

@@ -60,6 +60,7 @@ def durations_of(module: Module, options: Options) -> Durations:
         options.profile,
         reprice_collectives=options.reprice_collectives,
         profile_cluster=options.profile_cluster,
+        overlap=options.overlap,
     )
 
 

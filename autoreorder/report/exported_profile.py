@@ -11,9 +11,9 @@ from autoreorder.options import Options
 
 def exported_profile(module: Module, options: Options) -> str:
     """Loops and calls are priced by their contents, so they have no entry unless the profile timed one."""
-    costs_us: dict[str, float] = {}
-    for (computation, name), work in durations_of(module, options).works.items():
+    durations, costs_us = durations_of(module, options), dict[str, float]()
+    for (computation, name), work in durations.works.items():
         if work.kind is not Kind.CALL or work.profiled_ns is not None:
             costs_us[name] = work.duration_ns / 1000
             costs_us.setdefault(module.computations[computation].by_name[name].scheduling_name, costs_us[name])
-    return format_profile(costs_us)
+    return format_profile(costs_us, are_alone=not durations.holds_contention)

@@ -1,6 +1,7 @@
 import pytest
 
-from autoreorder.durations.profile import Profile, Recording, read_profile
+from autoreorder.durations.profile import Profile, read_profile
+from autoreorder.durations.recording import Recording
 from autoreorder.durations.table import Coverage
 from autoreorder.errors import InputError
 from tests.durations.samples import GPU, module_of, priced

@@ -1,9 +1,10 @@
 """Builds profiles and traces in their binary forms."""
 
-from autoreorder.durations import pgle, trace
+from autoreorder.durations import pgle
+from autoreorder.durations.traces import xplane
 from autoreorder.protobuf import message_classes
 
-PGLE, XPLANE = message_classes(pgle._SCHEMA), message_classes(trace._SCHEMA)
+PGLE, XPLANE = message_classes(pgle._SCHEMA), message_classes(xplane._SCHEMA)
 _STATS = {"hlo_op": 1, "hlo_module": 2, "scope_range_id": 3}
 
 
@@ -12,7 +13,7 @@ def binary_profile(**costs_us):
 
 
 def plane(name, events, line="Stream #1"):
-    """Each event is (module, instruction, kernel, scope or None, microseconds)."""
+    """Each event is (module, instruction, kernel, scope or None, microseconds), and maybe its start."""
     kernels = sorted({event[2] for event in events})
     return {
         "name": name,
@@ -22,9 +23,10 @@ def plane(name, events, line="Stream #1"):
     }
 
 
-def _event(key, module, instruction, _, scope, us):
+def _event(key, module, instruction, _, scope, us, start_us=0):
     stats = [{"id": 1, "text": instruction.encode()}, {"id": 2, "text": module.encode()}]
-    return {"id": key, "duration_ps": us * 10**6, "stats": stats + [{"id": 3, "signed": scope}] * (scope is not None)}
+    stats += [{"id": 3, "signed": scope}] * (scope is not None)
+    return {"id": key, "offset_ps": round(start_us * 10**6), "duration_ps": round(us * 10**6), "stats": stats}
 
 
 def metadata_plane(module, start, inner):

@@ -1,0 +1,1 @@
+"""Checks predictions against traces: did it help, and was the prediction right?"""
