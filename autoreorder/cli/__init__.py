@@ -68,7 +68,7 @@ def _prepare_streams() -> None:
     for descriptor, mode in enumerate((os.O_WRONLY, os.O_RDONLY, os.O_WRONLY)):
         if (sys.stdin, sys.stdout, sys.stderr)[descriptor] is None:
             os.dup2(os.open(os.devnull, mode), descriptor)  # using a closed input or output then fails with a cause
-    encoding = sys.stdout and sys.stdout.encoding
+    encoding = getattr(sys.stdout, "encoding", None)
     sys.stdout = open(1, "w", encoding=encoding, errors="backslashreplace", closefd=False)  # noqa: SIM115
     sys.stderr = sys.stderr or open(2, "w", errors="backslashreplace", closefd=False)  # noqa: SIM115
 
