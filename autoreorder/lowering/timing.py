@@ -17,8 +17,9 @@ def machine_of(options: Options, durations: Durations) -> Machine:
     if options.overlap is not None:
         return Machine(slowdown=Slowdown(*options.overlap))
     cluster, is_measured = options.cluster, durations.holds_contention
+    gap_us = cluster.kernel_gap_us if durations.kernel_gap_us is None else durations.kernel_gap_us
     return Machine(
-        kernel_gap=round(cluster.kernel_gap_us * 1000),
+        kernel_gap=round(gap_us * 1000),
         rank_wait=0 if is_measured else round(cluster.rank_wait_us * 1000),
         host_sync=round(cluster.host_sync_us * 1000),
         skips_conditions=True,
