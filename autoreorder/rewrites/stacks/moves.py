@@ -14,7 +14,7 @@ from autoreorder.rewrites.editing import Draft, Editor, source_metadata
 from autoreorder.rewrites.offloading import in_host_memory
 from autoreorder.rewrites.stacks.loads import Load, Prefetch, plan_loads
 from autoreorder.rewrites.stacks.slices import Rows, SliceCopies, one_slice, slice_by_slice
-from autoreorder.rewrites.stacks.uses import Access, Stack, is_fill
+from autoreorder.rewrites.stacks.uses import Access, Stack, copied_parameter, is_fill
 from autoreorder.rewrites.stacks.windows import add_operand, drop_dead, take_window, window_shape
 
 _ALLOCATE = {"custom_call_target": '"AllocateBuffer"'}
@@ -113,9 +113,12 @@ class _Mover:
         """Returns the done, which stands for the stack from here on."""
         draft, user = self.editor[writer.computation.name], writer.user.name
         stack = empty if writer.number is None else self.operand(writer)
-        source = _copied_operand(writer)
-        if source is not None:
-            return self.replace_copy(draft, writer, [stack, draft[user].operands[source]])
+        if (
+            opcodes.is_start(writer.user)
+            and (source := copied_parameter(writer.fused, writer.slicing))
+            and not writer.result
+        ):
+            return self.replace_copy(draft, writer, [stack, draft[user].operands[source.number]])
         take_window(self.editor, writer, self.copies.is_nested)
         if writer.number is not None:
             window = draft.add(
@@ -199,17 +202,6 @@ class _Mover:
             draft.set_operand(user, number, view)
             taken[window, shape] = number
         take_window(self.editor, replace(reader, number=taken[window, shape]), self.copies.is_nested)
-
-
-def _copied_operand(writer: Access) -> int | None:
-    """The operand that an async writer copies into the stack as it is."""
-    if not opcodes.is_start(writer.user) or writer.result:
-        return None
-    source = writer.fused.by_name[writer.slicing.op.operands[1]]
-    while source.opcode == "bitcast":
-        source = writer.fused.by_name[source.operands[0]]
-    is_whole = source.opcode == "parameter" and source.shape.element_type == writer.slicing.whole.element_type
-    return source.number if is_whole and not source.shape.on_host else None
 
 
 def _hoist(draft: Draft, name: str) -> str:

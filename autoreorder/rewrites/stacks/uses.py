@@ -87,6 +87,15 @@ def fused_computation(module: Module, user: Instruction) -> Computation | None:
     return module.computations[work.called[0]]
 
 
+def copied_parameter(fused: Computation, update: Slicing) -> Instruction | None:
+    """The parameter that an update writes into the stack as it is."""
+    source = fused.by_name[update.op.operands[1]]
+    while source.opcode == "bitcast" and source.operands:
+        source = fused.by_name[source.operands[0]]
+    is_alike = source.shape.element_type == update.whole.element_type and not source.shape.on_host
+    return source if source.opcode == "parameter" and is_alike else None
+
+
 def is_fill(module: Module, computation: Computation, instruction: Instruction) -> bool:
     """Whether it may only give an array its first contents: one number, nothing, or a copy; and one slice at most."""
     if instruction.shape.is_tuple or instruction.shape.on_host:
@@ -227,6 +236,9 @@ def _accesses(module: Module, computation: Computation, user: Instruction, numbe
         is_plain = user.opcode == "fusion" and "operand_aliasing" not in user.attribute_text
         is_single = len(reads) == 1 and not reads[0].updates  # so its operands keep their numbers
         require(is_plain or is_single, f"{user.name} takes several slices")
+        # The updates are dropped. Arithmetic that went with them might change how XLA tiles the kernel's sums.
+        is_copied = all(copied_parameter(fused, update) for each in reads for update in each.updates)
+        require(is_copied, f"{user.name} both reads and writes it")
         return [Access(computation, user, last, number, fused, each, None) for each in reads]
     _, updates, index = ends[0]
     require(updates or len(ends) > 1, f"{user.name} takes all of it")
