@@ -147,7 +147,8 @@ def every_third_size(rows: Sequence[Measurement], offset: int) -> tuple[list[Mea
 def classes(dataset: str, row: Measurement) -> list[str]:
     if row.nodes == 1:
         return ["NVLink" if data_sheet_cluster(row.hardware).nvlink_gb_per_s else "PCIe", f"`{dataset}`"]
-    return ["All multi-node", *(["InfiniBand"] if row.hardware.nic == "InfiniBand" else []), f"`{dataset}`"]
+    networks = ["Slingshot"] if row.hardware.nic == "Slingshot" else ["Other networks"]
+    return ["All multi-node", *networks, *(["InfiniBand"] if row.hardware.nic == "InfiniBand" else []), f"`{dataset}`"]
 
 
 def print_scores(rows: Sequence[Row]) -> None:

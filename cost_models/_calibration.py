@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 from statistics import median
 
 from cost_models._algorithms import NCCL, Tuning
 from cost_models._cluster import Cluster, Correction, with_unchecked
 from cost_models._collectives import placed_cost
 from cost_models._measurement import Measurement
+from cost_models._placement import Placement
 
 _EFFICIENCY, _LATENCY_US = (0.01, 1.0), (0.01, 1e4)
 FITTED_KEYS = {
@@ -93,8 +96,10 @@ def with_corrections(cluster: Cluster, rows: Sequence[Measurement], tuning: Tuni
     """A cluster that reproduces the rows, and follows the formulas' shape between their sizes."""
     cluster = replace(cluster, corrections=())
     curves: dict[tuple[str, int, int], dict[int, list[tuple[int, float]]]] = defaultdict(lambda: defaultdict(list))
+    groups = {}
     for row, ratio in zip(rows, _ratios(cluster, rows, tuning), strict=True):
         group = row.placement(cluster)
+        groups[row.op, group.nodes, group.ranks] = group
         if row.size_bytes and group.ranks > 1:
             point = round(math.log2(row.size_bytes) * _SIZES_PER_OCTAVE)
             curves[row.op, group.nodes, group.ranks][point].append((row.size_bytes, ratio))
@@ -102,9 +107,35 @@ def with_corrections(cluster: Cluster, rows: Sequence[Measurement], tuning: Tuni
     for shape, curve in sorted(curves.items()):
         medians = {round(median(s for s, _ in point)): median(ratio for _, ratio in point) for point in curve.values()}
         points = _with_spikes_narrowed(medians)
+        if (group := groups[shape]).nodes > 1:
+            points = _with_gaps_filled(points, medians.keys(), partial(_formula_us, cluster, shape[0], group, tuning))
         factors = tuple(_rounded(min(max(factor, 1e-6), 1e6)) for factor in points.values())
         corrections.append(Correction(*shape, tuple(points), factors))
     return replace(cluster, corrections=tuple(corrections))
+
+
+def _formula_us(cluster: Cluster, op: str, group: Placement, tuning: Tuning, size_bytes: int) -> float:
+    return placed_cost(cluster, op, size_bytes, group, tuning).time_us
+
+
+def _with_gaps_filled(
+    curve: dict[int, float], measured: Collection[int], formula_us: Callable[[int], float]
+) -> dict[int, float]:
+    """Adds a point for each doubling between two measured sizes, unless a spike's guard lies between them.
+
+    Across nodes, NCCL changes its algorithm at other sizes than the formulas do. So a time is the geometric mean of two
+    guesses: the formulas' shape, and a latency plus a rate through the two measurements.
+    """
+    filled = dict(curve)
+    for low, high in (pair for pair in pairwise(curve) if pair[0] in measured and pair[1] in measured):
+        low_us, high_us = curve[low] * formula_us(low), curve[high] * formula_us(high)
+        doublings = round(math.log2(high / low))
+        for share in (at / doublings for at in range(1, doublings)):
+            size = round(low * (high / low) ** share)
+            by_shape = curve[low] * (curve[high] / curve[low]) ** share
+            by_line = (low_us + (high_us - low_us) * (size - low) / (high - low)) / formula_us(size)
+            filled[size] = math.sqrt(by_shape * by_line)
+    return dict(sorted(filled.items()))
 
 
 def _with_spikes_narrowed(curve: dict[int, float]) -> dict[int, float]:

@@ -41,6 +41,14 @@ def test_a_spike_is_reproduced_but_does_not_spread():
     assert correction.factors == (1, 1.1, 4, 1.1, 1)
 
 
+def test_between_measured_sizes_a_network_follows_both_the_formulas_and_a_straight_line():
+    rows = [Measurement("all-reduce", 2, 16, size << 20, 100 + 5 * size) for size in (4, 8, 16)]
+    low_us, middle_us, high_us = predicted_us(DGX, rows)
+    by_shape = middle_us * (120 / low_us * 180 / high_us) ** 0.5
+    expected = [120, (by_shape * 140) ** 0.5, 180]
+    assert predicted_us(with_corrections(DGX, rows[::2]), rows) == pytest.approx(expected, rel=1e-3)
+
+
 def test_errors_are_relative_to_the_measurement():
     rows = [Measurement("all-reduce", 1, 8, size, 128) for size in (1, 2, 3)]
     assert errors(rows, [128, 96, 224]) == Errors(3, 0.25, pytest.approx(0.65))
