@@ -73,11 +73,15 @@ def analyze(module: Module, **options: Any) -> Analysis:
 
 @takes_options(Use.CHECK)
 def check(module: Module, reordered: Module, **options: Any) -> list[str]:
-    """Each reason why `reordered` is not a legal reordering of `module`, as a sentence. Empty if it is one."""
-    from autoreorder.lowering.checker import find_faults
+    """Each reason why `reordered` may not run in place of `module`, as a sentence. Empty if it may."""
+    from autoreorder import verify
+    from autoreorder.lowering.annotations import annotation_faults
 
     _require_modules(module, reordered)
-    return find_faults(module, reordered, Options.of(Use.CHECK, options))
+    chosen = Options.of(Use.CHECK, options)
+    return verify.find_faults(module, reordered, verify.Rules.of(chosen)) or annotation_faults(
+        module, reordered, chosen
+    )
 
 
 def _require_modules(*modules: object) -> None:

@@ -209,7 +209,7 @@ class Options:
         _SEARCH, str, "0%", "With --minimize memory: how much slower than the input the step may get.", _share
     )
     rewrite: tuple[str, ...] = _option(
-        _SEARCH,
+        _SEARCH | Use.CHECK,
         list[str] | None,
         (),
         "What may change beside the order: none, all, or some of offload, recompute, split and split-sums. All is the "
@@ -240,6 +240,19 @@ class Options:
         (),
         "A kind of collective to keep synchronous, such as all-reduce. May be repeated.",
         _collectives,
+    )
+    multi_streaming: bool = _option(
+        _SEARCH | Use.ANALYZE | Use.CHECK,
+        bool,
+        False,
+        "The module runs under --xla_gpu_experimental_enable_collective_multi_streaming. A dump folder tells.",
+    )
+    collective_call: tuple[str, ...] = _option(
+        _SEARCH | Use.ANALYZE | Use.CHECK,
+        list[str] | None,
+        (),
+        "The target of a custom call that waits for other GPUs, and so counts as a collective. May be repeated.",
+        _words,
     )
     lift_barriers: bool = _option(Use.PASS, bool, False, "Remove `opt-barrier`s, so that work may cross them.")
 

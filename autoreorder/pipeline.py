@@ -8,14 +8,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from autoreorder import verify
 from autoreorder.errors import NoLegalOrderError
 from autoreorder.explain.explanation import Explanation
 from autoreorder.findings import Figures
 from autoreorder.hlo.loops import with_trip_counts
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.writer import output_warnings
+from autoreorder.lowering.annotations import annotation_faults
 from autoreorder.lowering.apply import apply_orders
-from autoreorder.lowering.checker import find_faults
 from autoreorder.lowering.lower import Lowered, lower
 from autoreorder.model.overlap import step_bound
 from autoreorder.model.problem import UNLIMITED, Order
@@ -158,9 +159,13 @@ def replay(baseline: Baseline, options: Options, plan: Plan) -> Result:
         raise NoLegalOrderError(f"{plan.source}: the plan's order is not legal here: {error}") from None
 
 
-def verified_module(lowered: Lowered, orders: Sequence[Order], options: Options) -> Module:
+def verified_module(
+    lowered: Lowered, orders: Sequence[Order], options: Options, source: Module | None = None
+) -> Module:
+    """Given the `source` that came in, inlining and every rewrite are judged along with the order."""
     module = apply_orders(lowered, orders)
-    if found := find_faults(lowered.module, module, options):
+    found = verify.find_faults(source or lowered.module, module, verify.Rules.of(options))
+    if found := found or annotation_faults(lowered.module, module, options):
         raise NoLegalOrderError(f"{module.source}: the order fails the legality check: {found[0]}")
     return module
 
@@ -170,7 +175,7 @@ def _result(
 ) -> Result:
     output, orders = figures(schedule), {"Before": baseline.schedule, "After": schedule}
     return Result(
-        module=verified_module(baseline.lowered, schedule.orders, options),
+        module=verified_module(baseline.lowered, schedule.orders, options, baseline.source),
         source=baseline.source,
         input=baseline.figures,
         output=output,

@@ -42,6 +42,7 @@ class Lane(NamedTuple):
 
     stream: str | None  # None if XLA deals it out in turn, which a reorder can change
     groups: frozenset[Groups] | None  # of each collective that it runs; None if unknown
+    is_transfer: bool = False  # a send or a recv
 
 
 class Streams:
@@ -73,7 +74,7 @@ class Streams:
     def lane(self, collective: Instruction) -> Lane:
         stream = self.stream(collective)
         is_dealt = stream == ASYNC_COMPUTE or (is_network(stream) and self._fixed_number(collective) is None)
-        return Lane(None if is_dealt else stream, self._groups(collective))
+        return Lane(None if is_dealt else stream, self._groups(collective), collective.opcode in opcodes.POINT_TO_POINT)
 
     def _meets_itself(self, instruction: Instruction) -> bool:
         if instruction.opcode not in _CUSTOM_CALLS:
@@ -142,8 +143,11 @@ class Streams:
 
 
 def may_overlap(first: Lane, second: Lane) -> bool:
-    """One stream runs its collectives in turn. On two, those that share more than one rank can deadlock."""
-    if first.stream is not None and first.stream == second.stream:
+    """One stream runs its collectives in turn. On two, those that share more than one rank can deadlock.
+
+    Sends and receives must be in flight together, and keep their order instead.
+    """
+    if (first.stream is not None and first.stream == second.stream) or (first.is_transfer and second.is_transfer):
         return True
     return first.groups is not None and second.groups is not None and not _share_ranks(first.groups, second.groups)
 

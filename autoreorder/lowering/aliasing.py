@@ -15,8 +15,8 @@ _TRACED_IN_FUSIONS = ("bitcast", "reshape")
 
 def forced_sharing(module: Module, instruction: Instruction) -> Sharing:
     """For a start, indices count from its result. Calls and conditionals are left to the storage analysis."""
-    work = opcodes.wrapped(module, instruction)
-    found = _implied(module, instruction) if work is instruction else forced_sharing(module, work)
+    is_wrapper = instruction.opcode == "async-start"
+    found = _through_callee(module, instruction) if is_wrapper else _implied(module, instruction)
     if "operand_aliasing" in instruction.attribute_text:
         at = opcodes.result_index(instruction)
         for index, slot in parse_aliasing(instruction.attribute("output_to_operand_aliasing")).items():
@@ -24,12 +24,18 @@ def forced_sharing(module: Module, instruction: Instruction) -> Sharing:
     return found
 
 
+def is_optionally_in_place(module: Module, instruction: Instruction) -> bool:
+    """XLA drops an all-reduce's aliasing when it makes it synchronous. `forced_sharing` tells where it would go."""
+    if instruction.opcode not in ("all-reduce", "async-start") or "operand_aliasing" in instruction.attribute_text:
+        return False
+    return opcodes.wrapped(module, instruction).opcode == "all-reduce"
+
+
 def _implied(module: Module, instruction: Instruction) -> Sharing:
     kind = instruction.opcode.removesuffix("-start")
     leaves = (index for index, _ in opcodes.result_shape(instruction).leaves())
     if kind == "fusion" and instruction.called:
-        body = module.computations[instruction.called[0]]
-        return {index: slot for index in leaves if (slot := _overwritten_parameter(module, body, index))}
+        return _through_callee(module, instruction)
     if kind in _UPDATE_EACH_OPERAND:
         return {index: (index[0] if index else 0, ()) for index in leaves}
     if kind == "ragged-all-to-all" or (kind == "collective-permute" and instruction.attribute("slice_sizes")):
@@ -37,6 +43,13 @@ def _implied(module: Module, instruction: Instruction) -> Sharing:
     if kind == "while":
         return {index: (0, index) for index in leaves}
     return {}
+
+
+def _through_callee(module: Module, caller: Instruction) -> Sharing:
+    """Of a fusion, or of an async start, which may wrap a whole group of collectives."""
+    body = module.computations[caller.called[0]]
+    leaves = (index for index, _ in opcodes.result_shape(caller).leaves())
+    return {index: slot for index in leaves if (slot := _overwritten_parameter(module, body, index))}
 
 
 def _overwritten_parameter(module: Module, body: Computation, index: Index) -> Slot | None:

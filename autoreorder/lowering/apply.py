@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 from autoreorder.hlo import opcodes
-from autoreorder.hlo.module import Instruction, Module
+from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.lowering.lower import Lowered
 from autoreorder.lowering.source_map import SourceMap
+from autoreorder.lowering.storage import analyze_storage
 from autoreorder.model.problem import NONE, START, Order, Problem, positions
 from autoreorder.rewrites.async_pairs import Choice, split, with_sync
 
@@ -42,8 +44,17 @@ def apply_orders(lowered: Lowered, orders: Sequence[Order]) -> Module:
 
 
 def splits_in_place(module: Module) -> Choice:
-    """Only an all-reduce that XLA itself made synchronous is known to have been given its operand to overwrite."""
-    return lambda _, each: each.opcode == "all-reduce" and opcodes.is_marked_sync(each)
+    """Only an all-reduce that XLA itself made synchronous is known to have been given its operand to overwrite.
+
+    Since then, rematerialization may have given that operand a later reader.
+    """
+    storages = cache(lambda: analyze_storage(module))
+
+    def is_in_place(computation: Computation, each: Instruction) -> bool:
+        was_in_place = each.opcode == "all-reduce" and opcodes.is_marked_sync(each)
+        return was_in_place and storages()[computation.name].may_be_split_in_place(each)
+
+    return is_in_place
 
 
 def is_as_written(problem: Problem, source: SourceMap, order: Order) -> bool:

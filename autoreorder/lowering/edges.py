@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from enum import StrEnum
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from autoreorder.options import Options
 _BETA = re.compile(r'"beta\\?"\s*:\s*-?([\d.]+)')
 _TRANSFER_DONES = ("recv-done", "send-done")
 _ADDEND = 2  # the operand that cuBLASLt scales by beta
+_NEAREST = 64  # descendants that are looked at; missing one only costs an edge
 
 
 class Reason(StrEnum):
@@ -26,7 +28,6 @@ class Reason(StrEnum):
     ROUNDING = "the GEMM rounding rule"
     SIDE_EFFECT = "the order of side effects"
     POINT_TO_POINT = "the order of sends and receives"
-    INNER_COLLECTIVE = "a collective inside a fusion or a stream call, which must run alone"
     COLLECTIVE_ORDER = "the kept order of collectives"
     GROUP_ORDER = "the kept order in a scheduling group"
     GROUP = "a scheduling group"
@@ -39,13 +40,7 @@ class Edge(NamedTuple):
     later: Instruction
     reason: Reason
     from_start: bool = False
-
-
-class AddendUsers(NamedTuple):
-    """cuBLASLt runs in place, and then rounds otherwise, exactly when it is the last to touch its addend."""
-
-    gemm: Instruction
-    others: list[Instruction]
+    is_optional: bool = False  # it is one way to keep a rule that has others
 
 
 class Dependencies:
@@ -61,14 +56,11 @@ class Dependencies:
 
     def edges(self) -> Iterator[Edge]:
         yield from self.control_edges()
-        for storage in self.storages.all:
-            if not storage.alias_of:
-                yield from self.hazards(self.touches(storage), Reason.HAZARD)
+        yield from self.hazard_edges()
         yield from self.rounding_edges()
         yield from self.side_effect_edges()
         yield from self.done_edges()
         yield from self.network_edges()
-        yield from self.inner_collective_edges()
 
     def control_edges(self) -> Iterator[Edge]:
         for instruction in self.computation.instructions:
@@ -99,20 +91,51 @@ class Dependencies:
             else:
                 reads.append(touch)
 
-    def addend_users(self) -> Iterator[AddendUsers]:
-        for gemm in self.computation.instructions:
-            if gemm.opcode == "custom-call" and len(gemm.operands) > _ADDEND and _adds_in_cublaslt(gemm):
-                addend = self.storages.values[gemm.operands[_ADDEND]]
-                others = dict.fromkeys(touch.last for _, storage in leaves(addend) for touch in self.touches(storage))
-                yield AddendUsers(gemm, [other for other in others if other is not gemm])
+    def hazard_edges(self) -> Iterator[Edge]:
+        """An all-reduce that need not be in place is kept where it can be, which spares a buffer.
+
+        Its operand and its result are one storage here, so none of that storage's hazards is certain.
+        """
+        for storage in (each for each in self.storages.all if not each.alias_of):
+            touches = self.touches(storage)
+            is_optional = any(touch.first in self.storages.may_overwrite for touch in touches)
+            for edge in self.hazards(touches, Reason.HAZARD):
+                yield edge._replace(is_optional=True) if is_optional else edge
 
     def rounding_edges(self) -> Iterator[Edge]:
-        for gemm, others in self.addend_users():
-            last = max([gemm, *others], key=self.position.__getitem__)
-            if last is gemm:
-                yield from (Edge(other, gemm, Reason.ROUNDING) for other in others)
-            else:
-                yield Edge(gemm, last, Reason.ROUNDING)
+        """cuBLASLt runs in place, and then rounds otherwise, exactly when it is the last to touch its addend."""
+        gemms: dict[Storage, list[Instruction]] = {}
+        for gemm in self.computation.instructions:
+            if gemm.opcode == "custom-call" and len(gemm.operands) > _ADDEND and _adds_in_cublaslt(gemm):
+                for _, storage in leaves(self.storages.values[gemm.operands[_ADDEND]]):
+                    gemms.setdefault(storage, []).append(gemm)
+        for addend, adding in gemms.items():
+            touching = dict.fromkeys(touch.last for touch in self.touches(addend))
+            last = max(touching, key=self.position.__getitem__)
+            has_choice = len(touching.keys() - {addend.maker}) > 2  # then any of the others may be the last
+            for gemm in adding:
+                if gemm is last:
+                    yield from (Edge(other, gemm, Reason.ROUNDING) for other in touching if other is not gemm)
+                elif not self.feeds(gemm, touching):
+                    yield Edge(gemm, last, Reason.ROUNDING, is_optional=has_choice)
+
+    def feeds(self, instruction: Instruction, others: Container[Instruction]) -> bool:
+        """Whether one of the others is among its nearest descendants."""
+        reached = [instruction]
+        for each in reached:
+            users = self.users.get(each.name, [])[: _NEAREST - len(reached)]
+            if any(user in others for user in users):
+                return True
+            reached += users
+        return False
+
+    @cached_property
+    def users(self) -> dict[str, list[Instruction]]:
+        found: dict[str, list[Instruction]] = {}
+        for each in self.computation.instructions:
+            for name in each.operands:
+                found.setdefault(name, []).append(each)
+        return found
 
     def side_effect_edges(self) -> Iterator[Edge]:
         dones = opcodes.dones_by_start(self.computation)
@@ -145,27 +168,21 @@ class Dependencies:
     def group_of(self, instruction: Instruction) -> int | None:
         return None if self.options.ignore_groups else group_id(self.traits.module, instruction)
 
-    def inner_collective_edges(self) -> Iterator[Edge]:
-        """The simulator does not see these on the network, so edges keep other collectives from sharing their time."""
-        users = [each for each in self.computation.instructions if self.traits.meets_peers(each)]
-        hiding = set(filter(self.traits.hides_collective, users))
-        dones = opcodes.dones_by_start(self.computation) if hiding else {}
-        touches = (
-            Touch(each, dones.get(each.name, each), each in hiding) for each in users if not opcodes.is_done(each)
-        )
-        return self.hazards(touches, Reason.INNER_COLLECTIVE)
-
     def network_edges(self) -> Iterator[Edge]:
         """A send's peer keeps the input's order, so no collective may pass a send or a recv."""
         paired = set(opcodes.dones_by_start(self.computation).values())
         queue = [
             Touch(each, each, is_pipelined_done or self.traits.is_point_to_point(each))
             for each in self.computation.instructions
-            if (is_pipelined_done := opcodes.is_done(each) and each not in paired) or self.traits.meets_peers(each)
+            if (is_pipelined_done := _is_device_done(each) and each not in paired) or self.traits.communicates(each)
         ]
         yield from (edge._replace(from_start=True) for edge in self.hazards(queue, Reason.POINT_TO_POINT))
         if self.options.keep_collective_order:
             yield from (Edge(a.first, b.first, Reason.COLLECTIVE_ORDER, True) for a, b in pairwise(queue))
+
+
+def _is_device_done(instruction: Instruction) -> bool:
+    return instruction.opcode in _TRANSFER_DONES and instruction.attribute("is_host_transfer") != "true"
 
 
 def _adds_in_cublaslt(call: Instruction) -> bool:

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
+from autoreorder.hlo.streams import NETWORK_STREAM, is_network
 from autoreorder.lowering.edges import Dependencies, Reason
+from autoreorder.lowering.lanes import with_lanes
 from autoreorder.lowering.storage import Storage
-from autoreorder.lowering.traits import NETWORK_STREAM, Traits
+from autoreorder.lowering.traits import Traits
 from autoreorder.model.problem import DONE, EARLY, KERNEL, LATE, NONE, START, VIEW, Buffer, Carried, Node
 from autoreorder.options import Options
 from autoreorder.rewrites.streams import is_stream_call
@@ -31,6 +33,7 @@ class Graph:
     first: dict[str, int] = field(default_factory=dict)
     last: dict[str, int] = field(default_factory=dict)
     reasons: dict[tuple[int, int], Reason] = field(default_factory=dict)  # of the edges that are no operands
+    optional: set[tuple[int, int]] = field(default_factory=set)  # those of them that `check` does not demand
     streams: list[str] = field(default_factory=lambda: [NETWORK_STREAM])
     buffers: list[Buffer] = field(default_factory=list)
     storages: list[Storage | None] = field(default_factory=list)  # by buffer; None for a callee's temporaries
@@ -53,6 +56,7 @@ def build_graph(module: Module, dependencies: Dependencies) -> Graph:
         graph.nodes += added
         graph.instructions += [instruction] * len(added)
         graph.last[instruction.name] = len(graph.nodes) - 1
+    graph.nodes = with_lanes(graph.nodes, graph.instructions, dependencies.traits)
     _add_edges(graph)
     _drop_hints_with_no_anchor(graph)
     _add_buffers(graph)
@@ -63,15 +67,17 @@ def _done(graph: Graph, start: int, done: int, instruction: Instruction) -> Node
     graph.nodes[start] = graph.nodes[start]._replace(partner=done)
     pushed = graph.instructions[start].frontend_attributes.get("scheduler_hint") == "force_delay_async"
     leaning = LATE if pushed else _leaning(instruction)
-    return Node(DONE, partner=start, is_work=not graph.nodes[start].communicates, leaning=leaning)
+    return Node(DONE, partner=start, is_work=graph.nodes[start].is_work, leaning=leaning)
 
 
 def _launch(graph: Graph, instruction: Instruction, traits: Traits, options: Options) -> list[Node]:
-    communicates = traits.uses_network(instruction)
-    stream = traits.stream(instruction) or (NETWORK_STREAM if communicates else None)
-    if stream is None:
-        hint = _HINTS.get(instruction.attribute("schedule"), 0) if instruction.opcode == "custom-call" else 0
+    stream = traits.stream(instruction)
+    communicates = is_network(stream) or traits.communicates(instruction)
+    hint = _HINTS.get(instruction.attribute("schedule"), 0) if instruction.opcode == "custom-call" else 0
+    if stream is None and not communicates:
         return [Node(KERNEL, hint=hint, leaning=_leaning(instruction))]
+    is_work = not is_network(stream)  # XLA makes no kernel synchronous, whatever it sends
+    stream = stream or NETWORK_STREAM  # a loop or a kernel that communicates holds the network, and runs alone
     if stream not in graph.streams:
         graph.streams.append(stream)
     is_start = opcodes.is_start(instruction)
@@ -86,13 +92,14 @@ def _launch(graph: Graph, instruction: Instruction, traits: Traits, options: Opt
         was_sync=is_sync,
         communicates=communicates,
         stays_async=instruction.opcode in opcodes.POINT_TO_POINT,
-        is_work=not communicates,
+        is_work=is_work,
+        hint=hint,
         leaning=_leaning(instruction),
     )
     if is_start or blocks:
         return [start]
     at = len(graph.nodes)
-    return [start._replace(partner=at + 1), Node(DONE, partner=at, is_work=not communicates)]
+    return [start._replace(partner=at + 1), Node(DONE, partner=at, is_work=is_work)]
 
 
 def _leaning(instruction: Instruction) -> int:
@@ -113,15 +120,16 @@ def _add_edges(graph: Graph) -> None:
     for done, node in enumerate(graph.nodes):
         if node.role == DONE:
             before[done].add(node.partner)
-    for earlier, later, reason, from_start in graph.dependencies.edges():
+    for earlier, later, reason, from_start, is_optional in graph.dependencies.edges():
         source, target = (first if from_start else last)[earlier.name], first[later.name]
         if reason is Reason.ROUNDING and is_stream_call(later):  # as when it is wrapped: it reads until its done
             target = last[later.name]
         if source not in before[target]:
             before[target].add(source)
             graph.reasons[source, target] = reason
-        elif graph.reasons.get((source, target)) is Reason.ROUNDING:  # the checker is lenient with those alone
-            graph.reasons[source, target] = reason
+            graph.optional.add((source, target))
+        if not is_optional:
+            graph.optional.discard((source, target))
     graph.nodes = [node._replace(predecessors=tuple(sorted(p))) for node, p in zip(graph.nodes, before, strict=True)]
 
 

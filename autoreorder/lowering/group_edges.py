@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import combinations
 
 from autoreorder.lowering.graph import Graph
 from autoreorder.model.problem import DONE, EARLY, LATE, NONE, START, VIEW, Node, Problem
@@ -21,7 +22,11 @@ def phase_edges(problem: Problem, members: list[int]) -> Iterator[tuple[int, int
     reaches = {member: _reached(problem, member, members[-1]).intersection(members) for member in members}
     windows = sum(nodes[m].role == START and nodes[m].communicates and not nodes[m].blocks for m in members)
     # Windows may stay open across the whole group only if nothing in it forbids them to share time.
-    may_share = windows <= problem.max_in_flight and not any(nodes[m].blocks and nodes[m].communicates for m in members)
+    may_share = (
+        windows <= problem.max_in_flight
+        and not any(nodes[m].blocks and nodes[m].communicates for m in members)
+        and not any(nodes[a].clashes_with(nodes[b]) for a, b in combinations(members, 2))
+    )
     for phases in ((_STARTS, _COMPUTE), (_COMPUTE, _DONES), (_STARTS, _DONES)):
         earlier_ones, later_ones = ([m for m in members if _phase(nodes, m) == phase] for phase in phases)
         for earlier in earlier_ones:

@@ -89,7 +89,7 @@ def lower(module: Module, options: Options) -> Lowered:
 
 def grouped_graphs(module: Module, options: Options, warnings: list[str]) -> Iterator[tuple[Graph, groups.Groups]]:
     """For each sequence, callees first. Its nodes have no durations yet."""
-    storages, traits = analyze_storage(module, options.in_compiler), Traits(module)
+    storages, traits = analyze_storage(module, options.in_compiler), Traits(module, options)
     if sum(storage.size for each in storages.values() for storage in each.all) > MAX_TEMPORARY_BYTES:
         raise InputError(f"{module.source}: its arrays add up to more than the limit of {MAX_TEMPORARY_BYTES:,} bytes")
     active_ids = set() if options.ignore_groups else groups.ids_with_async_work(module)

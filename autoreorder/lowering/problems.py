@@ -13,14 +13,21 @@ from autoreorder.lowering.edges import Reason
 from autoreorder.lowering.graph import Graph, carried_arrays
 from autoreorder.lowering.group_edges import hint_edges, keeps_input_order, phase_edges
 from autoreorder.lowering.groups import Groups
+from autoreorder.lowering.lanes import pinned_as_written
 from autoreorder.lowering.source_map import SourceMap
 from autoreorder.model.construct import construct, with_annotations
 from autoreorder.model.folding import fold
 from autoreorder.model.legality import Fault, faults
-from autoreorder.model.problem import DONE, NONE, UNLIMITED, Integers, Order, Problem, integers, positions
+from autoreorder.model.problem import DONE, NONE, UNLIMITED, Integers, Node, Order, Problem, integers, positions
 from autoreorder.model.simulator import simulate
 
 Edges = list[tuple[int, int]]
+
+_RULES = {
+    Fault.IN_FLIGHT: "--max-in-flight",
+    Fault.CLASH: "the need to keep collectives apart that share ranks and not a stream",
+    Fault.SHARED_TIME | Fault.GROUP: "a synchronous collective's need to run alone",
+}
 
 
 def annotated_order(problem: Problem, source: SourceMap) -> Order:
@@ -44,8 +51,15 @@ def solvable_problem(graph: Graph, groups: Groups, warnings: list[str]) -> tuple
         # XLA itself gives up "starts, compute, dones" at its limits, and so do we where that would cost memory.
         room = simulate(bare, annotated_order(bare, source)).peak if graph.module.is_scheduled else UNLIMITED
         if not faults(phased, order).any() and simulate(phased, order).peak <= room:
-            return phased, phased_source
-    return _with_impossible_rules_lifted(graph.module, bare, source, warnings), source
+            return _with_excuses(phased, phased_source), phased_source
+    return _with_impossible_rules_lifted(graph.module, _with_excuses(bare, source), source, warnings), source
+
+
+def _with_excuses(problem: Problem, source: SourceMap) -> Problem:
+    """`check` does not blame an order for what the input does too."""
+    found = faults(as_written(problem), source.input_order) & (Fault.SHARED_TIME | Fault.CLASH)
+    starts = (i if problem.nodes[i].role != DONE else problem.nodes[i].partner for i in np.flatnonzero(found).tolist())
+    return problem.with_nodes({i: problem.nodes[i]._replace(is_excused=True) for i in starts})
 
 
 def grouped_problem(graph: Graph, groups: Groups, with_phases: bool) -> tuple[Problem, SourceMap]:
@@ -57,16 +71,18 @@ def grouped_problem(graph: Graph, groups: Groups, with_phases: bool) -> tuple[Pr
         {node: graph.nodes[node]._replace(group=group, hint=0) for group, nodes in enumerate(blocks) for node in nodes}
     )
     edges = list(hint_edges(problem, blocks)) if blocks else []
+    phases: Edges = []
     for members in blocks:
         if keeps_input_order(graph, members):
             edges += pairwise(members)
             added = (edge for edge in pairwise(members) if edge[0] not in graph.nodes[edge[1]].predecessors)
             reasons |= dict.fromkeys(added, Reason.GROUP_ORDER)
         elif with_phases:
-            edges += phase_edges(problem, members)
-    unfolded, old = _with_edges(problem, edges)
-    folded, kept = fold(unfolded)
+            phases += phase_edges(problem, members)
+    unfolded, old = _with_edges(problem, edges + phases)
     new = positions(old).tolist()
+    optional = graph.optional.union(edge for edge in phases if edge[0] not in problem.nodes[edge[1]].predecessors)
+    folded, kept = _folded(unfolded, [(new[earlier], new[later]) for earlier, later in optional.difference(edges)])
     source = SourceMap(
         computation=graph.computation,
         unfolded=unfolded,
@@ -79,6 +95,22 @@ def grouped_problem(graph: Graph, groups: Groups, with_phases: bool) -> tuple[Pr
         group_ids=list(groups),
     )
     return folded, source
+
+
+def _folded(problem: Problem, optional: Edges) -> tuple[Problem, Integers]:
+    """Folding drops the edges that others imply, so it is done without the optional ones, which are then put back."""
+    needed: dict[int, Node] = {}
+    for earlier, later in optional:
+        node = needed.get(later, problem.nodes[later])
+        needed[later] = node._replace(predecessors=tuple(each for each in node.predecessors if each != earlier))
+    folded, kept = fold(problem.with_nodes(needed))
+    added: dict[int, list[int]] = {}
+    if problem.is_annotated and optional:  # a member of a group may be a view
+        added = {i: list(node.predecessors) for i, node in enumerate(fold(problem)[0].nodes)}
+    else:
+        for earlier, later in np.searchsorted(kept, sorted(optional)).tolist():
+            added.setdefault(later, []).append(earlier)
+    return folded.with_nodes({i: folded.nodes[i].after(earlier) for i, earlier in added.items()}), kept
 
 
 def _with_edges(problem: Problem, edges: Edges) -> tuple[Problem, Integers]:
@@ -114,18 +146,19 @@ def _with_impossible_rules_lifted(module: Module, problem: Problem, source: Sour
     while (found := faults(problem, legal_order(problem, source))).any():
         node = int(np.flatnonzero(found)[0])
         nodes, instruction = problem.nodes, source.instruction(node)
+        start = nodes[node].partner if nodes[node].role == DONE else node
         hinted = np.flatnonzero(found & Fault.HINT).tolist()
         if hinted:
             node, instruction = hinted[0], source.instruction(hinted[0])
             lifted = nodes[node]._replace(hint=0)
             warnings.append(f"{module.place(instruction)}: {instruction.name}: its schedule hint cannot be met")
-        elif found[node] == Fault.SHARED_TIME and _shares_time_as_written(problem, source, node):
-            node = nodes[node].partner if nodes[node].role == DONE else node
-            lifted = nodes[node]._replace(exempt=True)
+        elif found[node] & Fault.CLASH and nodes[node].is_excused:
+            problem = pinned_as_written(problem, node)
+            continue
+        elif found[node] == Fault.SHARED_TIME and nodes[start].is_excused and not nodes[start].exempt:
+            node, lifted = start, nodes[start]._replace(exempt=True)
         else:
-            rule = (
-                "--max-in-flight" if found[node] & Fault.IN_FLIGHT else "a synchronous collective's need to run alone"
-            )
+            rule = next(words for fault, words in _RULES.items() if found[node] & fault)
             raise NoLegalOrderError(
                 f"{module.place(instruction)}: {instruction.name}: no order was found in which its control edges and "
                 f"scheduling groups agree with {rule}"
@@ -140,9 +173,3 @@ def as_written(problem: Problem) -> Problem:
         i: node._replace(blocks=node.was_sync) for i, node in enumerate(problem.nodes) if node.blocks != node.was_sync
     }
     return problem.with_nodes(changed)
-
-
-def _shares_time_as_written(problem: Problem, source: SourceMap, node: int) -> bool:
-    found = faults(as_written(problem), source.input_order)
-    halves = {node, problem.nodes[node].partner} - {NONE}
-    return any(found[half] & Fault.SHARED_TIME for half in halves)

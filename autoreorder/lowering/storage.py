@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from autoreorder.hlo import opcodes, workspaces
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.shapes import Index, Shape
-from autoreorder.lowering.aliasing import Sharing, Slot, forced_sharing
+from autoreorder.lowering.aliasing import Sharing, Slot, forced_sharing, is_optionally_in_place
 
 
 class Touch(NamedTuple):
@@ -56,6 +56,15 @@ class Storages:
     results: dict[Index, Storage] = field(default_factory=dict)
     returned: Sharing = field(default_factory=dict)  # results that are arguments
     written: set[Slot] = field(default_factory=set)  # arguments that it updates in place
+    # All-reduces that XLA may run in place and need not. Those whose operand is read later it cannot.
+    may_overwrite: set[Instruction] = field(default_factory=set)
+    read_later: set[Instruction] = field(default_factory=set)
+
+    def may_be_split_in_place(self, all_reduce: Instruction) -> bool:
+        """Whether its operands are temporaries of their own, which nothing needs afterwards."""
+        arrays = [storage for name in all_reduce.operands for _, storage in leaves(self.values[name])]
+        is_own = all(each.maker.opcode not in ("parameter", "constant") and not each.homes for each in arrays)
+        return is_own and all_reduce not in self.read_later
 
 
 def analyze_storage(module: Module, agreed_workspaces: bool = False) -> dict[str, Storages]:
@@ -63,10 +72,29 @@ def analyze_storage(module: Module, agreed_workspaces: bool = False) -> dict[str
     found: dict[str, Storages] = {}
     sequences = opcodes.sequences(module)
     for computation in sequences:
-        found[computation.name] = _Tracer(module, computation, found, agreed_workspaces).trace()
+        reductions = {each for each in computation.instructions if is_optionally_in_place(module, each)}
+        storages = _Tracer(module, computation, found, agreed_workspaces, reductions).trace()
+        read_later = _read_later(computation, storages, reductions)
+        if read_later != reductions:
+            storages = _Tracer(module, computation, found, agreed_workspaces, read_later).trace()
+        storages.may_overwrite, storages.read_later = reductions, read_later
+        found[computation.name] = storages
     _store_results_in(found[module.entry_name], module.donated)
     for computation in reversed(sequences):
         _pass_homes_to_callees(module, computation, found)
+    return found
+
+
+def _read_later(computation: Computation, storages: Storages, reductions: set[Instruction]) -> set[Instruction]:
+    """Those with an operand that is a result, is given twice, or is touched once they have started."""
+    if not reductions:
+        return set()
+    position = {instruction: at for at, instruction in enumerate(computation.instructions)}
+    results, found = set(storages.results.values()), set()
+    for each in reductions:
+        for storage in (storage for name in each.operands for _, storage in leaves(storages.values[name])):
+            if storage in results or sum(position[touch.last] >= position[each] for touch in storage.touches) > 1:
+                found.add(each)
     return found
 
 
@@ -88,8 +116,15 @@ def _at(value: Value, index: Index) -> Value:
 
 class _Tracer:
     def __init__(
-        self, module: Module, computation: Computation, callees: dict[str, Storages], agreed_workspaces: bool
+        self,
+        module: Module,
+        computation: Computation,
+        callees: dict[str, Storages],
+        agreed_workspaces: bool,
+        apart: set[Instruction],
     ) -> None:
+        """The all-reduces that are `apart` get buffers of their own."""
+        self.apart = apart
         self.module, self.computation, self.callees = module, computation, callees
         self.agreed_workspaces = agreed_workspaces
         self.dones = opcodes.dones_by_start(computation)
@@ -183,7 +218,7 @@ class _Tracer:
         sharing = forced_sharing(self.module, instruction)
         callees = [self.callees[c.name] for c in opcodes.sequences_run_by(self.module, instruction)]
         if not callees:
-            return sharing, set(sharing.values())
+            return {} if instruction in self.apart else sharing, set(sharing.values())
         kind = opcodes.kind(self.module, instruction)
         written: set[Slot] = set()
         for branch, callee in enumerate(callees):

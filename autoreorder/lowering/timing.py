@@ -41,7 +41,7 @@ def _timed(graph: Graph, durations: Durations, machine: Machine, node: Node, ins
         duration = _measured(graph, durations, instruction) or 0
     elif duration and node.role == KERNEL:
         duration += machine.kernel_gap
-    if not node.communicates or (is_call and node.runs_on_main_stream):
+    if not node.communicates or node.is_work:  # also a loop or a kernel with a collective inside
         return node._replace(duration=duration)
     transfer = durations.transfer(graph.computation, instruction)
     slowdown = machine.slowdown or Slowdown(*transfer.overlap if transfer else ())

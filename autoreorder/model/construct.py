@@ -32,7 +32,7 @@ def construct(problem: Problem, priority: Sequence[float] | None = None) -> Orde
     wished = list(priority if priority is not None else range(len(problem)))
     for _ in range(_MOST_REPAIRS):
         order = with_annotations(problem, wished)
-        if not (faults(problem, order) & (Fault.SHARED_TIME | Fault.IN_FLIGHT)).any():
+        if not (faults(problem, order) & (Fault.SHARED_TIME | Fault.IN_FLIGHT | Fault.CLASH)).any():
             break
         wished = _settled_positions(problem, order).tolist()
         for node in reversed(order.tolist()):  # a done that moves up takes along what it has to follow
@@ -52,7 +52,7 @@ def with_annotations(problem: Problem, priority: Sequence[float]) -> Order:
 
 
 def settle(problem: Problem, order: Order) -> Order:
-    """Moves dones earlier until no synchronous collective shares time with another.
+    """Moves dones earlier until no synchronous collective shares time with another, and no two lanes clash.
 
     On one first-in, first-out stream this costs neither time nor memory: whoever waits for a transfer has waited for
     all before it. It may break an edge into a done, or an annotation.
@@ -71,12 +71,18 @@ def _settled_positions(problem: Problem, order: Order) -> NDArray[np.float64]:
     if len(capped) > arrays.max_in_flight:
         older, newer = capped[: -arrays.max_in_flight], capped[arrays.max_in_flight :]
         due[older] = np.minimum(due[older], start_at[newer] + _JUST_BEFORE)
-    due = np.minimum.accumulate(due[::-1])[::-1]
+    for lane in np.unique(arrays.lane[starts]).tolist() if problem.has_lanes else ():
+        is_rival = arrays.clashes[starts] >> max(lane, 0) & (lane != NONE)
+        next_rival = _least_from_here(np.where(is_rival, start_at + _JUST_BEFORE, len(order)))
+        due[:-1] = np.where(arrays.lane[starts[:-1]] == lane, np.minimum(due[:-1], next_rival[1:]), due[:-1])
+    for stream in np.unique(arrays.stream[starts]).tolist():
+        is_on_it = arrays.stream[starts] == stream
+        due[is_on_it] = _least_from_here(due[is_on_it])
     work_before = np.concatenate(([0], np.cumsum(arrays.is_work[order])))
     is_idle = work_before[np.ceil(due).astype(np.int64)] == work_before[start_at + 1]
     is_alone = arrays.runs_alone[starts] | (is_idle & arrays.runs_alone_if_idle[starts])
     due[is_alone] = start_at[is_alone] + _JUST_AFTER
-    next_alone = np.minimum.accumulate(np.where(is_alone, start_at + _JUST_BEFORE, len(order))[::-1])[::-1]
+    next_alone = _least_from_here(np.where(is_alone, start_at + _JUST_BEFORE, len(order)))
     due[:-1] = np.minimum(due[:-1], next_alone[1:])
     if arrays.group.max() != NONE:  # a done may not land inside a group that is not its own
         group_at = np.full(arrays.group.max() + 2, len(order))
@@ -86,6 +92,10 @@ def _settled_positions(problem: Problem, order: Order) -> NDArray[np.float64]:
     tie_break = np.linspace(0, _JUST_AFTER / 2, len(starts), endpoint=False)
     place[dones[is_paired]] = (due + tie_break)[is_paired]
     return place
+
+
+def _least_from_here(places: NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.minimum.accumulate(places[::-1])[::-1]
 
 
 def _topological(problem: Problem, priority: Sequence[float]) -> list[int]:

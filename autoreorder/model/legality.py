@@ -9,6 +9,7 @@ from autoreorder.model.problem import (
     DONE,
     EARLY,
     LATE,
+    MAX_LANES,
     NONE,
     START,
     Arrays,
@@ -30,13 +31,15 @@ class Fault(IntEnum):
     HINT = 2  # it is not where its hint puts it
     SHARED_TIME = 4  # it runs synchronously while another collective is in flight, or the reverse
     IN_FLIGHT = 8  # it starts while the most collectives allowed are in flight
+    CLASH = 16  # it starts while a collective is in flight with which it could deadlock
 
 
-_GROUP, _HINT, _SHARED_TIME, _IN_FLIGHT = map(int, Fault)
+_GROUP, _HINT, _SHARED_TIME, _IN_FLIGHT, _CLASH = map(int, Fault)
 
-# What is counted of the collectives whose windows are open: all, those that run alone, and those that are capped.
-IN_FLIGHT_COUNTS = 3
-_ALL, _ALONE, _CAPPED = range(IN_FLIGHT_COUNTS)
+# What is counted of the collectives whose windows are open: all, those that run alone, those that are capped, and
+# those of each lane.
+_ALL, _ALONE, _CAPPED, _FIRST_LANE = range(4)
+IN_FLIGHT_COUNTS = _FIRST_LANE + MAX_LANES
 
 
 def faults(problem: Problem, order: Order) -> Integers:
@@ -73,6 +76,9 @@ def mark_faults(arrays: Arrays, order: Order, low: int, high: int, in_flight: In
                 fault |= _SHARED_TIME
             if node.is_capped and in_flight[_CAPPED] >= arrays.max_in_flight:
                 fault |= _IN_FLIGHT
+            for lane in range(MAX_LANES if node.clashes else 0):
+                if node.clashes >> lane & 1 and in_flight[_FIRST_LANE + lane]:
+                    fault |= _CLASH
             note_in_flight(nodes, order[at], 1, in_flight)
         elif node.role == DONE:
             note_in_flight(nodes, node.partner, -1, in_flight)
@@ -93,6 +99,8 @@ def note_in_flight(nodes: Records, start: int, change: int, in_flight: Integers)
         in_flight[_ALL] += change
         in_flight[_ALONE] += change if node.runs_alone else 0
         in_flight[_CAPPED] += change if node.is_capped else 0
+        if node.lane != NONE:
+            in_flight[_FIRST_LANE + node.lane] += change
 
 
 @compiled_helper

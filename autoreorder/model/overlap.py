@@ -41,6 +41,7 @@ def step_bound(step: Step, scaled_bound: int = 0) -> int:
 
     It is the time in series, less what the most overlap that the scaled step allows could save.
     """
+    step = tuple(problem.relaxed for problem in step)
     free_bound = Bounds(step).step_time()  # it sees only durations, and a slowdown never makes anything faster
     if not is_contended(step):
         return free_bound

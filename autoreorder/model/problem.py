@@ -29,7 +29,8 @@ START = 1  # queues a transfer of its duration on a side stream
 DONE = 2  # makes the main stream wait for its partner's transfer
 VIEW = 3  # launches nothing and holds no memory
 
-NETWORK = 0  # the side stream of collectives
+NETWORK = 0  # the first side stream of collectives
+MAX_LANES = 16  # a mesh has a few axes, and XLA at most five streams for them
 
 EARLY, LATE = 1, 2  # for `hint` and `leaning`
 
@@ -74,6 +75,21 @@ class Node(NamedTuple):
     hint: int = 0  # EARLY: right after its last predecessor; LATE: right before its first successor
     leaning: int = 0  # EARLY or LATE, among orders that are otherwise equal
     slowdown: Slowdown = FREE  # of a collective
+    lane: int = NONE  # of a collective: its class by stream and ranks, if that keeps it apart from any other
+    clashes: int = 0  # a bit for each lane that it may not be in flight with
+    # The search keeps to more than `check` demands, so a bound must do without these: see `Problem.relaxed`.
+    optional: tuple[int, ...] = ()  # among its predecessors
+    is_excused: bool = False  # a collective that shares time in the input where it should not
+
+    def clashes_with(self, other: Node) -> bool:
+        return other.lane != NONE and bool(self.clashes >> other.lane & 1)
+
+    def after(self, optional: Iterable[int]) -> Node:
+        """With further predecessors, which `check` does not demand."""
+        added = set(optional).difference(self.predecessors)
+        return self._replace(
+            predecessors=tuple(sorted({*self.predecessors, *added})), optional=(*self.optional, *added)
+        )
 
     @property
     def runs_on_main_stream(self) -> bool:
@@ -132,8 +148,8 @@ class Phase:
 
 # A node as compiled code reads it: the fields of `Node` that it needs, and what follows from them.
 _GIVEN = {
-    **{"duration": np.int64, "stream": np.int32, "partner": np.int32, "group": np.int32},
-    **dict.fromkeys(("role", "hint"), np.int8),
+    **{"duration": np.int64, "stream": np.int32, "partner": np.int32, "group": np.int32, "clashes": np.int32},
+    **dict.fromkeys(("role", "hint", "lane"), np.int8),
     **dict.fromkeys(("blocks", "communicates", "stays_async", "is_work", "exempt"), np.bool_),
 }
 _DERIVED = {
@@ -243,6 +259,20 @@ class Problem:
     def is_annotated(self) -> bool:
         return any(node.group != NONE or node.hint for node in self.nodes)
 
+    @cached_property
+    def has_lanes(self) -> bool:
+        return any(node.clashes for node in self.nodes)
+
+    @cached_property
+    def is_restricted(self) -> bool:
+        """Whether it has rules that `settle` cannot restore at no cost, so that a search has to keep them."""
+        return self.is_annotated or self.max_in_flight != UNLIMITED or self.has_lanes
+
+    @cached_property
+    def relaxed(self) -> Problem:
+        """It admits every order that `check` accepts."""
+        return self.with_nodes({i: _relaxed(n) for i, n in enumerate(self.nodes) if n.optional or n.is_excused})
+
     def resolved(self, times: Mapping[int, int], peaks: Mapping[int, int]) -> list[Problem]:
         """The problem in each phase, given the time and the peak of every problem that it calls."""
         problem = self.with_durations({call.node: call.time(times) for call in self.calls if not call.is_measured})
@@ -273,6 +303,12 @@ class Problem:
         if all(self.buffers[i].size == size for i, size in sizes.items()):
             return self
         return replace(self, buffers=tuple(b._replace(size=sizes.get(i, b.size)) for i, b in enumerate(self.buffers)))
+
+
+def _relaxed(node: Node) -> Node:
+    needed = tuple(each for each in node.predecessors if each not in node.optional)
+    node = node._replace(predecessors=needed, optional=())
+    return node._replace(exempt=True, lane=NONE, clashes=0, is_excused=False) if node.is_excused else node
 
 
 def integers(values: Sequence[int] | NDArray[np.integer]) -> Integers:
@@ -321,7 +357,7 @@ def _records(given: Sequence[Node]) -> Records:
     is_collective = (role == START) & nodes["communicates"]
     nodes["opens_window"] = (role == START) & ((partner != NONE) | ~blocks)
     nodes["runs_alone"] = is_collective & ~nodes["exempt"] & blocks
-    nodes["runs_alone_if_idle"] = is_collective & ~nodes["exempt"] & ~blocks & ~nodes["stays_async"]
+    nodes["runs_alone_if_idle"] = is_collective & ~nodes["exempt"] & ~blocks & ~nodes["stays_async"] & ~nodes["is_work"]
     nodes["is_capped"] = is_collective & ~nodes["stays_async"]
     nodes["awaits"] = np.where(role == DONE, partner, NONE)
     nodes["awaited_by"] = np.where(role == START, partner, NONE)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from autoreorder.model.construct import construct
-from autoreorder.model.problem import UNLIMITED, positions
+from autoreorder.model.problem import positions
 from autoreorder.model.simulator import Schedule
 from autoreorder.options import Options
 from autoreorder.solvers.anneal import local_search
@@ -74,7 +74,7 @@ class ProblemSearch:
         """A list schedule is taken only if it all but meets the bound: elsewhere the input anneals to a better end."""
         problem = task.problem
         order = list_schedule(problem, positions(best.order).tolist())
-        if problem.is_annotated or problem.max_in_flight != UNLIMITED:
+        if problem.is_restricted:
             order = construct(problem, positions(order).tolist())
         found = task.legalized(order)
         if found is None or _GREEDY_MUST_CLOSE * (found.time - task.good_enough) > best.time - task.good_enough:

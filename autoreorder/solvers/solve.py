@@ -9,7 +9,7 @@ from dataclasses import replace
 from autoreorder.model.overlap import is_contended
 from autoreorder.model.problem import START, UNLIMITED, Order, Problem
 from autoreorder.model.simulator import simulate
-from autoreorder.model.step import Step, simulate_step
+from autoreorder.model.step import Step, relaxed, simulate_step
 from autoreorder.model.step_bounds import Bounds, peak_path, rooms
 from autoreorder.options import Options
 from autoreorder.solvers.contention import solve_contended
@@ -56,6 +56,7 @@ class _Solver:
             candidates = self.best, simulate_step(step, request.warm_start)
             self.best = min(candidates, key=lambda each: (max(each.peak, request.memory_limit), each.time))
         self.bounds = Bounds(step)
+        self.proven = self.bounds if relaxed(step) == step else Bounds(relaxed(step))  # those that are reported
         self.stress_percent = request.stress_percent
         self.tolerance = EFFORTS[options.effort].tolerance * self.best.time
         self.overlapping = [
@@ -88,7 +89,7 @@ class _Solver:
         self.finish()
         floor = self.memory_floor() if self.options.minimize == "memory" else None
         bound = self.lower_bound(limit)
-        is_raised = limit != UNLIMITED and bound > self.bounds.step_time()  # only an exact solver sees the limit
+        is_raised = limit != UNLIMITED and bound > self.proven.step_time()  # only an exact solver sees the limit
         return Solution(self.best, bound, floor, self.lower_bound(UNLIMITED) if is_raised else bound)
 
     def between_rounds(self, limit: int) -> Solution:
@@ -210,21 +211,21 @@ class _Solver:
             self.adopt(index, break_ties(task, schedule).order, self.best.time, 0)
 
     def lower_bound(self, limit: int) -> int:
-        def proven(index: int, relaxed: Problem, room: int, floor: int) -> int:
-            start = simulate(relaxed, self.best.schedules[index].order)
-            is_close = len(relaxed) > TINY and (start.time - floor) * self.step[index].runs <= self.tolerance
+        def proven(index: int, problem: Problem, room: int, floor: int) -> int:
+            start = simulate(problem, self.best.schedules[index].order)
+            is_close = len(problem) > TINY and (start.time - floor) * self.step[index].runs <= self.tolerance
             if start.time <= floor or is_close or start.peak > room:
                 return floor
-            return max(floor, self.search.prove(Task(relaxed, memory_limit=room, good_enough=floor), start, 1.0)[1])
+            return max(floor, self.search.prove(Task(problem, memory_limit=room, good_enough=floor), start, 1.0)[1])
 
-        return self.bounds.step_time(self.best, limit, proven)
+        return self.proven.step_time(self.best, limit, proven)
 
     def memory_floor(self) -> int:
-        def proven(index: int, relaxed: Problem, floor: int) -> int:
-            start = simulate(relaxed, self.best.schedules[index].order)
+        def proven(index: int, problem: Problem, floor: int) -> int:
+            start = simulate(problem, self.best.schedules[index].order)
             return max(
                 floor,
-                self.search.prove(Task(relaxed, minimize_memory=True), start, 1.0)[1] if start.peak > floor else 0,
+                self.search.prove(Task(problem, minimize_memory=True), start, 1.0)[1] if start.peak > floor else 0,
             )
 
-        return self.bounds.peak(self.best, proven)
+        return self.proven.peak(self.best, proven)

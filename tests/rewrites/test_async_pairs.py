@@ -34,10 +34,22 @@ def test_every_kind_of_collective_is_split(kind, flag):
     assert 'is_sync":true' not in tiny.format_module(result.module)
 
 
-def test_an_all_reduce_that_xla_made_synchronous_stays_in_place():
-    result = tiny.optimize(beside_work(f"{COLLECTIVES['all-reduce']}, {SYNC}"), {"sent": 10, "busy": 10})
-    aliasing = result.module.entry.by_name["sent.start"].attribute("output_to_operand_aliasing")
-    assert aliasing == "{{1,0}: (0, {}), {1,1}: (1, {})}"
+@pytest.mark.parametrize(
+    ("made", "later", "aliasing"),
+    [("work(z)", "z", "{{1,0}: (0, {}), {1,1}: (1, {})}"), ("work(z)", "y", ""), ("bitcast(z)", "w", "")],
+    ids=["temporaries", "read later", "an argument"],
+)
+def test_an_all_reduce_that_xla_made_synchronous_is_in_place_if_nothing_needs_its_operands(made, later, aliasing):
+    entry = f"""
+      z = A parameter(0)
+      w = A parameter(1)
+      x = A work(w)
+      y = A {made}
+      ROOT sent = {COLLECTIVES["all-reduce"]}, {SYNC}
+      busy = A work(w)
+      late = A negate({later})"""
+    result = tiny.optimize(tiny.module(entry, SUM), {"sent": 10, "busy": 10})
+    assert result.module.entry.by_name["sent.start"].attribute("output_to_operand_aliasing") == aliasing
 
 
 def test_new_names_avoid_old_ones():

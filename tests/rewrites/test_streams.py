@@ -82,4 +82,4 @@ def test_a_stream_call_may_be_timed_as_a_whole():
 
 def test_check_refuses_a_call_that_was_moved_to_another_stream():
     moved = tiny.optimize(two_calls(1, 2), COSTS).module
-    assert autoreorder.check(two_calls(1, 1), moved) == ["b was changed"]
+    assert autoreorder.check(two_calls(1, 1), moved) == ["b was moved to another stream"]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autoreorder.model.problem import KERNEL, START, UNLIMITED, Integers, integers, zeros
+from autoreorder.model.problem import KERNEL, START, Integers, integers, zeros
 from autoreorder.model.simulator import Schedule
 from autoreorder.solvers.anneal.annealing import ODDS_BITS, Objective, Run, anneal, new_guard, new_state, rule_scratch
 from autoreorder.solvers.task import LANES, Runner, Task, Window, combinations
@@ -47,7 +47,7 @@ class Annealer:
         is_speck = (arrays.role == KERNEL) & (arrays.duration < self.time_unit / _SPECK) & is_small
         self.odds = integers(np.where(is_speck, _SPECK_ODDS, 1 << ODDS_BITS))
         # Elsewhere the rule that synchronous collectives run alone is cheaper to restore afterwards than to keep.
-        self.checks_rules = problem.is_annotated or problem.max_in_flight != UNLIMITED
+        self.checks_rules = problem.is_restricted
 
     @property
     def is_spent(self) -> bool:

@@ -90,6 +90,7 @@ class Formulation(ABC):
         self.add_groups()
         self.add_hints()
         self.add_in_flight_limit()
+        self.add_lanes()
 
     def add_fifo(self) -> None:
         """A stream runs its transfers in the order of their starts."""
@@ -138,6 +139,12 @@ class Formulation(ABC):
                     in_flight.append(self.new_literal())
                     self.require_any(in_flight[-1], *self._outside(start, other))
             self.add_at_most(in_flight, self.problem.max_in_flight - 1)
+
+    def add_lanes(self) -> None:
+        """No collective starts while one is in flight with which it could deadlock."""
+        for outer, inner in permutations([i for i in self.starts if self.nodes[i].clashes], 2):
+            if self.nodes[inner].clashes_with(self.nodes[outer]) and self.problem.arrays.opens_window[outer]:
+                self.require_any(*self._outside(inner, outer))
 
     def add_running_alone(self) -> None:
         """A collective that is synchronous, or whose window holds no work, shares time with no other."""

@@ -36,8 +36,7 @@ def faults(old, new, text=ORIGINAL):
         ("{2}: (0,", "{2}: (1,", "input_output_alias was changed"),
         ("num_partitions=2", "num_partitions=4", "num_partitions was changed"),
         (", is_scheduled=true", "", "is_scheduled=true is missing, so XLA would not keep the order"),
-        ("ROOT out", f"extra = {tiny.ARRAY} negate(x)\n ROOT out", "extra is new"),
-        ("busy", "renamed", "busy is missing"),
+        ("ROOT out", f"extra = {tiny.ARRAY} negate(y)\n ROOT out", "extra is new"),
     ],
 )
 def test_a_change_is_named(old, new, fault):
@@ -51,8 +50,9 @@ def test_a_change_is_named(old, new, fault):
         ('{"a":1,"b":2}', '{"b":2,"a":1}'),
         ('"b":2}', '"b":2}, control-predecessors={sent}'),
         ("inside", "renamed"),
+        ("busy", "renamed"),
     ],
-    ids=["metadata", "order of keys", "a new control edge", "a fusion's computation's name"],
+    ids=["metadata", "order of keys", "a new control edge", "a fusion's computation's name", "an instruction's name"],
 )
 def test_what_computes_the_same_is_accepted(old, new):
     assert faults(old, new) == []

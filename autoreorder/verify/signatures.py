@@ -1,0 +1,134 @@
+"""Numbers for what instructions do: two have the same number only if they compute the same from the same operands."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Hashable, Iterable
+from functools import lru_cache
+
+from autoreorder.hlo import opcodes
+from autoreorder.hlo.module import Computation, Instruction, Module
+from autoreorder.hlo.proto_unread import UnreadFields
+from autoreorder.hlo.shapes import Shape
+from autoreorder.hlo.syntax import parse_attributes, unquote
+from autoreorder.hlo.text_reader import CALLEE_ATTRIBUTES, CONTROL_ATTRIBUTE
+
+_JUDGED_APART = frozenset({
+    *CALLEE_ATTRIBUTES, CONTROL_ATTRIBUTE, "backend_config", "channel_id", "frontend_attributes", "metadata", "origin",
+    "output_to_operand_aliasing",
+})  # fmt: skip
+# The last is XLA's note on a collective that it has made synchronous.
+_ABOUT_SCHEDULING = (opcodes.GROUP_ATTRIBUTE, opcodes.STREAM_ATTRIBUTE, "async_collective_name")
+_MEMORY_SPACE = re.compile(r":S\(\d+\)(?=\})|S\(\d+\)")
+_UNSET = re.compile(r"0|DEFAULT|.*_(?:DEFAULT|INVALID|UNSPECIFIED)")
+
+
+class Numbers(dict[Hashable, int]):
+    """Gives each new key the next number, so that no comparison of values recurses."""
+
+    def __missing__(self, key: Hashable) -> int:
+        self[key] = number = len(self)
+        return number
+
+
+def unchanged_computations(before: Module, after: Module) -> set[str]:
+    """Those that need not be read: the very same objects in both modules, and unlike all that either has alone.
+
+    A clone must get the number of its original, so that one is read.
+    """
+    shared: set[str] = set()
+    for name, computation in after.computations.items():
+        if before.computations.get(name) is computation and all(
+            shared.issuperset(caller.called) for caller in computation.callers
+        ):
+            shared.add(name)
+    own = (each for module in (before, after) for name, each in module.computations.items() if name not in shared)
+    changed = set(map(_outline, own))
+    return {name for name in shared if _outline(after.computations[name]) not in changed}
+
+
+def _outline(computation: Computation) -> Hashable:
+    return len(computation.instructions), computation.root.opcode, computation.root.shape.dimensions
+
+
+class Signatures:
+    """Of one module. The two that are compared share `numbers`."""
+
+    def __init__(self, module: Module, numbers: Numbers, unchanged: set[str], reads_protos: bool) -> None:
+        self.module, self.numbers, self.unchanged = module, numbers, unchanged
+        self._unread = UnreadFields(module) if reads_protos else None
+        self._computations: dict[str, int] = {}
+
+    def of(self, work: Instruction, operands: Iterable[Shape], start: Instruction | None = None) -> int:
+        shapes = tuple([anywhere(shape.text) for shape in (opcodes.result_shape(work), *operands)])
+        return self.numbers[self.settings(work, start), shapes, self.callees(work)]
+
+    def settings(self, work: Instruction, start: Instruction | None = None) -> int:
+        """Its opcode and attributes, whether they stand on it or on the start around it."""
+        kind = work.opcode.removesuffix("-start")
+        unread = self._unread.of(work) if self._unread else b""
+        if not work.attribute_text and (start is None or start is work):
+            return self.numbers[kind, work.literal, unread, frozenset()]
+        attributes = work.attributes
+        found: set[Hashable] = {each for each in attributes.items() if each[0] not in _JUDGED_APART}
+        for each in (attributes,) if start is None or start is work else (attributes, start.attributes):
+            found.update(_frontend_attributes(each.get("frontend_attributes", "")))
+            found.add(_backend_config(each.get("backend_config", "")))
+            found.add(each.get("async_execution_thread"))
+        if (channel := attributes.get("channel_id", "0")) != "0":  # for a collective it only says what its ids mean
+            found.add(("channel", "" if kind in opcodes.COLLECTIVES else channel))
+        if kind == "custom-call":  # it may rely on finding an operand in its result
+            aliasing = attributes.get("output_to_operand_aliasing")
+            found.add(aliasing and aliasing.replace(" ", ""))
+        return self.numbers[kind, work.literal, unread, frozenset(found - {None})]
+
+    def callees(self, instruction: Instruction) -> tuple[int, ...]:
+        return tuple(map(self.computation, instruction.called))
+
+    def computation(self, name: str) -> int:
+        """Of one that runs as a whole, such as a fusion's or a reducer. Its text order is no part of it."""
+        if name in self.unchanged:
+            return self.numbers["unchanged", name]
+        if name not in self._computations:
+            body, values = self.module.computations[name], {}
+            for each in body.instructions:
+                signature = self.of(each, [body.by_name[operand].shape for operand in each.operands])
+                values[each.name] = self.numbers[signature, *[values[operand] for operand in each.operands]]
+            self._computations[name] = values[body.root_name]
+        return self._computations[name]
+
+
+@lru_cache(maxsize=1 << 14)
+def anywhere(shape: str) -> str:
+    """The shape's text without its memory space."""
+    return _MEMORY_SPACE.sub("", shape)
+
+
+@lru_cache(maxsize=1 << 10)
+def _frontend_attributes(text: str) -> tuple[Hashable, ...]:
+    listed = parse_attributes(text[1:-1]).items()
+    return tuple(("frontend", key, unquote(value)) for key, value in listed if key not in _ABOUT_SCHEDULING)
+
+
+@lru_cache(maxsize=1 << 12)
+def _backend_config(text: str) -> str | None:
+    """XLA orders its keys in several ways, and spells out defaults whenever it edits one."""
+    try:
+        config = json.loads(unquote(text))
+    except (ValueError, RecursionError):
+        config = None
+    if not isinstance(config, dict):
+        return unquote(text) or None
+    if isinstance(collective := config.get("collective_backend_config"), dict):
+        config["collective_backend_config"] = {k: v for k, v in collective.items() if k != "is_sync" and _is_set(v)}
+    config.pop("reification_cost", None)  # XLA's estimate of its time
+    for key in ("collective_backend_config", "device_type", "force_earliest_schedule", "operation_queue_id",
+                "wait_on_operation_queues"):  # fmt: skip
+        if not _is_set(config.get(key)):
+            config.pop(key, None)
+    return json.dumps(config, sort_keys=True) if config else None
+
+
+def _is_set(value: object) -> bool:
+    return bool(value) and not (isinstance(value, str) and _UNSET.fullmatch(value))

@@ -1,0 +1,111 @@
+"""Runs two modules and compares them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from autoreorder.hlo import opcodes
+from autoreorder.hlo.module import Module, collector_paused
+from autoreorder.hlo.proto_unread import entry_layout
+from autoreorder.hlo.streams import Streams
+from autoreorder.verify.buffers import trace_entry
+from autoreorder.verify.differences import Differences
+from autoreorder.verify.order import Order
+from autoreorder.verify.pairing import Pairing
+from autoreorder.verify.programs import Programs, UseBeforeDefinitionError, may_be_inlined
+from autoreorder.verify.rows import Values
+from autoreorder.verify.rules import Rules
+from autoreorder.verify.runs import Run, Runner, Stacks, TooLongError, new_stack_sizes
+from autoreorder.verify.signatures import Signatures, unchanged_computations
+
+
+def find_faults(before: Module, after: Module, rules: Rules | None = None) -> list[str]:
+    """Each fault as a sentence. With none, `after` may run in place of `before`."""
+    stacks = Stacks(new_stack_sizes(before, after))
+    found = _compare(before, after, rules or Rules(), stacks)
+    if found and stacks.sizes:  # either way is a proof, and this one takes as many times longer as they have trips
+        found = _compare(before, after, rules or Rules(), stacks._replace(unrolls_outer_loops=True))
+    return list(dict.fromkeys([*_interface_faults(before, after), *found]))
+
+
+def _compare(before: Module, after: Module, rules: Rules, stacks: Stacks) -> list[str]:
+    try:
+        with collector_paused():
+            return _Comparison(before, after, rules, stacks).faults()
+    except (TooLongError, UseBeforeDefinitionError) as fault:
+        return [str(fault)]
+
+
+def _interface_faults(before: Module, after: Module) -> Iterator[str]:
+    if before.donated != after.donated:
+        yield "input_output_alias was changed"
+    for key in ("num_partitions", "replica_count") if not (before.origin or after.origin) else ():
+        if before.attributes.get(key, "1") != after.attributes.get(key, "1"):  # a proto need not have them
+            yield f"{key} was changed"
+    if before.is_scheduled and not after.is_scheduled:
+        yield "is_scheduled=true is missing, so XLA would not keep the order"
+    if (before.origin is not after.origin or before.attributes != after.attributes) and (
+        len({entry_layout(before), entry_layout(after)} - {""}) > 1
+    ):
+        yield "entry_computation_layout was changed"
+    old, new = ([each.shape for each in (*module.entry.parameters, module.entry.root)] for module in (before, after))
+    if old != new:
+        yield f"the shapes that {before.entry_name} takes or returns were changed"
+
+
+class _Comparison:
+    def __init__(self, before: Module, after: Module, rules: Rules, stacks: Stacks) -> None:
+        self.before, self.after, self.rules = before, after, rules
+        self.values = Values()
+        self.stacks = stacks
+        self.unchanged = set() if stacks.sizes else unchanged_computations(before, after)
+        self.flatten = _calls(before) != _calls(after)
+        self.in_control_edges = {
+            name
+            for computation in opcodes.sequences(before)
+            for each in computation.instructions
+            if each.control_predecessors
+            for name in (each.name, *each.control_predecessors)
+        }
+        self.streams = [Streams(module, rules.multi_streaming, rules.collective_call) for module in (before, after)]
+        self.order = Order(self.streams[0], self.streams[1], rules)
+        self.judged: set[tuple[Run, Run]] = set()
+
+    def faults(self) -> list[str]:
+        old = self.run(self.streams[0])
+        first_new = len(self.values.numbers)
+        return list(self.compared(old, self.run(self.streams[1]), first_new))
+
+    def run(self, streams: Streams) -> Run:
+        module = streams.module
+        reads_protos = bool(self.before.origin and self.after.origin)
+        signatures = Signatures(module, self.values.numbers, self.unchanged, reads_protos)
+        program = Programs(module, self.in_control_edges, self.flatten).of(module.entry)
+        return Runner(signatures, streams, self.values, self.stacks).run_alone(trace_entry(module, program))
+
+    def compared(self, before: Run, after: Run, first_new: int, is_trip: bool = False) -> Iterator[str]:
+        """One trip of a loop that was unrolled stands for all. Its values were compared with those around it."""
+        if (before, after) in self.judged:
+            return
+        self.judged.add((before, after))
+        if not is_trip and (differences := Differences(before, after, first_new).sentences()):
+            yield from differences
+            return
+        pairing = Pairing(before, after)
+        yield from pairing.lost_control_edges()
+        yield from pairing.new_flaws()
+        yield from pairing.repeats(self.after)
+        yield from pairing.kernels_on_host(self.after)
+        if not self.rules.split_sums:
+            yield from pairing.split_sums()
+        yield from self.order.faults(pairing)
+        for event, old in pairing.original.items():
+            for inner in zip(old.inner[:1] if old.is_unrolled else old.inner, event.inner, strict=False):
+                yield from self.compared(*inner, first_new, old.is_unrolled)
+
+
+def _calls(module: Module) -> Counter[str]:
+    """If these are the same in both modules, nothing was inlined."""
+    callers = (each for computation in opcodes.sequences(module) for each in computation.callers)
+    return Counter(each.called[0] for each in callers if may_be_inlined(each))
