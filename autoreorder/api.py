@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
+from autoreorder.errors import NoLegalOrderError
 from autoreorder.hlo.module import Module
 from autoreorder.options import Options, Use, takes_options
 
@@ -55,11 +56,15 @@ def optimize(
     """
     from autoreorder import pipeline
     from autoreorder.frontier import search_with_frontier
+    from autoreorder.rewriting.search import search, with_rewriting_hint
 
     _require_modules(module)
     chosen = Options.of(Use.OPTIMIZE, options)
-    search = search_with_frontier if frontier else pipeline.search
-    return search(pipeline.prepare(module, chosen), chosen, progress, stop)
+    baseline = pipeline.prepare(module, chosen)
+    try:
+        return (search_with_frontier if frontier else search)(baseline, chosen, progress, stop)
+    except NoLegalOrderError as error:
+        raise with_rewriting_hint(error, baseline, chosen, stop) from None
 
 
 @takes_options(Use.ANALYZE)

@@ -6,7 +6,7 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from autoreorder import verify
 from autoreorder.errors import NoLegalOrderError
@@ -30,6 +30,7 @@ from autoreorder.sizes import format_size
 
 if TYPE_CHECKING:
     from autoreorder.plans.plan import Plan
+    from autoreorder.solvers.request import Request
 
 Progress = Callable[[float], None]  # gets the share of the search's budget that is spent
 _WELL_MEASURED = 0.9  # of the time, covered by a profile
@@ -70,6 +71,14 @@ class Baseline:
         )
 
 
+class Start(NamedTuple):
+    """Where a search begins: the baseline's own module, or a rewritten one."""
+
+    lowered: Lowered
+    orders: Sequence[Order]
+    share: float = 1.0  # of the effort's budget
+
+
 def figures(schedule: StepSchedule) -> Figures:
     return Figures(schedule.time / 1000, schedule.exposed / 1000, schedule.peak)
 
@@ -107,33 +116,43 @@ def analyze(module: Module, options: Options) -> Analysis:
     )
 
 
+def request_for(lowered: Lowered, start: Sequence[Order]) -> Request:
+    from autoreorder.solvers.request import Request
+
+    coverage = lowered.durations.coverage
+    return Request(
+        start,
+        instruction_count=sum(len(source.computation.instructions) for source in lowered.sources),
+        is_measured=coverage is not None and coverage.profiled_time_share >= _WELL_MEASURED,
+    )
+
+
 def search(
     baseline: Baseline,
     options: Options,
     progress: Progress | None = None,
     stop: threading.Event | None = None,
     warm_start: Sequence[Order] | None = None,
+    start: Start | None = None,
 ) -> Result:
-    """`warm_start` holds the orders of an earlier result for the same module and rules. It is used if it is better."""
-    from autoreorder.solvers.request import Request
+    """For the order alone; `rewriting.search` is what callers want.
+
+    `warm_start` holds the orders of an earlier result for the same module and rules. It is used if it is better.
+    """
     from autoreorder.solvers.solve import solve
 
-    lowered, limit = baseline.lowered, baseline.memory_limit(options)
-    coverage = lowered.durations.coverage
-    request = Request(
-        start=lowered.legal_orders(),
-        warm_start=warm_start,
-        input_time=baseline.deadline(options),
-        memory_limit=limit,
-        instruction_count=sum(len(source.computation.instructions) for source in lowered.sources),
-        is_measured=coverage is not None and coverage.profiled_time_share >= _WELL_MEASURED,
+    lowered, orders, share = start or Start(baseline.lowered, baseline.lowered.legal_orders())
+    limit, deadline = baseline.memory_limit(options), baseline.deadline(options)
+    request = replace(
+        request_for(lowered, orders), warm_start=warm_start, input_time=deadline, memory_limit=limit, share=share
     )
-    step = guarded(lowered.step, baseline.schedule) if limit == baseline.figures.temporary_bytes else lowered.step
+    is_guarded = limit == baseline.figures.temporary_bytes and start is None
+    step = guarded(lowered.step, baseline.schedule) if is_guarded else lowered.step
     solution = solve(step, request, options, progress, stop)
     best = solution.best if step == lowered.step else simulate_step(lowered.step, solution.best.orders)
     if best.peak > limit:
         raise _does_not_fit(baseline.source, limit, best.peak, solution.memory_floor or 0)
-    result = _result(baseline, options, best, limit, solution.lower_bound, solution.unlimited_bound)
+    result = _result(baseline, options, lowered, best, limit, solution.lower_bound, solution.unlimited_bound)
     return replace(result, lower_bound_bytes=solution.memory_floor, interrupted=stop is not None and stop.is_set())
 
 
@@ -154,7 +173,7 @@ def replay(baseline: Baseline, options: Options, plan: Plan) -> Result:
             lowest_bytes=schedule.peak,
         )
     try:
-        return _result(baseline, options, schedule, limit, 0, 0)
+        return _result(baseline, options, baseline.lowered, schedule, limit, 0, 0)
     except NoLegalOrderError as error:
         raise NoLegalOrderError(f"{plan.source}: the plan's order is not legal here: {error}") from None
 
@@ -171,11 +190,17 @@ def verified_module(
 
 
 def _result(
-    baseline: Baseline, options: Options, schedule: StepSchedule, limit: int, bound: int, unlimited_bound: int
+    baseline: Baseline,
+    options: Options,
+    lowered: Lowered,
+    schedule: StepSchedule,
+    limit: int,
+    bound: int,
+    unlimited_bound: int,
 ) -> Result:
-    output, orders = figures(schedule), {"Before": baseline.schedule, "After": schedule}
+    output, orders = figures(schedule), {"Before": (baseline.lowered, baseline.schedule), "After": (lowered, schedule)}
     return Result(
-        module=verified_module(baseline.lowered, schedule.orders, options, baseline.source),
+        module=verified_module(lowered, schedule.orders, options, baseline.source),
         source=baseline.source,
         input=baseline.figures,
         output=output,
@@ -186,9 +211,7 @@ def _result(
         interrupted=False,
         warnings=(*baseline.warnings, *_result_warnings(baseline, options, output)),
         options=options,
-        explanations=tuple(
-            Explanation(label, baseline.lowered, each, limit, bound, unlimited_bound) for label, each in orders.items()
-        ),
+        explanations=tuple(Explanation(label, *each, limit, bound, unlimited_bound) for label, each in orders.items()),
     )
 
 
