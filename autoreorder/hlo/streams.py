@@ -209,7 +209,7 @@ def _share_ranks(first: frozenset[Groups], second: frozenset[Groups]) -> bool:
 
 def _in_assignment_order(module: Module) -> Iterator[Instruction]:
     """Computations breadth first, and each in its graph's post-order, whatever its schedule."""
-    waiting, seen = deque([module.entry]), set()
+    waiting, seen = deque([module.entry]), set[str]()
     while waiting:
         for each in _post_order(waiting.popleft()):
             yield each

@@ -102,14 +102,19 @@ class Dependencies:
             for edge in self.hazards(touches, Reason.HAZARD):
                 yield edge._replace(is_optional=True) if is_optional else edge
 
-    def rounding_edges(self) -> Iterator[Edge]:
-        """cuBLASLt runs in place, and then rounds otherwise, exactly when it is the last to touch its addend."""
-        gemms: dict[Storage, list[Instruction]] = {}
+    @cached_property
+    def addends(self) -> dict[Storage, list[Instruction]]:
+        """Each with the cuBLASLt calls that add it."""
+        found: dict[Storage, list[Instruction]] = {}
         for gemm in self.computation.instructions:
             if gemm.opcode == "custom-call" and len(gemm.operands) > _ADDEND and _adds_in_cublaslt(gemm):
                 for _, storage in leaves(self.storages.values[gemm.operands[_ADDEND]]):
-                    gemms.setdefault(storage, []).append(gemm)
-        for addend, adding in gemms.items():
+                    found.setdefault(storage, []).append(gemm)
+        return found
+
+    def rounding_edges(self) -> Iterator[Edge]:
+        """cuBLASLt runs in place, and then rounds otherwise, exactly when it is the last to touch its addend."""
+        for addend, adding in self.addends.items():
             touching = dict.fromkeys(touch.last for touch in self.touches(addend))
             last = max(touching, key=self.position.__getitem__)
             has_choice = len(touching.keys() - {addend.maker}) > 2  # then any of the others may be the last

@@ -36,7 +36,7 @@ class StepSurvey:
         self.lowered, self.schedule, self.options = lowered, schedule, options
         self.places = list(map(Places, lowered.sources, schedule.schedules))
         self.problems = _highest_problems(schedule)  # by timeline
-        storages, traits = analyze_storage(lowered.module, options.in_compiler), Traits(lowered.module)
+        storages, traits = analyze_storage(lowered.module, options.in_compiler), Traits(lowered.module, options)
         least_bytes = max(schedule.peak // _SMALLEST_PART, 1)
         self.surveys = []
         for places in (self.places[index] for index in self.problems):

@@ -95,11 +95,7 @@ class Survey:
         self.refusals: list[Refusal] = []
         self.flow = Values(self.computation)
         self._starts = {done.name: self.computation.by_name[start] for start, done in places.dones.items()}
-        self._addends = {
-            storage.place
-            for gemm, _ in dependencies.addend_users()
-            for _, storage in leaves(dependencies.storages.values[gemm.operands[2]])
-        }
+        self._addends = {storage.place for storage in dependencies.addends}
         self._number: dict[Value, int] = {}
         self._kept_until: dict[Value, int] = {}  # large temporaries that no clone may hold beyond this position
         self._work_of: dict[str, tuple[int, str]] = {}  # by maker: its work, or why it has none

@@ -43,7 +43,7 @@ class Geometry(NamedTuple):
 
 class Row(NamedTuple):
     geometry: Geometry
-    index: Term | int
+    position: Term | int
 
 
 @dataclass(eq=False, slots=True)
@@ -74,7 +74,6 @@ class Kernel(NamedTuple):
     inputs: list[Term]  # of the core, one for each use
     computed: dict[Term, int]  # the core's results
     constants: dict[Term, int]  # the values of results that depend on no operand
-    slicings: list[Instruction]  # those that pick a row
 
 
 def take_apart(operation: Operation, signatures: Signatures, stack_sizes: Container[int]) -> Kernel:
@@ -82,7 +81,7 @@ def take_apart(operation: Operation, signatures: Signatures, stack_sizes: Contai
     work, graph = operation.work, _Graph(stack_sizes)
     operands = [_operand(number, shape) for number, shape in enumerate(operation.operands)]
     if operation.kind == "fusion":
-        body, terms = signatures.module.computations[work.called[0]], {}
+        body, terms = signatures.module.computations[work.called[0]], dict[str, Term]()
         for each in body.instructions:
             given = [terms[name] for name in each.operands]
             shapes = tuple([body.by_name[name].shape for name in each.operands])
@@ -96,7 +95,7 @@ def take_apart(operation: Operation, signatures: Signatures, stack_sizes: Contai
     computed = {term: number for number, term in enumerate(dict.fromkeys(p for p in payloads if not p.is_constant))}
     code, inputs = _code(list(computed), signatures)
     core = signatures.numbers[signatures.settings(work, operation.instruction), code] if computed else None
-    return Kernel(outputs, core, inputs, computed, constants, graph.slicings)
+    return Kernel(outputs, core, inputs, computed, constants)
 
 
 def _operand(number: int, shape: Shape) -> Term:
@@ -145,7 +144,6 @@ def _code(results: list[Term], signatures: Signatures) -> tuple[Hashable, list[T
 class _Graph:
     def __init__(self, stack_sizes: Container[int]) -> None:
         self.stack_sizes = stack_sizes
-        self.slicings: list[Instruction] = []
 
     def term(self, instruction: Instruction, operands: list[Term], shapes: tuple[Shape, ...]) -> Term:
         kind, result = instruction.opcode.removesuffix("-start"), opcodes.result_shape(instruction)
@@ -183,7 +181,6 @@ class _Graph:
             or (at and _order(term.shapes[0], whole.dimensions) != _order(whole, whole.dimensions))
         ):
             return term
-        self.slicings.append(term.instruction)
         term.row = Row(geometry, index)
         if is_read:
             term.role = Role.READ

@@ -91,7 +91,7 @@ class Signatures:
         if name in self.unchanged:
             return self.numbers["unchanged", name]
         if name not in self._computations:
-            body, values = self.module.computations[name], {}
+            body, values = self.module.computations[name], dict[str, int]()
             for each in body.instructions:
                 signature = self.of(each, [body.by_name[operand].shape for operand in each.operands])
                 values[each.name] = self.numbers[signature, *[values[operand] for operand in each.operands]]
