@@ -142,7 +142,7 @@ def _run(run: Traced, options: Options, fitted: Cluster, factors: Factors, warni
     warnings += [*prediction.warnings, *replay.warnings]
     measured, all_misses = run.measured, misses(run, factors)
     steps_us = tuple(step.time_ns / 1000 for step in measured.steps)
-    wait_us = sum(run.waits_ns) / 1000 / measured.rank_count / len(steps_us)
+    wait_us = sum(wait.ns for wait in run.waits) / 1000 / measured.rank_count / len(steps_us)
     return Run(
         module=run.module.name,
         trace=run.trace.source,
@@ -153,7 +153,7 @@ def _run(run: Traced, options: Options, fitted: Cluster, factors: Factors, warni
         measured_step_us=median(steps_us),
         measured_exposed_us=run.exposed_us,
         measured_idle_us=run.idle_us,
-        measured_wait_us=wait_us if run.waits_ns else None,
+        measured_wait_us=wait_us if run.waits else None,
         predicted_step_us=prediction.step_us,
         predicted_exposed_us=prediction.exposed_us,
         fitted_step_us=refitted.step_us,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, median
+from statistics import fmean
 
 from autoreorder.compare.traced import Traced
 from autoreorder.durations.pricer import price
@@ -89,17 +89,17 @@ def _efficiency(key: str, trial: float, before: float, times: list[tuple[float, 
 
 
 def pause_fits(runs: Sequence[Traced], cluster: Cluster) -> list[Fit]:
-    """The gap between kernels, and the wait for the last rank. Long waits are for work, which has its own time."""
-    gaps_ns = [ns for run in runs for ns in run.measured.gaps_ns]
-    waits_ns = [ns for run in runs for ns in run.waits_ns]
-    pauses = (
-        ("kernel_gap_us", Lane.KERNEL, gaps_ns, fmean, "mean"),
-        ("rank_wait_us", Lane.COLLECTIVE, waits_ns, median, "median"),
-    )
+    """The gap between kernels, and the wait for the last rank. The others' wait for the slowest GPU is its kernels."""
+    pauses = {
+        "kernel_gap_us": (Lane.KERNEL, [ns for run in runs for ns in run.measured.gaps_ns]),
+        "rank_wait_us": (Lane.COLLECTIVE, [wait.ns for run in runs for wait in run.waits if wait.is_of_slowest]),
+    }
     fits = []
-    for key, lane, times_ns, typical, basis in pauses:
+    for key, (lane, times_ns) in pauses.items():
         if times_ns:
             names = sum(len({each.name for each in run.measured.samples if each.lane is lane}) for run in runs)
-            value = min(round(typical(times_ns) / 1000, 1), _MOST_US)
-            fits.append(Fit(key, value, getattr(cluster, key), None, names, len(times_ns), sum(times_ns) / 1000, basis))
+            value, time_us = min(round(fmean(times_ns) / 1000, 1), _MOST_US), sum(times_ns) / 1000
+            fits.append(
+                Fit(key, value, getattr(cluster, key), None, names, len(times_ns), time_us, "mean on the slowest GPU")
+            )
     return fits

@@ -20,6 +20,8 @@ from autoreorder.hlo.reader import read_archived_module, read_module
 from cost_models import Cluster, gpu_named, load_cluster, preset_names
 
 _USAGE = "compare takes one run or two, each as MODULE TRACE, or as a trace that holds its module"
+# A program that ran once may be the step, but more often it made the weights, and waited for NCCL's setup.
+_SINGLE_RUN_WEIGHT = 0.02
 
 
 class Pair(NamedTuple):
@@ -90,8 +92,7 @@ def _read_trace(path: str) -> Profile:
 
 
 def _with_own_module(path: str, trace: Profile) -> Pair:
-    """Of the trace's programs, the one that kept the GPUs busy for longest."""
-    recording = max(trace.recordings, key=_steady_time_ns)
+    recording = max(trace.recordings, key=_importance)
     trace = replace(trace, recordings=(recording,))
     if archives := find_archives(path):
         return Pair(read_archived_module(archives[0], recording.program_id), trace)
@@ -104,5 +105,7 @@ def _with_own_module(path: str, trace: Profile) -> Pair:
     return Pair(replace(read_module(embedded), source=trace.source), trace)
 
 
-def _steady_time_ns(recording: Recording) -> float:
-    return sum(event.busy_ns for event in after_warm_up(recording.tracks))
+def _importance(recording: Recording) -> float:
+    """The step is the program that keeps the GPUs busy for longest, once the job runs."""
+    ran_once = all(track.is_split and len(track.parts) == 1 for track in recording.tracks)
+    return sum(event.busy_ns for event in after_warm_up(recording.tracks)) * (_SINGLE_RUN_WEIGHT if ran_once else 1)

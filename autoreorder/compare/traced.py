@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean, median
+from typing import NamedTuple
 
 from autoreorder.compare.inputs import Pair
 from autoreorder.durations.pricer import price
@@ -22,6 +23,13 @@ from cost_models import Cluster
 
 Key = tuple[str, str]  # the names of a computation and of an instruction in it
 _WELL_MATCHED = 0.95  # of the trace's time
+
+
+class Wait(NamedTuple):
+    """Of one rank, in one run of a collective, until the last rank came."""
+
+    ns: float
+    is_of_slowest: bool
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -66,11 +74,14 @@ class Traced:
         return median(span_ns(step.slowest) - _busy_ns(step.slowest) for step in self.measured.steps) / 1000
 
     @cached_property
-    def waits_ns(self) -> list[float]:
-        """For each run of a collective, how long each rank but the last waited in it."""
-        meetings = (each for step in self.measured.steps for each in self.measured.meetings(step))
-        times = (sorted(event.busy_ns for _, event in each) for each in meetings)
-        return [ns - own[0] for own in times for ns in own[1:]]
+    def waits(self) -> list[Wait]:
+        """One for each rank in each run of a collective. None at all for a trace of one GPU."""
+        found = []
+        for step in self.measured.steps:
+            for meeting in (each for each in self.measured.meetings(step) if len(each) > 1):
+                last_ns = min(event.busy_ns for _, event in meeting)
+                found += [Wait(event.busy_ns - last_ns, step.ranks[rank] is step.slowest) for rank, event in meeting]
+        return found
 
     @property
     def trip_counts(self) -> dict[str, int]:

@@ -7,7 +7,7 @@ from autoreorder.durations.table import Durations, Kind
 from autoreorder.durations.traces.measurement import Measurement
 from autoreorder.durations.traces.steps import Lane, Role, traced_steps
 from autoreorder.hlo import opcodes
-from autoreorder.hlo.module import Module
+from autoreorder.hlo.module import Instruction, Module
 
 
 def measure(module: Module, lookup: ProfileLookup, modelled: Durations) -> Measurement | None:
@@ -25,8 +25,9 @@ def measure(module: Module, lookup: ProfileLookup, modelled: Durations) -> Measu
             names = lookup.names(computation, instruction)
             if instruction.whole:  # it is a part of a collective that was traced before it was split
                 names = [*names, *lookup.names(instruction.whole, instruction.whole.root)]
-            if work.kind is Kind.CALL:  # a trace from a CPU has events for these, around those of their contents
-                roles.pop(instruction.name, None)
+            if work.kind is Kind.CALL:
+                if _shows_contents(module, lookup, instruction):  # then its own event only repeats theirs
+                    roles.pop(instruction.name, None)
                 continue
             is_collective = work.kind is Kind.COLLECTIVE
             lane = Lane.COLLECTIVE if is_collective else Lane.SIDE if opcodes.is_start(instruction) else Lane.KERNEL
@@ -35,3 +36,9 @@ def measure(module: Module, lookup: ProfileLookup, modelled: Durations) -> Measu
             roles |= dict.fromkeys(names, role)
     steps, skipped = traced_steps(recording.tracks, roles)
     return Measurement(steps, skipped, roles, modelled.device_count) if steps else None
+
+
+def _shows_contents(module: Module, lookup: ProfileLookup, caller: Instruction) -> bool:
+    """A CUDA graph may be one event, with nothing of what it holds."""
+    callees = opcodes.sequences_run_by(module, caller)
+    return any(lookup.names(callee, each) for callee in callees for each in callee.instructions)

@@ -137,7 +137,7 @@ def test_the_fitted_cluster_is_written_and_replaces_a_stated_slowdown(compared):
     }
     ours = load_cluster("ours.toml")
     assert (ours.nvlink_overlap_kernel, ours.network_overlap_kernel, ours.overlap_slowdown) == (1.5, 1.3, 1)
-    assert (ours.hbm_efficiency, ours.kernel_gap_us, ours.rank_wait_us) == (0.5, 0, 1000)  # `uneven` is an outlier
+    assert (ours.hbm_efficiency, ours.kernel_gap_us, ours.rank_wait_us) == (0.5, 0, 0)  # `uneven` is an outlier
     kernel = fits["nvlink_overlap_kernel"]
     assert (kernel["instructions"], kernel["samples"], kernel["time_us"]) == (3, 9, 9 * 150)
 
@@ -146,6 +146,18 @@ def test_the_cluster_follows_the_traces_gpu_unless_one_is_named(compared):
     job.archive("a100.zip", {"": job.table(*BOTH)}, gpu="NVIDIA A100-SXM4-80GB")
     assert compared("a100.zip", cluster=())["cluster"] == "dgx-a100"
     assert "recorded on an NVIDIA A100" in compared("a100.zip")["warnings"][0]
+
+
+@pytest.mark.parametrize("inside", [[], [("turn", 110, 80)]])
+def test_a_call_counts_once_whether_or_not_the_trace_shows_its_contents(compared, inside):
+    Path("graph.hlo").write_text(f"""HloModule m, is_scheduled=true
+    body {{ x = {job.ARRAY} parameter(0)\n ROOT turn = {job.ARRAY} negate(x) }}
+    ENTRY main {{ p = {job.ARRAY} parameter(0)\n first = {job.ARRAY} abs(p)
+      ROOT graph = {job.ARRAY} call(first), to_apply=body }}""")
+    events = [("m", name, name, None, us, t) for name, t, us in [("first", 0, 100), ("graph", 100, 100), *inside]]
+    Path("graph.xplane.pb").write_bytes(xspace(plane("/device:GPU:0", events)))
+    (only,) = compared("graph.hlo", "graph.xplane.pb")["runs"]
+    assert (only["measured_step_us"], only["matched_share"]) == ((190, 1) if inside else (200, 0.5))
 
 
 def test_a_trace_shows_the_trip_count_that_the_module_does_not(compared):
