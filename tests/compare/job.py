@@ -100,7 +100,9 @@ def table(*ranks, is_new=False, clock_us=0):
 def archive(path, tables, module=MODULE, gpu="NVIDIA H100 80GB HBM3"):
     """`tables` has them by what follows `trace.parquet` in their names."""
     with zipfile.ZipFile(path, "w") as file:
-        file.writestr("dump/module_0001.init.sm_9.0_gpu_after_optimizations.txt", "larger, but not the step" * 100)
+        file.writestr(
+            "dump/module_0001.init.sm_9.0_gpu_after_optimizations.txt", module.replace("step", "a_larger_one")
+        )
         file.writestr("dump/module_0003.step.sm_9.0_gpu_after_optimizations.txt", module)
         file.writestr("dump/module_0003.step.gpu_target_config.pbtxt", f'device_description_str: "{gpu}"')
         for suffix, data in tables.items():

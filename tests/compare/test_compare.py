@@ -10,6 +10,7 @@ from cost_models import load_cluster
 from tests.compare import job
 from tests.compare.job import steps
 from tests.durations.traces import plane, xspace
+from tests.manual import examples
 
 BOTH = steps(0), steps(1)
 
@@ -73,6 +74,7 @@ def cut_at_both_ends():
 def test_every_form_of_the_trace_gives_the_same_figures(compared, arguments):
     found = compared(*arguments())
     (only,) = found["runs"]
+    assert only["module"] == "step"
     assert (only["gpus"], only["steps_us"], only["measured_step_us"]) == (2, [1850] * 3, 1850)
     assert (only["measured_exposed_us"], only["measured_idle_us"], only["measured_wait_us"]) == (100, 0, 500)
     assert (only["replayed_step_us"], only["replayed_exposed_us"]) == (1850, 100)
@@ -140,6 +142,13 @@ def test_the_fitted_cluster_is_written_and_replaces_a_stated_slowdown(compared):
     assert (ours.hbm_efficiency, ours.kernel_gap_us, ours.rank_wait_us) == (0.5, 0, 0)  # `uneven` is an outlier
     kernel = fits["nvlink_overlap_kernel"]
     assert (kernel["instructions"], kernel["samples"], kernel["time_us"]) == (3, 9, 9 * 150)
+
+
+def test_the_manuals_commands_run(capsys):
+    job.archive("serial.zip", {"": job.table(*(steps(rank, is_serial=True) for rank in (0, 1)))}, job.SERIAL)
+    commands = "".join(examples("compare.md", "sh")).replace("trace_off trace_on", "serial.zip job.zip")
+    assert [run(line.split()[1:]) for line in commands.splitlines()] == [0, 0, 0], capsys.readouterr().err
+    assert "uneven" in Path("compare.html").read_text()
 
 
 def test_the_cluster_follows_the_traces_gpu_unless_one_is_named(compared):
