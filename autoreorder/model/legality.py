@@ -138,13 +138,20 @@ def _hint_is_met(nodes: Records, anchors: Rows, order: Order, at: int) -> bool:
     at += step
     while 0 <= at < len(order):
         other = order[at]
-        for anchor in range(anchors[node], anchors[node + 1]):
-            if anchors[anchor] == other:
-                return True
+        if lists(anchors, node, other):
+            return True
         if nodes[other].hint != hint or (other > node) != (hint == LATE):
             return False
         at += step
     return True
+
+
+@compiled_helper
+def lists(rows: Rows, row: int, value: int) -> bool:
+    for at in range(rows[row], rows[row + 1]):  # noqa: SIM110 (numba compiles no generators)
+        if rows[at] == value:
+            return True
+    return False
 
 
 @compiled_helper

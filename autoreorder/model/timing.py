@@ -10,7 +10,7 @@ spare last entry, where NONE points too. So all nodes take the same path, and th
 from __future__ import annotations
 
 from autoreorder.model.compiled import compiled, compiled_helper
-from autoreorder.model.problem import NONE, START, Integers, Node, Order, Records
+from autoreorder.model.problem import NETWORK, NONE, START, Integers, Node, Order, Records
 
 MAIN = NONE
 
@@ -39,6 +39,14 @@ def backwards(node: Node, duration: int, rest: int, queued: int, waiting: int) -
 
 
 @compiled_helper
+def copy_side_streams(table: Integers, source: int, target: int) -> None:
+    """From one row to another. Most problems have only the network, for which a loop costs more than the copy."""
+    table[target, NETWORK] = table[source, NETWORK]
+    for stream in range(NETWORK + 1, table.shape[1] - 1):
+        table[target, stream] = table[source, stream]
+
+
+@compiled_helper
 def fill_tails(
     nodes: Records, durations: Integers, order: Order, position: Integers, low: int, high: int, tails: Integers
 ) -> None:
@@ -46,8 +54,7 @@ def fill_tails(
     rest = tails[high, MAIN]
     for at in range(high - 1, low - 1, -1):
         node = nodes[order[at]]
-        for stream in range(tails.shape[1] - 1):
-            tails[at, stream] = tails[at + 1, stream]
+        copy_side_streams(tails, at + 1, at)
         queued, waiting = tails[at + 1, node.stream], tails[position[node.awaited_by], MAIN]
         rest, tails[at, node.stream] = backwards(node, durations[order[at]], rest, queued, waiting)
         tails[at, MAIN] = rest

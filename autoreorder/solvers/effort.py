@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Effort(NamedTuple):
-    work: int  # nodes that each lane of the local search visits, for a module of up to `EFFORT_SIZE` instructions
+    work: int  # nodes that the local search visits, for a module of up to `EFFORT_SIZE` instructions
     exact: float  # for CP-SAT or HiGHS beside the local search, in about seconds
     exact_alone: float  # for either on its own
     tolerance: float  # the search ends this close to the bound, as a share of the step
@@ -14,7 +14,7 @@ class Effort(NamedTuple):
 
 EFFORT_SIZE = 4000
 EFFORTS = {
-    "low": Effort(40_000_000, 0.0, 5.0, 1e-3),
-    "normal": Effort(160_000_000, 0.6, 25.0, 1e-4),
-    "high": Effort(2_500_000_000, 20.0, 200.0, 0.0),
+    "low": Effort(30_000_000, 0.0, 5.0, 1e-3),
+    "normal": Effort(120_000_000, 0.6, 25.0, 1e-4),
+    "high": Effort(3_000_000_000, 20.0, 200.0, 0.0),
 }

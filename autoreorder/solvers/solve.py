@@ -21,7 +21,7 @@ from autoreorder.solvers.task import Runner, Task
 from autoreorder.solvers.tie_breaks import break_ties
 
 # Shares of the budget, beside the 1.0 of the main goal. Together they add about a fifth to the time.
-_TIE_SHARE, _ROBUSTNESS_SHARE, _CALLER_SHARE, _SLACK_SHARE = 0.12, 0.08, 0.1, 0.2
+_TIE_SHARE, _ROBUSTNESS_SHARE, _CALLER_SHARE, _SLACK_SHARE = 0.1, 0.15, 0.1, 0.2
 
 
 def solve(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -18,9 +19,13 @@ from autoreorder.model.legality import faults, is_legal
 from autoreorder.model.problem import NONE, START, UNLIMITED, Integers, Order, Problem
 from autoreorder.model.simulator import Schedule, simulate
 
-LANES = 2  # searches that run side by side. It is fixed, so that the result does not depend on the machine's cores.
+# Searches that run side by side. How many depends on the problem alone, so the result does not depend on the cores.
+LEAST_LANES, MOST_LANES = 2, 8
+LANES = 2
 _POLL_SECONDS = 0.05  # how soon Ctrl-C is noticed
 _Result = TypeVar("_Result")
+
+Rank = Callable[[Schedule], tuple[int, ...]]  # lower is better
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +83,23 @@ class Window(NamedTuple):
     high: int
 
 
+def merged(task: Task, start: Schedule, changes: Sequence[tuple[Window, Order]], rank: Rank) -> tuple[Schedule, bool]:
+    """Takes over each change to a window of `start` that ranks no worse. Also says if one alone broke a rule.
+
+    Windows are disjoint or the same.
+    """
+    best, order, has_failed = start, start.order, False
+    for (low, high), changed in changes:
+        if np.array_equal(changed[low:high], order[low:high]):
+            continue
+        trial = np.concatenate((order[:low], changed[low:high], order[high:]))
+        found = task.legalized(trial)
+        has_failed |= found is None and best is start
+        if found and rank(found) <= rank(best):
+            best, order = found, trial  # not as legalized, which may have moved a done out of its window
+    return best, has_failed
+
+
 def combinations(changes: Sequence[tuple[Window, Order]]) -> Iterable[Order]:
     """Orders that each changed one window of the same order; and, if the windows are disjoint, all at once."""
     ranked = sorted(changes, key=lambda change: change[0])
@@ -104,7 +126,7 @@ class Runner:
 
     def run(self, jobs: Sequence[Callable[[], _Result]], interrupt: Callable[[], None]) -> list[_Result]:
         """`interrupt` must make the jobs return soon. Waiting in short steps lets signal handlers run."""
-        with ThreadPoolExecutor(LANES) as pool:
+        with ThreadPoolExecutor(min(len(jobs), os.cpu_count() or 1)) as pool:
             futures = [pool.submit(job) for job in jobs]
             try:
                 while wait(futures, _POLL_SECONDS).not_done:

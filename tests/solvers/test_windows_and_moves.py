@@ -30,8 +30,9 @@ def test_an_excerpt_prices_every_order_of_its_window_as_the_whole_does():
             assert inner.peak == outer.memory[low : low + 10].max()
 
 
+@pytest.mark.parametrize("is_large", [False, True], ids=["small moves", "large moves"])
 @pytest.mark.parametrize("annotated", [False, True])
-def test_annealing_keeps_exact_books_and_stays_legal(annotated):
+def test_annealing_keeps_exact_books_and_stays_legal(annotated, is_large):
     moved = 0
     for seed in range(40):
         problem = oracle.random_problem(seed, size=40, annotated=annotated)
@@ -42,12 +43,12 @@ def test_annealing_keeps_exact_books_and_stays_legal(annotated):
             new_state(problem.arrays, order, (problem.durations, task.stressed_durations), seed),
             order.copy(),
         )
-        objective = Objective((1.0, 0.5), (UNLIMITED, UNLIMITED), 0.0, 20, 0.1, 10.0, False, 0.01)
-        run, odds = Run(seed % 7, 40 - seed % 5, 20_000, 300.0, 4), integers([256] * 40)
-        times = anneal(problem.arrays, state, None, rule_scratch(), odds, objective, run, zeros(1), order)
+        objective = Objective((1.0, 0.5), (UNLIMITED, UNLIMITED), 0.0, 20, 0.1, 10.0, False, 0.01, good_enough=0)
+        run, odds = Run(seed % 7, 40 - seed % 5, 20_000, 30.0, 1.0, 4, is_large), integers([256] * 40)
+        times = anneal(problem.arrays, state, rule_scratch(), odds, objective, run, (0, 40), zeros(1), order)
         last = simulate(problem, state.orders.current)
         assert times == (last.time, task.stressed_time(last.order))
         assert list(state.memory.current) == list(last.memory)
         assert is_legal(problem, last.order)
         moved += list(last.order) != list(start)
-    assert moved > 15
+    assert moved > (2 if annotated and is_large else 15)  # among so many rules, few large moves are legal

@@ -1,26 +1,27 @@
-"""Runs the annealing lanes over the windows of one problem. Work is counted in nodes visited by a lane."""
+"""Anneals the windows of one order, side by side. Work is counted in nodes visited."""
 
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from autoreorder.model.problem import KERNEL, START, Integers, integers, zeros
+from autoreorder.model.problem import KERNEL, START, UNLIMITED, Integers, Order, identity, integers, positions, zeros
 from autoreorder.model.simulator import Schedule
-from autoreorder.solvers.anneal.annealing import ODDS_BITS, Objective, Run, anneal, new_guard, new_state, rule_scratch
-from autoreorder.solvers.task import LANES, Runner, Task, Window, combinations
+from autoreorder.solvers.anneal.annealing import ODDS_BITS, Objective, Run, anneal, new_state, rule_scratch
+from autoreorder.solvers.task import LEAST_LANES, MOST_LANES, Rank, Runner, Task, Window, merged
 
 _SPECK = 20  # a kernel that is this many times shorter and smaller than is typical seldom matters,
 _SPECK_ODDS = 24  # so it is picked for a move about a tenth as often
+_NEAR = 300  # positions: a layer or two
+_FAINT = 20  # a need that is this many times smaller than the largest counts as none
 _EXCESS_DOUBLES_AT = 10.0  # typical buffers above the limit, so that a search does not stray far over it
 _LATENESS_WEIGHT = 10.0  # low enough that a search can cross a stretch of late orders
-_ROUND_OVERHEAD = 12  # work for each node of the whole order, to load it and to check the results
-_LEAST_ROUND_WORK = 50_000  # what starting the lanes costs
+_LANE_OVERHEAD = 12  # work for each node of the whole order, to load it and to check the result
+_LEAST_LANE_WORK = 30_000  # what starting a lane costs
 
 
 class Level(NamedTuple):
@@ -29,7 +30,9 @@ class Level(NamedTuple):
     width: int  # of a window, in nodes
     work_per_node: int
     heat: float  # the first temperature, as a share of a typical transfer
-    reach_bits: int  # a move goes up to 2 ** reach_bits positions
+    reach_bits: int  # a small move goes up to 2 ** reach_bits positions, and a large one shuffles as many
+    is_large: bool = False  # of its moves
+    cooling: float = 0.78
 
 
 class Annealer:
@@ -37,9 +40,8 @@ class Annealer:
         self.task, self.runner, self.budget = task, runner, budget
         self.spent = 0
         self.random = random.Random(0)
-        problem = task.problem
-        arrays = problem.arrays
         self.halt = zeros(1)
+        problem, arrays = task.problem, task.problem.arrays
         transfers = arrays.duration[(arrays.role == START) & ~arrays.blocks]
         self.time_unit = _typical(transfers if transfers.any() else arrays.duration)
         self.memory_unit = _typical(arrays.allocated)
@@ -68,48 +70,76 @@ class Annealer:
             excess_scale=_EXCESS_DOUBLES_AT * self.memory_unit,
             is_level_hard=True,
             area_weight=slope * per_byte,
+            good_enough=-1 if self.task.minimize_memory else self.task.good_enough,
         )
 
-    def windows(self, width: int, need: Integers) -> list[Window]:
-        """Tiles the order with uneven cuts, neediest first. The cause of a wait may lie in a tile that has none."""
+    def sweep(self, start: Schedule, objective: Objective, level: Level, need: Integers, rank: Rank) -> Schedule:
+        """One pass over the windows near which `need`, by position, is not zero. The result ranks no worse."""
+        windows = self._windows(level.width, need)
+        wanted = level.work_per_node * min(
+            level.width, len(need), sum(high - low for low, high in windows) // len(windows)
+        )
+        count = min(len(windows), MOST_LANES)
+        lanes = [windows[len(windows) * i // count : len(windows) * (i + 1) // count] for i in range(count)]
+        lanes *= LEAST_LANES if count == 1 else 1  # a single window is tried with several seeds
+        work = max(1, min(wanted, (self.budget - self.spent) // sum(map(len, lanes))))
+        runs = [[self._run(window, level, work) for window in lane] for lane in lanes]
+        odds = _odds_near(need, start.order) if level.is_large else self.odds
+        objective = self._with_share_of_slack(objective, start, count)
+        jobs = [partial(self._lane, start.order, objective, odds, each, self.random.getrandbits(60)) for each in runs]
+        orders = self.runner.run(jobs, partial(self.halt.fill, 1))
+        spans = [Window(lane[0].low, lane[-1].high) for lane in lanes]
+        best, has_failed = merged(self.task, start, list(zip(spans, orders, strict=True)), rank)
+        self.checks_rules |= has_failed
+        spent = sum(work * len(lane) + max(_LANE_OVERHEAD * len(need), _LEAST_LANE_WORK) for lane in lanes)
+        self.spent += spent
+        self.runner.on_work(spent)
+        return best
+
+    def _windows(self, width: int, need: Integers) -> list[Window]:
+        """Tiles the order with uneven cuts. The cause of a wait may lie in a tile that has none."""
         count = len(need)
         tiles = -(-count // width)
         inner = [(count * i + self.random.randint(-count // 3, count // 3)) // tiles for i in range(1, tiles)]
         total = np.concatenate(([0], np.cumsum(need))).tolist()
+        return [
+            Window(low, high)
+            for low, high in pairwise([0, *inner, count])
+            if total[min(high + width // 2, count)] > total[max(low - width // 2, 0)] or not total[-1]
+        ]
 
-        def need_near(window: Window) -> int:
-            return int(total[min(window.high + width // 2, count)] - total[max(window.low - width // 2, 0)])
-
-        found = sorted((Window(*ends) for ends in pairwise([0, *inner, count])), key=need_near, reverse=True)
-        return [window for window in found if need_near(window) or not total[-1]]
-
-    def rounds(self, windows: list[Window]) -> Iterator[list[Window]]:
-        """One window for each lane, for as long as the budget lasts. A spare lane tries a window with another seed."""
-        for at in range(0, len(windows), LANES):
-            if not self.is_spent:
-                yield (windows[at : at + LANES] * LANES)[:LANES]
-
-    def anneal(self, start: Schedule, objective: Objective, level: Level, windows: list[Window]) -> list[Schedule]:
-        """The legal results of one round."""
-        wanted = level.work_per_node * sum(high - low for low, high in windows) // LANES
-        work = max(1, min(wanted, self.budget - self.spent))
-        orders = [start.order.copy() for _ in windows]
-        problem, jobs = self.task.problem, []
-        for order, (low, high) in zip(orders, windows, strict=True):
-            durations = problem.durations, self.task.stressed_durations
-            state = new_state(problem.arrays, order, durations, self.random.getrandbits(60))
-            run = Run(
-                low, high, work, level.heat * self.time_unit, min(level.reach_bits, (high - low).bit_length()) or 1
+    def _with_share_of_slack(self, objective: Objective, start: Schedule, lanes: int) -> Objective:
+        """Lanes that each used up the time to a deadline could not be merged."""
+        if lanes == 1 or objective.deadlines == (UNLIMITED, UNLIMITED):
+            return objective
+        nominal, stressed = (
+            deadline if deadline == UNLIMITED else min(deadline, time + (deadline - time) // lanes)
+            for time, deadline in zip(
+                (start.time, self.task.stressed_time(start.order)), objective.deadlines, strict=True
             )
-            optional = new_guard(problem), rule_scratch() if self.checks_rules else None
-            jobs.append(partial(anneal, problem.arrays, state, *optional, self.odds, objective, run, self.halt, order))
-        self.runner.run(jobs, partial(self.halt.fill, 1))
-        work += max(_ROUND_OVERHEAD * len(start.order), _LEAST_ROUND_WORK)
-        self.spent += work
-        self.runner.on_work(work)
-        found = [self.task.legalized(order) for order in combinations(list(zip(windows, orders, strict=True)))]
-        self.checks_rules |= None in found
-        return [schedule for schedule in found if schedule is not None]
+        )
+        return objective._replace(deadlines=(nominal, stressed))
+
+    def _run(self, window: Window, level: Level, work: int) -> Run:
+        reach_bits = max(1, min(level.reach_bits, (window.high - window.low).bit_length()))
+        return Run(*window, work, level.heat * self.time_unit, level.cooling, reach_bits, level.is_large)
+
+    def _lane(self, start: Order, objective: Objective, odds: Integers, runs: list[Run], seed: int) -> Order:
+        problem, order, changed = self.task.problem, start.copy(), (0, len(start))
+        state = new_state(problem.arrays, order, (problem.durations, self.task.stressed_durations), seed)
+        in_flight = rule_scratch() if self.checks_rules else None
+        for run in runs:
+            anneal(problem.arrays, state, in_flight, odds, objective, run, changed, self.halt, order)
+            changed = run.low, run.high
+        return order
+
+
+def _odds_near(need: Integers, order: Order) -> Integers:
+    """By node. Large moves are dear, so twice as many are made near a need as elsewhere."""
+    total, at = np.concatenate(([0], np.cumsum(need))), identity(len(order))
+    near = total[np.minimum(at + _NEAR, len(order))] - total[np.maximum(at - _NEAR, 0)]
+    odds = np.where(near * _FAINT >= near.max(), 1 << ODDS_BITS, 1 << (ODDS_BITS - 1))
+    return odds[positions(order)]
 
 
 def _typical(values: Integers) -> float:

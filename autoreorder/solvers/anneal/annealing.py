@@ -14,7 +14,7 @@ import numpy as np
 
 from autoreorder.model.compiled import compiled, compiled_helper
 from autoreorder.model.legality import IN_FLIGHT_COUNTS, mark_faults, note_in_flight
-from autoreorder.model.problem import Arrays, Integers, Order, Problem, Records, zeros
+from autoreorder.model.problem import UNLIMITED, Arrays, Integers, Order, Records, zeros
 from autoreorder.solvers.anneal.incremental import (
     Memory,
     Orders,
@@ -28,11 +28,14 @@ from autoreorder.solvers.anneal.incremental import (
     new_times,
     time_of_trial,
 )
+from autoreorder.solvers.anneal.justification import Packing, new_packing, propose_large
 from autoreorder.solvers.anneal.moves import RandomState, draw_move, propose, random_word, take_bits
 
 ODDS_BITS = 8  # a node is picked for a move so many times in 2 ** ODDS_BITS
 _MOVE_OVERHEAD = 12  # the work that a move costs besides its span, in nodes
-_STAGES, _COOLING = 64, 0.94  # the temperature falls to a fiftieth, at which only ties are still accepted
+_LARGE_STRIDE = 256  # positions between large moves, at most; walking on keeps heads and tails near at hand
+_PACKING_WORK = 7  # what a large move costs for each node of its span, besides pricing it
+STAGES = 16  # of temperature, in one run
 _EARLY_EXIT = 1.5  # allowances; the terms that are not yet counted very seldom make up for more
 
 
@@ -47,6 +50,7 @@ class Objective(NamedTuple):
     excess_scale: float  # the height at which a byte costs double
     is_level_hard: bool
     area_weight: float  # for every byte at every position; it gives plateaus a slope
+    good_enough: int  # a time at which to stop
 
 
 class Run(NamedTuple):
@@ -54,7 +58,9 @@ class Run(NamedTuple):
     high: int
     work: int  # nodes to visit
     temperature: float
-    reach_bits: int  # a move goes up to 2 ** reach_bits positions
+    cooling: float  # for each of `STAGES`
+    reach_bits: int  # a small move goes up to 2 ** reach_bits positions, and a large one disturbs as many
+    is_large: bool  # of its moves
 
 
 class State(NamedTuple):
@@ -66,26 +72,22 @@ class State(NamedTuple):
     memory: Memory
     marks: Integers
     moving: Integers
+    packing: Packing
     random: RandomState
-
-
-class Guard(NamedTuple):
-    """Carried arrays in use count as memory where they are above `allowance`."""
-
-    arrays: Arrays
-    memory: Memory
-    allowance: int
 
 
 def new_state(arrays: Arrays, order: Order, durations: tuple[Integers, Integers], seed: int) -> State:
     nominal, stressed = (new_times(arrays, each) for each in durations)
     scratch = zeros(len(order) + 1), zeros(len(order))
-    return State(new_orders(order), nominal, stressed, new_memory(arrays), *scratch, np.array([seed], np.uint64))
-
-
-def new_guard(problem: Problem) -> Guard | None:
-    allowance = problem.carried_allowance - problem.carried_bytes
-    return Guard(problem.carried_arrays, new_memory(problem.carried_arrays), allowance) if allowance < 0 else None
+    return State(
+        new_orders(order),
+        nominal,
+        stressed,
+        new_memory(arrays),
+        *scratch,
+        new_packing(arrays),
+        np.array([seed], np.uint64),
+    )
 
 
 def rule_scratch() -> Integers:
@@ -96,97 +98,102 @@ def rule_scratch() -> Integers:
 def anneal(
     arrays: Arrays,
     state: State,
-    guard: Guard | None,
     in_flight: Integers | None,
     odds: Integers,
     objective: Objective,
     run: Run,
+    changed: tuple[int, int],
     halt: Integers,
     best: Order,
 ) -> tuple[int, int]:
-    """Leaves the best order seen in `best`, and returns the two times of the last one. Another thread may set `halt`.
+    """Starts from `best`, and leaves the best order seen there. Returns the two times of the last one.
 
-    Moves keep the rules of `legality` only if `in_flight` is a `rule_scratch`. If not, that code is not even compiled.
+    `state` holds `best` already, but for the span `changed`. Another thread may set `halt`. Moves keep the rules of
+    `legality` only if `in_flight` is a `rule_scratch`. If not, that code is not even compiled.
     """
     nodes, orders, memory, level = arrays.nodes, state.orders, state.memory, objective.memory_level
-    count = len(best)
-    count_trial_memory(arrays, orders, memory, 0, count)
-    if guard is not None:
-        count_trial_memory(guard.arrays, orders, guard.memory, 0, count)
-    _commit(arrays, state, guard, 0, count)
-    time = time_of_trial(nodes, orders, state.nominal, 0, 0, 0)
-    stressed_time = time_of_trial(nodes, orders, state.stressed, 0, 0, 0)
+    low, high = changed
+    _copy(best, orders.trial, low, high)
+    count_trial_memory(arrays, orders, memory, low, high)
+    _commit(arrays, state, low, high)
+    time = time_of_trial(nodes, orders, state.nominal, UNLIMITED, run.low, run.low)
+    stressed_time = time_of_trial(nodes, orders, state.stressed, UNLIMITED, run.low, run.low)
     allowed = max(time, objective.deadlines[0]), max(stressed_time, objective.deadlines[1])
-    cost = best_cost = 0.0
-    excess = work = 0  # the excess is relative to the first order's
-    temperature, stage = run.temperature, 1
+    first_excess = excess = _excess(objective, memory.current, run.low, run.high)[0]
+    above_best, temperature, stage, work = 0.0, run.temperature, 1, 0
+    at, unsaved = run.low, (run.high, run.low)  # the span in which the order differs from `best`
     while work < run.work and not halt[0]:
-        for at in range(run.low, run.high):
-            pick, word = take_bits(random_word(state.random), ODDS_BITS)
-            work += 1
-            if pick >= odds[orders.current[at]]:
-                continue
+        if work * STAGES > run.work * stage:
+            temperature, stage = temperature * run.cooling, stage + 1
+        pick, word = take_bits(random_word(state.random), ODDS_BITS)
+        at, work = at + (1 + word % _LARGE_STRIDE if run.is_large else 1), work + 1
+        if at >= run.high:
+            at = run.low + (at - run.high) % (run.high - run.low)
+        if pick >= odds[orders.current[at]]:
+            continue
+        if run.is_large:
+            window = run.low, run.high
+            low, high = propose_large(
+                arrays, orders, state.nominal, state.packing, state.random, at, window, run.reach_bits
+            )
+            work += _PACKING_WORK * (high - low)
+        else:
             move = draw_move(word, run.reach_bits, in_flight is not None)
             low, high = propose(arrays, orders, move, at, run.low, run.high, state.marks, state.moving)
-            work += _MOVE_OVERHEAD + high - low
-            if low == high:
-                continue
-            allowance = temperature * _exponential(random_word(state.random))
-            area = more_excess = 0
-            relief = 0.0  # if all that stands above the level went
-            for inside in range(low, high):
-                alive = memory.current[inside]
-                if guard is not None:
-                    alive += max(guard.memory.current[inside] - guard.allowance, 0)
-                area -= alive
-                if alive > level:
-                    more_excess -= alive - level
-                    relief += _excess_cost(objective, alive - level)
-            new_time = time_of_trial(nodes, orders, state.nominal, time, low, high)
-            change = _plus_time_cost(0.0, objective, 0, time, new_time)
-            if change - relief > _EARLY_EXIT * allowance + 1.0:
-                continue
+        work += _MOVE_OVERHEAD + high - low
+        if low == high:
+            continue
+        allowance = temperature * _exponential(random_word(state.random))
+        old_excess, relief = _excess(objective, memory.current, low, high if excess else low)
+        new_time = time_of_trial(nodes, orders, state.nominal, time, low, high)
+        new_stressed_time, change = stressed_time, _time_cost(objective, 0, time, new_time) - relief
+        if change <= _EARLY_EXIT * allowance and (objective.time_weights[1] or objective.deadlines[1] != UNLIMITED):
             new_stressed_time = time_of_trial(nodes, orders, state.stressed, stressed_time, low, high)
-            change = _plus_time_cost(change, objective, 1, stressed_time, new_stressed_time) - relief
-            if change > _EARLY_EXIT * allowance + 1.0:
-                continue
-            count_trial_memory(arrays, orders, memory, low, high)
-            if guard is not None:
-                count_trial_memory(guard.arrays, orders, guard.memory, low, high)
-            for inside in range(low, high):
-                alive = memory.trial[inside]
-                if guard is not None:
-                    alive += max(guard.memory.trial[inside] - guard.allowance, 0)
-                area += alive
-                if alive > level:
-                    more_excess += alive - level
-                    change += _excess_cost(objective, alive - level)
-            change += objective.area_weight * area
-            if change > allowance:
-                continue
-            if in_flight is not None and _breaks_rules(arrays, orders, low, high, in_flight, state.moving):
-                continue
-            _commit(arrays, state, guard, low, high)
-            time, stressed_time, cost, excess = new_time, new_stressed_time, cost + change, excess + more_excess
+            change += _time_cost(objective, 1, stressed_time, new_stressed_time)
+        if change > _EARLY_EXIT * allowance:
+            continue
+        count_trial_memory(arrays, orders, memory, low, high)
+        area, peak = _compare_memory(memory, low, high)
+        new_excess, pressure = _excess(objective, memory.trial, low, high if peak > level else low)
+        change += pressure + objective.area_weight * area
+        if change > allowance:
+            continue
+        if in_flight is not None and _breaks_rules(arrays, orders, low, high, in_flight, state.moving):
+            continue
+        _commit(arrays, state, low, high)
+        time, stressed_time, excess = new_time, new_stressed_time, excess + new_excess - old_excess
+        above_best, unsaved = above_best + change, (min(unsaved[0], low), max(unsaved[1], high))
         is_on_time = time <= allowed[0] and stressed_time <= allowed[1]
-        if cost < best_cost and is_on_time and (excess <= 0 or not objective.is_level_hard):
-            best_cost = cost
-            for at in range(run.low, run.high):
-                best[at] = orders.current[at]
-        while work * _STAGES > run.work * stage:
-            temperature *= _COOLING
-            stage += 1
+        if above_best <= 0 and is_on_time and (excess <= first_excess or not objective.is_level_hard):
+            _copy(orders.current, best, unsaved[0], unsaved[1])
+            above_best, unsaved = 0.0, (run.high, run.low)
+            if time <= objective.good_enough:
+                break
     return time, stressed_time
 
 
 @compiled_helper
-def _commit(arrays: Arrays, state: State, guard: Guard | None, low: int, high: int) -> None:
+def _copy(source: Order, target: Order, low: int, high: int) -> None:
+    for at in range(low, high):
+        target[at] = source[at]
+
+
+@compiled_helper
+def _compare_memory(memory: Memory, low: int, high: int) -> tuple[int, int]:
+    """By how much the trial's memory is more, summed over a span, and its peak there."""
+    area = peak = 0
+    for at in range(low, high):
+        area += memory.trial[at] - memory.current[at]
+        peak = max(peak, memory.trial[at])
+    return area, peak
+
+
+@compiled_helper
+def _commit(arrays: Arrays, state: State, low: int, high: int) -> None:
     commit(arrays.nodes, state.orders, low, high)
     commit_times(state.nominal, low, high)
     commit_times(state.stressed, low, high)
     commit_memory(arrays, state.orders.trial, state.memory, low, high)
-    if guard is not None:
-        commit_memory(guard.arrays, state.orders.trial, guard.memory, low, high)
 
 
 @compiled_helper
@@ -200,15 +207,21 @@ def _exponential(word: int) -> float:
 
 
 @compiled_helper
-def _plus_time_cost(cost: float, objective: Objective, scenario: int, old: int, new: int) -> float:
+def _time_cost(objective: Objective, scenario: int, old: int, new: int) -> float:
     deadline = objective.deadlines[scenario]
-    cost += objective.time_weights[scenario] * (new - old)
-    return cost + objective.lateness_weight * (max(new, deadline) - max(old, deadline))
+    later = max(new, deadline) - max(old, deadline)
+    return objective.time_weights[scenario] * (new - old) + objective.lateness_weight * later
 
 
 @compiled_helper
-def _excess_cost(objective: Objective, excess: int) -> float:
-    return objective.excess_weight * excess * (1.0 + excess / objective.excess_scale)
+def _excess(objective: Objective, memory: Integers, low: int, high: int) -> tuple[int, float]:
+    """The bytes above the level, summed over a span, and their cost."""
+    total, cost = 0, 0.0
+    for at in range(low, high):
+        excess = max(memory[at] - objective.memory_level, 0)
+        total += excess
+        cost += objective.excess_weight * excess * (1.0 + excess / objective.excess_scale)
+    return total, cost
 
 
 @compiled_helper

@@ -9,7 +9,7 @@ import numpy as np
 from autoreorder.model.compiled import compiled_helper
 from autoreorder.model.memory import count_alive
 from autoreorder.model.problem import NONE, Arrays, Integers, Order, Records, zeros
-from autoreorder.model.timing import MAIN, fill_tails, forwards
+from autoreorder.model.timing import MAIN, copy_side_streams, fill_tails, forwards
 
 
 class Orders(NamedTuple):
@@ -27,7 +27,7 @@ class Times(NamedTuple):
     durations: Integers
     heads: Integers  # [boundary, stream]: when it is free
     tails: Integers  # [boundary, stream]: the longest path from then to the end
-    ends: Integers  # [_CURRENT or _TRIAL, node]
+    ends: Integers  # [CURRENT or TRIAL, node]
     valid: Integers  # `heads` holds up to the first boundary, and `tails` down to the second
 
 
@@ -38,7 +38,7 @@ class Memory(NamedTuple):
     seen: Integers
 
 
-_CURRENT, _TRIAL = _HEADS, _TAILS = range(2)
+CURRENT, TRIAL = _HEADS, _TAILS = range(2)
 
 
 def new_orders(order: Order) -> Orders:
@@ -97,19 +97,17 @@ def time_of_trial(nodes: Records, orders: Orders, times: Times, time: int, low: 
     `time` is that of the current order.
     """
     position, heads, tails, ends = orders.position, times.heads, times.tails, times.ends
-    _extend_heads(nodes, orders.current, times, low)
-    fill_tails(nodes, times.durations, orders.current, position, high, times.valid[_TAILS], tails)
-    times.valid[_TAILS] = min(times.valid[_TAILS], high)
-    for stream in range(heads.shape[1]):
-        heads[-1, stream] = heads[low, stream]
+    reach(nodes, orders, times, low, high)
+    copy_side_streams(heads, low, -1)
+    heads[-1, MAIN] = 0
     clock, longest, passing = heads[low, MAIN], 0, orders.open_count[low]
     for at in range(low, high):
         i = orders.trial[at]
         node = nodes[i]
         is_older = position[node.awaits] < low
-        awaited = ends[_CURRENT if is_older else _TRIAL, node.awaits]
+        awaited = ends[CURRENT if is_older else TRIAL, node.awaits]
         clock, end = forwards(node, times.durations[i], clock, heads[-1, node.stream], awaited)
-        ends[_TRIAL, i] = heads[-1, node.stream] = end
+        ends[TRIAL, i] = heads[-1, node.stream] = end
         passing -= 1 if is_older else 0
         done_at = position[node.awaited_by]
         longest = max(longest, end + tails[done_at, MAIN] if done_at >= high else 0)
@@ -123,20 +121,22 @@ def time_of_trial(nodes: Records, orders: Orders, times: Times, time: int, low: 
         i = orders.current[at]
         if nodes[i].opens_window and position[nodes[i].awaited_by] >= high:
             passing -= 1
-            longest = max(longest, ends[_CURRENT, i] + tails[position[nodes[i].awaited_by], MAIN])
+            longest = max(longest, ends[CURRENT, i] + tails[position[nodes[i].awaited_by], MAIN])
     return int(longest)
 
 
 @compiled_helper
-def _extend_heads(nodes: Records, order: Order, times: Times, boundary: int) -> None:
-    heads, ends, first = times.heads, times.ends, times.valid[_HEADS]
+def reach(nodes: Records, orders: Orders, times: Times, low: int, high: int) -> None:
+    """Brings the heads up to date as far as `low`, and the tails back to `high`."""
+    order, heads, ends, first = orders.current, times.heads, times.ends, times.valid[_HEADS]
     clock = heads[first, MAIN]
-    for at in range(first, boundary):
+    for at in range(first, low):
         i = order[at]
         node = nodes[i]
-        for stream in range(heads.shape[1] - 1):
-            heads[at + 1, stream] = heads[at, stream]
-        clock, end = forwards(node, times.durations[i], clock, heads[at, node.stream], ends[_CURRENT, node.awaits])
-        ends[_CURRENT, i] = heads[at + 1, node.stream] = end
+        copy_side_streams(heads, at, at + 1)
+        clock, end = forwards(node, times.durations[i], clock, heads[at, node.stream], ends[CURRENT, node.awaits])
+        ends[CURRENT, i] = heads[at + 1, node.stream] = end
         heads[at + 1, MAIN] = clock
-    times.valid[_HEADS] = max(first, boundary)
+    times.valid[_HEADS] = max(first, low)
+    fill_tails(nodes, times.durations, order, orders.position, high, times.valid[_TAILS], times.tails)
+    times.valid[_TAILS] = min(times.valid[_TAILS], high)

@@ -1,4 +1,7 @@
-"""The local search's strategies: where, how hot and for how long to anneal, for time, for memory and for slack."""
+"""The local search's strategies: where, how hot and for how long to anneal, for time, for memory and for slack.
+
+The levels were tuned on training steps of 300 to 180,000 instructions, for the gain in a given amount of work.
+"""
 
 from __future__ import annotations
 
@@ -12,20 +15,27 @@ from autoreorder.model.problem import UNLIMITED, Integers
 from autoreorder.model.simulator import Schedule, simulate
 from autoreorder.solvers.anneal.annealer import Annealer, Level
 from autoreorder.solvers.anneal.annealing import Objective
-from autoreorder.solvers.task import LANES, Runner, Task
+from autoreorder.solvers.task import Runner, Task
 
-# Tuned on training steps of 300 to 18,000 instructions. Cheap passes come first, so that an easy problem
-# ends early. Most of the gain on a hard one is from a long pass: a hot and wide one, or else a cool one.
-_QUICK = (Level(200, 600, 0.05, 7), Level(450, 2500, 0.1, 8))
-_FIRST_LONG_WORK = 10_000
-_LONG = tuple(Level(width, _FIRST_LONG_WORK, heat, 9) for width, heat in ((2000, 0.25), (500, 0.03), (1200, 0.06)))
-_POLISH = (Level(500, 3000, 0.03, 8), Level(150, 3000, 0.02, 7))
+# A cheap pass comes first: it ends an easy problem, and frees memory for the large moves of a hard one.
+_FIRST = Level(200, 600, 0.05, 7)
+# Wide passes share the work among the layers, and narrow ones pack it. They take turns.
+_TURNS = (
+    Level(4000, 1200, 0.06, 8, is_large=True, cooling=0.9),
+    Level(1200, 2500, 0.2, 6, is_large=True, cooling=0.9),
+    Level(450, 1500, 0.1, 5, is_large=True, cooling=0.9),
+    Level(500, 1000, 0.03, 8),
+)
+# Where memory or groups forbid most large moves, the gain is from a long, hot pass of small ones.
+_LONG = Level(2000, 2500, 0.25, 9)
 _FOR_SLACK = (Level(300, 400, 0.005, 7), Level(600, 2500, 0.02, 8), Level(2000, 15_000, 0.05, 9))
 # How far under the peak the level lies, the window's width, and the pressure on what stands above the level.
 _FOR_MEMORY = ((0.1, 1000, 0.3), (0.03, 400, 1.0), (0.3, 3000, 0.1), (0.01, 2000, 3.0))
 _MOST_WORK_PER_NODE = 1_000_000  # a tiny problem gains nothing from more
 _STRESS_WEIGHT = 0.1  # enough to give slack a slope, too little to buy it with time
 _GAP_WORTH_ALL_WORK = 0.02  # of the time; a smaller gap gets a smaller share of the budget without a gain
+_PROGRESS = 50  # to close less than one part in so many of the gap counts as no gain
+_MOST_IDLE_ROUNDS = 6  # by then the long pass has grown a thousandfold
 _NOTABLE = 2000  # a gain of less than one part in so many is no reason to go on
 _NEAR_FLOOR, _FAR_FROM_FLOOR = 1.001, 1.02  # peaks, against the floor
 _BISECTIONS = 4  # they leave a sixteenth of the range, and each a quarter of the budget
@@ -39,8 +49,8 @@ def speed_up(task: Task, best: Schedule, runner: Runner, budget: int) -> Schedul
 class _SpeedUp:
     def __init__(self, annealer: Annealer, best: Schedule, is_patient: bool = False) -> None:
         self.annealer, self.task, self.best, self.is_patient = annealer, annealer.task, best, is_patient
-        self.searching = annealer.objective((1.0, _STRESS_WEIGHT), pressure=0.02, slope=1e-4)
-        self.polishing = annealer.objective((1.0, 0.0), pressure=0.02, slope=1e-5)
+        self.exploring = annealer.objective((1.0, _STRESS_WEIGHT), pressure=0.02, slope=1e-4)
+        self.packing = annealer.objective((1.0, 0.0), pressure=0.1, slope=1e-5)
         self.last_gain_at = 0
 
     @property
@@ -50,50 +60,29 @@ class _SpeedUp:
     def patience(self) -> int:
         """The work that may yet be spent before the next gain."""
         annealer = self.annealer
+        if self.gap <= 0 or annealer.is_spent:
+            return 0
         share = 1.0 if self.is_patient else min(1.0, self.gap / self.task.own_time(self.best) / _GAP_WORTH_ALL_WORK)
         return min(annealer.budget, self.last_gain_at + int(annealer.budget * share)) - annealer.spent
 
     def run(self) -> Schedule:
-        for level in _QUICK:
-            while self.sweep(self.searching, level, progress=0.1):
-                pass
-            self.sweep(self.polishing, level._replace(heat=0.02))
-        work_per_node, failures, kind = _FIRST_LONG_WORK, 0, 0
-        while self.gap > 0 and failures < 2 * len(_LONG) and self.patience() > 0 and not self.annealer.is_spent:
-            if self.long_pass(kind, work_per_node):
-                failures = 0
-            else:  # another kind of pass may suit this problem better
-                failures, kind = failures + 1, (kind + 1) % len(_LONG)
-            if failures % len(_LONG) == 0:
-                work_per_node = min(work_per_node * (8 if kind == 0 else 2), _MOST_WORK_PER_NODE)
+        self.sweep(self.exploring, _FIRST)
+        idle_rounds, long_work = 0, _LONG.work_per_node
+        while idle_rounds < _MOST_IDLE_ROUNDS and self.patience() > 0:
+            has_gained = [self.sweep(self.packing, level) for level in _TURNS if self.patience() > 0]
+            if not any(has_gained) and self.patience() > 0:
+                work = min(long_work, self.patience() // len(self.best.order) // 2 + 1)
+                has_gained.append(self.sweep(self.exploring, _LONG._replace(work_per_node=work)))
+                long_work = min(4 * long_work, _MOST_WORK_PER_NODE)
+            idle_rounds = 0 if any(has_gained) else idle_rounds + 1
         return self.best
 
-    def long_pass(self, kind: int, work_per_node: int) -> bool:
-        level = _LONG[kind]
-        windows = self.annealer.windows(level.width, self.waits())
-        nodes = min(level.width, len(self.best.order)) * -(-len(windows) // LANES)
-        affordable = self.patience() * 19 // 20 // nodes
-        if affordable < (4 if kind == 0 else 1) * work_per_node:  # one long hot pass beats two short ones
-            work_per_node = affordable
-        objective = self.searching if kind == 0 else self.polishing
-        has_gained = self.sweep(objective, level._replace(work_per_node=work_per_node))
-        for level in _POLISH if has_gained else ():
-            self.sweep(self.polishing, level)
-        return has_gained
-
-    def waits(self) -> Integers:
-        found: Integers = self.best.wait[self.best.order]
-        return found
-
-    def sweep(self, objective: Objective, level: Level, progress: float = 0.02) -> bool:
-        """One pass over the waits. Says whether it closed at least the share `progress` of the gap."""
-        annealer, before = self.annealer, self.gap
-        for windows in annealer.rounds(annealer.windows(level.width, self.waits())):
-            if self.gap <= 0:
-                break
-            self.best = min([*annealer.anneal(self.best, objective, level, windows), self.best], key=self.task.rank)
-        has_gained = before > 0 and before - self.gap >= progress * before
-        self.last_gain_at = annealer.spent if has_gained else self.last_gain_at
+    def sweep(self, objective: Objective, level: Level) -> bool:
+        """One pass over the waits. Says whether it gained."""
+        before, waits = self.gap, self.best.wait[self.best.order]
+        self.best = self.annealer.sweep(self.best, objective, level, waits, self.task.rank)
+        has_gained = _PROGRESS * (before - self.gap) >= before
+        self.last_gain_at = self.annealer.spent if has_gained else self.last_gain_at
         return has_gained
 
 
@@ -107,9 +96,9 @@ def add_slack(task: Task, best: Schedule, runner: Runner, budget: int) -> Schedu
 
     for level in _FOR_SLACK:
         stressed = simulate(task.problem, best.order, task.stressed_durations)
-        need = (stressed.wait - best.wait)[best.order].clip(0)
-        for windows in annealer.rounds(annealer.windows(level.width, need) if need.any() else []):
-            best = min([best, *annealer.anneal(best, objective, level, windows)], key=rank)
+        need: Integers = (stressed.wait - best.wait)[best.order].clip(0)
+        if need.any() and not annealer.is_spent:
+            best = annealer.sweep(best, objective, level, need, rank)
         if stressed.time - task.stressed_time(best.order) <= task.own_time(best) // _NOTABLE:
             break
     return best
@@ -148,11 +137,9 @@ def _lower_stepwise(annealer: Annealer, floor: MemoryFloor, best: Schedule) -> S
             excess = np.maximum(schedule.memory - level, 0)
             return task.rank(schedule)[0], int(excess.sum()) + int(excess.max()) * len(excess) // 16
 
-        for windows in annealer.rounds(annealer.windows(width, np.maximum(current.memory - level, 0))):
-            found = annealer.anneal(current, objective, Level(width, work_per_node, 0.1, 10), windows)
-            current, best = min([*found, current], key=rank), min([best, *found], key=task.rank)
-            if task.is_done(best):
-                break
+        need = np.maximum(current.memory - level, 0)
+        current = annealer.sweep(current, objective, Level(width, work_per_node, 0.1, 10), need, rank)
+        best = min([best, current], key=task.rank)
         idle_rounds = 0 if before - best.peak > before // _NOTABLE else idle_rounds + 1
         # With a limit to meet, the last bytes count.
         if idle_rounds == 1 and best.peak <= floor.of_peak(best) * (1 if task.deadline == UNLIMITED else _NEAR_FLOOR):
