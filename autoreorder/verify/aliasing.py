@@ -11,6 +11,9 @@ from autoreorder.hlo.shapes import Index
 
 Source = tuple[int, Index]  # an operand's number, and an array in it
 
+# A fusion with none of these has no result in place.
+_IN_PLACE = frozenset({"custom-call", "dynamic-update-slice", "fusion", "ragged-all-to-all", "scatter", "set-dimension-size"})
+
 
 def updated_operands(module: Module, instruction: Instruction) -> dict[Index, Source]:
     """By index in its result. A start's result is what its done returns."""
@@ -46,7 +49,9 @@ def _each_on_its_operand(instruction: Instruction) -> dict[Index, Source]:
 
 def _through_fusion(module: Module, body: Computation) -> dict[Index, Source]:
     """A result that comes from a parameter by views and at least one update in place, and by nothing else."""
-    found = {}
+    found: dict[Index, Source] = {}
+    if _IN_PLACE.isdisjoint(body.opcodes):
+        return found
     for result, _ in body.root.shape.leaves():
         at, index, updates = body.root, result, 0
         while at.operands:

@@ -241,6 +241,9 @@ class _Builder:
             sources |= updated_operands(self.module, instruction)
         if opcodes.is_done(instruction):  # its start is in another iteration
             return self.finish_apart(operation, given[0])
+        if not sources and not instruction.shape.is_tuple:  # most kernels
+            operation.writes = [(0, self.allocate(instruction.shape, operation))]
+            return iter([operation.writes[0][1]])
         results = []
         for index, shape in opcodes.result_shape(instruction).leaves():
             under = None

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Hashable, Iterable
 from functools import lru_cache
+from typing import NamedTuple
 
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
@@ -52,11 +53,20 @@ def _outline(computation: Computation) -> Hashable:
     return len(computation.instructions), computation.root.opcode, computation.root.shape.dimensions
 
 
-class Signatures:
-    """Of one module. The two that are compared share `numbers`."""
+class Shared(NamedTuple):
+    """What the signatures of two modules have in common."""
 
-    def __init__(self, module: Module, numbers: Numbers, unchanged: set[str], reads_protos: bool) -> None:
-        self.module, self.numbers, self.unchanged = module, numbers, unchanged
+    numbers: Numbers
+    unchanged: set[str]
+    settings: dict[tuple[Instruction, Instruction | None], int]  # an instruction that both hold is read once
+
+
+class Signatures:
+    """Of one module."""
+
+    def __init__(self, module: Module, shared: Shared, reads_protos: bool) -> None:
+        self.module = module
+        self.numbers, self.unchanged, self._settings = shared
         self._unread = UnreadFields(module) if reads_protos else None
         self._computations: dict[str, int] = {}
 
@@ -66,6 +76,12 @@ class Signatures:
 
     def settings(self, work: Instruction, start: Instruction | None = None) -> int:
         """Its opcode and attributes, whether they stand on it or on the start around it."""
+        found = self._settings.get((work, start))
+        if found is None:
+            found = self._settings[work, start] = self._read_settings(work, start)
+        return found
+
+    def _read_settings(self, work: Instruction, start: Instruction | None) -> int:
         kind = work.opcode.removesuffix("-start")
         unread = self._unread.of(work) if self._unread else b""
         if not work.attribute_text and (start is None or start is work):

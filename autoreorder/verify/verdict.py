@@ -17,7 +17,7 @@ from autoreorder.verify.programs import Programs, UseBeforeDefinitionError, may_
 from autoreorder.verify.rows import Values
 from autoreorder.verify.rules import Rules
 from autoreorder.verify.runs import Run, Runner, Stacks, TooLongError, new_stack_sizes
-from autoreorder.verify.signatures import Signatures, unchanged_computations
+from autoreorder.verify.signatures import Shared, Signatures, unchanged_computations
 
 
 def find_faults(before: Module, after: Module, rules: Rules | None = None) -> list[str]:
@@ -38,7 +38,7 @@ def _compare(before: Module, after: Module, rules: Rules, stacks: Stacks) -> lis
 
 
 def _interface_faults(before: Module, after: Module) -> Iterator[str]:
-    if before.donated != after.donated:
+    if before.attributes != after.attributes and before.donated != after.donated:
         yield "input_output_alias was changed"
     for key in ("num_partitions", "replica_count") if not (before.origin or after.origin) else ():
         if before.attributes.get(key, "1") != after.attributes.get(key, "1"):  # a proto need not have them
@@ -59,7 +59,7 @@ class _Comparison:
         self.before, self.after, self.rules = before, after, rules
         self.values = Values()
         self.stacks = stacks
-        self.unchanged = set() if stacks.sizes else unchanged_computations(before, after)
+        self.shared = Shared(self.values.numbers, set() if stacks.sizes else unchanged_computations(before, after), {})
         self.flatten = _calls(before) != _calls(after)
         self.in_control_edges = {
             name
@@ -80,7 +80,7 @@ class _Comparison:
     def run(self, streams: Streams) -> Run:
         module = streams.module
         reads_protos = bool(self.before.origin and self.after.origin)
-        signatures = Signatures(module, self.values.numbers, self.unchanged, reads_protos)
+        signatures = Signatures(module, self.shared, reads_protos)
         program = Programs(module, self.in_control_edges, self.flatten).of(module.entry)
         return Runner(signatures, streams, self.values, self.stacks).run_alone(trace_entry(module, program))
 
