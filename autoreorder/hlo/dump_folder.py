@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+from autoreorder import files
 from autoreorder.errors import InputError
+from autoreorder.hlo.streams import MULTI_STREAMING_FLAG
 
 DUMP_ADVICE = "run with XLA_FLAGS=--xla_dump_to=FOLDER and pass that folder, or its *after_optimizations.txt"
 HOOK_SUFFIX = ".hook.pb"  # of what the compiler pass saves
@@ -51,6 +53,13 @@ def final_module_beside(path: Path) -> Path | None:
     number = re.search(r"module_\d+\.", path.name)
     found = _final_modules(sorted(path.parent.glob(f"*{number[0]}*"))) if number else []
     return next((each for each in found if each != path), None)
+
+
+def has_multi_streaming(path: Path) -> bool:
+    """Whether the compile that wrote this file had XLA's flag for it. A dump lists the flags that were set."""
+    number = re.match(r"module_\d+\.", path.name)
+    listed = path.parent.glob(f"{number[0]}*.debug_options") if number else ()
+    return any(f"{MULTI_STREAMING_FLAG}: true" in files.read_text(each) for each in listed)
 
 
 def _final_modules(paths: list[Path]) -> list[Path]:

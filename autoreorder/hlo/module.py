@@ -137,6 +137,7 @@ class Module:
     origin: Any = None  # a `ProtoOrigin`, if it was read from a proto
     warnings: tuple[str, ...] = ()
     trip_counts: dict[str, int] = field(default_factory=dict)  # the user's, from `loops.with_trip_counts`
+    multi_streaming: bool = False  # whether the dump that it is from says that XLA had this flag
 
     def __repr__(self) -> str:
         return f"<Module {self.name} from {self.source}>"

@@ -12,7 +12,7 @@ from autoreorder import files
 from autoreorder.errors import InputError
 from autoreorder.hlo import wrong_files
 from autoreorder.hlo.archives import Archive, find_archives
-from autoreorder.hlo.dump_folder import DUMP_ADVICE, final_module_beside, pick_module
+from autoreorder.hlo.dump_folder import DUMP_ADVICE, final_module_beside, has_multi_streaming, pick_module
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.text_reader import find_header, parse_module
 
@@ -43,7 +43,8 @@ def read_module(source: Source) -> Module:
     if os.fspath(source) != "-" and os.path.isdir(source):
         source, note = pick_module(Path(source))
         notes.append(note)
-    return _checked(_parse(files.read_bytes(source), files.display_name(source)), *notes)
+    module = _parse(files.read_bytes(source), files.display_name(source))
+    return _checked(replace(module, multi_streaming=has_multi_streaming(Path(source))), *notes)
 
 
 def read_archived_module(archive: Archive, program_id: str = "") -> Module:

@@ -49,7 +49,8 @@ class Streams:
     """`collective_calls` are the targets of custom calls that meet their peers."""
 
     def __init__(self, module: Module, multi_streaming: bool = False, collective_calls: Iterable[str] = ()) -> None:
-        self.module, self.multi_streaming, self.collective_calls = module, multi_streaming, frozenset(collective_calls)
+        self.module, self.collective_calls = module, frozenset(collective_calls)
+        self.multi_streaming = multi_streaming or module.multi_streaming
         self._groups_inside: dict[str, frozenset[Groups] | None] = {}
 
     @cached_property

@@ -68,7 +68,8 @@ class _Comparison:
             if each.control_predecessors
             for name in (each.name, *each.control_predecessors)
         }
-        self.streams = [Streams(module, rules.multi_streaming, rules.collective_call) for module in (before, after)]
+        multi_streaming = rules.multi_streaming or before.multi_streaming or after.multi_streaming
+        self.streams = [Streams(module, multi_streaming, rules.collective_call) for module in (before, after)]
         self.order = Order(self.streams[0], self.streams[1], rules)
         self.judged: set[tuple[Run, Run]] = set()
 
