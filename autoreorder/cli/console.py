@@ -58,7 +58,8 @@ def _files_read(given: files.PathLike) -> list[files.PathLike]:
     if not os.path.isdir(given):
         return [given]
     folder = Path(given)
-    return [*final_modules_in(folder), *folder.glob("?" * 32 + ".pb*"), *folder.glob("**/*.xplane.pb*")]
+    patterns = ("?" * 32 + ".pb*", "**/*.xplane.pb*", "*.zip", "*/trace.parquet")
+    return [*final_modules_in(folder), *(path for pattern in patterns for path in folder.glob(pattern))]
 
 
 def _obstacle(path: files.PathLike, taken: set[str]) -> str:

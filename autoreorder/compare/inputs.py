@@ -66,6 +66,8 @@ def _grouped(paths: Sequence[str]) -> list[tuple[str | None, str]]:
 
 def _lone_trace(path: str) -> str:
     """A last argument that does not look like a trace. It may be one under another name."""
+    if path == "-":  # it can be read only once
+        raise InputError(f"a trace on standard input needs its module before it; {_USAGE}")
     try:
         read_module(path)
     except InputError:

@@ -196,6 +196,8 @@ def test_a_trace_shows_the_trip_count_that_the_module_does_not(compared):
         (["empty.zip"], "not an archive of nsys-jax"),
         (["damaged.zip"], "trace.parquet: the Parquet table is truncated or damaged"),
         (["job.zip", "-o", "job.zip"], "job.zip: cannot be written"),
+        ([".", "--report", "job.zip"], "job.zip: cannot be written"),
+        (["-"], "needs its module before it"),
         (["job.zip", "--trip-count", "loop=3"], "not a loop"),
     ],
 )
