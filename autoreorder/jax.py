@@ -6,13 +6,24 @@ autoreorder.jax.install(cluster="dgx-h100")
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, ExitStack
+import logging
+from contextlib import ExitStack
 from typing import Any
+
+from autoreorder.errors import AutoreorderError
 
 __all__ = ["install", "uninstall"]
 
 
-def install(*, check_hosts: bool = False, **options: Any) -> AbstractContextManager[object]:
+class Installation(ExitStack):
+    """Leaving it as a `with` block uninstalls the pass. `records` grows by one for each module that JAX compiles."""
+
+    def __init__(self, records: list[dict[str, Any]]) -> None:
+        super().__init__()
+        self.records = records
+
+
+def install(*, check_hosts: bool = False, cache: bool = True, **options: Any) -> Installation:
     """Reorders every program that JAX compiles from now on, until `uninstall` or the end of a `with` block.
 
     It takes the options of `autoreorder.ReorderPass`, and replaces an earlier installation. With `check_hosts`, the
@@ -20,13 +31,20 @@ def install(*, check_hosts: bool = False, **options: Any) -> AbstractContextMana
     It starts no backend, so it may come before `jax.distributed.initialize`.
     """
     from autoreorder.compiler import jax_hook
+    from autoreorder.compiler.dispatch import OFF_SWITCH, is_switched_off
     from autoreorder.compiler.reorder_pass import ReorderPass
 
-    jax_hook.require_working_jax()
-    hook = jax_hook.attach(ReorderPass(**options), check_hosts)
-    scope = ExitStack()
-    scope.callback(jax_hook.detach, hook)
-    return scope
+    _show_log()
+    if is_switched_off():
+        logging.getLogger(__name__).info("%s is set, so programs keep XLA's order", OFF_SWITCH)
+        return Installation([])
+    jax_hook.require_working_jax(AutoreorderError)
+    reorder = ReorderPass(cache=cache, **options)
+    hook = jax_hook.Hook(reorder._dispatcher, check_hosts, AutoreorderError)
+    jax_hook.attach(hook)
+    installation = Installation(reorder.records)
+    installation.callback(jax_hook.detach, hook)
+    return installation
 
 
 def uninstall() -> None:
@@ -34,3 +52,15 @@ def uninstall() -> None:
     from autoreorder.compiler import jax_hook
 
     jax_hook.detach()
+
+
+def _show_log() -> None:
+    """One line for each reordered module is worth seeing, unless the program has set up logging for itself."""
+    logger = logging.getLogger("autoreorder")
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)
+    if not logger.hasHandlers():
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("autoreorder: %(message)s"))
+        handler.addFilter(lambda _: not logging.root.handlers)
+        logger.addHandler(handler)

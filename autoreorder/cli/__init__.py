@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-from autoreorder.cli import compare_command, cost_commands, optimize_commands, sweep_commands
+from autoreorder.cli import compare_command, cost_commands, optimize_commands, run_command, sweep_commands
 from autoreorder.cli.console import complain
 from autoreorder.errors import InputError, NoLegalOrderError
 from cost_models import CostModelError
@@ -35,6 +35,7 @@ def _app() -> App:
         optimize_commands.optimize,
         optimize_commands.analyze,
         optimize_commands.check,
+        run_command.run,
         compare_command.compare,
         sweep_commands.sweep,
         cost_commands.clusters,
@@ -76,7 +77,8 @@ def _prepare_streams() -> None:
 def main() -> int:
     # A module is a million objects that all stay alive: collecting takes a third of the time.
     gc.set_threshold(1_000_000)
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here needs its threads, which are slow to start
+    if sys.argv[1:2] != ["run"]:  # whose job gets our environment
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here needs its threads, which are slow to start
     _prepare_streams()
     status = 0
     try:

@@ -1,78 +1,93 @@
-"""Checks that all processes of a job issue their collectives in one order, because two orders are a hang."""
+"""Checks that the processes which share a program issue its collectives in one order, because two orders are a hang."""
 
 from __future__ import annotations
 
-import logging
+import hashlib
+import json
 import time
 from collections import Counter
-from typing import Any
-
-from autoreorder.errors import AutoreorderError
-from autoreorder.hlo import opcodes
-from autoreorder.hlo.module import Instruction, Module
-from autoreorder.hlo.structure import digest
-
-_logger = logging.getLogger(__name__)
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 _PATIENCE_SECONDS = 300.0
-_POLL_SECONDS = 0.2
+_FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.01, 2.0  # hundreds of processes may be asking one store
+
+COMPILED, PRECOMPILED, FAILED = "compiled", "precompiled", "failed"
+
+
+class Report(NamedTuple):
+    """What one process knows of a program's order."""
+
+    state: str
+    settings: str  # their digest
+    collectives: str = ""  # a digest of their order, if the pass read the module
+    moves_collectives: bool = False
+
+
+class Verdict(NamedTuple):
+    fault: str = ""
+    absent: tuple[int, ...] = ()  # the processes that did not report in time
 
 
 class HostCheck:
     """Works through the key-value store of `jax.distributed`.
 
-    A process that took the program from the compilation cache, or that has no part in it, never reports. So a wait
-    that runs out is only a warning: whoever reports late still compares itself with all who came before.
+    Every process that has a device in a program reports, also if it takes the program from a cache or from another
+    host. One may still compile a program alone, ahead of time. So a wait that runs out is no fault: whoever reports
+    late compares itself with all who came before.
     """
 
-    def __init__(self, store: Any, process: int, process_count: int, patience: float = _PATIENCE_SECONDS) -> None:
-        self._store, self._process, self._process_count, self._patience = store, process, process_count, patience
-        self._compiled: Counter[str] = Counter()
+    def __init__(self, store: Any, process: int, patience: float = _PATIENCE_SECONDS) -> None:
+        self._store, self._process, self.patience = store, process, patience
+        self._seen: Counter[str] = Counter()
 
-    def confirm(self, before: Module, after: Module) -> None:
-        """Raises an error if another process has given this program's collectives another order."""
-        program = digest(before.name, [each.shape.text for each in before.entry.parameters])
-        self._compiled[program] += 1
-        folder = f"autoreorder/{program}/{self._compiled[program]}/"
-        mine = collective_order(before, after)
-        self._store.key_value_set(f"{folder}{self._process}", mine, allow_overwrite=True)
-        deadline = time.monotonic() + self._patience
+    def publish(self, program: str, report: Report) -> str:
+        """Returns the folder of this meeting. A job may compile one program again, under other options."""
+        self._seen[program] += 1
+        folder = f"autoreorder/{program}/{self._seen[program]}/"
+        self._store.key_value_set(f"{folder}{self._process}", json.dumps(report), allow_overwrite=True)
+        return folder
+
+    def confirm(self, program: str, processes: Collection[int], mine: Report) -> Verdict:
+        folder = self.publish(program, mine)
+        deadline, pause = time.monotonic() + self.patience, _FIRST_POLL_SECONDS
         while True:
-            reported = {int(key.rpartition("/")[2]): order for key, order in self._store.key_value_dir_get(folder)}
-            if others := sorted(process for process, order in reported.items() if order != mine):
-                raise AutoreorderError(
-                    f"{before.name}: processes {self._process} and {others[0]} would issue its collectives in "
-                    "different orders, and the job would hang. Give every host the same settings and versions, and "
-                    "use a plan or keep_collective_order=True if their autotuning differs"
-                )
-            if len(reported) >= self._process_count:
-                return
-            if time.monotonic() > deadline:
-                _logger.warning(
-                    "%s: the order of collectives was compared on only %d of %d processes; the others did not "
-                    "compile it within %.0f s",
-                    *(before.name, len(reported), self._process_count, self._patience),
-                )
-                return
-            time.sleep(_POLL_SECONDS)
+            listed = self._store.key_value_dir_get(folder)
+            reports = {int(key.rpartition("/")[2]): Report(*json.loads(value)) for key, value in listed}
+            for process, theirs in sorted(reports.items()):
+                if fault := _fault(mine, theirs):
+                    return Verdict(fault.format(mine=self._process, theirs=process))
+            absent = tuple(sorted(set(processes) - reports.keys()))
+            if not absent or time.monotonic() >= deadline:
+                return Verdict(absent=absent)
+            time.sleep(pause)
+            pause = min(2 * pause, _SLOWEST_POLL_SECONDS)
 
 
-def collective_order(before: Module, after: Module) -> str:
-    """A digest of each collective's kind, shape and groups, and of its rank in XLA's order, which tells twins apart."""
-    orders = []
-    for computation in opcodes.sequences(before):
-        ranks = {each.name: rank for rank, each in enumerate(_on_network(before, computation.instructions))}
-        issued = _on_network(after, after.computations[computation.name].instructions)
-        orders.append([(ranks[each.name], *_signature(after, each)) for each in issued])
-    return digest(*filter(None, orders))
+def _fault(mine: Report, theirs: Report) -> str:
+    if theirs.state == FAILED:
+        return "process {theirs} failed to compile it, so process {mine} would wait for it forever"
+    if PRECOMPILED in (mine.state, theirs.state):  # its key in JAX's cache holds the settings
+        differ, verb = mine.settings != theirs.settings, "have other options, and so may"
+    elif mine.collectives and theirs.collectives:
+        differ, verb = mine.collectives != theirs.collectives, "would"
+    else:
+        differ, verb = mine.moves_collectives != theirs.moves_collectives, "would"
+    if not differ:
+        return ""
+    return (
+        f"processes {{mine}} and {{theirs}} {verb} issue its collectives in different orders, and the job would hang. "
+        "Give every host the same settings and versions, and use a plan or keep_collective_order if their autotuning "
+        "differs"
+    )
 
 
-def _on_network(module: Module, instructions: tuple[Instruction, ...]) -> list[Instruction]:
-    """Loops and calls count too, for the collectives inside them."""
-    return [each for each in instructions if opcodes.kind(module, each) in opcodes.COMMUNICATING | opcodes.CONTROL_FLOW]
-
-
-def _signature(module: Module, instruction: Instruction) -> tuple[str, ...]:
-    work = opcodes.wrapped(module, instruction)
-    groups = work.attribute("replica_groups") or work.attribute("source_target_pairs")
-    return opcodes.kind(module, instruction), opcodes.result_shape(instruction).text, groups
+def identify(program: Any, device_ids: list[int]) -> str:
+    """Of a StableHLO module: its operations and their types. Constants and callbacks differ between healthy hosts."""
+    digest = hashlib.blake2b(repr(device_ids).encode(), digest_size=16)
+    pending = [program.operation]
+    while pending:
+        operation = pending.pop()
+        digest.update(f"{operation.name} {[str(each.type) for each in operation.results]}".encode())
+        pending += [each.operation for region in operation.regions for block in region for each in block]
+    return digest.hexdigest()

@@ -9,7 +9,8 @@ MESSAGES = message_classes({
         string name = 1; string entry_computation_name = 2; repeated Computation computations = 3;
         int64 entry_computation_id = 6; Schedule schedule = 7; Donations input_output_alias = 8;
         DeviceAssignment device_assignment = 15; StackFrameIndex stack_frame_index = 17;
-        StringMap frontend_attributes = 19; string device_type = 21; repeated bytes payloads = 22""",
+        StringMap frontend_attributes = 19; string device_type = 21; repeated bytes payloads = 22;
+        bytes host_program_shape = 4; int64 id = 5; int64 pjrt_id = 23""",
     "Schedule": "repeated ScheduleEntry sequences = 1",
     "ScheduleEntry": "int64 key = 1; Sequence value = 2",
     "Sequence": "repeated int64 instruction_ids = 1",

@@ -5,6 +5,7 @@ import json
 import lzma
 import os
 import re
+import socket
 import subprocess
 import sys
 from importlib import metadata
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from autoreorder.hlo.proto_schema import MESSAGES
 from tests.manual import REPOSITORY
 
 MODULES = Path(__file__).parent / "modules"
@@ -44,6 +46,17 @@ def start_python(*arguments, **environment):
         stderr=subprocess.PIPE,
         text=True,
     )
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def changed(data, change):
+    message = MESSAGES["Module"].FromString(data)
+    change(message)
+    return message.SerializeToString()
 
 
 def finish(process):

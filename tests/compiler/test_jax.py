@@ -1,27 +1,20 @@
-import logging
-import socket
+import re
 import sys
+from types import ModuleType
 
 import pytest
 
 import autoreorder.jax
 from autoreorder import AutoreorderError
-from tests.compiler.support import finish, needs_gpu_compiler, needs_hook, start_python
-from tests.manual import example
+from autoreorder.compiler import jax_hook
+from autoreorder.compiler.compile_facts import Facts, read_facts
+from autoreorder.compiler.dispatch import Answer
+from autoreorder.hlo.streams import MULTI_STREAMING_FLAG
+from tests.compiler.support import finish, hook_bytes, needs_gpu_compiler, needs_hook, start_python
+from tests.manual import REPOSITORY, example
 
 RANDOM_ORDERS = 8
-
-
-@pytest.fixture
-def jax():
-    module = pytest.importorskip("jax")
-    module.config.update("jax_platforms", "cpu")
-    logger = logging.getLogger("autoreorder")
-    level, handlers = logger.level, logger.handlers[:]
-    yield module
-    autoreorder.jax.uninstall()
-    logger.setLevel(level)
-    logger.handlers[:] = handlers
+RELEASED_PLAN = REPOSITORY / "tests/released/plan.json"
 
 
 def program(jax):
@@ -32,6 +25,20 @@ def test_an_old_jax_is_refused_with_the_reason(jax, monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
     with pytest.raises(AutoreorderError, match=r"0\.11\.2 or newer.*lose buffer donation"):
         autoreorder.jax.install()
+
+
+@needs_hook
+def test_an_old_gpu_plugin_is_refused_with_the_reason(jax, monkeypatch, tmp_path):
+    jax.devices()
+    (tmp_path / "version.py").write_text('__version__ = "0.10.2"')
+    plugin = ModuleType("jax_plugins.xla_cuda12")
+    plugin.__path__ = [str(tmp_path)]
+    monkeypatch.setitem(sys.modules, plugin.__name__, plugin)
+    monkeypatch.setattr("jax._src.xla_bridge.register_plugin_callbacks", lambda callback: callback(c_api=None))
+    with pytest.raises(AutoreorderError, match=r"xla_cuda12 is 0\.10\.2.*lose buffer donation"):
+        autoreorder.jax.install()
+    del sys.modules["jax_plugins.xla_cuda12.version"]
+    assert jax_hook.active() is None
 
 
 def test_a_missing_jax_is_named(monkeypatch):
@@ -47,7 +54,7 @@ def test_the_pass_runs_while_it_is_installed_even_on_what_was_compiled_before(ja
     def lines_logged():
         caplog.clear()
         step(x)
-        return sum(message.startswith("jit__lambda") for message in caplog.messages)
+        return sum(re.match("jit__lambda(: reordered| keeps)", message) is not None for message in caplog.messages)
 
     assert lines_logged() == 0
     with autoreorder.jax.install(minimize="memory", effort="low"):
@@ -67,6 +74,89 @@ def test_an_error_of_one_host_fails_the_compile(jax, tmp_path):
     autoreorder.jax.install(minimize="memory", dump_to=tmp_path / "file")
     with pytest.raises(jax.errors.JaxRuntimeError, match="cannot be created"):
         program(jax)(x)
+
+
+@needs_hook
+def test_ctrl_c_in_a_search_stays_a_keyboard_interrupt(jax):
+    def interrupt(_share):
+        raise KeyboardInterrupt
+
+    x = jax.numpy.eye(8)
+    autoreorder.jax.install(minimize="memory", progress=interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        program(jax)(x)
+
+
+@needs_hook
+def test_on_the_cpu_it_says_once_why_nothing_is_reordered_and_still_saves_and_names_an_unused_plan(
+    jax, caplog, tmp_path
+):
+    x = jax.numpy.eye(8)
+    with autoreorder.jax.install(dump_to=tmp_path, plan=RELEASED_PLAN) as installed:
+        program(jax)(x), jax.jit(jax.numpy.sin)(x)
+    assert [(each["module"], each["outcome"]) for each in installed.records] == [
+        ("jit__lambda", "kept"),
+        ("jit_sin", "kept"),
+    ]
+    assert autoreorder.load(tmp_path).name == "jit__lambda"
+    why, unused = caplog.messages
+    assert why.startswith("programs for the CPU are not reordered")
+    assert unused == "no module was given the order of the plan, which was made for jit_step"
+
+
+@needs_hook
+def test_the_off_switch(jax, monkeypatch):
+    monkeypatch.setenv("AUTOREORDER_DISABLE", "1")
+    with autoreorder.jax.install(minimize="memory") as installed:
+        program(jax)(jax.numpy.eye(8))
+    assert installed.records == []
+
+
+@needs_hook
+def test_the_hook_takes_further_arguments_and_assumes_two_streams_in_a_compile_that_it_cannot_see(jax, monkeypatch):
+    seen = []
+    autoreorder.jax.install()
+    hook = jax_hook.active()
+    monkeypatch.setattr(hook.dispatcher, "_solve", lambda *given: seen.append(given[-1]) or Answer("kept", ""))
+    assert hook(hook_bytes("pipeline"), "an argument", of="a later JAX") is None
+    assert [facts.multi_streaming for facts in seen] == [True]
+
+
+@needs_hook
+@pytest.mark.parametrize(
+    ("own", "expected"),
+    [
+        ({}, {}),
+        ({MULTI_STREAMING_FLAG: True}, {"multi_streaming": True}),
+        ({MULTI_STREAMING_FLAG: "True"}, {"multi_streaming": True}),
+        ({MULTI_STREAMING_FLAG: "False"}, {}),
+        ({"xla_gpu_memory_limit_slop_factor": "500"}, {"slop_factor": 500}),
+        ({"xla_disable_hlo_passes": "dce,rematerialization"}, {"rematerializes": False}),
+    ],
+)
+def test_the_options_of_a_compile_are_read(jax, own, expected):
+    from jax._src.compiler import get_compile_options
+
+    facts = read_facts("gpu", "", get_compile_options(1, 1, env_options_overrides=own))
+    assert facts == Facts("gpu", "", **{"multi_streaming": False, "slop_factor": 95} | expected)
+
+
+@needs_hook
+def test_xla_flags_are_read_as_xla_read_them_and_a_compile_overrides_them(tmp_path):
+    script = f"""if True:
+        import json, os
+        from jax._src.compiler import get_compile_options
+        from autoreorder.compiler.compile_facts import read_facts
+        def facts(**own):
+            return list(vars(read_facts("", "", get_compile_options(1, 1, env_options_overrides=own))).values())[2:5]
+        found = [facts(), facts({MULTI_STREAMING_FLAG}=False)]
+        os.environ["XLA_FLAGS"] = ""  # too late for XLA
+        print(json.dumps([*found, facts()]))
+    """
+    flags = f"--{MULTI_STREAMING_FLAG} --xla_gpu_memory_limit_slop_factor=80 --xla_disable_hlo_passes=rematerialization"
+    (tmp_path / "flags").write_text(flags)
+    found, _ = finish(start_python("-c", script, XLA_FLAGS=str(tmp_path / "flags")))
+    assert found == [[True, 80, False], [False, 80, False], [True, 80, False]]
 
 
 @needs_hook
@@ -119,9 +209,16 @@ def test_the_persistent_cache_does_not_go_around_the_pass(tmp_path):
         for effort in ("low", "low", "high"):
             with autoreorder.jax.install(effort=effort):
                 counts.append(entries())
-        print(json.dumps([*counts, entries()]))
+        with autoreorder.jax.install(effort="low", dump_to=sys.argv[2], strict=True) as installed:
+            counts.append(entries())
+        with autoreorder.jax.install(effort="low", only="sort"):
+            jax._src.cache_key.custom_hook = lambda: ""  # a job's own
+            counts.append(entries())
+        print(json.dumps([[*counts, entries()], installed.records[0]["outcome"]]))
     """
-    assert finish(start_python("-c", script, tmp_path))[0] == [1, 2, 2, 3, 3]
+    found, log = finish(start_python("-c", script, tmp_path / "cache", tmp_path / "dump"))
+    assert found == [[1, 2, 2, 3, 3, 4, 4], "replayed"]
+    assert "a program from JAX's compilation cache is not saved" in log
 
 
 @needs_hook
@@ -143,34 +240,6 @@ def test_through_the_gpu_compiler(tmp_path):
     assert max(ours["temporary"], plan["temporary"]) <= 1.02 * xla["temporary"]
     assert ours["aliased"] == plan["aliased"] == xla["aliased"] > 0
     assert log.count("autoreorder: jit_step: reordered") == log.count("autoreorder: jit_step: replayed") == 1
-
-
-@needs_hook
-def test_processes_that_disagree_stop_with_a_clear_message():
-    """Both install first, as users do. They agree on the module as it is, and not once it is reordered on one."""
-    script = """if True:
-        import json, sys, jax, autoreorder.jax
-        from autoreorder.compiler import jax_hook
-        from tests.compiler.support import hook_bytes
-        address, process = sys.argv[1], int(sys.argv[2])
-        jax.config.update("jax_cpu_collectives_implementation", None)
-        autoreorder.jax.install(check_hosts=True, effort="low", keep_collective_order=True)
-        jax.distributed.initialize(
-            address, 2, process, coordinator_bind_address=address, cluster_detection_method="deactivate"
-        )
-        agreed = bool(jax_hook._active(hook_bytes("pipeline")))
-        autoreorder.jax.install(check_hosts=True, effort="low", keep_collective_order=process == 0)
-        try:
-            jax_hook._active(hook_bytes("pipeline"))
-        except autoreorder.AutoreorderError as error:
-            print(json.dumps([agreed, str(error)]))
-    """
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    processes = [start_python("-c", script, address, process) for process in (0, 1)]
-    for number, (agreed, message) in enumerate(finish(process)[0] for process in processes):
-        assert agreed
-        assert f"processes {number} and {1 - number} would issue its collectives in different orders" in message
 
 
 @needs_hook

@@ -1,4 +1,5 @@
 import hashlib
+import json
 import logging
 import re
 from dataclasses import replace
@@ -7,16 +8,14 @@ import pytest
 
 import autoreorder
 from autoreorder import InputError, ReorderPass, pipeline
-from autoreorder.compiler.reorder_pass import settings_digest
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.proto_reader import parse_proto
-from autoreorder.hlo.proto_schema import MESSAGES
 from autoreorder.hlo.proto_writer import format_proto
 from autoreorder.hlo.shapes import parse_shape
 from autoreorder.rewrites.barriers import count_barriers
-from tests.compiler.support import finish, hook_bytes, start_python
+from tests.compiler.support import changed, finish, hook_bytes, start_python
 from tests.hlo.samples import dump
-from tests.manual import example
+from tests.manual import REPOSITORY, example
 
 PIPELINE, DATA_PARALLEL = hook_bytes("pipeline"), hook_bytes("data_parallel")
 
@@ -27,12 +26,6 @@ def step_us(data):
 
 def orders(data):
     return [list(each.by_name) for each in opcodes.sequences(parse_proto(data))]
-
-
-def changed(data, change):
-    message = MESSAGES["Module"].FromString(data)
-    change(message)
-    return message.SerializeToString()
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +56,7 @@ def test_the_groups_tell_the_device_count(usual_orders):
 
 def test_a_module_with_nothing_to_overlap_is_not_even_read(monkeypatch, caplog):
     data = autoreorder.load(dump("jax0.6.2_gpu_fft.hlo.pb")).origin.data
-    monkeypatch.delattr("autoreorder.compiler.reorder_pass.parse_proto")
+    monkeypatch.delattr("autoreorder.compiler.solver.Solver._solve")
     assert ReorderPass()(data) is None
     assert not caplog.messages
 
@@ -137,10 +130,17 @@ def test_an_error_that_one_host_could_meet_alone_is_raised(monkeypatch, tmp_path
 
 
 @pytest.mark.parametrize(
-    "options", [{"cluster": "none-such"}, {"effort": "great"}, {"memory_limit": "much"}, {"plan": "missing.json"}]
+    "options",
+    [
+        {"cluster": "none-such"},
+        {"effort": "great"},
+        {"memory_limit": "much"},
+        {"plan": "missing.json"},
+        {"only": "x{2,1}"},
+    ],
 )
 def test_bad_options_are_refused_at_once(options):
-    with pytest.raises(InputError, match=next(iter(options.values()))):
+    with pytest.raises(InputError, match=re.escape(*options.values())):
         ReorderPass(**options)
 
 
@@ -149,19 +149,57 @@ def test_what_is_no_module_is_refused():
         ReorderPass()(b"HloModule text")
 
 
-def test_dump_to_saves_what_came_in_a_folder_that_loads(tmp_path):
-    ReorderPass(effort="low", dump_to=tmp_path / "seen")(DATA_PARALLEL)
+def test_dump_to_saves_the_module_before_and_after_in_folders_that_load(tmp_path):
+    reordered = ReorderPass(effort="low", dump_to=tmp_path / "seen")(DATA_PARALLEL)
     assert autoreorder.load(tmp_path / "seen").origin.data == DATA_PARALLEL
+    assert autoreorder.load(tmp_path / "seen" / "reordered").origin.data == reordered
 
 
-def test_the_digest_of_the_settings_follows_the_contents_of_files(tmp_path):
-    def digest(cost, **options):
-        (tmp_path / "p.pbtxt").write_text(f'costs {{ name: "a" cost_us: {cost} }}')
-        return settings_digest(ReorderPass(profile=tmp_path / "p.pbtxt", **options))
+def digest(**options):
+    return ReorderPass(**options)._dispatcher.settings.digest
 
-    assert digest(1) == digest(1, progress=print)
-    others = [{"effort": "low"}, {"memory_limit": "1GB"}, {"lift_barriers": True}, {"keep_collective_order": True}]
-    assert len({digest(1), digest(2), *(digest(1, **options) for options in others)}) == 6
+
+def test_the_digest_of_the_settings_holds_what_decides_the_order_and_nothing_else(tmp_path):
+    def with_files(cost=1, gbit=400, folder=tmp_path, **options):
+        (folder / "p.pbtxt").write_text(f'costs {{ name: "a" cost_us: {cost} }}')
+        (folder / "c.toml").write_text(f'extends = "dgx-h100"\nnic_gbit_per_gpu = {gbit}')
+        return digest(profile=folder / "p.pbtxt", cluster=folder / "c.toml", **options)
+
+    (tmp_path / "elsewhere").mkdir()
+    idle = {"progress": print, "dump_to": tmp_path, "record": tmp_path / "r", "strict": True, "cache": True}
+    assert with_files() == with_files(folder=tmp_path / "elsewhere", **idle)
+    others = [{}, {"cost": 2}, {"gbit": 25}, {"effort": "low"}, {"memory_limit": "1GB"}, {"lift_barriers": True}]
+    others += [{"keep_collective_order": True}, {"only": "step"}]
+    assert len({with_files(**options) for options in others}) == len(others)
+
+
+def test_only_picks_modules_and_each_gets_a_record(tmp_path):
+    reorder = ReorderPass(effort="low", only="^jit_step$", record=tmp_path / "log.jsonl")
+    assert reorder(changed(DATA_PARALLEL, lambda m: setattr(m, "name", "jit_eval"))) is None
+    reordered = reorder(DATA_PARALLEL)
+    other, step = reorder.records
+    assert (other["module"], other["outcome"], other["input"]) == ("jit_eval", "kept", None)
+    assert (step["module"], step["outcome"]) == ("jit_step", "reordered")
+    assert step["output"]["step_us"] == pytest.approx(step_us(reordered), rel=0.01)
+    assert list(map(json.loads, (tmp_path / "log.jsonl").read_text().splitlines())) == reorder.records
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"memory_limit": "1kB"}, "memory limit"),
+        ({"plan": REPOSITORY / "tests/released/plan.json"}, "the plan is for another program"),
+        ({"profile": "holes.pbtxt"}, "the profile covers only 1 of"),
+    ],
+)
+def test_strict_makes_errors_of_warnings(options, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    kernel = next(each for each in parse_proto(DATA_PARALLEL).entry.instructions if each.opcode == "fusion")
+    (tmp_path / "holes.pbtxt").write_text(f'costs {{ name: "{kernel.name}" cost_us: 1 }}')
+    reorder = ReorderPass(effort="low", strict=True, **options)
+    with pytest.raises(InputError, match=f"jit_step: .*{cause}.*strict"):
+        reorder(DATA_PARALLEL)
+    assert reorder.records[0]["outcome"] == "kept"
 
 
 def test_the_driver_example_of_the_docs(tmp_path, monkeypatch):

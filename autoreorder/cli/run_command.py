@@ -1,0 +1,75 @@
+"""The command that turns the pass on in a job."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from autoreorder.cli.console import check_writable, complain
+from autoreorder.cli.flags import takes_flags
+from autoreorder.errors import InputError
+from autoreorder.options import Use
+
+
+@takes_flags(Use.PASS)
+def run(
+    *command: Annotated[str, Parameter(name="COMMAND")],
+    plan: str | None = None,
+    only: str | None = None,
+    strict: bool = False,
+    record: Path | None = None,
+    dump_to: Path | None = None,
+    check_hosts: bool = False,
+    **options: Any,
+) -> None:
+    """Run a JAX job, and reorder what it compiles. The job's environment needs nothing of autoreorder.
+
+    Parameters
+    ----------
+    command
+        The job, after two hyphens: `autoreorder run -- python train.py`. AUTOREORDER_DISABLE=1 runs it as it is.
+    plan
+        A plan, or a folder of plans, to replay instead of searching.
+    only
+        A regular expression. Modules whose names do not contain a match keep XLA's order.
+    strict
+        Fail the compile on a refused plan, an unmet memory limit or a profile with holes.
+    record
+        A file to which one line of JSON is appended for each module.
+    dump_to
+        A folder for each module in XLA's order. Its folder `reordered` gets them in ours.
+    check_hosts
+        Have the processes of a `jax.distributed` job compare their orders of collectives.
+    """
+    from autoreorder.compiler import launcher
+    from autoreorder.compiler.dispatch import OFF_SWITCH, is_switched_off
+    from autoreorder.compiler.solver import Solver
+
+    if not command:
+        raise InputError("give the job's command after two hyphens, as in: autoreorder run -- python train.py")
+    if is_switched_off():
+        complain("note", f"{OFF_SWITCH} is set, so the job runs without autoreorder")
+        launcher.become(list(command), dict(os.environ))
+    inputs = (plan, options.get("profile"), options.get("cluster"))
+    if "-" in inputs:
+        raise InputError("standard input is the job's; give the file's name")
+    solver = Solver.of(options, plan)
+    settings = vars(solver.settings(only, strict, record, dump_to))
+    check_writable(record, inputs=inputs)
+    if dump_to:
+        _make_folder(dump_to)
+    launcher.launch(
+        list(command),
+        {"settings": settings, "check_hosts": check_hosts, "options": options, "plan": plan, "digest": solver.digest},
+    )
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{folder}: cannot be created: {error.strerror or error}") from error
+    check_writable(folder / "a module")

@@ -1,0 +1,69 @@
+"""What decides an order, and is neither in the module nor among the user's options: the settings of one compile."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from .wire import Message
+
+# Field numbers of XLA's compile_options.proto and xla.proto.
+_BUILD_OPTIONS, _DEBUG_OPTIONS, _DEVICE_MEMORY_SIZE = 3, 3, 15
+_DISABLED_PASSES, _SLOP_FACTOR, _MULTI_STREAMING = 30, 260, 470
+
+_REMATERIALIZATION = "rematerialization"  # the name of the pass
+_FLAG = re.compile(r"--(\w+)(=?)(\S*)")
+
+
+@dataclass(frozen=True)
+class Facts:
+    """The defaults are for a compile whose settings cannot be seen."""
+
+    platform: str  # "gpu" or "cpu"; empty if it is not known
+    jax_version: str
+    multi_streaming: bool = True  # an order that is safe on two collective streams is safe on one
+    slop_factor: int | None = None  # None: XLA's default
+    rematerializes: bool = True
+    device_memory_size: int | None = None  # None: XLA takes it from the GPU
+
+
+def read_facts(platform: str, jax_version: str, compile_options: Any) -> Facts:
+    """From JAX's `CompileOptions`, whose debug options are `XLA_FLAGS` as XLA itself parsed them."""
+    build = Message(compile_options.SerializeAsString()).message(_BUILD_OPTIONS)
+    flags = build.message(_DEBUG_OPTIONS)
+    facts = Facts(
+        platform,
+        jax_version,
+        multi_streaming=all(flags.integers(_MULTI_STREAMING)),  # so a flag that is absent counts as set
+        slop_factor=next(iter(flags.integers(_SLOP_FACTOR)), None),
+        rematerializes=_REMATERIALIZATION not in flags.texts(_DISABLED_PASSES),
+        device_memory_size=build.integer(_DEVICE_MEMORY_SIZE) or None,
+    )
+    return _overridden(facts, dict(compile_options.env_option_overrides))
+
+
+def facts_from_environment() -> Facts:
+    """For another driver than our hook: XLA's defaults, the text of `XLA_FLAGS`, and the jaxlib that is installed."""
+    flags, version = os.environ.get("XLA_FLAGS", "").strip(), ""
+    if flags and not flags.startswith("-"):  # XLA takes it for a file's name
+        flags = Path(flags).read_text()
+    with suppress(metadata.PackageNotFoundError):
+        version = metadata.version("jaxlib")
+    given = {name: value.strip("'\"") if equals else True for name, equals, value in _FLAG.findall(flags)}
+    return _overridden(Facts("", version, multi_streaming=False), given)
+
+
+def _overridden(facts: Facts, flags: dict[str, Any]) -> Facts:
+    """XLA takes a value also as text."""
+    if (streams := flags.get("xla_gpu_experimental_enable_collective_multi_streaming")) is not None:
+        facts = replace(facts, multi_streaming=str(streams).lower() not in ("false", "0"))
+    if (slop_factor := flags.get("xla_gpu_memory_limit_slop_factor")) is not None:
+        facts = replace(facts, slop_factor=int(slop_factor))
+    if (disabled := flags.get("xla_disable_hlo_passes")) is not None:
+        facts = replace(facts, rematerializes=_REMATERIALIZATION not in disabled.split(","))
+    return facts

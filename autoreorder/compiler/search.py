@@ -1,0 +1,110 @@
+"""Searches, or replays a plan, for the module that the compiler shows, and says what came of it."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, replace
+from logging import INFO, WARNING
+
+from autoreorder import pipeline
+from autoreorder.compiler.collective_order import collective_order
+from autoreorder.compiler.dispatch import KEPT, REORDERED, REPLAYED, Answer
+from autoreorder.errors import InputError, NoLegalOrderError
+from autoreorder.hlo.module import Module
+from autoreorder.hlo.proto_reader import parse_proto
+from autoreorder.hlo.proto_writer import format_proto
+from autoreorder.model.overlap import step_bound
+from autoreorder.options import Options
+from autoreorder.plans.matching import choose_plan
+from autoreorder.plans.plan import Plan
+from autoreorder.results import Result
+from autoreorder.rewrites.barriers import count_barriers
+from autoreorder.rewriting.search import search
+from autoreorder.sizes import format_size
+
+_WORTH_TELLING = 0.99  # of the step time
+
+
+def solve(
+    data: bytes, name: str, options: Options, plans: list[Plan], progress: pipeline.Progress | None
+) -> tuple[Answer, Module | None]:
+    """With the new module, if there is one. An error that every host meets alike leaves XLA's order."""
+    try:
+        module = parse_proto(data, name)
+        if not module.is_scheduled:
+            raise InputError("it has no schedule yet; the pass belongs after XLA's scheduler")
+        answer, result = _replay(module, options, plans) if plans else _search(module, options, progress)
+    except (InputError, NoLegalOrderError) as error:
+        message = f"{name} keeps XLA's order: {error}"
+        return Answer(KEPT, str(error), messages=[(WARNING, message)], shortfall=str(error)), None
+    is_kept = answer.outcome == KEPT
+    calls = getattr(options, "collective_call", ())
+    as_it_came = collective_order(module, module, calls)
+    collectives = as_it_came if is_kept else collective_order(module, result.module, calls)
+    answer = replace(
+        answer,
+        module=None if is_kept else format_proto(result.module),
+        input=asdict(result.input),
+        output=asdict(result.input if is_kept else result.output),
+        collectives=collectives,
+        moves_collectives=collectives != as_it_came,
+    )
+    return answer, None if is_kept else result.module
+
+
+def _replay(module: Module, options: Options, plans: list[Plan]) -> tuple[Answer, Result]:
+    plan = choose_plan(module, plans)
+    result = pipeline.replay(pipeline.prepare(module, options), options, plan)
+    reason = f"replayed {plan.source}, made for {plan.time_ratio:.3f} of XLA's step time (simulated)"
+    return Answer(REPLAYED, reason, messages=[(INFO, f"{module.name}: {reason}")]), result
+
+
+def _search(module: Module, options: Options, progress: pipeline.Progress | None) -> tuple[Answer, Result]:
+    result = search(pipeline.prepare(module, options), options, progress)
+    before, after = result.input, result.output
+    messages = [(WARNING, warning) for warning in result.warnings]
+    if after.step_us < before.step_us or after.temporary_bytes < before.temporary_bytes:
+        outcome, reason = REORDERED, _gain(result)
+        messages.append((INFO, f"{module.name}: reordered; {reason}"))
+    else:
+        outcome, reason = KEPT, "none better was found"
+        messages.append((INFO, f"{module.name} keeps XLA's order: {reason}"))
+    if options.minimize == "time" and not (options.lift_barriers or options.rewrite) and count_barriers(module):
+        messages += [(INFO, hint) for hint in _gain_without_barriers(result)]
+    return Answer(outcome, reason, messages=messages, shortfall=_shortfall(result)), result
+
+
+def _gain(result: Result) -> str:
+    before, after = result.input, result.output
+    return (
+        f"step {before.step_us / 1e3:.3f} -> {after.step_us / 1e3:.3f} ms, lower bound "
+        f"{result.lower_bound_us / 1e3:.3f} ms, temporaries {format_size(before.temporary_bytes)} -> "
+        f"{format_size(after.temporary_bytes)} (simulated)"
+    )
+
+
+def _shortfall(result: Result) -> str:
+    limit, reached, coverage = result.memory_limit_bytes, result.output.temporary_bytes, result.coverage
+    if limit is not None and reached > limit:
+        return f"the memory limit of {limit:,} bytes is not met: the smallest order found needs {reached:,}"
+    if coverage and coverage.profiled < coverage.priced:
+        return f"the profile covers only {coverage.profiled:,} of {coverage.priced:,} instructions"
+    return ""
+
+
+def _gain_without_barriers(result: Result) -> list[str]:
+    """A quick second search, and only if the bound leaves room for a gain."""
+    worth_telling_us = _WORTH_TELLING * result.output.step_us
+    options = replace(result.options, lift_barriers=True, effort="low")
+    try:
+        baseline = pipeline.prepare(result.source, options)
+        if step_bound(baseline.lowered.step) / 1e3 >= worth_telling_us:
+            return []
+        lifted = pipeline.search(baseline, options)
+    except NoLegalOrderError:
+        return []
+    if lifted.output.step_us >= worth_telling_us:
+        return []
+    return [
+        f"{result.source.name}: lift_barriers=True would gain more: a step of {lifted.output.step_us / 1e3:.3f} ms, "
+        f"against {result.output.step_us / 1e3:.3f} ms (simulated)"
+    ]

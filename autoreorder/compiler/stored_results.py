@@ -1,0 +1,175 @@
+"""What the cache holds: a result, under its input's structure and apart from its input's labels.
+
+Labels change from one compile of a program to the next. They are names, source lines, and the algorithms that
+autotuning picked. A result is stored without those that it took over from its input, and gets them from the module that
+it is replayed on. Workspace sizes count as structure, because the memory limit counts them.
+
+A plan would not do: it matches loosely, and a host with a warm cache must reach exactly what a cold one finds.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from autoreorder.compiler.dispatch import REPLAYED, Answer, pack, unpack
+from autoreorder.hlo.module import Module
+from autoreorder.hlo.proto_reader import decode_module
+from autoreorder.options import Options
+
+Origins = list[tuple[int, int] | None]  # for each instruction of a result: its place in the input's proto
+
+_INHERITED = ("name", "metadata", "backend_config", "backend_config_payload")
+_ALGORITHM = re.compile(rb'"selected_algorithm":"?-?\d+"?,?')
+
+
+def key(data: bytes, options: Options) -> str:
+    """A profile and a trip count go by names."""
+    with_names = options.profile is not None or bool(options.trip_count)
+    return options.digest() + _structure_digest(data, with_names)
+
+
+def entry(answer: Answer, module: Module | None, name: str) -> bytes:
+    """It needs no version, since the key covers our code."""
+    stripped, origins = _strip_labels(module, answer.module) if module and answer.module else (None, [])
+    return pack({"name": name, "answer": vars(replace(answer, module=None)), "origins": origins}, stripped)
+
+
+def replay(stored: bytes | None, data: bytes, name: str, options: Options) -> Answer | None:
+    if stored is None:
+        return None
+    fields, stripped = unpack(stored)
+    answer = Answer(**fields["answer"])
+    messages = [(level, text.replace(fields["name"], name, 1)) for level, text in answer.messages]
+    if stripped is None:
+        return replace(answer, messages=messages)
+    module = _restore_labels(stripped, fields["origins"], data)
+    if module is None:
+        return None
+    messages.append((logging.INFO, f"{name}: that result came from autoreorder's cache, with no new search"))
+    return replace(
+        answer, outcome=REPLAYED, reason=f"from the cache: {answer.reason}", module=module, messages=messages
+    )
+
+
+def _structure_digest(data: bytes, with_names: bool) -> str:
+    """Of every field but the labels, so that equal digests mean equal searches."""
+    message = decode_module(data, "the module")
+    payloads = list(message.payloads)
+    for name in ("id", "pjrt_id", "stack_frame_index", "payloads", "host_program_shape"):
+        message.ClearField(name)
+    message.schedule.sequences.sort(key=lambda entry: entry.key)  # protobuf writes a map in any order
+    message.frontend_attributes.entries.sort(key=lambda entry: entry.key)
+    for instruction in _instructions(message):
+        _normalize(instruction, payloads, with_names)
+    if not with_names:
+        _clear_names(message)
+    return hashlib.blake2b(message.SerializeToString(), digest_size=16).hexdigest()
+
+
+def _normalize(instruction: Any, payloads: list[bytes], with_names: bool) -> None:
+    op_name, scheduling_name = instruction.metadata.op_name, instruction.metadata.scheduling_name
+    instruction.ClearField("metadata")
+    if instruction.opcode == "custom-call":  # a cluster file may tell its kind by this
+        instruction.metadata.op_name = op_name
+    if with_names:
+        instruction.metadata.scheduling_name = scheduling_name
+    else:
+        instruction.ClearField("name")
+    if instruction.HasField("frontend_attributes"):
+        instruction.frontend_attributes.entries.sort(key=lambda entry: entry.key)
+    if instruction.HasField("backend_config_payload"):
+        payload = instruction.backend_config_payload
+        instruction.backend_config = payloads[payload.id] if payload.HasField("id") else payload.value
+        instruction.ClearField("backend_config_payload")
+    if b"selected_algorithm" in instruction.backend_config:
+        instruction.backend_config = _ALGORITHM.sub(b"", instruction.backend_config)
+
+
+def _clear_names(message: Any) -> None:
+    message.name = message.entry_computation_name = ""
+    for entry in message.frontend_attributes.entries:
+        if entry.key == "fingerprint_before_lhs":  # of the module's text
+            entry.value = ""
+    for computation in message.computations:
+        computation.name = ""
+        computation.program_shape.ClearField("parameter_names")
+
+
+def _strip_labels(result: Module, written: bytes) -> tuple[bytes, Origins]:
+    """`written` is `result` as a proto."""
+    source, message = (decode_module(each, "the module") for each in (result.origin.data, written))
+    origins = [
+        result.computations[computation.name].by_name[each.name].origin
+        for computation in message.computations
+        for each in computation.instructions
+    ]
+    for instruction, model in _with_models(message, origins, source):
+        for name in _INHERITED:
+            if _label(instruction, name) == _label(model, name):
+                instruction.ClearField(name)
+    first_users = {frame: place for place, frame in reversed(list(enumerate(_frames(source))))}
+    _map_frames(message, first_users.__getitem__)
+    return bytes(message.SerializeToString()), origins
+
+
+def _restore_labels(stripped: bytes, origins: Origins, data: bytes) -> bytes | None:
+    """The stored result, as a result for the module `data`. None if a name that a rewrite chose is taken there."""
+    source, message = (decode_module(each, "the module") for each in (data, stripped))
+    _map_frames(message, _frames(source).__getitem__)
+    for instruction, model in _with_models(message, origins, source):
+        _inherit(instruction, model)
+    read = {each.id: each for each in source.computations}
+    for computation in message.computations:
+        computation.name = read.get(computation.id, computation).name
+    for names in ([each.name for each in _instructions(message)], [each.name for each in message.computations]):
+        if len(set(names)) < len(names):
+            return None
+    for name in ("computations", "schedule"):
+        source.ClearField(name)
+    source.computations.extend(message.computations)
+    source.schedule.CopyFrom(message.schedule)
+    return bytes(source.SerializeToString())
+
+
+def _inherit(instruction: Any, model: Any) -> None:
+    if not instruction.HasField("name"):
+        instruction.name = model.name
+    if model.HasField("metadata") and not instruction.HasField("metadata"):
+        instruction.metadata.CopyFrom(model.metadata)
+    if instruction.HasField("backend_config"):  # a rewrite's own
+        return
+    if model.HasField("backend_config"):
+        instruction.backend_config = model.backend_config
+    if model.HasField("backend_config_payload"):
+        instruction.backend_config_payload.CopyFrom(model.backend_config_payload)
+
+
+def _frames(message: Any) -> list[int]:
+    return [each.metadata.stack_frame_id for each in _instructions(message)]
+
+
+def _map_frames(message: Any, new_id: Callable[[int], int]) -> None:
+    """What a rewrite adds points into its input's table of source lines. Stored, it points at an instruction."""
+    for each in _instructions(message):
+        if each.metadata.HasField("stack_frame_id"):
+            each.metadata.stack_frame_id = new_id(each.metadata.stack_frame_id)
+
+
+def _label(instruction: Any, name: str) -> object:
+    return getattr(instruction, name) if instruction.HasField(name) else None
+
+
+def _with_models(message: Any, origins: Origins, source: Any) -> Iterator[tuple[Any, Any]]:
+    """Each instruction that stems from one of the input, with that one."""
+    for instruction, origin in zip(_instructions(message), origins, strict=True):
+        if origin:
+            yield instruction, source.computations[origin[0]].instructions[origin[1]]
+
+
+def _instructions(message: Any) -> Iterator[Any]:
+    return (each for computation in message.computations for each in computation.instructions)

@@ -1,0 +1,121 @@
+import logging
+import os
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from autoreorder import ReorderPass
+from autoreorder.compiler import cache, search
+from tests.compiler.support import changed, finish, hook_bytes, start_python
+
+PIPELINE = hook_bytes("pipeline")
+
+
+def instructions(message):
+    return [each for computation in message.computations for each in computation.instructions]
+
+
+def relabel(message):
+    """As another compile of the same program would."""
+    message.name, message.id = "jit_other", 77
+    for computation in message.computations:
+        computation.name += "_other"
+        computation.program_shape.ClearField("parameter_names")
+    message.entry_computation_name += "_other"
+    for each in instructions(message):
+        each.name += "_other"
+        if each.metadata.stack_frame_id:
+            each.metadata.stack_frame_id = 1
+        each.frontend_attributes.entries.reverse()
+    message.payloads[:] = [re.sub(rb'(selected_algorithm":")\d+', rb"\g<1>7", each) for each in message.payloads]
+
+
+def without_parameter_names(data):
+    return changed(data, lambda m: [each.program_shape.ClearField("parameter_names") for each in m.computations])
+
+
+def passed(data, **options):
+    reorder = ReorderPass(effort="low", cache=True, **options)
+    return reorder(data), reorder.records[0]["outcome"]
+
+
+@pytest.mark.parametrize("options", [{}, {"rewrite": "all", "minimize": "memory", "max_slowdown": 0.05}])
+def test_a_warm_cache_gives_what_a_search_would_whatever_the_labels(options, caplog):
+    caplog.set_level(logging.INFO)
+    searched, outcome = passed(PIPELINE, **options)
+    assert outcome == "reordered"
+    assert passed(PIPELINE, **options) == (searched, "replayed")
+    other = changed(PIPELINE, relabel)
+    replayed, outcome = passed(other, **options)
+    assert outcome == "replayed"
+    assert any(message.startswith("jit_other: reordered; step") for message in caplog.messages)
+    cold = ReorderPass(effort="low", **options)(other)
+    assert without_parameter_names(replayed) == without_parameter_names(cold)
+
+
+@pytest.fixture
+def searches(monkeypatch):
+    """Stands in for the search, and lists the calls."""
+    calls = []
+    monkeypatch.setattr(search, "solve", lambda *given: calls.append(given) or (search.Answer("kept", "why"), None))
+    return calls
+
+
+def test_other_options_an_other_order_and_other_groups_are_searched_anew(searches):
+    def swap(message):
+        ids = max(message.schedule.sequences, key=lambda entry: len(entry.value.instruction_ids)).value.instruction_ids
+        ids[0], ids[1] = ids[1], ids[0]
+
+    def redirect(message):
+        next(each for each in instructions(message) if each.source_target_pairs).source_target_pairs[0].target += 1
+
+    for _ in range(2):
+        for data in (PIPELINE, changed(PIPELINE, swap), changed(PIPELINE, redirect)):
+            passed(data)
+        passed(PIPELINE, cluster="dgx-a100")
+    assert len(searches) == 4
+
+
+def test_a_damaged_entry_is_searched_anew(searches, cache_folder):
+    passed(PIPELINE)
+    (entry,) = cache_folder.glob("*.result")
+    entry.write_bytes(entry.read_bytes()[:-9])
+    passed(PIPELINE), passed(PIPELINE)
+    assert len(searches) == 2
+
+
+def test_of_eight_at_once_one_searches(searches, monkeypatch):
+    arrived, take = threading.Barrier(8), cache._take_or_await
+    monkeypatch.setattr(cache, "_take_or_await", lambda lock: (arrived.wait(60), take(lock)))
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(passed, [PIPELINE] * 8)) == [(None, "kept")] * 8
+    assert len(searches) == 1
+
+
+def test_where_the_users_folder_cannot_be_made_a_temporary_one_serves(searches, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("AUTOREORDER_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    passed(PIPELINE), passed(PIPELINE)
+    assert len(searches) == len(list(tmp_path.glob("autoreorder-*/*.result"))) == 1
+
+
+def test_entries_that_were_not_used_for_a_month_go(searches, cache_folder):
+    (cache_folder / "old.result").touch()
+    os.utime(cache_folder / "old.result", (0, 0))
+    passed(PIPELINE)
+    assert [path.stem == "old" for path in cache_folder.glob("*.result")] == [False]
+
+
+def test_a_replay_imports_no_solver():
+    passed(PIPELINE)
+    script = """if True:
+        import json, sys
+        from autoreorder import ReorderPass
+        from tests.compiler.support import hook_bytes
+        assert ReorderPass(effort="low", cache=True)(hook_bytes("pipeline"))
+        print(json.dumps([name for name in ("numba", "ortools", "scipy") if name in sys.modules]))
+    """
+    assert finish(start_python("-c", script))[0] == []
