@@ -1,7 +1,11 @@
-# Each target sets up its own environment. For a second Python: make test PYTHON=python3.12 VENV=.venv312
+# Each target sets up its own environment. With the JAX pass and XLA:GPU's compiler, which need Python 3.12:
+#   make test PYTHON=python3.12 VENV=.venv312 EXTRAS="test compiler"
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= test
+# The oldest JAX that the pass supports. Give another one its own VENV.
+JAX ?= 0.11.2
+TESTS ?=
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint
@@ -11,7 +15,7 @@ demo: $(VENV)/.has-base
 	@echo "Timelines: $(VENV)/demo.html"
 
 test: $(addprefix $(VENV)/.has-,$(EXTRAS))
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(TESTS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -22,6 +26,10 @@ lint: $(VENV)/.has-lint
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e '.$(if $(filter base,$*),,[$*])'
+$(VENV)/jax-$(JAX).txt: | $(BIN)/python
+	printf '%s==$(JAX); python_version >= "3.12"\n' jax jaxlib jax-cuda13-pjrt jax-cuda13-plugin > $@
+
+$(VENV)/.has-%: pyproject.toml $(VENV)/jax-$(JAX).txt
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint $(VENV)/jax-$(JAX).txt \
+		-e '.$(if $(filter base,$*),,[$*])'
 	@touch $@

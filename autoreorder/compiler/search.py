@@ -37,7 +37,7 @@ def solve(
         message = f"{name} keeps XLA's order: {error}"
         return Answer(KEPT, str(error), messages=[(WARNING, message)], shortfall=str(error)), None
     is_kept = answer.outcome == KEPT
-    calls = getattr(options, "collective_call", ())
+    calls = options.collective_call
     as_it_came = collective_order(module, module, calls)
     collectives = as_it_came if is_kept else collective_order(module, result.module, calls)
     answer = replace(

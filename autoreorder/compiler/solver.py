@@ -113,6 +113,7 @@ class Solver:
 def _for_compile(options: Options, facts: Facts) -> Options:
     return replace(
         options,
+        multi_streaming=options.multi_streaming or facts.multi_streaming,
         jax_version=facts.jax_version,
         rematerializes=facts.rematerializes and facts.platform != "cpu",
         slop_factor=options.slop_factor if facts.slop_factor is None else facts.slop_factor,

@@ -18,8 +18,9 @@ from typing import Any
 
 from autoreorder.compiler.dispatch import REPLAYED, Answer, pack, unpack
 from autoreorder.hlo.module import Module
-from autoreorder.hlo.proto_reader import decode_module
+from autoreorder.hlo.proto_reader import decode_module, parse_proto
 from autoreorder.options import Options
+from autoreorder.verify import Rules, find_faults
 
 Origins = list[tuple[int, int] | None]  # for each instruction of a result: its place in the input's proto
 
@@ -40,6 +41,7 @@ def entry(answer: Answer, module: Module | None, name: str) -> bytes:
 
 
 def replay(stored: bytes | None, data: bytes, name: str, options: Options) -> Answer | None:
+    """None if there is nothing that serves. What is replayed is verified like any result."""
     if stored is None:
         return None
     fields, stripped = unpack(stored)
@@ -48,7 +50,7 @@ def replay(stored: bytes | None, data: bytes, name: str, options: Options) -> An
     if stripped is None:
         return replace(answer, messages=messages)
     module = _restore_labels(stripped, fields["origins"], data)
-    if module is None:
+    if module is None or find_faults(parse_proto(data, name), parse_proto(module, name), Rules.of(options)):
         return None
     messages.append((logging.INFO, f"{name}: that result came from autoreorder's cache, with no new search"))
     return replace(

@@ -2,12 +2,15 @@ import logging
 import os
 import re
 import threading
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from autoreorder import ReorderPass
-from autoreorder.compiler import cache, search
+from autoreorder.compiler import cache, search, stored_results
+from autoreorder.hlo.proto_reader import decode_module
+from autoreorder.hlo.streams import MULTI_STREAMING_FLAG
 from tests.compiler.support import changed, finish, hook_bytes, start_python
 
 PIPELINE = hook_bytes("pipeline")
@@ -25,15 +28,19 @@ def relabel(message):
         computation.program_shape.ClearField("parameter_names")
     message.entry_computation_name += "_other"
     for each in instructions(message):
-        each.name += "_other"
+        each.name = f"n{zlib.crc32(each.name.encode())}"
         if each.metadata.stack_frame_id:
             each.metadata.stack_frame_id = 1
         each.frontend_attributes.entries.reverse()
-    message.payloads[:] = [re.sub(rb'(selected_algorithm":")\d+', rb"\g<1>7", each) for each in message.payloads]
+        if b"alpha_real" in each.backend_config:
+            each.backend_config = each.backend_config.replace(b'"alpha_real"', b'"selected_algorithm":"7","alpha_real"')
 
 
-def without_parameter_names(data):
-    return changed(data, lambda m: [each.program_shape.ClearField("parameter_names") for each in m.computations])
+def labels(data):
+    """Of the instructions that `relabel` named."""
+    found = instructions(decode_module(data, ""))
+    named = (each for each in found if re.fullmatch(r"n\d+", each.name))
+    return [{each.metadata.stack_frame_id for each in found}, *((each.name, each.metadata) for each in named)]
 
 
 def passed(data, **options):
@@ -52,7 +59,9 @@ def test_a_warm_cache_gives_what_a_search_would_whatever_the_labels(options, cap
     assert outcome == "replayed"
     assert any(message.startswith("jit_other: reordered; step") for message in caplog.messages)
     cold = ReorderPass(effort="low", **options)(other)
-    assert without_parameter_names(replayed) == without_parameter_names(cold)
+    assert stored_results._structure_digest(replayed, False) == stored_results._structure_digest(cold, False)
+    assert labels(replayed) == labels(cold)
+    assert replayed.count(b'"selected_algorithm":"7"') == cold.count(b'"selected_algorithm":"7"') > 0
 
 
 @pytest.fixture
@@ -84,6 +93,21 @@ def test_a_damaged_entry_is_searched_anew(searches, cache_folder):
     entry.write_bytes(entry.read_bytes()[:-9])
     passed(PIPELINE), passed(PIPELINE)
     assert len(searches) == 2
+
+
+def test_an_entry_that_fails_the_verifier_is_searched_anew(monkeypatch):
+    passed(PIPELINE)
+    monkeypatch.setattr(stored_results, "find_faults", lambda *_: ["a hazard"])
+    assert passed(PIPELINE)[1] == "reordered"
+
+
+def test_other_drivers_get_the_flags_of_the_environment(searches, monkeypatch):
+    passed(PIPELINE)
+    flags = f"--{MULTI_STREAMING_FLAG} --xla_gpu_memory_limit_slop_factor=80 --xla_disable_hlo_passes=rematerialization"
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    passed(PIPELINE)
+    seen = [(options.multi_streaming, options.slop_factor, options.rematerializes) for _, _, options, *_ in searches]
+    assert seen == [(False, 95, True), (True, 80, False)]
 
 
 def test_of_eight_at_once_one_searches(searches, monkeypatch):
