@@ -16,8 +16,21 @@ from autoreorder.lowering.source_map import SourceMap
 from autoreorder.model.construct import construct
 from autoreorder.model.problem import DONE, KERNEL, Order, Problem
 from autoreorder.plans.plan import SOURCE_DIGITS, START_MARK, USE_DIGITS, Plan
+from autoreorder.plans.stages import rewritten
+from autoreorder.rewrites.stages import Stage
 
 _AT_ONCE = -1.0  # the priority of what a plan does not list: barriers and views
+
+
+def planned_rewrites(plan: Plan, module: Module, jax_version: str) -> tuple[Module, tuple[Stage, ...]]:
+    """The module after the rewrites of a plan that has some, and those."""
+    try:
+        module, stages = rewritten(module, plan.stages, jax_version)
+        if reason := _first_difference(structures(module), plan.rewritten_sequences):
+            raise InputError(f"after them {reason}")
+    except InputError as error:
+        raise InputError(f"{plan.source}: the plan's rewrites do not fit: {error}") from None
+    return module, stages
 
 
 def planned_orders(plan: Plan, lowered: Lowered) -> list[Order]:
@@ -39,7 +52,7 @@ def choose_plan(module: Module, plans: Sequence[Plan]) -> Plan:
     """If none fits, the error is about the one that comes nearest."""
     devices, found = device_count(module), structures(module)
     plan = max(plans, key=lambda p: (found[-1].key in p.sequences, p.devices == devices, p.module == module.name))
-    reason = _first_difference(found, plan)
+    reason = _first_difference(found, plan.sequences)
     if plan.devices != devices:
         reason = f"it was made for {plan.devices} devices, and this module has {devices}"
     if reason:
@@ -47,14 +60,14 @@ def choose_plan(module: Module, plans: Sequence[Plan]) -> Plan:
     return plan
 
 
-def _first_difference(found: list[Structure], plan: Plan) -> str:
-    planned = {step[:SOURCE_DIGITS] for steps in plan.sequences.values() for step in steps.split()}
+def _first_difference(found: list[Structure], sequences: dict[str, str]) -> str:
+    planned = {step[:SOURCE_DIGITS] for steps in sequences.values() for step in steps.split()}
     for structure in found:
         for name, source in structure.sources.items():
             if source[:SOURCE_DIGITS] not in planned:
                 stranger = structure.computation.by_name[name]
                 return f"it has nothing like {name}, a {stranger.opcode} of shape {stranger.shape.text:.100}"
-    is_whole = all(structure.key in plan.sequences for structure in found)
+    is_whole = all(structure.key in sequences for structure in found)
     return "" if is_whole else "it has instructions that this module lacks"
 
 
@@ -62,7 +75,7 @@ def _planned_spans(
     problem: Problem, source_map: SourceMap, structure: Structure, plan: Plan
 ) -> tuple[list[float], dict[int, float]]:
     """Where in the plan each node begins, and where it ends."""
-    spans = _spans(plan.sequences[structure.key].split())
+    spans = _spans((plan.rewritten_sequences if plan.stages else plan.sequences)[structure.key].split())
     begins: list[float] = []
     ends: dict[int, float] = {}
     for number, node in enumerate(problem.nodes):

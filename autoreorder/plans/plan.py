@@ -1,4 +1,4 @@
-"""Plans: an order that is solved once and saved, to be replayed on the same program in any later compile."""
+"""Plans: rewrites and an order that are solved once and saved, to be replayed on the same program in any compile."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -19,9 +19,11 @@ from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.replica_groups import device_count
 from autoreorder.hlo.structure import Structure, structures
+from autoreorder.plans.stages import PlannedStage, planned_stages
 from autoreorder.rewrites.inlining import inline_calls
 
-FORMAT, VERSION = "autoreorder-plan", 1
+FORMAT, VERSION = "autoreorder-plan", 2
+_READABLE_VERSIONS = (1, VERSION)  # the first had no rewrites
 START_MARK = "+"
 SOURCE_DIGITS, USE_DIGITS = 8, 6
 _STEP = rf"[0-9a-f]{{{SOURCE_DIGITS}}}(\.[0-9a-f]{{{USE_DIGITS}}})?{re.escape(START_MARK)}?"
@@ -38,13 +40,21 @@ class Plan:
     time_ratio: _Ratio  # predicted, against the order that the plan was made from
     memory_ratio: _Ratio
     sequences: dict[str, _Steps]  # by the key of its structure: the steps, with blanks between them
+    stages: tuple[PlannedStage, ...] = ()  # the rewrites, round by round
+    # With rewrites, `sequences` only says which program the plan is for, and these are the orders after them.
+    rewritten_sequences: dict[str, _Steps] = field(default_factory=dict)
     source: str = field(default="", compare=False, repr=False)
 
 
 def plan_of(result: ResultData) -> Plan:
     before, after = result.input, result.output
     time_ratio = after.step_us / before.step_us if before.step_us else 1.0
-    return make_plan(result.module, time_ratio, after.temporary_bytes / max(before.temporary_bytes, 1))
+    plan = make_plan(result.module, time_ratio, after.temporary_bytes / max(before.temporary_bytes, 1))
+    if not result.stages:
+        return plan
+    given = result.explanations[0].lowered.module
+    stages = tuple(planned_stages(given, result.stages, result.options.jax_version))
+    return replace(plan, sequences=make_plan(given).sequences, stages=stages, rewritten_sequences=plan.sequences)
 
 
 def replay_warnings(result: ResultData) -> Iterator[str]:
@@ -93,9 +103,9 @@ def parse_plan(text: str, source: str) -> Plan:
         raise InputError(f"{source}: not a plan: its numbers or its nesting are too large") from None
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise InputError(f"{source}: not a plan; `autoreorder optimize --plan FILE` writes one")
-    if fields.get("version") != VERSION:
+    if fields.get("version") not in _READABLE_VERSIONS:
         raise InputError(
-            f"{source}: a plan of version {fields.get('version')!r:.40}, but this release reads version {VERSION}; "
+            f"{source}: a plan of version {fields.get('version')!r:.40}, but this release reads versions 1 to {VERSION}; "
             "make it again"
         )
     try:

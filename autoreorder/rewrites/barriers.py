@@ -25,6 +25,19 @@ def lift_barriers(module: Module) -> Module:
     return replace(module, computations=module.computations | lifted)
 
 
+def without_barriers(module: Module) -> Module:
+    """Also without the tuples that barriers leave behind in a final dump, which hold every array that they list."""
+    lifted = {each.name: _lifted(each) for each in opcodes.sequences(module) if _hands_on(each)}
+    return replace(module, computations=module.computations | lifted) if lifted else module
+
+
+def _hands_on(computation: Computation) -> bool:
+    elements = (each for each in computation.instructions if each.opcode == "get-tuple-element")
+    return "opt-barrier" in computation.opcodes or any(
+        computation.by_name[each.operands[0]].opcode == "tuple" for each in elements
+    )
+
+
 def _lifted(computation: Computation) -> Computation:
     pinned = {name for each in computation.instructions for name in each.control_predecessors}
     pinned |= {each.name for each in computation.instructions if each.control_predecessors}

@@ -10,13 +10,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.shapes import Index
 from autoreorder.rewrites.candidates import OFFLOAD
 from autoreorder.rewrites.names import Names
-from autoreorder.rewrites.offloading import round_trip
-from autoreorder.rewrites.recomputation import clone
+from autoreorder.rewrites.offloading import round_trip, why_not_offloaded
+from autoreorder.rewrites.recomputation import clone, why_not_recomputed
 from autoreorder.rewrites.values import VIEWS, Value, Values
 
 Reader = str | int  # an instruction's name, or the number of another copy in the list
@@ -49,6 +48,36 @@ def add_copies(module: Module, copies: Sequence[Copy]) -> tuple[Module, list[lis
     return replace(module, computations=computations), added
 
 
+def why_not_applied(module: Module, copies: Sequence[Copy]) -> str:
+    """For copies from a file: empty if `add_copies` can write them. Whether they keep the values is the verifier's."""
+    flows = {name: Values(module.computations[name]) for name in {copy.computation for copy in copies}}
+    for number, copy in enumerate(copies):
+        flow, paths = flows[copy.computation], {path for path, _ in copy.readers}
+        for path, reader in copy.readers:
+            value = Value(copy.instruction, path)
+            if value not in flow.readers or value in flow.bound or not _reads(flow, copies, reader, number, value):
+                return f"{copy.instruction} has no such reader, or none that can take a copy"
+        maker = flow.computation.by_name[copy.instruction]
+        if copy.kind == OFFLOAD:
+            reason = "an offload takes one array" if paths - {path} else why_not_offloaded(maker.shape.at(path))
+        else:
+            reason = why_not_recomputed(module, flow.work_of(maker.name))
+        if reason:
+            return f"{copy.instruction}: {reason}"
+    return ""
+
+
+def _reads(flow: Values, copies: Sequence[Copy], reader: Reader, giver: int, value: Value) -> bool:
+    readers = flow.readers[value]
+    if isinstance(reader, str):
+        return flow.computation.by_name[reader] in readers
+    if reader >= len(copies) or (other := copies[reader]).computation != flow.computation.name:
+        return False
+    if other.kind == OFFLOAD:
+        return reader > giver and Value(other.instruction, other.readers[0][0]) == value
+    return flow.work_of(other.instruction) in readers
+
+
 class _Writer:
     def __init__(
         self,
@@ -60,7 +89,6 @@ class _Writer:
     ) -> None:
         self.computation, self.computations, self.names, self.added = computation, computations, names, added
         self.copies, self.values = copies, Values(computation)
-        self.starts = {done.name: computation.by_name[s] for s, done in opcodes.dones_by_start(computation).items()}
         self.written: dict[str, Instruction] = {}
         self.views: dict[tuple[object, ...], str] = {}  # those that were added, by what they show
         self.replaced: set[str] = set()  # views that lost a user
@@ -93,7 +121,7 @@ class _Writer:
         return round_trip(maker, source, maker.shape.at(path), self.names)
 
     def recomputed(self, number: int, maker: Instruction) -> list[Instruction]:
-        work = self.starts.get(maker.name, maker)
+        work = self.values.work_of(maker.name)
         first = clone(work, self.operands(work, number), self.computations, self.names)
         return [first] if work is maker else [first, clone(maker, (first.name,), self.computations, self.names)]
 

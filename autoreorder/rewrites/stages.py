@@ -18,10 +18,10 @@ class Stage:
     candidates: tuple[Candidate, ...] = ()
     copies: tuple[Copy, ...] = ()
 
-    def applied_to(self, module: Module) -> tuple[Module, list[list[str]]]:
+    def applied_to(self, module: Module, jax_version: str) -> tuple[Module, list[list[str]]]:
         """Also returns the instructions of each copy."""
         if splits := [each for each in self.candidates if each.kind != OFFLOAD]:
             module = split_collectives(module, splits)
         if stacks := [each for each in self.candidates if each.kind == OFFLOAD]:
-            module = offload_stacks(module, stacks)
+            module = offload_stacks(module, stacks, jax_version)
         return add_copies(module, self.copies) if self.copies else (module, [])

@@ -26,10 +26,15 @@ class Values:
         self.computation = computation
         self.readers: dict[Value, list[Instruction]] = {}
         self.bound: set[Value] = set()
+        self._starts = {done.name: start for start, done in opcodes.dones_by_start(computation).items()}
         self._held: dict[str, dict[Index, Value]] = {}
         for instruction in computation.instructions:
             self._held[instruction.name] = self._trace(instruction)
         self.bound.update(self.held_by(computation.root_name))
+
+    def work_of(self, maker: str) -> Instruction:
+        """The start of a done, and any other maker itself."""
+        return self.computation.by_name[self._starts.get(maker, maker)]
 
     def held_by(self, name: str) -> Iterator[Value]:
         return iter(self._held[name].values())

@@ -52,5 +52,5 @@ def _copy_time(copy: Copy, size: int, step: StepSurvey) -> int:
     if copy.kind == OFFLOAD:
         return sum(link.duration(size) for link in step.links)
     survey = step.surveys[step.timeline_of[copy.computation]]
-    node = survey.places.node(survey.start_of(copy.instruction))
+    node = survey.places.node(survey.flow.work_of(copy.instruction))
     return survey.places.schedule.problem.nodes[node].duration

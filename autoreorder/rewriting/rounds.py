@@ -75,7 +75,7 @@ class Proposal:
         draft, choice, survey = self.draft, self.choice, self.survey
         returns = [] if choice.switches else choice.returns
         stage = Stage(tuple(self.candidates[number] for number in choice.switches), survey.copies(returns))
-        module, added = stage.applied_to(draft.lowered.module)
+        module, added = stage.applied_to(draft.lowered.module, self.options.jax_version)
         lowered = draft.lowered if module is draft.lowered.module else lower(module, self.options)
         schedule = simulate_step(lowered.step, orders_by(survey.priorities(returns, added), lowered))
         if lowered is draft.lowered:  # instructions only moved

@@ -19,7 +19,7 @@ from autoreorder.model.problem import UNLIMITED, Order
 from autoreorder.model.step import StepSchedule, simulate_step
 from autoreorder.options import Options
 from autoreorder.results import Result
-from autoreorder.rewrites.barriers import count_barriers, lift_barriers
+from autoreorder.rewrites.barriers import without_barriers
 from autoreorder.rewrites.splitting import find_splits
 from autoreorder.rewriting.warnings import rewrite_warnings
 from autoreorder.sizes import format_size
@@ -116,8 +116,8 @@ class _Search:
         from autoreorder.rewriting.rounds import Draft
 
         lowered = self.baseline.lowered
-        if count_barriers(lowered.module):
-            lowered = lower(lift_barriers(lowered.module), self.options)
+        if (opened := without_barriers(lowered.module)) is not lowered.module:
+            lowered = lower(opened, self.options)
         return Draft(lowered, simulate_step(lowered.step, lowered.legal_orders()))
 
     def finished(self, draft: Draft) -> Result | NoLegalOrderError:

@@ -94,7 +94,6 @@ class Survey:
         self.in_storage: dict[Storage, list[int]] = defaultdict(list)
         self.refusals: list[Refusal] = []
         self.flow = Values(self.computation)
-        self._starts = {done.name: self.computation.by_name[start] for start, done in places.dones.items()}
         self._addends = {storage.place for storage in dependencies.addends}
         self._number: dict[Value, int] = {}
         self._kept_until: dict[Value, int] = {}  # large temporaries that no clone may hold beyond this position
@@ -107,11 +106,7 @@ class Survey:
 
     def names_of(self, work: int) -> tuple[str, str]:
         """Its start and its done, or its one instruction twice."""
-        return self.start_of(self.makers[work].name).name, self.makers[work].name
-
-    def start_of(self, maker: str) -> Instruction:
-        """Of a done; any other instruction is its own."""
-        return self._starts.get(maker) or self.computation.by_name[maker]
+        return self.flow.work_of(self.makers[work].name).name, self.makers[work].name
 
     def _movable_lives(self) -> Iterator[tuple[_Life, Storage]]:
         """In the order of their making. A value can leave only if no other that shares its storage is alive."""
@@ -123,7 +118,7 @@ class Survey:
                 or maker.name in self.places.dones
             ):
                 continue
-            made = self.places.span(self.start_of(maker.name))
+            made = self.places.span(self.flow.work_of(maker.name))
             for path, storage in leaves(self.dependencies.storages.values[maker.name]):
                 readers = self.flow.readers[value := Value(maker.name, path)]
                 if storage.is_temporary and storage.size >= self.least_bytes and (readers or value in self.flow.bound):
@@ -160,7 +155,7 @@ class Survey:
     def _new_work(self, maker: Instruction) -> tuple[int, str]:
         if RECOMPUTE not in self.options.rewrite:
             return NONE, ""
-        start = self.start_of(maker.name)
+        start = self.flow.work_of(maker.name)
         inputs = self.flow.read_by(start)
         if reason := why_not_recomputed(self.module, start) or self._why_not_here(start, maker, inputs):
             return NONE, reason

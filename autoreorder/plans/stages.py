@@ -1,0 +1,143 @@
+"""A plan's rewrites. Names change from one compile to the next, so each stage goes by the structure before it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt
+
+from autoreorder.errors import InputError
+from autoreorder.hlo import opcodes
+from autoreorder.hlo.module import Instruction, Module
+from autoreorder.hlo.structure import Structure, structures
+from autoreorder.rewrites.barriers import without_barriers
+from autoreorder.rewrites.candidates import OFFLOAD, SPLIT, SPLIT_SUMS, Candidate
+from autoreorder.rewrites.copies import Copy, Reader, why_not_applied
+from autoreorder.rewrites.splitting import find_splits
+from autoreorder.rewrites.stacks import find_stacks
+from autoreorder.rewrites.stages import Stage
+
+_DIGITS = 10
+_Path = tuple[NonNegativeInt, ...]
+
+
+@dataclass(frozen=True)
+class PlannedCandidate:
+    kind: Literal["offload", "split", "split-sums"]
+    sequence: str
+    instruction: str
+
+
+@dataclass(frozen=True)
+class PlannedCopy:
+    kind: Literal["offload", "recompute"]
+    sequence: str
+    instruction: str
+    readers: Annotated[tuple[tuple[_Path, str | NonNegativeInt], ...], Field(min_length=1)]
+
+
+@dataclass(frozen=True)
+class PlannedStage:
+    candidates: tuple[PlannedCandidate, ...] = ()
+    copies: tuple[PlannedCopy, ...] = ()
+
+
+def planned_stages(module: Module, stages: Sequence[Stage], jax_version: str) -> Iterator[PlannedStage]:
+    """`module` is the one that the search began with."""
+    module = without_barriers(module)
+    for stage in stages:
+        names = _Identities(module)
+        candidates = (
+            PlannedCandidate(each.kind, *names.of(each.computation, each.instruction))  # type: ignore[arg-type]
+            for each in stage.candidates
+        )
+        yield PlannedStage(tuple(candidates), tuple(_planned_copy(each, names) for each in stage.copies))
+        module, _ = stage.applied_to(module, jax_version)
+
+
+def _planned_copy(copy: Copy, names: _Identities) -> PlannedCopy:
+    readers = tuple(
+        (path, reader if isinstance(reader, int) else names.of(copy.computation, reader)[1])
+        for path, reader in copy.readers
+    )
+    return PlannedCopy(copy.kind, *names.of(copy.computation, copy.instruction), readers)  # type: ignore[arg-type]
+
+
+def rewritten(module: Module, planned: Sequence[PlannedStage], jax_version: str) -> tuple[Module, tuple[Stage, ...]]:
+    """Raises InputError if a rewrite does not fit this module."""
+    module, stages = without_barriers(module), []
+    for each in planned:
+        if each.candidates and each.copies:
+            raise InputError("a stage has both candidates and copies")
+        names = _Identities(module)
+        stage = Stage(_candidates(module, each.candidates, names), tuple(_copy(one, names) for one in each.copies))
+        if reason := why_not_applied(module, stage.copies):
+            raise InputError(reason)
+        module, _ = stage.applied_to(module, jax_version)
+        stages.append(stage)
+    return module, tuple(stages)
+
+
+def _candidates(module: Module, planned: Sequence[PlannedCandidate], names: _Identities) -> tuple[Candidate, ...]:
+    offered = find_splits(module, (SPLIT, SPLIT_SUMS)).candidates if planned else []
+    offered += find_stacks(module).candidates if any(each.kind == OFFLOAD for each in planned) else []
+    found = {(each.kind, *names.of(each.computation, each.instruction)): each for each in offered}
+    wanted = dict.fromkeys((each.kind, each.sequence, each.instruction) for each in planned)
+    if missing := [kind for kind, *place in wanted if (kind, *place) not in found]:
+        raise InputError(f"what it would {missing[0].partition('-')[0]} is not here, or cannot be proven safe")
+    return tuple(found[key] for key in wanted)
+
+
+def _copy(planned: PlannedCopy, names: _Identities) -> Copy:
+    def name(identity: str) -> str:
+        return names.named(planned.sequence, identity)[1]
+
+    computation, start = names.named(planned.sequence, planned.instruction)
+    readers: list[tuple[_Path, Reader]] = [(p, r if isinstance(r, int) else name(r)) for p, r in planned.readers]
+    return Copy(planned.kind, computation, names.done_of(computation, start), tuple(readers))
+
+
+class _Identities:
+    """Of sequences and their instructions. Exact twins are told apart by their order in the text."""
+
+    def __init__(self, module: Module) -> None:
+        self._module, found = module, structures(module)
+        self._sequences = dict(
+            zip((each.computation.name for each in found), _numbered(e.key for e in found), strict=True)
+        )
+        self._computations = {identity: name for name, identity in self._sequences.items()}
+        self._instructions = {each.computation.name: _instruction_identities(each) for each in found}
+        self._names = {name: {i: n for n, i in each.items()} for name, each in self._instructions.items()}
+        self._dones = {each.computation.name: opcodes.dones_by_start(each.computation) for each in found}
+
+    def of(self, computation: str, name: str) -> tuple[str, str]:
+        """A done goes by its start, and an element of a tuple by what makes that."""
+        instruction: Instruction = self._module.computations[computation].by_name[name]
+        if name in self._instructions[computation]:
+            return self._sequences[computation], self._instructions[computation][name]
+        sequence, maker = self.of(computation, instruction.operands[0])
+        return sequence, f"{maker}#{instruction.number}" if instruction.opcode == "get-tuple-element" else maker
+
+    def named(self, sequence: str, identity: str) -> tuple[str, str]:
+        computation = self._computations.get(sequence, "")
+        if identity not in self._names.get(computation, ()):
+            raise InputError("it rewrites an instruction that this module lacks, or that has other readers here")
+        return computation, self._names[computation][identity]
+
+    def done_of(self, computation: str, start: str) -> str:
+        done = self._dones[computation].get(start)
+        return done.name if done else start
+
+
+def _instruction_identities(structure: Structure) -> dict[str, str]:
+    return dict(zip(structure.sources, _numbered(structure.uses[name] for name in structure.sources), strict=True))
+
+
+def _numbered(digests: Iterable[str]) -> Iterator[str]:
+    seen = Counter[str]()
+    for short in (each[:_DIGITS] for each in digests):
+        yield f"{short}.{seen[short]}" if seen[short] else short
+        seen[short] += 1
