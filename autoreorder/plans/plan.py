@@ -105,7 +105,7 @@ def parse_plan(text: str, source: str) -> Plan:
         raise InputError(f"{source}: not a plan; `autoreorder optimize --plan FILE` writes one")
     if fields.get("version") not in _READABLE_VERSIONS:
         raise InputError(
-            f"{source}: a plan of version {fields.get('version')!r:.40}, but this release reads versions 1 to {VERSION}; "
+            f"{source}: a plan of version {fields.get('version')!r:.40}, but this release reads 1 to {VERSION}; "
             "make it again"
         )
     try:
