@@ -65,8 +65,9 @@ class Ledger:
 def _backlog(tracks: Integers, direction: int, whole: Integers, inner: Integers) -> Integers:
     queued, step = tracks[QUEUED[direction]], 1 if direction == TO_HOST else -1
     surplus = np.cumsum((queued - whole)[::step])
-    fluid = (surplus - np.minimum.accumulate(surplus).clip(None, 0))[::step]
-    found: Integers = np.max([fluid, (queued - inner) * (2 * inner < whole), tracks[IN_TRANSIT[direction]]], axis=0)
+    least = ((queued - inner) * (2 * inner < whole)).clip(0)[::step]
+    backlog = surplus + np.maximum.accumulate(least - surplus).clip(0)
+    found: Integers = np.maximum(backlog[::step], tracks[IN_TRANSIT[direction]])
     return found
 
 

@@ -117,9 +117,11 @@ class Formulation:
             program.at_least(own | before, -self.scales.size(whole[at - checkpoints.first]))
             if at in queued and 2 * inner[at - checkpoints.first] < whole[at - checkpoints.first]:
                 program.at_least(own, -self.scales.size(inner[at - checkpoints.first]))
-            if at in in_transit:
-                program.at_least({backlogs[at]: 1} | {number: -size for number, size in in_transit[at].items()}, 0)
             before = {backlogs[at]: -1}
+            if at in in_transit:  # an array that is half way holds all of its bytes
+                backlogs[at] = program.variable(0, self.most)
+                program.at_least({backlogs[at]: 1} | before, 0)
+                program.at_least({backlogs[at]: 1} | {number: -size for number, size in in_transit[at].items()}, 0)
         return backlogs
 
     def add_memory(self, index: int, backlogs: list[dict[int, int]]) -> None:
