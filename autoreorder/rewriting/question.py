@@ -26,7 +26,7 @@ from cost_models import host_copy_us
 _MOST_SEQUENCES = 24  # those with the highest peaks; the others keep their memory
 _SMALLEST_PART = 4000  # of the peak: a smaller array is not worth a variable
 _STREAMS = (streams.TO_HOST, streams.FROM_HOST)
-_NUDGE = 1e-6  # of a position: it keeps what is added at one place in its order
+_NUDGE = 1e-8  # of a position: transfers that start at one place go in the order of their dones
 
 Priorities = dict[tuple[str, str, bool], float]  # by computation, instruction and whether the node is a done
 
@@ -104,18 +104,19 @@ class StepSurvey:
             for position, (held, role) in enumerate(zip(places.instructions, roles.tolist(), strict=True)):
                 found[name, held.name, role == DONE] = position
         new = iter(added)
-        for rank, each in enumerate(returns):
+        for each in returns:
             survey = self.surveys[each.timeline]
             names = survey.names_of(each.work) if each.is_move else next(new)
             for name, is_done, wanted in _wanted_places(each, names):
-                found[survey.computation.name, name, is_done] = wanted + rank * _NUDGE
+                found[survey.computation.name, name, is_done] = wanted
         return found
 
 
 def _wanted_places(each: Return, names: Sequence[str]) -> Iterator[tuple[str, bool, float]]:
     """Before one position, stores are done first, which frees memory for the loads and clones that follow."""
     if each.work == NONE:
-        places = each.store[0] - 0.9, each.store[1] - 0.8, each.start - 0.7, each.position - 0.6
+        (start, stored), loaded = each.store, each.position
+        places = start - 0.9 + stored * _NUDGE, stored - 0.8, each.start - 0.7 + loaded * _NUDGE, loaded - 0.6
         yield from zip(names, (False, True, False, True), places, strict=True)
     else:
         yield names[0], False, each.start - 0.5
