@@ -63,6 +63,11 @@ class Rewriter:
     def spare_time(self, draft: Draft) -> int:
         return UNLIMITED if self.deadline == UNLIMITED else max(self.deadline - draft.schedule.time, 0)
 
+    def spendable_time(self, draft: Draft) -> int:
+        """A round that overspends is lost, whereas what it leaves over goes to the next."""
+        spare = self.spare_time(draft)
+        return spare if spare == UNLIMITED else spare - spare // 12
+
     def split(self, draft: Draft, live_limit: int) -> Draft:
         """The program can only guess what splits gain, so they stay only if the search bears it out."""
         candidates = self.offered(find_splits(draft.lowered.module, self.options.rewrite))
@@ -86,7 +91,7 @@ class Rewriter:
         terms, stacks, rounds, least_gain = Terms(), self.stacks(draft), _MOST_ROUNDS[self.options.effort], _LEAST_GAIN
         held_back = 0
         while rounds and not self.is_stopped():
-            terms = terms._replace(spare_time=max(self.spare_time(draft) - held_back, 0))
+            terms = terms._replace(spare_time=max(self.spendable_time(draft) - held_back, 0))
             proposal = self.propose(draft, terms, stacks)
             if proposal.is_empty or proposal.choice.forecast.peak > draft.schedule.peak * (1 - least_gain):
                 break

@@ -58,7 +58,7 @@ class StepSurvey:
         return to_host, from_host
 
     def timelines(self) -> tuple[Timeline, ...]:
-        to_host, from_host = map(self._busy, _STREAMS)
+        to_host, from_host = map(self._link_use, _STREAMS)
         found = []
         for index, survey in zip(self.problems, self.surveys, strict=True):
             places, problem = survey.places, self.schedule.schedules[index].problem
@@ -68,19 +68,23 @@ class StepSurvey:
                 if inside := [callee for callee in call.callees if callee in self.problems]:
                     memory[position] -= problem.buffers[call.buffer].size
                     calls += [(int(position), self.problems.index(callee)) for callee in inside]
-            idle = tuple(np.maximum.accumulate(places.clock - busy[index]) for busy in (to_host, from_host))
+            idle, booked = zip(to_host[index], from_host[index], strict=True)
             arrays, works = tuple(survey.arrays), tuple(survey.works)
-            found.append(Timeline(memory, places.clock, (idle[0], idle[1]), tuple(calls), problem.runs, arrays, works))
+            found.append(Timeline(memory, places.clock, idle, booked, tuple(calls), problem.runs, arrays, works))
         return tuple(found)
 
-    def _busy(self, stream: str) -> list[Integers]:
-        """By problem and position: how long one direction of the host link has worked, inside callees too."""
-        found: list[Integers] = []
-        for places in self.places:
-            found.append(places.busy(stream))
+    def _link_use(self, stream: str) -> list[tuple[Integers, Sequence[int]]]:
+        """By problem: the idle clock of one direction of the host link, less what callees use, and its bookings."""
+        found: list[tuple[Integers, Sequence[int]]] = []
+        totals: dict[int, int] = {}
+        for index, places in enumerate(self.places):
+            busy, begins = places.link_use(stream)
+            own_idle = places.clock - busy
             for call in places.schedule.problem.calls:
-                inside = {callee: int(found[callee][-1]) for callee in call.callees}
-                found[-1][places.position[call.node] + 1 :] += replace(call, overhead=0).time(inside)
+                busy[places.position[call.node] + 1 :] += replace(call, overhead=0).time(totals)
+            totals[index], idle = int(busy[-1]), np.maximum.accumulate(places.clock - busy)
+            before = np.searchsorted(own_idle, begins, "right") - 1
+            found.append((idle, (begins + (idle - own_idle)[before]).tolist()))
         return found
 
     def copies(self, returns: Sequence[Return]) -> tuple[Copy, ...]:

@@ -21,8 +21,8 @@ from autoreorder.solvers.choice.timeline import Question
 
 # By effort: how large the program may be, and the work for its solver, in about seconds.
 _BUDGETS = {
-    "low": (Breadth(checkpoints=60, gaps=400, clones=300), 2.0),
-    "normal": (Breadth(checkpoints=150, gaps=600, clones=900), 4.0),
+    "low": (Breadth(checkpoints=60, gaps=400, clones=300), 0.5),
+    "normal": (Breadth(checkpoints=150, gaps=600, clones=900), 2.0),
     "high": (Breadth(checkpoints=400, gaps=2000, clones=4000), 60.0),
 }
 

@@ -58,17 +58,21 @@ class Places:
         held = np.where(schedule.problem.arrays.role == KERNEL, schedule.end - schedule.begin, schedule.wait)
         return np.concatenate(([0], np.cumsum(held[schedule.order])))
 
-    def busy(self, stream: str) -> Integers:
-        """How long a side stream has worked by each moment of `clock`."""
+    def link_use(self, stream: str) -> tuple[Integers, list[int]]:
+        """How long a side stream has worked by each moment of `clock`, and how long idled as each transfer begins.
+
+        A pause that is shorter than the mean transfer counts as work, since little fits into it.
+        """
         schedule, arrays = self.schedule, self.schedule.problem.arrays
         if stream not in self.source.streams:
-            return np.zeros_like(self.clock)
+            return np.zeros_like(self.clock), []
         queued = schedule.order[(arrays.stream == self.source.streams.index(stream))[schedule.order]]
         begin, end = schedule.begin[queued], schedule.end[queued]
+        end[:-1] = np.where(begin[1:] - end[:-1] < (end - begin).mean(), begin[1:], end[:-1])
         worked = np.concatenate(([0], np.cumsum(end - begin)))
         begun = np.searchsorted(begin, self.clock)
-        found: Integers = worked[begun] - (np.concatenate(([0], end))[begun] - self.clock).clip(0)
-        return found
+        busy = worked[begun] - (np.concatenate(([0], end))[begun] - self.clock).clip(0)
+        return busy, np.unique(begin - worked[:-1]).tolist()
 
 
 class _Life(NamedTuple):
@@ -161,7 +165,7 @@ class Survey:
             return NONE, reason
         position, node = self.places.first[start.name], self.places.schedule.problem.nodes[self.places.node(start)]
         latest = min((self._unchanged_until(value, position) for value in inputs), default=UNLIMITED)
-        cost, lead = node.duration, 0
+        cost, lead = round(node.duration * self._kernel_slowdown), 0
         if node.role == START and not node.blocks:
             cost, lead = round(node.duration * max(self._network_share, _LEAST_GATHER_COST)), node.duration
         arrays = tuple(self._number[value] for value in inputs if value in self._number)
@@ -194,6 +198,15 @@ class Survey:
         collectives = schedule.problem.collectives
         dones = [done for start in collectives if (done := schedule.problem.nodes[start].partner) != NONE]
         return min(int(schedule.wait[collectives + dones].sum()) / max(self._network_time, 1), 1.0)
+
+    @cached_property
+    def _kernel_slowdown(self) -> float:
+        """The mean factor by which kernels here are slowed by the collectives beside them."""
+        schedule = self.places.schedule
+        kernels = schedule.problem.arrays.role == KERNEL
+        kernels[[call.node for call in schedule.problem.calls]] = False
+        work = int(schedule.problem.durations[kernels].sum())
+        return int((schedule.end - schedule.begin)[kernels].sum()) / work if work else 1.0
 
     @cached_property
     def _network_time(self) -> int:

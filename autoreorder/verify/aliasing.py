@@ -12,7 +12,9 @@ from autoreorder.hlo.shapes import Index
 Source = tuple[int, Index]  # an operand's number, and an array in it
 
 # A fusion with none of these has no result in place.
-_IN_PLACE = frozenset({"custom-call", "dynamic-update-slice", "fusion", "ragged-all-to-all", "scatter", "set-dimension-size"})
+_IN_PLACE = frozenset(
+    {"custom-call", "dynamic-update-slice", "fusion", "ragged-all-to-all", "scatter", "set-dimension-size"}
+)
 
 
 def updated_operands(module: Module, instruction: Instruction) -> dict[Index, Source]:

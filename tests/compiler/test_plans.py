@@ -137,7 +137,7 @@ def test_replay_imports_no_solver_and_no_jax(solved):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 2}, "a plan of version 2, but this release reads version 1"),
+        ({"version": 3}, "a plan of version 3, but this release reads 1 to 2"),
         ({"format": None}, "not a plan"),
         ({"memory_ratio": float("nan")}, "`memory_ratio`: input should be"),
         ({"sequences": {"a": "nonsense"}}, "`sequences`: must be"),

@@ -1,9 +1,9 @@
-"""Solves the choice: greedily, then as a linear program, then in whole numbers near that program's solution."""
+"""Solves the choice: greedily, then by rounding the relaxation, then in whole numbers wherever the two differ."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -11,15 +11,16 @@ from autoreorder.solvers.choice.greedy import Ledger, choose_greedily
 from autoreorder.solvers.choice.menu import Breadth, build_menu
 from autoreorder.solvers.choice.placement import place
 from autoreorder.solvers.choice.program import Answer, Formulation, LinearProgram
+from autoreorder.solvers.choice.rounding import Relaxation, is_whole, rounded
 from autoreorder.solvers.choice.scales import Scales
 from autoreorder.solvers.choice.timeline import Forecast, Question, Return
 
-_WHOLE = 1e-4  # a relaxed value this near to 0 or 1 counts as that
 _FEW_BINARIES = 60  # up to here the whole program is solved, with nothing fixed
 
 
 class Backend(Protocol):
-    def relax(self, program: LinearProgram) -> Answer: ...
+    @property
+    def Relaxation(self) -> Callable[[LinearProgram], Relaxation]: ...
 
     def solve(self, program: LinearProgram, fixed: Mapping[int, int], hint: Set[int], effort: float) -> Answer: ...
 
@@ -64,16 +65,22 @@ def _priced(ledger: Ledger, scales: Scales) -> _Solution:
 
 
 def _improved(formulation: Formulation, backend: Backend, best: _Solution, effort: float) -> tuple[_Solution, float]:
-    """Also returns a bound on the cost. The relaxation leaves few decisions open, and only those are searched."""
-    program = formulation.program
-    if program.binaries <= _FEW_BINARIES:
-        values, bound = backend.solve(program, {}, best.taken, effort)
-    else:
-        relaxed, bound = backend.relax(program)
-        shares = list(enumerate((relaxed or [])[: program.binaries]))
-        fixed = {number: round(share) for number, share in shares if abs(share - round(share)) < _WHOLE}
-        values = backend.solve(program, fixed, {n for n, share in shares if share > 1 - _WHOLE}, effort).values
-    return min(best, _read(formulation, values) if values else best, key=lambda each: each.cost), bound
+    """Also returns a bound on the cost."""
+    program, fixed, bound = formulation.program, dict[int, int](), -math.inf
+
+    def better(values: list[float] | None) -> _Solution:
+        return min(best, _read(formulation, values) if values else best, key=lambda each: each.cost)
+
+    if program.binaries > _FEW_BINARIES:
+        relaxation = backend.Relaxation(program)
+        relaxed, bound = relaxation.solve({})
+        if relaxed is None:
+            return best, bound
+        best = better(rounded(formulation.menu, relaxation, relaxed))
+        settled = {n: round(share) for n, share in enumerate(relaxed[: program.binaries]) if is_whole(share)}
+        fixed = {number: value for number, value in settled.items() if value == (number in best.taken)}
+    values, proven = backend.solve(program, fixed, best.taken, effort)
+    return better(values), bound if fixed else max(bound, proven)
 
 
 def _read(formulation: Formulation, values: list[float]) -> _Solution:

@@ -14,22 +14,32 @@ _DETERMINISTIC_UNITS_PER_EFFORT = 0.1
 _MOST_PIVOTS_PER_ROW = 20  # a few are usual
 
 
-def relax(program: LinearProgram) -> Answer:
-    request = linear_solver_pb2.MPModelRequest(solver_type=linear_solver_pb2.MPModelRequest.GLOP_LINEAR_PROGRAMMING)
-    pivots = _MOST_PIVOTS_PER_ROW * len(program.rows)
-    request.solver_specific_parameters = f"use_dual_simplex: true max_number_of_iterations: {pivots}"
-    for number, (least, most) in enumerate(program.bounds):
-        request.model.variable.add(
-            lower_bound=least, upper_bound=most, objective_coefficient=program.costs.get(number, 0)
+class Relaxation:
+    """GLOP goes on from its last basis when bounds change."""
+
+    def __init__(self, program: LinearProgram) -> None:
+        model = linear_solver_pb2.MPModelProto()
+        for number, (least, most) in enumerate(program.bounds):
+            model.variable.add(lower_bound=least, upper_bound=most, objective_coefficient=program.costs.get(number, 0))
+        for terms, least, is_equation in program.rows:
+            upper = least if is_equation else math.inf
+            model.constraint.add(var_index=terms, coefficient=terms.values(), lower_bound=least, upper_bound=upper)
+        self._solver = pywraplp.Solver.CreateSolver("GLOP")
+        self._solver.LoadModelFromProto(model)
+        self._variables = self._solver.variables()
+        pivots = _MOST_PIVOTS_PER_ROW * (len(program.rows) + 1)
+        self._solver.SetSolverSpecificParametersAsString(
+            f"use_dual_simplex: true use_preprocessing: false max_number_of_iterations: {pivots}"
         )
-    for terms, least, is_equation in program.rows:
-        upper = least if is_equation else math.inf
-        request.model.constraint.add(var_index=terms, coefficient=terms.values(), lower_bound=least, upper_bound=upper)
-    response = linear_solver_pb2.MPSolutionResponse()
-    pywraplp.Solver.SolveWithProto(request, response)
-    if response.status != linear_solver_pb2.MPSOLVER_OPTIMAL:
-        return Answer(None, -math.inf)
-    return Answer(list(response.variable_value), response.objective_value)
+
+    def solve(self, newly_fixed: Mapping[int, int]) -> Answer:
+        for number, value in newly_fixed.items():
+            self._variables[number].SetBounds(value, value)
+        if self._solver.Solve() != pywraplp.Solver.OPTIMAL:
+            return Answer(None, -math.inf)
+        response = linear_solver_pb2.MPSolutionResponse()
+        self._solver.FillSolutionResponseProto(response)
+        return Answer(list(response.variable_value), response.objective_value)
 
 
 def solve(program: LinearProgram, fixed: Mapping[int, int], hint: Set[int], effort: float) -> Answer:

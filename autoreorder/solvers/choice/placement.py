@@ -10,7 +10,7 @@ from itertools import groupby
 
 import numpy as np
 
-from autoreorder.model.problem import NONE, Integers, zeros
+from autoreorder.model.problem import NONE, Integers, integers, zeros
 from autoreorder.solvers.choice.decisions import Gap, Menu
 from autoreorder.solvers.choice.menu import release
 from autoreorder.solvers.choice.timeline import FROM_HOST, TO_HOST, Return
@@ -18,6 +18,7 @@ from autoreorder.solvers.choice.timeline import FROM_HOST, TO_HOST, Return
 
 @dataclass(eq=False)
 class _Draft:
+    decision: int
     work: int
     position: int
     gap: Gap
@@ -32,7 +33,7 @@ _Need = tuple[int, int | _Draft]  # where an array is read, and by what
 
 def place(menu: Menu, taken: Set[int], stalls: Sequence[int]) -> list[Return]:
     """`stalls` has the nanoseconds for each stage. The returns of one array are listed from first to last."""
-    drafts = [draft for index in range(len(menu.checkpoints)) for draft in _Placer(menu, index, taken, stalls).place()]
+    drafts = [draft for index in range(len(menu.checkpoints)) for draft in _useful(menu, index, taken, stalls)]
     number = {draft: at for at, draft in enumerate(drafts)}
     return [
         Return(
@@ -47,6 +48,13 @@ def place(menu: Menu, taken: Set[int], stalls: Sequence[int]) -> list[Return]:
         )
         for draft in drafts
     ]
+
+
+def _useful(menu: Menu, index: int, taken: Set[int], stalls: Sequence[int]) -> list[_Draft]:
+    """Without the offloads for which the link has no room after all: their load would follow their store at once."""
+    drafts = _Placer(menu, index, taken, stalls).place()
+    idle = {draft.decision for draft in drafts if draft.work == NONE and draft.start <= draft.store[1]}
+    return _useful(menu, index, taken - idle, stalls) if idle else drafts
 
 
 class _Placer:
@@ -109,7 +117,7 @@ class _Placer:
                 position = min(position for position, _ in later)
                 if work != NONE:  # its inputs are there in this stage only
                     position = min(position, self.checkpoints.position(absence.stage))
-                draft = drafts.setdefault(source, _Draft(work, position, gap))
+                draft = drafts.setdefault(source, _Draft(source, work, position, gap))
                 draft.position = min(draft.position, position)
                 draft.readers += [(array, reader) for _, reader in later]
                 if work == NONE:
@@ -122,27 +130,44 @@ class _Placer:
         after = self.timeline.idle[direction] + np.cumsum(added)
         return after - added, after
 
+    def booked(self, direction: int, stalled: Integers) -> list[int]:
+        """When, on a clock with the stalls, the transfers that the module already has take the link."""
+        idle, booked = self.timeline.idle[direction], integers(self.timeline.booked[direction])
+        at = np.searchsorted(idle, booked).clip(0, len(idle) - 1)
+        return sorted((booked + (stalled - idle)[at]).tolist())
+
     def duration(self, offload: _Draft, direction: int) -> int:
         return self.question.links[direction].duration(self.timeline.arrays[offload.gap.array].size)
 
     def time_stores(self, offloads: list[_Draft]) -> None:
         """First come, first served."""
         before, after = self.stalled(TO_HOST)
+        booked = self.booked(TO_HOST, before)
         idle, free = self.timeline.idle[TO_HOST].tolist(), 0
         for offload in sorted(offloads, key=lambda each: release(self.question, each.gap)):
             made = self.timeline.arrays[offload.gap.array].made.last + 1
             released = release(self.question, offload.gap)
             at = min(max(bisect_right(idle, released) - 1, made), offload.gap.begin)
-            begin = max(free, int(before[at]))
-            free = begin + self.duration(offload, TO_HOST)
+            duration = self.duration(offload, TO_HOST)
+            begin = _first_fit(booked, max(free, int(before[at])), duration)
+            free = begin + duration
             start = min(max(int(np.searchsorted(before, begin, "right")) - 1, at), offload.position)
             offload.store = start, min(max(int(np.searchsorted(after, free)), start), offload.position)
 
     def time_loads(self, offloads: list[_Draft]) -> None:
         """From the end backwards, each as late as it can be."""
         before, after = self.stalled(FROM_HOST)
-        taken_from = int(after[-1])
+        taken_from, backwards = int(after[-1]), [-each for each in reversed(self.booked(FROM_HOST, after))]
         for offload in sorted(offloads, key=lambda each: -each.position):
-            taken_from = min(taken_from, int(after[offload.position])) - self.duration(offload, FROM_HOST)
+            duration = self.duration(offload, FROM_HOST)
+            taken_from = -_first_fit(backwards, -min(taken_from, int(after[offload.position])), duration) - duration
             start = int(np.searchsorted(before, taken_from, "right")) - 1
             offload.start = min(max(start, offload.store[1]), offload.position)
+
+
+def _first_fit(booked: list[int], begin: int, duration: int) -> int:
+    """A transfer cannot be interrupted, so it must end before the next that is booked."""
+    at = bisect_right(booked, begin)
+    while at < len(booked) and booked[at] < begin + duration:
+        begin, at = booked[at], at + 1
+    return begin

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,6 +45,7 @@ class Timeline:
     memory: Integers  # by position, without the temporaries of callees
     clock: Integers
     idle: tuple[Integers, Integers]  # for each direction of the host link, a clock that stands still while it is busy
+    booked: tuple[Sequence[int], Sequence[int]] = ((), ())  # the readings at which each of those stands still
     calls: tuple[tuple[int, int], ...] = ()  # a position, and the timeline that it runs
     runs: int = 1  # in one step
     arrays: tuple[Array, ...] = ()
