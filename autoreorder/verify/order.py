@@ -126,9 +126,9 @@ class Order:
             is_asked |= self.rules.in_compiler and opcodes.is_marked_sync(was.instruction)
             if is_asked and not _is_synchronous(now):
                 yield f"{pairing.name(event)} must be synchronous"
-            # Inside a call on a stream of its own, annotations are cleared.
-            stream = annotation(now.instruction)
-            if stream != annotation(was.instruction) and now.done and (stream or was.done or was.kind == "call"):
+            # A collective that XLA has made synchronous has lost its annotation, and was on no side stream.
+            has_stream = now.done and (was.done or was.kind == "call")
+            if has_stream and annotation(now.instruction) != annotation(was.instruction):
                 yield f"{pairing.name(event)} was moved to another stream"
 
     def _shared_time(self, pairing: Pairing) -> Iterator[str]:
