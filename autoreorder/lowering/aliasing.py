@@ -25,10 +25,12 @@ def forced_sharing(module: Module, instruction: Instruction) -> Sharing:
 
 
 def is_optionally_in_place(module: Module, instruction: Instruction) -> bool:
-    """XLA drops an all-reduce's aliasing when it makes it synchronous. `forced_sharing` tells where it would go."""
-    if instruction.opcode not in ("all-reduce", "async-start") or "operand_aliasing" in instruction.attribute_text:
-        return False
-    return opcodes.wrapped(module, instruction).opcode == "all-reduce"
+    """XLA drops an all-reduce's aliasing when it fuses it or makes it synchronous."""
+    while "operand_aliasing" not in instruction.attribute_text:
+        if instruction.opcode not in ("async-start", "fusion", "fusion-start"):
+            return instruction.opcode == "all-reduce"
+        instruction = module.computations[instruction.called[0]].root
+    return False
 
 
 def _implied(module: Module, instruction: Instruction) -> Sharing:

@@ -122,7 +122,7 @@ def _add_edges(graph: Graph) -> None:
             before[done].add(node.partner)
     for earlier, later, reason, from_start, is_optional in graph.dependencies.edges():
         source, target = (first if from_start else last)[earlier.name], first[later.name]
-        if reason is Reason.ROUNDING and is_stream_call(later):  # as when it is wrapped: it reads until its done
+        if reason is Reason.ROUNDING:  # one that is split reads until its done
             target = last[later.name]
         if source not in before[target]:
             before[target].add(source)

@@ -45,6 +45,7 @@ def legal_order(problem: Problem, source: SourceMap) -> Order:
 def solvable_problem(graph: Graph, groups: Groups, warnings: list[str]) -> tuple[Problem, SourceMap]:
     """Its `legal_order` has no fault."""
     bare, source = grouped_problem(graph, groups, with_phases=False)
+    warnings += _clashes_as_written(graph.module, bare, source)
     if groups:
         phased, phased_source = grouped_problem(graph, groups, with_phases=True)
         order = legal_order(phased, phased_source)
@@ -53,6 +54,19 @@ def solvable_problem(graph: Graph, groups: Groups, warnings: list[str]) -> tuple
         if not faults(phased, order).any() and simulate(phased, order).peak <= room:
             return _with_excuses(phased, phased_source), phased_source
     return _with_impossible_rules_lifted(graph.module, _with_excuses(bare, source), source, warnings), source
+
+
+def _clashes_as_written(module: Module, problem: Problem, source: SourceMap) -> list[str]:
+    """XLA itself lets a fused all-reduce run beside others, so that is mended without a word."""
+    queued = {
+        i: node._replace(lane=NONE, clashes=0) for i, node in enumerate(problem.nodes) if node.clashes and node.is_work
+    }
+    found = faults(problem.with_nodes(queued), source.input_order) & Fault.CLASH if problem.has_lanes else []
+    return [
+        f"{module.place(first)}: {first.name} is in flight with a collective on another stream that shares more than "
+        "one of its ranks, which can deadlock. A reorder keeps such collectives apart, even where that costs time"
+        for first in map(source.instruction, np.flatnonzero(found)[:1].tolist())
+    ]
 
 
 def _with_excuses(problem: Problem, source: SourceMap) -> Problem:

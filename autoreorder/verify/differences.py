@@ -36,8 +36,10 @@ class Differences:
 
     def _overwritten(self, run: Run) -> Iterator[str]:
         program = run.trace.program
-        for (reader, at), value in run.stale.items():
-            if value < self.first_new:
+        inherited = {(reader and reader.instruction.name, at) for reader, at in self.before.stale}
+        for (reader, at), (value, meant) in run.stale.items():
+            has_other_cause = meant >= self.first_new and (reader and reader.instruction.name, at) in inherited
+            if value < self.first_new or has_other_cause:
                 continue
             found = run.trace.stale_reads[reader][at] if reader else run.trace.stale_results[at]
             writer = None if found == SPOILED else program.arrays[found].maker
@@ -56,6 +58,7 @@ class Differences:
         """Goes back from each new value that counts, to where it is made from values of the input."""
         after = self.after
         waiting = [*after.results, *after.observations(), *(value for _, value in after.final_arguments)]
+        waiting += [meant for _, meant in after.stale.values()]
         waiting = [value for value in waiting + _unused(after) if value >= self.first_new]
         if not waiting:
             return

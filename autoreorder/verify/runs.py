@@ -58,7 +58,8 @@ class Run:
     events: list[Event] = field(default_factory=list)
     results: list[int] = field(default_factory=list)
     final_arguments: tuple[tuple[int, int], ...] = ()
-    stale: dict[tuple[Operation | None, int], int] = field(default_factory=dict)  # values read; None for results
+    # By reader, or None for the results, and place: the value that is read, and the one that is meant.
+    stale: dict[tuple[Operation | None, int], tuple[int, int]] = field(default_factory=dict)
 
     @cached_property
     def observed(self) -> list[Event]:
@@ -131,7 +132,7 @@ class Runner:
     def _spoil(self, run: Run, reader: Operation | None, inputs: list[int], held: list[int]) -> None:
         for at, found in (run.trace.stale_reads[reader] if reader else run.trace.stale_results).items():
             value = self.numbers["overwritten", inputs[at], None if found == SPOILED else held[found]]
-            inputs[at] = run.stale[reader, at] = value
+            run.stale[reader, at], inputs[at] = (value, inputs[at]), value
 
     def _apply(self, trace: Trace, operation: Operation, inputs: list[int], iterations: Iterations) -> Event:
         if operation not in self._forms:
