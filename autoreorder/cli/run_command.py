@@ -54,8 +54,9 @@ def run(
         complain("note", f"{OFF_SWITCH} is set, so the job runs without autoreorder")
         launcher.become(list(command), dict(os.environ))
     inputs = (plan, options.get("profile"), options.get("cluster"))
-    if "-" in inputs:
-        raise InputError("standard input is the job's; give the file's name")
+    for name in filter(None, inputs):
+        if name == "-" or Path(name).is_fifo():
+            raise InputError(f"{name}: a stream cannot be used here, because it is read again for each module")
     solver = Solver.of(options, plan)
     settings = vars(solver.settings(only, strict, record, dump_to))
     check_writable(record, inputs=inputs)

@@ -6,6 +6,7 @@ import fcntl
 import gzip
 import os
 import platform
+import re
 import time
 import zlib
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from autoreorder.errors import InputError
 VARIABLE = "AUTOREORDER_CACHE_DIR"
 _UNUSED_SECONDS = 30 * 24 * 3600  # after which an entry is deleted
 _SUFFIX = ".result"
+_OURS = re.compile(r"[0-9a-f]{32}\.(result|unhooked|.*\.lock)")  # the user may have other files in the folder
 
 
 def writable_folder() -> Path | None:
@@ -58,8 +60,8 @@ class Cache:
 
     def store(self, key: str, entry: bytes) -> None:
         with suppress(OSError, InputError):
-            for path in (*self._folder.glob(f"*{_SUFFIX}"), *self._folder.glob("*.lock")):
-                if path.stat().st_mtime < time.time() - _UNUSED_SECONDS:
+            for path in self._folder.iterdir():
+                if _OURS.fullmatch(path.name) and path.stat().st_mtime < time.time() - _UNUSED_SECONDS:
                     path.unlink()
         with suppress(InputError):
             files.write_bytes(self._folder / f"{key}{_SUFFIX}", gzip.compress(entry, compresslevel=1))

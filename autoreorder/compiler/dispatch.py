@@ -92,7 +92,7 @@ class Dispatcher:
             self._record(name, Answer(KEPT, "its name does not match `only`"))
             return
         reason = "it came from JAX's compilation cache or from another host, in the order that these options gave it"
-        self.log(logging.INFO, f"{name}: {reason}")
+        self.say_once(logging.INFO, f"{name}: {reason}")
         if self.settings.dump_to:
             self.say_once(
                 logging.WARNING,

@@ -56,6 +56,8 @@ class Hook:
     def __call__(self, module_proto: bytes, *_further: object, **_named: object) -> bytes | None:
         import jax
 
+        if self.on_program:
+            self.on_program()
         data = bytes(module_proto)
         outline = outline_of(data)
         compile_ = self._compile_of(outline.name)
@@ -213,8 +215,9 @@ class Hook:
         return executable
 
     def _compile_of(self, name: str) -> _Compile | None:
-        """XLA may call from a thread of its own."""
-        named = [each for each in self._compiles.copy() if each.name == name]
+        """XLA may call from a thread of its own, and replaces a name's odd characters."""
+        letters = partial(re.sub, r"[^A-Za-z0-9]", "")
+        named = [each for each in self._compiles.copy() if letters(each.name) == letters(name)]
         found = [each for each in named if each.thread == threading.get_ident()] or named
         if len({each.facts for each in found}) > 1:
             raise self._error(f"{name} is being compiled twice at once under different flags; compile one at a time")

@@ -13,7 +13,7 @@ from typing import Any
 
 from . import jax_hook
 from .compile_facts import Facts
-from .dispatch import Answer, Dispatcher, Settings, is_switched_off, pack, unpack_answer
+from .dispatch import OFF_SWITCH, Answer, Dispatcher, Settings, is_switched_off, pack, unpack_answer
 
 _MOST_ERROR_CHARACTERS = 2000  # of the last words of our process
 
@@ -25,6 +25,7 @@ class AutoreorderError(RuntimeError):
 def hook_jax(launch: dict[str, Any]) -> None:
     """Right after the job has imported JAX. `launch` is what `launcher.py` put in the environment."""
     if is_switched_off():
+        _say(logging.INFO, f"{OFF_SWITCH} is set, so programs keep XLA's order")
         _forget(launch["marker"])
         return
     dispatcher = Dispatcher(Settings(**launch["settings"]), partial(_ask_worker, launch), _say, AutoreorderError)

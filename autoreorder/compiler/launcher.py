@@ -33,7 +33,7 @@ def launch(command: list[str], settings: dict[str, Any]) -> NoReturn:
     program, marker = find_program(command[0]), _new_marker()
     own = {"worker": _worker(), "folder": os.getcwd(), "pid": os.getpid(), "marker": marker, "unhooked": _UNHOOKED}
     search_path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
-    added = {LAUNCH: json.dumps(settings | own), "PYTHONPATH": search_path}
+    added = {LAUNCH: json.dumps(settings | own, default=os.fspath), "PYTHONPATH": search_path}
     if Path(program).stem in ("mpirun", "mpiexec") and Path(program).with_name("ompi_info").exists():
         # Open MPI would give them to the ranks of this host alone, and the others would keep XLA's order.
         command = [command[0], *(word for name in added for word in ("-x", name)), *command[1:]]
@@ -72,7 +72,7 @@ def _new_marker() -> str:
     folder = writable_folder()
     if folder is None:
         raise InputError(f"no folder for the cache can be written, not even a temporary one; set {VARIABLE}")
-    marker = folder / f"{os.urandom(8).hex()}.unhooked"
+    marker = folder / f"{os.urandom(16).hex()}.unhooked"
     try:
         marker.touch()
     except OSError as error:

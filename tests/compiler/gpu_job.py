@@ -32,14 +32,14 @@ def step(weights, x):
     return x
 
 
-def lowered(target, function=step):
+def lowered(target):
     gpus = topologies.get_topology_desc(platform="cuda", target_config=Path(target).read_text(), topology="2x1x8")
     mesh, rows = jax.sharding.Mesh(gpus.devices, ["d"]), jax.P("d")
     weight, x = (
         jax.ShapeDtypeStruct((count, 4096), jnp.bfloat16, sharding=jax.NamedSharding(mesh, rows))
         for count in (4096, 16 * 8192)
     )
-    sharded = jax.shard_map(function, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
+    sharded = jax.shard_map(step, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
     return jax.jit(sharded).lower([weight] * 3, x)
 
 

@@ -127,10 +127,12 @@ def test_where_the_users_folder_cannot_be_made_a_temporary_one_serves(searches, 
 
 
 def test_entries_that_were_not_used_for_a_month_go(searches, cache_folder):
-    (cache_folder / "old.result").touch()
-    os.utime(cache_folder / "old.result", (0, 0))
+    old, the_users = cache_folder / f"{'0' * 32}.result", cache_folder / "poetry.lock"
+    for path in (old, the_users):
+        path.touch()
+        os.utime(path, (0, 0))
     passed(PIPELINE)
-    assert [path.stem == "old" for path in cache_folder.glob("*.result")] == [False]
+    assert (old.exists(), the_users.exists()) == (False, True)
 
 
 def test_a_replay_imports_no_solver():

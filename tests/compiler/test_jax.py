@@ -6,11 +6,11 @@ import pytest
 
 import autoreorder.jax
 from autoreorder import AutoreorderError
-from autoreorder.compiler import jax_hook
+from autoreorder.compiler import jax_hook, search
 from autoreorder.compiler.compile_facts import Facts, read_facts
 from autoreorder.compiler.dispatch import Answer
 from autoreorder.hlo.streams import MULTI_STREAMING_FLAG
-from tests.compiler.support import finish, hook_bytes, needs_gpu_compiler, needs_hook, start_python
+from tests.compiler.support import TARGET, finish, hook_bytes, needs_gpu_compiler, needs_hook, start_python
 from tests.manual import REPOSITORY, example
 
 RANDOM_ORDERS = 8
@@ -105,6 +105,17 @@ def test_on_the_cpu_it_says_once_why_nothing_is_reordered_and_still_saves_and_na
 
 
 @needs_hook
+def test_a_name_that_xla_spells_otherwise_is_still_known_for_its_compile(jax):
+    def étape(x):
+        return x + 1
+
+    x = jax.numpy.eye(8)
+    with autoreorder.jax.install() as installed:
+        jax.jit(étape)(x)
+    assert ["CPU" in each["reason"] for each in installed.records] == [True]
+
+
+@needs_hook
 def test_the_off_switch(jax, monkeypatch):
     monkeypatch.setenv("AUTOREORDER_DISABLE", "1")
     with autoreorder.jax.install(minimize="memory") as installed:
@@ -193,6 +204,19 @@ print(json.dumps([opcodes.is_start(each) for each in ordered if opcodes.is_start
 """
     are_starts, _ = finish(start_python("-c", example("rules.md", "compute_on") + script))
     assert are_starts == [True, True, False, False]
+
+
+@needs_gpu_compiler
+def test_each_compile_is_searched_under_its_own_flags(jax, monkeypatch):
+    from tests.compiler import gpu_job
+
+    seen = []
+    monkeypatch.setattr(search, "solve", lambda *given: seen.append(given[2]) or (Answer("kept", ""), None))
+    autoreorder.jax.install()
+    for flags in ({}, {MULTI_STREAMING_FLAG: True, "xla_gpu_memory_limit_slop_factor": 80}):
+        gpu_job.lowered(TARGET).compile(gpu_job.FLAGS | flags)
+    assert [(each.multi_streaming, each.slop_factor) for each in seen] == [(False, 95), (True, 80)]
+    assert seen[0].jax_version == jax.__version__
 
 
 @needs_hook

@@ -12,14 +12,12 @@ import pytest
 
 import autoreorder.jax
 from autoreorder import compiler
-from tests.compiler.support import finish, free_port, needs_gpu_compiler, needs_hook, start_python
-from tests.manual import REPOSITORY
+from tests.compiler.support import TARGET, finish, free_port, needs_gpu_compiler, needs_hook, start_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs POSIX signals and /proc")
 
 FOREIGN_PYTHON = os.environ.get("AUTOREORDER_TEST_JOB_PYTHON")
 PYTHON = FOREIGN_PYTHON or sys.executable
-TARGET = next(REPOSITORY.glob("[ab]*/**/h100_sxm*.pbtxt"))
 GPU_JOB = (PYTHON, Path(__file__).parent / "gpu_job.py", TARGET)
 OPTIONS = ("--effort", "low", "--memory-limit", "none")
 UNHOOKED = "the job ended without reaching the hook"
@@ -85,6 +83,7 @@ def test_a_signal_ends_the_job_as_it_would_without_us():
         (["--cluster", "none-such", "--", "echo", "started"], "none-such"),
         (["--only", "(", "--", "echo", "started"], "regular expression"),
         (["--record", "no/folder/log.jsonl", "--", "echo", "started"], "no folder"),
+        (["--profile=-", "--", "echo", "started"], "a stream cannot be used"),
         (["--", "no-such-command"], "no such command"),
         ([], "two hyphens"),
     ],
