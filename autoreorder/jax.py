@@ -8,11 +8,15 @@ from __future__ import annotations
 
 import logging
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from autoreorder.errors import AutoreorderError
 
-__all__ = ["install", "uninstall"]
+if TYPE_CHECKING:
+    from autoreorder.files import PathLike
+    from cost_models import Cluster
+
+__all__ = ["install", "mock_devices", "uninstall"]
 
 
 class Installation(ExitStack):
@@ -52,6 +56,20 @@ def uninstall() -> None:
     from autoreorder.compiler import jax_hook
 
     jax_hook.detach()
+
+
+def mock_devices(cluster: Cluster | PathLike, nodes: int, *, gpu_target_config: PathLike | None = None) -> list[Any]:
+    """The GPUs of `nodes` nodes of a cluster, to build a mesh from. Programs compile for them, but cannot run.
+
+    It needs the `compiler` extra and no GPU. Compile with `xla_gpu_autotune_level` at 0, as autotuning needs one.
+    Any GPU but the H100 takes `gpu_target_config`: a folder that XLA dumped to on that GPU, or the file of that name
+    in it. Unless `JAX_PLATFORMS` is set, JAX's own devices become the CPU.
+    """
+    from autoreorder.compiler.mock_devices import devices_of, target_config, topology
+    from autoreorder.options import Options
+
+    loaded = Options(cluster=cluster).cluster  # type: ignore[arg-type]
+    return devices_of(target_config(loaded, gpu_target_config), topology(loaded, nodes))
 
 
 def _show_log() -> None:

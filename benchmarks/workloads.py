@@ -25,6 +25,10 @@ class Workload(NamedTuple):
     step: Any  # jitted: (weights, momentum, *batches) -> (weights, momentum, loss), donating the first two
     arguments: tuple[Any, ...]  # shapes with shardings, and no data
 
+    def lower(self) -> Any:
+        """It lets `autoreorder tune benchmarks/workloads.py:fsdp_tp` take a builder as it is."""
+        return self.step.lower(*self.arguments)
+
 
 def fsdp_tp(devices: Devices, layers: int = 8, width: int = 6144, batch: int = 8, sequence: int = 1024) -> Workload:
     """Weights sharded across nodes, tensor and sequence parallel inside one, in two independent microbatches."""

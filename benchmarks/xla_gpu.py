@@ -8,21 +8,16 @@ Needs the `compiler` extra, and so Python 3.12 on Linux.
 from __future__ import annotations
 
 import argparse
-import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
-from jax.experimental import topologies
 
 from autoreorder import files
+from autoreorder.jax import mock_devices
 from benchmarks.workloads import WORKLOADS, Workload
-
-GPUS_PER_NODE = 8
-# Read off an H100 by JAX 0.11.2, with its 18 NVLinks added.
-_TARGET = Path(__file__).parent / "modules" / "h100_sxm.target.pbtxt"
 
 # The usual settings for training language models on H100.
 TRAINING_FLAGS: dict[str, Any] = {
@@ -33,19 +28,13 @@ TRAINING_FLAGS: dict[str, Any] = {
 
 
 def absent_gpus(nodes: int) -> list[Any]:
-    """H100s to build a mesh from. Programs compile for them, but cannot run."""
-    os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
-    jax.config.update("jax_platforms", "cpu")
-    shape = f"{nodes}x1x{GPUS_PER_NODE}"  # NVLink domains x hosts in a domain x GPUs in a host
-    return list(
-        topologies.get_topology_desc(platform="cuda", target_config=_TARGET.read_text(), topology=shape).devices
-    )
+    return mock_devices("dgx-h100", nodes)
 
 
 def compile_workload(workload: Workload, flags: Mapping[str, Any] | None = None) -> Any:
     """At optimization level O1, and with no autotuning, which needs a device."""
     options = {**TRAINING_FLAGS, "optimization_level": "O1", "xla_gpu_autotune_level": 0, **(flags or {})}
-    return workload.step.lower(*workload.arguments).compile(options)
+    return workload.lower().compile(options)
 
 
 def compile_and_dump(workload: Workload, path: Path, flags: Mapping[str, Any] | None = None) -> Any:
@@ -76,8 +65,9 @@ def main() -> None:
     arguments.output.mkdir(parents=True, exist_ok=True)
     jax.config.update("jax_hlo_source_file_canonicalization_regex", ".*/")  # keeps local paths out of the dump
     for nodes in arguments.nodes:
-        workload = WORKLOADS[arguments.workload](absent_gpus(nodes), **dict(arguments.size))
-        path = arguments.output / f"{arguments.workload}_{nodes * GPUS_PER_NODE}.hlo.xz"
+        devices = absent_gpus(nodes)
+        workload = WORKLOADS[arguments.workload](devices, **dict(arguments.size))
+        path = arguments.output / f"{arguments.workload}_{len(devices)}.hlo.xz"
         memory = compile_and_dump(workload, path, dict(arguments.flag)).memory_analysis()
         print(f"{path}: {memory.temp_size_in_bytes:,} temporary bytes")
 
