@@ -12,7 +12,8 @@ _NAME, _COMPUTATIONS, _ENTRY_ID, _DEVICE_ASSIGNMENT = 1, 3, 6, 15
 _REPLICAS, _PARTITIONS = 1, 2
 _INSTRUCTIONS, _COMPUTATION_ID = 2, 5
 _OPCODE, _SHAPE, _ID, _OPERANDS, _CONTROL_PREDECESSORS, _CALLED = 2, 3, 35, 36, 37, 38
-_DIMENSIONS, _TUPLE_SHAPES = 3, 4
+_ELEMENT_TYPE, _DIMENSIONS, _TUPLE_SHAPES = 2, 3, 4
+_BYTE_TYPES = (2, 6)  # s8 and u8
 
 # An opcode as it is serialized: the shape's tag follows it.
 _ASYNC_OPCODES = (b"-start\x1a", b"\x12\x04send\x1a", b"\x12\x04recv\x1a")
@@ -28,7 +29,7 @@ class Outline:
     devices: int
     has_async: bool
     has_one_order: bool  # each instruction that does work depends on the one before it
-    most_temporary_bytes: float  # no order needs more; infinite for a large module
+    most_temporary_bytes: float  # no order needs more, workspaces apart; infinite for a large module
 
 
 def outline_of(data: bytes) -> Outline:
@@ -79,4 +80,8 @@ def _is_chain(instructions: list[Message]) -> bool:
 
 
 def _elements(shape: Message) -> int:
-    return math.prod(shape.integers(_DIMENSIONS)) + sum(map(_elements, shape.messages(_TUPLE_SHAPES)))
+    """But for a tuple's last row of bytes: that is a workspace, and hosts may differ in what autotuning gave it."""
+    parts = list(shape.messages(_TUPLE_SHAPES))
+    if parts and parts[-1].integer(_ELEMENT_TYPE) in _BYTE_TYPES and len(parts[-1].integers(_DIMENSIONS)) == 1:
+        parts.pop()
+    return math.prod(shape.integers(_DIMENSIONS)) + sum(map(_elements, parts))

@@ -28,6 +28,11 @@ def test_a_large_module_is_not_read():
     assert outline_of(hook_bytes("pipeline")) == outline.Outline("jit_step", 32, True, False, math.inf)
 
 
+def test_a_workspace_does_not_decide_whether_a_module_is_searched():
+    body = 'a = f32[1000] sine(x)\n  ROOT g = (f32[8], s8[{}]) custom-call(a), custom_call_target="__cublas$gemm"'
+    assert outline_of(proto(body.format(4 << 20))) == outline_of(proto(body.format(32 << 20)))
+
+
 def test_its_views_are_those_of_the_rest():
     assert outline._VIEWS == opcodes.VIEWS
 
