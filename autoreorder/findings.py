@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from autoreorder.explain.robustness import Robustness
     from autoreorder.explain.waits import Wait
     from autoreorder.hlo.module import Module
+    from autoreorder.lowering.device_memory import DeviceMemory
     from autoreorder.options import Options
     from autoreorder.rewrites.candidates import Refusal
     from autoreorder.rewrites.records import Rewrite, Round
@@ -25,7 +26,9 @@ class Figures:
 
     step_us: float
     exposed_us: float  # the main stream stands idle, waiting for a transfer
-    temporary_bytes: int  # at the peak; arguments, results and host memory are not counted
+    temporary_bytes: int  # what XLA will allocate, its `temp_size_in_bytes`; arguments and results are extra
+    live_bytes: int = field(default=0, kw_only=True)  # the peak of the temporaries that are alive at once
+    host_bytes: int = field(default=0, kw_only=True)  # temporaries in host memory
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Findings:
 
     source: Module
     lower_bound_us: float  # no order within the memory limit is faster
+    device: DeviceMemory  # what stands beside the temporaries on each GPU
     warnings: tuple[str, ...]
     options: Options = field(repr=False, compare=False)
     explanations: tuple[Explanation, ...] = field(repr=False, compare=False)  # of the input, and of the output if any

@@ -28,7 +28,7 @@ _MOST_SLOWDOWN = 1000  # as in a cluster file
 Goal = Literal["time", "memory"]
 EffortName = Literal["low", "normal", "high"]
 SolverName = Literal["auto", "local-search", "cp-sat", "milp"]
-MemoryLimit = int | Literal["input"] | None
+MemoryLimit = int | Literal["input", "device"] | None
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -85,12 +85,12 @@ def _profile(given: Any) -> Profile | None:
 
 def parse_memory_limit(limit: str | float | None) -> MemoryLimit:
     word = str(limit).strip().lower()
-    if word == "input":
-        return "input"
+    if word in ("input", "device"):
+        return "input" if word == "input" else "device"
     try:
         return None if word == "none" else parse_size(str(limit))
     except InputError as error:
-        raise InputError(f"memory-limit must be input, none or a size: {error}") from None
+        raise InputError(f"memory-limit must be input, device, none or a size: {error}") from None
 
 
 def _share(given: str | float) -> float:
@@ -201,7 +201,8 @@ class Options:
         _SEARCH | Use.ANALYZE,
         str,
         "input",
-        "The most temporary bytes for each GPU: input, none, or a size such as 40GB. Arguments and results are extra.",
+        "The most that XLA may allocate for temporaries on each GPU: input, none, a size such as 40GB, or device: what "
+        "the GPU leaves after arguments, results and a reserve.",
         parse_memory_limit,
     )
     minimize: Goal = _choice("minimize", Goal, "time", "With memory: the least peak within the input's step time.")
@@ -258,6 +259,7 @@ class Options:
 
     # Inside XLA, calls and synchronous collectives stay as they are, and nothing may depend on autotuning.
     in_compiler: bool = False
+    phases_groups: bool = True  # whether a scheduling group is ordered as starts, compute, dones where that is free
     # What only the compile knows, with XLA's defaults. They decide when XLA rematerializes, and how it allocates.
     jax_version: str = ""  # empty: the newest rules
     rematerializes: bool = True

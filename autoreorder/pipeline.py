@@ -18,15 +18,16 @@ from autoreorder.hlo.writer import output_warnings
 from autoreorder.lowering.annotations import annotation_faults
 from autoreorder.lowering.apply import apply_orders
 from autoreorder.lowering.lower import Lowered, lower
+from autoreorder.memory import Memory, live_limit
+from autoreorder.model.allocation import Footprint
 from autoreorder.model.overlap import step_bound
 from autoreorder.model.problem import UNLIMITED, Order
-from autoreorder.model.step import StepSchedule, guarded, simulate_step
+from autoreorder.model.step import StepSchedule, simulate_step
 from autoreorder.options import Options
 from autoreorder.results import Analysis, Result
 from autoreorder.rewrites.barriers import lift_barriers
 from autoreorder.rewrites.inlining import inline_calls
 from autoreorder.rewrites.streams import wrap_stream_calls
-from autoreorder.sizes import format_size
 
 if TYPE_CHECKING:
     from autoreorder.plans.plan import Plan
@@ -34,8 +35,6 @@ if TYPE_CHECKING:
 
 Progress = Callable[[float], None]  # gets the share of the search's budget that is spent
 _WELL_MEASURED = 0.9  # of the time, covered by a profile
-# A final dump has autotuned workspaces where the pass counts a fixed size, so a plan's peak differs a little there.
-_PLAN_MEMORY_TOLERANCE = 1.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +45,7 @@ class Baseline:
     lowered: Lowered  # with its calls inlined and its streams wrapped
     schedule: StepSchedule
     figures: Figures  # of `source`, which inlining alone may improve on
+    memory: Memory
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -58,10 +58,7 @@ class Baseline:
         return tuple(found)
 
     def memory_limit(self, options: Options) -> int:
-        """In bytes. A module with no schedule has no peak of its own."""
-        if options.memory_limit == "input":
-            return self.figures.temporary_bytes if self.source.is_scheduled else UNLIMITED
-        return UNLIMITED if options.memory_limit is None else min(options.memory_limit, UNLIMITED)
+        return self.memory.stated_limit(options)
 
     def deadline(self, options: Options) -> int:
         """In nanoseconds: the most time that a smaller peak may take."""
@@ -79,8 +76,9 @@ class Start(NamedTuple):
     share: float = 1.0  # of the effort's budget
 
 
-def figures(schedule: StepSchedule) -> Figures:
-    return Figures(schedule.time / 1000, schedule.exposed / 1000, schedule.peak)
+def figures(schedule: StepSchedule, footprint: Footprint) -> Figures:
+    times = schedule.time / 1000, schedule.exposed / 1000
+    return Figures(*times, footprint.temporary_bytes, live_bytes=schedule.peak, host_bytes=footprint.host_bytes)
 
 
 def prepare(module: Module, options: Options, as_written: bool = False) -> Baseline:
@@ -90,10 +88,15 @@ def prepare(module: Module, options: Options, as_written: bool = False) -> Basel
     inlined = opened if options.in_compiler else inline_calls(wrap_stream_calls(opened))
     lowered = lower(inlined, options)
     schedule = stated = lowered.as_written() if as_written else lowered.as_annotated()
-    if inlined is not opened and (as_written or _has_same_orders(schedule, lowered.as_written())):
+    given = counted if options.in_compiler else wrap_stream_calls(counted)
+    is_written = inlined is not counted and (as_written or _has_same_orders(schedule, lowered.as_written()))
+    if is_written and inlined is not opened:
         # A call holds its operands and results throughout, and waits for the network, so inlining alone can gain.
         stated = lower(wrap_stream_calls(opened), replace(options, ignore_groups=True)).as_written()
-    return Baseline(module, lowered, schedule, figures(stated))
+    memory = Memory.of(lowered, options, given if is_written else schedule.orders)
+    if options.phases_groups and memory.is_raised_by_groups(options):
+        return prepare(module, replace(options, phases_groups=False), as_written)
+    return Baseline(module, lowered, schedule, figures(stated, memory.input), memory)
 
 
 def _has_same_orders(a: StepSchedule, b: StepSchedule) -> bool:
@@ -104,13 +107,19 @@ def analyze(module: Module, options: Options) -> Analysis:
     baseline = prepare(module, options, as_written=True)
     bound = min(step_bound(baseline.lowered.step), round(baseline.figures.step_us * 1000))
     explanation = Explanation(
-        "Input", baseline.lowered, baseline.schedule, baseline.memory_limit(options), bound, bound
+        "Input",
+        baseline.lowered,
+        baseline.schedule,
+        live_limit(baseline.memory_limit(options), baseline.figures),
+        bound,
+        bound,
     )
     return Analysis(
         **vars(baseline.figures),
         source=module,
         lower_bound_us=bound / 1000,
-        warnings=baseline.warnings,
+        device=baseline.memory.device(options),
+        warnings=(*baseline.warnings, *baseline.memory.warnings(options, module, baseline.figures.temporary_bytes)),
         options=options,
         explanations=(explanation,),
     )
@@ -139,20 +148,16 @@ def search(
 
     `warm_start` holds the orders of an earlier result for the same module and rules. It is used if it is better.
     """
-    from autoreorder.solvers.solve import solve
+    from autoreorder.solvers.fitting import solve_within
 
     lowered, orders, share = start or Start(baseline.lowered, baseline.lowered.legal_orders())
-    limit, deadline = baseline.memory_limit(options), baseline.deadline(options)
-    request = replace(
-        request_for(lowered, orders), warm_start=warm_start, input_time=deadline, memory_limit=limit, share=share
-    )
-    is_guarded = limit == baseline.figures.temporary_bytes and start is None
-    step = guarded(lowered.step, baseline.schedule) if is_guarded else lowered.step
-    solution = solve(step, request, options, progress, stop)
-    best = solution.best if step == lowered.step else simulate_step(lowered.step, solution.best.orders)
-    if best.peak > limit:
-        raise _does_not_fit(baseline.source, limit, best.peak, solution.memory_floor or 0)
-    result = _result(baseline, options, lowered, best, limit, solution.lower_bound, solution.unlimited_bound)
+    memory = baseline.memory.after(lowered, options)
+    request = request_for(lowered, orders)
+    request = replace(request, warm_start=warm_start, input_time=baseline.deadline(options), share=share)
+    solution = solve_within(lowered.step, request, memory.limits(options), memory.allocator, options, progress, stop)
+    memory.check(options, solution.best, solution.memory_floor or 0)
+    limit = memory.limit_kept(options, solution.best.orders)
+    result = _result(baseline, options, memory, solution.best, limit, solution.lower_bound, solution.unlimited_bound)
     return replace(result, lower_bound_bytes=solution.memory_floor, interrupted=stop is not None and stop.is_set())
 
 
@@ -164,16 +169,9 @@ def replay(baseline: Baseline, options: Options, plan: Plan) -> Result:
     from autoreorder.plans.matching import planned_orders
 
     schedule = simulate_step(baseline.lowered.step, planned_orders(plan, baseline.lowered))
-    limit = baseline.memory_limit(options)
-    if options.memory_limit == "input":
-        limit = int(limit * max(plan.memory_ratio, 1) * _PLAN_MEMORY_TOLERANCE)
-    if schedule.peak > limit:
-        raise NoLegalOrderError(
-            f"{plan.source}: the plan's order needs {schedule.peak:,} temporary bytes here; the limit is {limit:,}",
-            lowest_bytes=schedule.peak,
-        )
+    limit = baseline.memory.check_plan(options, schedule.orders, plan.source, plan.memory_ratio)
     try:
-        return _result(baseline, options, baseline.lowered, schedule, limit, 0, 0)
+        return _result(baseline, options, baseline.memory, schedule, limit, 0, 0)
     except NoLegalOrderError as error:
         raise NoLegalOrderError(f"{plan.source}: the plan's order is not legal here: {error}") from None
 
@@ -192,13 +190,18 @@ def verified_module(
 def _result(
     baseline: Baseline,
     options: Options,
-    lowered: Lowered,
+    memory: Memory,
     schedule: StepSchedule,
     limit: int,
     bound: int,
     unlimited_bound: int,
 ) -> Result:
-    output, orders = figures(schedule), {"Before": (baseline.lowered, baseline.schedule), "After": (lowered, schedule)}
+    lowered, output = memory.lowered, figures(schedule, memory.allocator.real.footprint(schedule.orders))
+    orders = {
+        "Before": (baseline.lowered, baseline.schedule, live_limit(limit, baseline.figures)),
+        "After": (lowered, schedule, live_limit(limit, output)),
+    }
+    memory_warnings = memory.warnings(options, baseline.source, output.temporary_bytes, limit)
     return Result(
         module=verified_module(lowered, schedule.orders, options, baseline.source),
         source=baseline.source,
@@ -209,26 +212,10 @@ def _result(
         lower_bound_bytes=None,
         memory_limit_bytes=None if limit == UNLIMITED else limit,
         interrupted=False,
-        warnings=(*baseline.warnings, *_result_warnings(baseline, options, output)),
+        warnings=(*baseline.warnings, *_result_warnings(baseline, options, output), *memory_warnings),
+        device=memory.device(options),
         options=options,
-        explanations=tuple(Explanation(label, *each, limit, bound, unlimited_bound) for label, each in orders.items()),
-    )
-
-
-def _does_not_fit(module: Module, limit: int, reached: int, floor: int) -> NoLegalOrderError:
-    def size(count: int) -> str:
-        return f"{format_size(count)} ({count:,} bytes)" if count >= 1000 else format_size(count)
-
-    verdict = (
-        f"The limit is provably impossible: every order needs at least {size(floor)}"
-        if floor > limit
-        else f"The limit is not proven impossible: only less than {size(floor)} is. A higher effort may reach it"
-    )
-    return NoLegalOrderError(
-        f"{module.source}: no order was found within the memory limit of {size(limit)} of temporaries; the lowest "
-        f"found needs {size(reached)}. {verdict}",
-        lowest_bytes=reached,
-        lower_bound_bytes=floor,
+        explanations=tuple(Explanation(label, *each, bound, unlimited_bound) for label, each in orders.items()),
     )
 
 
@@ -240,12 +227,5 @@ def _result_warnings(baseline: Baseline, options: Options, output: Figures) -> l
     if round(output.step_us * 1000) > baseline.deadline(options):
         found.append(
             f"{source.source}: the input breaks the limits that were set, so the result is slower than the input"
-        )
-    arrays = (leaf for each in source.entry.parameters for _, leaf in each.shape.leaves())
-    arguments, capacity = sum(a.size_bytes for a in arrays if not a.on_host), options.cluster.device_memory_bytes
-    if baseline.memory_limit(options) == UNLIMITED and arguments + output.temporary_bytes > capacity:
-        found.append(
-            f"{source.source}: {format_size(output.temporary_bytes)} of temporaries and {format_size(arguments)} of "
-            f"arguments are more than the device's memory of {format_size(capacity)}; set a memory limit"
         )
     return found

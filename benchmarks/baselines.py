@@ -99,7 +99,8 @@ def main() -> None:
     parser.add_argument("-o", "--output", required=True)
     arguments = parser.parse_args()
     options = Options(profile=arguments.profile, overlap=arguments.overlap)
-    lowered = pipeline.prepare(autoreorder.load(arguments.module), options).lowered
+    baseline = pipeline.prepare(autoreorder.load(arguments.module), options)
+    lowered = baseline.lowered
     best = simulate_step(scaled(lowered.step), lowered.legal_orders())
     overlapping = [i for i, problem in enumerate(lowered.step) if (problem.arrays.role == DONE).any()]
     deadline = time.monotonic() + arguments.seconds
@@ -109,7 +110,8 @@ def main() -> None:
         seconds = max(deadline - time.monotonic(), 0.1) / (len(overlapping) - done)
         best = best.with_order(index, construct(problem, BASELINES[arguments.baseline](problem, schedule, seconds)))
     autoreorder.save(pipeline.verified_module(lowered, best.orders, options), arguments.output)
-    print(json.dumps({"output": asdict(pipeline.figures(simulate_step(lowered.step, best.orders)))}))
+    found = pipeline.figures(simulate_step(lowered.step, best.orders), baseline.memory.allocator.footprint(best.orders))
+    print(json.dumps({"output": asdict(found)}))
 
 
 if __name__ == "__main__":

@@ -24,8 +24,11 @@ def test_load_optimize_save_and_check(tmp_path, capfd):
     (tmp_path / "in.hlo").write_text(tiny.text(ENTRY))
     source = autoreorder.load(tmp_path / "in.hlo")
     result = tiny.with_profile(autoreorder.optimize, source, COSTS)
-    assert (result.input, result.output) == (autoreorder.Figures(21, 10, 2000), autoreorder.Figures(11, 0, 2000))
-    assert (result.lower_bound_us, result.gap, result.memory_limit_bytes, result.interrupted) == (11, 0, 2000, False)
+    assert (result.input, result.output) == (
+        autoreorder.Figures(21, 10, 2024, live_bytes=2000),
+        autoreorder.Figures(11, 0, 2536, live_bytes=2000),
+    )
+    assert (result.lower_bound_us, result.gap, result.memory_limit_bytes, result.interrupted) == (11, 0, 2536, False)
     autoreorder.save(result.module, tmp_path / "out.hlo.gz")
     assert autoreorder.check(source, autoreorder.load(tmp_path / "out.hlo.gz")) == []
     assert tiny.format_module(source) == tiny.text(ENTRY)

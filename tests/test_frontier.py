@@ -32,7 +32,7 @@ STAGES = samples.Sample(
 def test_every_point_is_had_with_its_memory_limit(tmp_path, capsys, flags):
     command = "optimize", *STAGES.save(tmp_path), "--effort", "low"
     points = printed_json(capsys, *command, *flags, "--frontier")["frontier"]
-    assert [(point["temporary_bytes"] // 1000, point["step_us"]) for point in points] == [(2, 36), (3, 26), (4, 21)]
+    assert [(point["live_bytes"] // 1000, point["step_us"]) for point in points] == [(2, 36), (3, 26), (4, 21)]
     for point in points:
         limit = point.pop("memory_limit")
         assert printed_json(capsys, *command, "--memory-limit", limit)["output"] == point
@@ -50,13 +50,15 @@ def test_the_curve_is_in_the_table_and_the_page(tmp_path, capsys):
     page = tmp_path / "step.html"
     text = printed(capsys, "optimize", *samples.MEMORY.save(tmp_path), "--frontier", "--report", page)
     rows = [line.split() for line in text.split("--memory-limit")[1].split("\n\n")[0].splitlines()[1:]]
-    assert rows == [["1004", "1.00", "kB", "23.0", "us"], ["none", "2.00", "kB", "+99.4%", "13.0", "us", "-43.5%"]]
-    assert "<title>--memory-limit none: 2.00 kB, 13.0 us</title>" in page.read_text(encoding="utf-8")
+    assert rows == [["1282", "1.28", "kB", "23.0", "us"], ["none", "2.56", "kB", "+99.8%", "13.0", "us", "-43.5%"]]
+    assert "<title>--memory-limit none: 2.56 kB, 13.0 us</title>" in page.read_text(encoding="utf-8")
 
 
 def test_with_nothing_to_trade_there_is_one_point(tmp_path, capsys):
     points = printed_json(capsys, "optimize", *samples.CHAIN.save(tmp_path), "--frontier")["frontier"]
-    assert [(point["step_us"], point["temporary_bytes"]) for point in points] == [(21, 2000)]
+    assert [(point["step_us"], point["temporary_bytes"]) for point in points] == [
+        (21, 1000)
+    ]  # the result holds the other array
 
 
 def test_a_stop_keeps_only_finished_points():
@@ -66,6 +68,6 @@ def test_a_stop_keeps_only_finished_points():
         if share > 1 / 9:
             stop.set()
 
-    options = {"memory_limit": 3010, "frontier": True, "stop": stop, "progress": stop_after_the_second_search}
+    options = {"memory_limit": 4000, "frontier": True, "stop": stop, "progress": stop_after_the_second_search}
     result = tiny.optimize(tiny.module(STAGES.entry), STAGES.costs, **options)
-    assert [(point.memory_limit, point.step_us) for point in result.frontier] == [("3010", 26), ("none", 21)]
+    assert [(point.memory_limit, point.step_us) for point in result.frontier] == [("4000", 26), ("none", 21)]

@@ -21,7 +21,7 @@ class Explanation:
     label: str
     lowered: Lowered
     schedule: StepSchedule
-    memory_limit: int
+    memory_limit: int  # in live bytes
     bound: int  # in nanoseconds, for orders within the limit
     unlimited_bound: int
 

@@ -12,6 +12,8 @@ from autoreorder.hlo.streams import MULTI_STREAMING_FLAG
 DUMP_ADVICE = "run with XLA_FLAGS=--xla_dump_to=FOLDER and pass that folder, or its *after_optimizations.txt"
 HOOK_SUFFIX = ".hook.pb"  # of what the compiler pass saves
 
+_ALLOCATION = re.compile(rb"^allocation \d+: size (\d{1,19})(.*)", re.MULTILINE)
+
 # From the most wanted to the least. Only text states the device count.
 _FORMS = tuple(
     re.compile(rf"{pattern}(?:\.[gx]z)?$")
@@ -60,6 +62,20 @@ def has_multi_streaming(path: Path) -> bool:
     number = re.match(r"module_\d+\.", path.name)
     listed = path.parent.glob(f"{number[0]}*.debug_options") if number else ()
     return any(f"{MULTI_STREAMING_FLAG}: true" in files.read_text(each) for each in listed)
+
+
+def stated_temporary_bytes(path: Path) -> int | None:
+    """From the buffer assignment that XLA dumps beside a final module. Colors 5 and 6 are host memory."""
+    stem = re.match(r".*after_optimizations(?=\.)", path.name)
+    report = path.with_name(f"{stem[0]}-buffer-assignment.txt") if stem else None
+    if not report or not report.is_file():
+        return None
+    try:
+        found = _ALLOCATION.findall(files.read_bytes(report))
+    except InputError:
+        return None  # it only serves a comparison
+    sizes = [int(size) for size, rest in found if b"preallocated-temp" in rest and not re.search(rb"color [56]", rest)]
+    return sum(sizes) if sizes else None
 
 
 def _final_modules(paths: list[Path]) -> list[Path]:

@@ -136,6 +136,7 @@ class Module:
     trailer: str = "\n"
     origin: Any = None  # a `ProtoOrigin`, if it was read from a proto
     warnings: tuple[str, ...] = ()
+    stated_temporary_bytes: int | None = None  # what XLA allocated for this very order, if its dump says so
     trip_counts: dict[str, int] = field(default_factory=dict)  # the user's, from `loops.with_trip_counts`
     multi_streaming: bool = False  # whether the dump that it is from says that XLA had this flag
 

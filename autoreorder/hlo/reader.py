@@ -12,7 +12,13 @@ from autoreorder import files
 from autoreorder.errors import InputError
 from autoreorder.hlo import wrong_files
 from autoreorder.hlo.archives import Archive, find_archives
-from autoreorder.hlo.dump_folder import DUMP_ADVICE, final_module_beside, has_multi_streaming, pick_module
+from autoreorder.hlo.dump_folder import (
+    DUMP_ADVICE,
+    final_module_beside,
+    has_multi_streaming,
+    pick_module,
+    stated_temporary_bytes,
+)
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.text_reader import find_header, parse_module
 
@@ -44,7 +50,8 @@ def read_module(source: Source) -> Module:
         source, note = pick_module(Path(source))
         notes.append(note)
     module = _parse(files.read_bytes(source), files.display_name(source))
-    return _checked(replace(module, multi_streaming=has_multi_streaming(Path(source))), *notes)
+    module = replace(module, multi_streaming=has_multi_streaming(Path(source)))
+    return _checked(replace(module, stated_temporary_bytes=stated_temporary_bytes(Path(source))), *notes)
 
 
 def read_archived_module(archive: Archive, program_id: str = "") -> Module:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -14,11 +16,11 @@ from autoreorder.lowering.call_sites import CallSites, Slots
 from autoreorder.lowering.lower import Lowered
 from autoreorder.lowering.rematerialization import counted_arrays
 from autoreorder.lowering.source_map import SourceMap
-from autoreorder.lowering.value_arrays import as_arrays
+from autoreorder.lowering.value_arrays import as_arrays, reusable_bytes, value_bytes
 from autoreorder.lowering.values import Dataflow
-from autoreorder.model.allocation import Footprint, allocate
+from autoreorder.model.allocation import Allocation, Footprint, allocate
 from autoreorder.model.allocation_clock import empty_windows, times
-from autoreorder.model.problem import Flags, Order, identity
+from autoreorder.model.problem import NONE, Flags, Order, identity
 from autoreorder.model.rematerialization import CountedArrays, counted_peak
 from autoreorder.options import Options
 
@@ -33,20 +35,33 @@ class ModuleAllocator:
     def __init__(
         self, module: Module, options: Options, agreed_workspaces: bool, slots: Mapping[str, Slots] | None = None
     ) -> None:
-        self._options, self._agreed_workspaces = options, agreed_workspaces
+        self._options, self.agreed_workspaces = options, agreed_workspaces
         self._has_older_rules = options.jax_version.startswith(_RELEASES_WITH_OLDER_RULES)
         self._sites = sites = CallSites(module, slots)
-        flow = Dataflow(sites, folds_tuples=not self._has_older_rules, is_in_place=splits_in_place(module))
-        self.values = as_arrays(flow, sites, agreed_workspaces)
         collectives = [each for _, each in sites.collectives]
         self._is_bare = np.array([not opcodes.is_start(each) for each in collectives], np.bool_)
-        self._is_final = not options.in_compiler and _has_passed_the_hook(module, sites)
         self._is_marked = np.array([opcodes.is_marked_sync(each) for each in collectives], np.bool_) & ~self._is_bare
         self._work = sites.work(self._is_marked)
+        self._is_final = not options.in_compiler and self._has_passed_the_hook(module)
+        flow = Dataflow(
+            sites, folds_tuples=not (self._has_older_rules or self._is_final), is_in_place=splits_in_place(module)
+        )
+        self.reusable_bytes = reusable_bytes(flow, sites.sites[0])
+        self.has_real_sizes = not agreed_workspaces or all(
+            value_bytes(module, value, True) == value_bytes(module, value, False) for value in flow.values
+        )
+        self.values = as_arrays(flow, sites, agreed_workspaces)
+
+    def _has_passed_the_hook(self, module: Module) -> bool:
+        """The hook sees a proto that may have barriers, and in which even a collective that hides nothing is a pair."""
+        found = frozenset[str]().union(*(each.opcodes for each in self._sites.sequences))
+        if module.origin is None or not found.isdisjoint(opcodes.COLLECTIVES) or "opt-barrier" in found:
+            return "opt-barrier" not in found
+        return not (self._is_closed_as_written & ~self._is_marked).any()
 
     @cached_property
     def _counted(self) -> CountedArrays:
-        return counted_arrays(self._sites, self._agreed_workspaces, follows_async_aliasing=self._has_older_rules)
+        return counted_arrays(self._sites, self.agreed_workspaces, follows_async_aliasing=self._has_older_rules)
 
     def _written_orders(self) -> list[Order]:
         return [identity(len(each.instructions)) for each in self._sites.sequences]
@@ -57,20 +72,23 @@ class ModuleAllocator:
         return empty_windows(self._sites.pairs, self._work, time) | self._is_marked
 
     def as_written(self) -> Footprint:
-        return self._footprint(self._written_orders(), self._is_bare)
+        return self._allocation(self._written_orders(), self._is_bare).footprint
 
-    def _footprint(self, orders: Sequence[Order], stays_bare: Flags) -> Footprint:
+    def _allocation(self, orders: Sequence[Order], stays_bare: Flags) -> Allocation:
         """`orders` has the slots of each sequence. XLA makes a pair synchronous if its window holds no work."""
         time = times(self._sites.frames, orders)
         converted = stays_bare | self._is_marked | empty_windows(self._sites.pairs, self._work, time)
         if not self._is_final:
             may_start = self._options.in_compiler and self._options.rematerializes
             count = counted_peak(self._counted, self._sites.frames, time, converted) if may_start else 0
-            return allocate(self.values, time, converted)._replace(counted_bytes=count)
-        # A final module may be run as it is written, or be compiled again with its order. The larger figure holds.
+            found = allocate(self.values, time, converted)
+            return replace(found, footprint=found.footprint._replace(counted_bytes=count))
+        # A final module may be run as it is written, or its order be compiled again, as a plan is.
         converted &= self._is_bare | ~self._is_closed_as_written
-        forms = [stays_bare] if (converted == stays_bare).all() else [stays_bare, converted]
-        return max(allocate(self.values, time, is_sync) for is_sync in forms)
+        found = allocate(self.values, time, stays_bare)
+        if (converted == stays_bare).all():
+            return found
+        return replace(found, most_bytes=max(found.most_bytes, allocate(self.values, time, converted).most_bytes))
 
 
 class Allocator(ModuleAllocator):
@@ -78,18 +96,31 @@ class Allocator(ModuleAllocator):
 
     def __init__(self, lowered: Lowered, options: Options, agreed_workspaces: bool) -> None:
         slots = {source.computation.name: _slots(source) for source in lowered.sources}
-        super().__init__(lowered.module, options, agreed_workspaces, slots)
         self._lowered = lowered
+        super().__init__(lowered.module, options, agreed_workspaces, slots)
         self._unfolded: dict[int, tuple[Order, Order, set[str]]] = {}
+
+    @property
+    def real(self) -> Allocator:
+        return self if self.has_real_sizes else Allocator(self._lowered, self._options, agreed_workspaces=False)
 
     def _written_orders(self) -> list[Order]:
         return [source.unfolded_input for source in self._lowered.sources]
 
     def footprint(self, orders: Sequence[Order]) -> Footprint:
+        return self.allocation(orders).footprint
+
+    def node_at(self, point: int) -> tuple[int, int]:
+        """A problem's index and a node of it, which is NONE for a view or for an end of the sequence."""
+        frame = self._sites.frames[bisect_right(self._sites.frames, point, key=lambda each: each.first_point) - 1]
+        numbers, slot = self._lowered.sources[frame.sequence].folded_number, point - frame.first_point
+        return frame.sequence, int(numbers[slot]) if slot < len(numbers) else NONE
+
+    def allocation(self, orders: Sequence[Order]) -> Allocation:
         unfolded = [self._unfold(index, order) for index, order in enumerate(orders)]
         opened = {source.computation: names for source, (_, names) in zip(self._lowered.sources, unfolded, strict=True)}
         is_opened = np.array([each.name in opened[site.computation] for site, each in self._sites.collectives], bool)
-        return self._footprint([slots for slots, _ in unfolded], self._is_bare & ~is_opened)
+        return self._allocation([slots for slots, _ in unfolded], self._is_bare & ~is_opened)
 
     def _unfold(self, index: int, order: Order) -> tuple[Order, set[str]]:
         """Candidates mostly differ in one sequence, so the last answer for each is kept."""
@@ -111,9 +142,3 @@ def is_checked_release(jax_version: str) -> bool:
 def _slots(source: SourceMap) -> Slots:
     nodes = [(source.instructions[node].name, node) for node in source.unfolded_input.tolist()]
     return Slots(first=dict(reversed(nodes)), last=dict(nodes))
-
-
-def _has_passed_the_hook(module: Module, sites: CallSites) -> bool:
-    """The hook sees a proto in which every collective is a pair. Barriers vanish after it."""
-    found = frozenset[str]().union(*(each.opcodes for each in sites.sequences))
-    return "opt-barrier" not in found and (module.origin is None or not found.isdisjoint(opcodes.COLLECTIVES))

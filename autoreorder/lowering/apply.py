@@ -39,7 +39,7 @@ def apply_orders(lowered: Lowered, orders: Sequence[Order]) -> Module:
     for name, (source, order) in changed.items():
         instructions = _in_order(source, order, computations[name].by_name, opened[name])
         computations[name] = replace(computations[name], instructions=tuple(instructions))
-    module = replace(module, computations=computations)
+    module = replace(module, computations=computations, stated_temporary_bytes=None)
     return module if module.is_scheduled else _marked_scheduled(module)
 
 

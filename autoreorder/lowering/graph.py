@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from autoreorder.hlo import opcodes
@@ -12,7 +11,7 @@ from autoreorder.lowering.edges import Dependencies, Reason
 from autoreorder.lowering.lanes import with_lanes
 from autoreorder.lowering.storage import Storage
 from autoreorder.lowering.traits import Traits
-from autoreorder.model.problem import DONE, EARLY, KERNEL, LATE, NONE, START, VIEW, Buffer, Carried, Node
+from autoreorder.model.problem import DONE, EARLY, KERNEL, LATE, NONE, START, VIEW, Buffer, Node
 from autoreorder.options import Options
 from autoreorder.rewrites.streams import is_stream_call
 
@@ -155,13 +154,3 @@ def _add_buffers(graph: Graph) -> None:
             graph.callee_buffers[caller] = len(graph.buffers)
             graph.buffers.append(Buffer(0, caller, (caller if done == NONE else done,)))
             graph.storages.append(None)
-
-
-def carried_arrays(graph: Graph) -> Iterator[Carried]:
-    """The results of a callee that replace an argument, with a stretch between in which the place holds nothing."""
-    for storage in graph.dependencies.storages.all if graph.computation is not graph.module.entry else ():
-        if len(storage.homes) == 1 and storage.touches and storage.maker.opcode not in opcodes.VIEWS:
-            writer = graph.first[storage.maker.name]
-            readers = sorted({graph.last[touch.last.name] for touch in storage.homes[0].touches})
-            if storage.size and all(reader < writer for reader in readers):
-                yield Carried(storage.size, writer, tuple(readers))

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TypeVar
 
 from autoreorder.hlo.module import Instruction
 
-if TYPE_CHECKING:
-    from autoreorder.lowering.values import Value
-
+_Array = TypeVar("_Array")
 _IN_SPACE_ONE = re.compile(r"(\d{1,9})\s*:\s*1\b")
 
 
-def collective_memory(instruction: Instruction, work: Instruction, operands: list[Value], result: Value) -> list[Value]:
+def collective_memory(
+    instruction: Instruction, work: Instruction, operands: Sequence[_Array], results: Sequence[_Array]
+) -> list[_Array]:
     """Those that the module itself asks for. Flags that move more, such as NCCL's user buffers, are not in it."""
-    results = result.elements or (result,)
     if "COLLECTIVES_SYMMETRIC_MEMORY" in instruction.attribute_text:
         return [*operands, *results]
     if work.opcode.startswith("ragged-all-to-all"):
-        return [result]
+        return list(results)
     if "_memory_spaces" not in instruction.attribute_text:
         return []
     asked = instruction.frontend_attributes

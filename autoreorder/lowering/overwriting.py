@@ -42,7 +42,7 @@ def overwritable(module: Module, work: Instruction, operands: list[Shape]) -> It
 
 
 def _adds_to_operand(call: Instruction) -> bool:
-    if len(call.operands) < 3 or call.operands.count(call.operands[2]) > 1:
+    if not call.shape.elements or len(call.operands) < 3 or call.operands.count(call.operands[2]) > 1:
         return False
     if call.attribute("custom_call_target") != "__cublas$lt$matmul":
         return False

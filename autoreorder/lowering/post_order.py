@@ -19,13 +19,12 @@ def final_graph(computation: Computation, folds_tuples: bool) -> FinalGraph:
     """With `folds_tuples`, an element that is taken from a `tuple` is read from where the tuple took it."""
     stand_in: dict[str, str] = {}
     operands: dict[str, tuple[str, ...]] = {}
-    is_folded = folds_tuples and "opt-barrier" in computation.opcodes
     emptied = set()
     for each in computation.instructions:
         read = tuple([stand_in.get(name, name) for name in each.operands]) if stand_in else each.operands
         if each.opcode == "opt-barrier":
             stand_in[each.name] = read[0]
-        elif is_folded and each.opcode == "get-tuple-element" and computation.by_name[read[0]].opcode == "tuple":
+        elif folds_tuples and each.opcode == "get-tuple-element" and computation.by_name[read[0]].opcode == "tuple":
             stand_in[each.name] = operands[read[0]][each.number]
             emptied.add(read[0])
         else:

@@ -10,7 +10,7 @@ import numpy as np
 from autoreorder.errors import NoLegalOrderError
 from autoreorder.hlo.module import Module
 from autoreorder.lowering.edges import Reason
-from autoreorder.lowering.graph import Graph, carried_arrays
+from autoreorder.lowering.graph import Graph
 from autoreorder.lowering.group_edges import hint_edges, keeps_input_order, phase_edges
 from autoreorder.lowering.groups import Groups
 from autoreorder.lowering.lanes import pinned_as_written
@@ -46,7 +46,7 @@ def solvable_problem(graph: Graph, groups: Groups, warnings: list[str]) -> tuple
     """Its `legal_order` has no fault."""
     bare, source = grouped_problem(graph, groups, with_phases=False)
     warnings += _clashes_as_written(graph.module, bare, source)
-    if groups:
+    if groups and graph.dependencies.options.phases_groups:
         phased, phased_source = grouped_problem(graph, groups, with_phases=True)
         order = legal_order(phased, phased_source)
         # XLA itself gives up "starts, compute, dones" at its limits, and so do we where that would cost memory.
@@ -80,7 +80,7 @@ def grouped_problem(graph: Graph, groups: Groups, with_phases: bool) -> tuple[Pr
     """`with_phases` also orders the inside of each group: starts, compute, dones."""
     blocks, reasons = list(groups.values()), dict(graph.reasons)
     max_in_flight = min(graph.dependencies.options.max_in_flight or UNLIMITED, UNLIMITED)
-    problem = Problem(tuple(graph.nodes), tuple(graph.buffers), max_in_flight, tuple(carried_arrays(graph)))
+    problem = Problem(tuple(graph.nodes), tuple(graph.buffers), max_in_flight)
     problem = problem.with_nodes(
         {node: graph.nodes[node]._replace(group=group, hint=0) for group, nodes in enumerate(blocks) for node in nodes}
     )

@@ -14,6 +14,7 @@ from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module, parse_aliasing
 from autoreorder.hlo.shapes import Shape
 from autoreorder.lowering.call_sites import CallSites, Site
+from autoreorder.lowering.device_memory import device_memory
 from autoreorder.lowering.value_arrays import POINTER_BYTES, ragged, value_bytes
 from autoreorder.lowering.values import Value, ValueMaker
 from autoreorder.model.problem import NONE, integers
@@ -26,10 +27,8 @@ _COPY_NAME = re.compile(r"\.remat\d*(?:\.\d+)*$|\.remat_(?:un)?compressed")
 
 def rematerialization_limit(module: Module, options: Options) -> int:
     base = options.device_memory_size or options.cluster.device_memory_bytes * _BASE_PERCENT // 100
-    result = module.entry.root.shape
-    held = sum(_device_bytes(each.shape) for each in module.entry.parameters) + _device_bytes(result)
-    leaves = dict(result.leaves())
-    held -= sum(_device_bytes(leaves[index]) for index in module.donated if index in leaves)
+    device = device_memory(module, base)
+    held = device.needed_bytes(sum(_table_bytes(each.shape) for each in (*module.entry.parameters, module.entry.root)))
     return max(base - held, 0) * options.slop_factor // 100
 
 
@@ -39,10 +38,8 @@ def rematerialized(module: Module) -> list[Instruction]:
     return [each for each in instructions if ".remat" in each.name and _COPY_NAME.search(each.name)]
 
 
-def _device_bytes(shape: Shape) -> int:
-    if shape.is_tuple:
-        return POINTER_BYTES * len(shape.elements) + sum(map(_device_bytes, shape.elements))
-    return 0 if shape.on_host else shape.size_bytes
+def _table_bytes(shape: Shape) -> int:
+    return sum(POINTER_BYTES + _table_bytes(element) for element in shape.elements)
 
 
 def counted_arrays(sites: CallSites, agreed_workspaces: bool, follows_async_aliasing: bool) -> CountedArrays:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import count
@@ -10,7 +11,7 @@ from itertools import count
 import numpy as np
 
 from autoreorder.hlo import opcodes, workspaces
-from autoreorder.hlo.module import Module
+from autoreorder.hlo.module import Instruction, Module
 from autoreorder.lowering.call_sites import CallSites, Site
 from autoreorder.lowering.values import Dataflow, Value
 from autoreorder.model.allocation import Form, Ragged, Values
@@ -50,6 +51,30 @@ def as_arrays(flow: Dataflow, sites: CallSites, agreed_workspaces: bool) -> Valu
         in_place=integers([number[each] for pair in flow.in_place for each in pair]).reshape(-1, 2),
         has_reducers=_has_reducers(sites.module),
     )
+
+
+def reusable_bytes(flow: Dataflow, entry: Site) -> int:
+    """The most by which any order's live bytes can exceed XLA's allocation, so that a floor of one bounds the other.
+
+    XLA may keep temporaries in results, write over an operand, and use what a call holds while it stands empty.
+    """
+
+    def idle(site: Site) -> int:
+        found = [0]
+        for name, callees in site.callees.items():
+            caller = site.computation.by_name[name]
+            held = flow.refilled.get(caller)
+            if held is None:
+                held = sum(each.shape.size_bytes for each in (caller, *site.computation.operands_of(caller)))
+            found.append(held + max(map(idle, callees)))
+        has_async_callers = any(name in site.dones or name in site.pairs for name in site.callees)
+        return sum(found) if has_async_callers else max(found)
+
+    overwritten: Counter[Instruction] = Counter()
+    for value in flow.values:
+        overwritten[value.maker] += value.shape.size_bytes if value.victims else 0
+    results = sum(leaf.size_bytes for _, leaf in entry.computation.root.shape.leaves() if not leaf.on_host)
+    return results + idle(entry) + max(overwritten.values())
 
 
 def _is_direct(victim: Value, is_adjacent: bool) -> bool:
@@ -104,12 +129,8 @@ def _layout_space(shape_text: str) -> int:
 
 
 def _has_reducers(module: Module) -> bool:
-    runs_whole = {*opcodes.CONTROL_FLOW, "fusion", "async"}
-    return any(
-        opcodes.kind(module, caller) not in runs_whole and not opcodes.is_done(caller)
-        for computation in module.computations.values()
-        for caller in computation.callers
-    )
+    callers = (caller.opcode for computation in module.computations.values() for caller in computation.callers)
+    return any(opcode.split("-")[0] not in {*opcodes.CONTROL_FLOW, "async", "fusion"} for opcode in callers)
 
 
 def ragged(rows: Sequence[Sequence[int]]) -> Ragged:

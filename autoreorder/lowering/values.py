@@ -129,6 +129,7 @@ class Dataflow(ValueMaker):
         """`is_in_place` tells whether a bare all-reduce, once split, overwrites its operand."""
         super().__init__(sites.module)
         self.is_in_place = is_in_place
+        self.refilled: dict[Instruction, int] = {}  # by loop: the carried bytes that its body makes anew
         self.graph: Callable[[Computation], FinalGraph] = cache(lambda each: final_graph(each, folds_tuples))
         self._trace_entry(sites.sites[0])
 
@@ -192,7 +193,7 @@ class Dataflow(ValueMaker):
         for index, (number, inner) in self.sharing(instruction).items():
             result.at(index).share(operands[number].at(inner))
         work = opcodes.wrapped(self.module, instruction)
-        for value in collective_memory(instruction, work, operands, result):
+        for value in collective_memory(instruction, work, operands, result.elements or (result,)):
             value.space = COLLECTIVE_SPACE
         if instruction.name in site.pairs or not opcodes.is_start(instruction):
             self.note_victims(site, instruction, operands, result)
@@ -269,6 +270,11 @@ class Dataflow(ValueMaker):
         returned = self.trace(body, [carried])
         result = self.define(site, loop, initial.shape, site.first[loop.name])
         initial.live_until(body.first[body.computation.parameters[0].name])
+        self.refilled[loop] = sum(
+            inner.shape.size_bytes
+            for index, inner in carried.parts()
+            if not inner.elements and returned.at(index).buffer is not inner.buffer
+        )
         for index, inner in carried.parts():
             given, made = initial.at(index), returned.at(index)
             is_unchanged = made.original is inner

@@ -6,7 +6,9 @@ instruction, and a buffer is the values that must have one address.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +18,9 @@ from autoreorder.model.allocation_loops import ALIGNMENT, BUFFER, END, FIRST, LA
 from autoreorder.model.problem import NONE, UNLIMITED, Flags, Integers, identity, integers, positions, zeros
 
 DEVICE_SPACE, COLLECTIVE_SPACE, HOST_SPACES = 0, 1, (5, 6)
+
+_NEARLY_FULL_PERCENT = 98  # a step has many moments almost as full as its fullest, and all must go down
+_NEGLIGIBLE_PARTS = 1000  # an array under one part in so many of the heap is not worth a move
 
 # What a value makes of its buffer. The highest decides. The first three are `fill_results`'s kinds.
 TEMPORARY, RESULT, DONATED, FIXED = range(4)  # FIXED: a constant, or an argument that is only read
@@ -56,11 +61,95 @@ class Values:
     in_place: Integers  # rows of (result, operand), which share a buffer while the result's pair is asynchronous
     has_reducers: bool  # whether some computation runs for each element; it decides which allocation is last
 
+    @cached_property
+    def floor_bytes(self) -> int:
+        """What the heap holds in any order: the operands of one instruction that are too large for every result."""
+        count, sizes = len(self.buffer), self.synchronous.size
+        role = zeros(count)
+        np.maximum.at(role, self.buffer, self.role)
+        largest = sizes[np.isin(role[self.buffer], (RESULT, DONATED))].max(initial=0)
+        is_bound = (role[self.buffer] == TEMPORARY) & (sizes > largest) & ~np.isin(self.space, HOST_SPACES)
+        readers = np.repeat(identity(count), np.diff(self.operands.offsets))
+        _, distinct = np.unique(readers * count + self.buffer[self.operands.values], return_index=True)
+        read = zeros(count)
+        np.add.at(read, readers[distinct], (sizes * is_bound)[self.operands.values[distinct]])
+        return int(max(read.max(), (sizes * is_bound).max()))
+
 
 class Footprint(NamedTuple):
     temporary_bytes: int  # XLA's `temp_size_in_bytes`
     host_bytes: int
     counted_bytes: int = 0  # what rematerialization counts, where it is still to run
+    window_bytes: int = 0  # of the temporaries: the tuple tables that asynchronous collectives add
+
+
+class Handle(NamedTuple):
+    """A move that would take an array out of the heap's fullest moment."""
+
+    size: int
+    point: int
+    direction: int  # 1: its maker goes later; -1: its last user goes earlier
+
+
+@dataclass(frozen=True, eq=False)
+class Allocation:
+    """The arrays are by value."""
+
+    footprint: Footprint
+    most_bytes: int  # the temporaries, or more if compiling the same order again would take more
+    values: Values
+    time: Integers  # by point
+    birth: Integers
+    start: Integers
+    end: Integers
+    heap_bytes: Integers  # its size if it lies in a heap on the device, else 0
+
+    @cached_property
+    def _filled(self) -> Integers:
+        """By tick: the heap's bytes that outlast it."""
+        change = zeros(int(self.end.max()) + 1)
+        np.add.at(change, self.start, self.heap_bytes)
+        np.subtract.at(change, self.end, self.heap_bytes)
+        return np.cumsum(change)
+
+    @property
+    def fullest_bytes(self) -> int:
+        """What the heap would need if it were packed with no gaps."""
+        return int(self._filled.max())
+
+    def handles(self) -> Iterator[Handle]:
+        offsets, points = self.values.uses
+        fullest = np.flatnonzero(self._filled >= self.fullest_bytes * _NEARLY_FULL_PERCENT // 100)
+        is_there = np.searchsorted(fullest, self.start) < np.searchsorted(fullest, self.end)
+        for value in np.flatnonzero(is_there & (self.heap_bytes > self.fullest_bytes // _NEGLIGIBLE_PARTS)).tolist():
+            uses, size = points[offsets[value] : offsets[value + 1]], int(self.heap_bytes[value])
+            yield Handle(size, int(self.birth[value]), 1)
+            yield Handle(size, int(uses[self.time[uses].argmax()]), -1)
+
+
+@dataclass(frozen=True)
+class Limits:
+    temporary_bytes: int = UNLIMITED
+    counted_bytes: int = UNLIMITED  # over it XLA rematerializes, and no prediction holds
+    may_be_slower: bool = True  # whether an order that fits may be slower than the input
+    # An order whose temporaries, less their `window_bytes`, are within the first may pass the limit by the second.
+    windowless_bytes: int = 0
+    tolerance_bytes: int = 0
+
+    def spare(self, allocation: Allocation) -> int:
+        spare = self.temporary_bytes - allocation.most_bytes
+        windowless_spare = self.windowless_bytes - allocation.most_bytes + allocation.footprint.window_bytes
+        return max(spare, min(windowless_spare, spare + self.tolerance_bytes))
+
+    def headroom(self, allocation: Allocation) -> int:
+        """The bytes to the nearer limit."""
+        counted = self.counted_bytes - allocation.footprint.counted_bytes
+        return min(self.spare(allocation), counted)
+
+    def excess(self, allocation: Allocation) -> int:
+        """At most 0 if it fits. It is the temporaries that go on falling from there."""
+        headroom = self.headroom(allocation)
+        return -headroom if headroom < 0 else -self.spare(allocation)
 
 
 class _Blocks(NamedTuple):
@@ -71,7 +160,7 @@ class _Blocks(NamedTuple):
     sizes: Integers
 
 
-def allocate(values: Values, time: Integers, is_sync: Flags) -> Footprint:
+def allocate(values: Values, time: Integers, is_sync: Flags) -> Allocation:
     """`time` is by point, and `is_sync` by pair."""
     made_sync = np.append(is_sync, False)[values.pair]
     form = Form(*(np.where(made_sync, *both) for both in zip(values.synchronous, values.asynchronous, strict=True)))
@@ -98,9 +187,13 @@ def allocate(values: Values, time: Integers, is_sync: Flags) -> Footprint:
     in_heap = ((role == TEMPORARY) & ~is_table & (sizes > 0) & (home == NONE))[table[BUFFER]]
     heights = _heaps(table, np.where(is_direct, new[victims], NONE), number, in_heap)
     host_bytes = sum(heights.pop(space, 0) for space in HOST_SPACES)
-    tables = sizes[is_table & (role == TEMPORARY)]
-    device_bytes = _with_tables(heights.pop(DEVICE_SPACE, 0), tables, values.has_reducers) + sum(heights.values())
-    return Footprint(device_bytes, host_bytes)
+    heap, tables = heights.pop(DEVICE_SPACE, 0), sizes * (is_table & (role == TEMPORARY))
+    lasting = tables * (_most(values.synchronous.size[old], bounds) > 0)
+    main, windowless = (_with_tables(heap, each, values.has_reducers) for each in (tables, lasting))
+    device_bytes = main + sum(heights.values())
+    heap_bytes = table[SIZE] * (in_heap & ~np.isin(table[SPACE], HOST_SPACES))
+    footprint, spans = Footprint(device_bytes, host_bytes, 0, main - windowless), (table[START, new], table[END, new])
+    return Allocation(footprint, device_bytes, values, time, form.birth, *spans, heap_bytes[new])
 
 
 def united(buffer: Integers, joined: Integers) -> Integers:

@@ -105,14 +105,6 @@ class Buffer(NamedTuple):
     users: tuple[int, ...]  # never empty
 
 
-class Carried(NamedTuple):
-    """An array that a loop carries. It is empty from the last reader of its old value to the writer of the new one."""
-
-    size: int
-    writer: int
-    readers: tuple[int, ...]
-
-
 @dataclass(frozen=True)
 class Call:
     """A node that runs other problems. Their time is its duration, and their peak the size of `buffer`."""
@@ -188,17 +180,11 @@ class Arrays(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """Every predecessor has a lower number than its node, so 0, 1, 2 ... is a topological order.
-
-    Carried arrays are the caller's memory. Only where more than `carried_allowance` bytes of them are in use does the
-    rest count here too; `step.guarded` says why.
-    """
+    """Every predecessor has a lower number than its node, so 0, 1, 2 ... is a topological order."""
 
     nodes: tuple[Node, ...]
     buffers: tuple[Buffer, ...] = ()
     max_in_flight: int = UNLIMITED  # collectives between their start and their done
-    carried: tuple[Carried, ...] = ()
-    carried_allowance: int = UNLIMITED
     name: str = ""
     calls: tuple[Call, ...] = ()
     runs: int = 1  # in one step
@@ -228,15 +214,6 @@ class Problem:
         return Arrays(
             nodes, *edges, _rows(shared), sizes, int(nodes["stream"].max(initial=NETWORK)) + 1, self.max_in_flight
         )
-
-    @cached_property
-    def carried_bytes(self) -> int:
-        return sum(array.size for array in self.carried)
-
-    @cached_property
-    def carried_arrays(self) -> Arrays:
-        """As buffers that end before they begin, they count what is in use, less `carried_bytes`."""
-        return replace(self, buffers=tuple(Buffer(*array) for array in self.carried)).arrays
 
     @cached_property
     def collectives(self) -> list[int]:
@@ -296,8 +273,7 @@ class Problem:
         """The same memory and limits, on these nodes. `number` gives each old node's new number."""
         new = number.__getitem__
         buffers = tuple(Buffer(size, new(maker), tuple(map(new, users))) for size, maker, users in self.buffers)
-        carried = tuple(Carried(size, new(writer), tuple(map(new, readers))) for size, writer, readers in self.carried)
-        return replace(self, nodes=tuple(nodes), buffers=buffers, carried=carried)
+        return replace(self, nodes=tuple(nodes), buffers=buffers)
 
     def with_sizes(self, sizes: Mapping[int, int]) -> Problem:
         if all(self.buffers[i].size == size for i, size in sizes.items()):

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from autoreorder.model.compiled import compiled
 from autoreorder.model.machine import contended_times
 from autoreorder.model.memory import count_alive
@@ -31,8 +29,6 @@ def simulate(problem: Problem, order: Order, durations: Integers | None = None) 
     arrays = problem.arrays
     begin, end, wait = times(problem, order, durations, problem.slowdowns if problem.is_contended else None)
     memory = _memory(arrays, order)
-    if problem.carried_allowance < problem.carried_bytes:
-        memory += np.maximum(carried_in_use(problem, order) - problem.carried_allowance, 0)
     return Schedule(problem, order, int(end.max()), int(memory.max()), begin, end, wait, memory)
 
 
@@ -47,11 +43,6 @@ def times(
     begin, end, wait = zeros(count), zeros(count + 1), zeros(count)
     _run(arrays.nodes, durations, order, zeros(arrays.stream_count + 1), begin, end, wait)
     return begin, end[:-1], wait
-
-
-def carried_in_use(problem: Problem, order: Order) -> Integers:
-    """By position, the bytes of carried arrays that hold a value."""
-    return _memory(problem.carried_arrays, order) + problem.carried_bytes
 
 
 def _memory(arrays: Arrays, order: Order) -> Integers:

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from autoreorder.model.problem import DONE, NONE, Call, Order, Problem
-from autoreorder.model.simulator import Schedule, carried_in_use, simulate
-
-_UNGUARDED_PART = 100  # of the peak: XLA's packing moves its allocation by as much in any case
-
+from autoreorder.model.simulator import Schedule, simulate
 
 Step = tuple[Problem, ...]  # callees before their callers, the entry last
 
@@ -92,21 +89,3 @@ def _simulate_phases(
     resolved = problem.resolved({i: times[i] for i in callees}, {i: phases[i][0].peak for i in callees})
     schedules = [simulate(phase, order) for phase in resolved]
     return schedules, problem.mean([schedule.time for schedule in schedules])
-
-
-def guarded(unguarded: Step, baseline: StepSchedule) -> Step:
-    """The step with a count of memory that also keeps XLA's real allocation from growing.
-
-    XLA puts a loop body's temporaries into carried arrays while these are empty, so an order that empties them for
-    less long needs more memory, although it has no more temporaries. Such an order is charged for the reuse that it
-    gives up against the baseline, whose own peak stays as it is.
-    """
-    step = []
-    for problem, schedule in zip(unguarded, baseline.schedules, strict=True):
-        if problem.carried:
-            allowance = int((schedule.memory + carried_in_use(problem, schedule.order)).max()) - schedule.peak
-            allowance += baseline.peak // _UNGUARDED_PART
-            if allowance < sum(array.size for array in problem.carried):
-                problem = replace(problem, carried_allowance=allowance)
-        step.append(problem)
-    return tuple(step)

@@ -48,6 +48,7 @@ def _with_common_keys(findings: ResultData | AnalysisData, own: dict[str, Any]) 
         "lower_bound_us": findings.lower_bound_us,
         "gap": findings.gap,
         "profile_coverage": findings.coverage and asdict(findings.coverage),
+        "device": asdict(findings.device),
         "warnings": list(findings.warnings),
     }
     return json.dumps(common | own, indent=1)

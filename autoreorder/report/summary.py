@@ -7,6 +7,7 @@ from autoreorder.explain.peak import Peak
 from autoreorder.explain.robustness import HARSH, MILD, Robustness
 from autoreorder.explain.waits import Wait, time_by_cause
 from autoreorder.findings import AnalysisData, Figures, Findings, ResultData
+from autoreorder.lowering.device_memory import DeviceMemory
 from autoreorder.report.text import Table, counted, format_change, format_time
 from autoreorder.sizes import format_size
 
@@ -39,7 +40,10 @@ def setting(findings: Findings) -> str:
 
 def result_table(result: ResultData) -> Table:
     before, after = _cells(result.input), _cells(result.output)
-    rows = [(label, before[label][1], text, format_change(before[label][0], v)) for label, (v, text) in after.items()]
+    rows: list[tuple[str, ...]] = [
+        (label, before[label][1], text, format_change(before[label][0], v)) for label, (v, text) in after.items()
+    ]
+    rows += _memory_rows(result.device, result.input, result.output)
     rows.append(("Lower bound", "", format_time(result.lower_bound_us), f"gap {result.gap:.2%}"))
     if (floor := result.lower_bound_bytes) is not None:
         gap = f"gap {result.output.temporary_bytes / floor - 1:.2%}" if floor else ""
@@ -48,7 +52,8 @@ def result_table(result: ResultData) -> Table:
 
 
 def analysis_table(analysis: AnalysisData) -> Table:
-    rows = [(label, text, "") for label, (_, text) in _cells(analysis).items()]
+    rows: list[tuple[str, ...]] = [(label, text, "") for label, (_, text) in _cells(analysis).items()]
+    rows += _memory_rows(analysis.device, analysis)
     rows.append(("Lower bound", format_time(analysis.lower_bound_us), f"gap {analysis.gap:.2%}"))
     return Table((), "<>>", rows)
 
@@ -59,6 +64,18 @@ def _cells(figures: Figures) -> dict[str, tuple[float, str]]:
         "Exposed communication": (figures.exposed_us, format_time(figures.exposed_us)),
         "Peak temporary memory": (figures.temporary_bytes, format_size(figures.temporary_bytes)),
     }
+
+
+def _memory_rows(device: DeviceMemory, *orders: Figures) -> list[tuple[str, ...]]:
+    """With a column for each order. They add up to what a GPU must hold."""
+    rows = [("Host temporaries", *(format_size(each.host_bytes) for each in orders), "")]
+    needed = (format_size(device.needed_bytes(each.temporary_bytes)) for each in orders)
+    return [
+        *(rows if any(each.host_bytes for each in orders) else ()),
+        ("Arguments", *[format_size(device.argument_bytes)] * len(orders), ""),
+        ("Results, not donated", *[format_size(device.result_bytes)] * len(orders), ""),
+        ("On each GPU", *needed, f"of {format_size(device.capacity_bytes)}"),
+    ]
 
 
 def result_verdict(result: ResultData) -> str:

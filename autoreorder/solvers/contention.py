@@ -43,9 +43,8 @@ def solve_contended(step: Step, request: Request, minimizes_memory: bool, solve_
         return Solution(best, 0, None)
     bound = step_bound(step, solution.lower_bound)
     is_raised = solution.lower_bound != solution.unlimited_bound
-    return Solution(
-        best, bound, solution.memory_floor, step_bound(step, solution.unlimited_bound) if is_raised else bound
-    )
+    unlimited_bound = step_bound(step, solution.unlimited_bound) if is_raised else bound
+    return replace(solution, best=best, lower_bound=bound, unlimited_bound=unlimited_bound)
 
 
 def _loses_with_free_overlap(found: StepSchedule, start: StepSchedule) -> bool:

@@ -65,6 +65,7 @@ class _Solver:
             if problem.runs and any(node.role == START and not node.blocks for node in problem.nodes)
         ]
         self.spent = 0
+        self.stages: list[list[Order]] = []
 
     def note_work(self, work: int) -> None:
         self.spent += work
@@ -88,9 +89,10 @@ class _Solver:
             self.lower_peak(0, self.equally_fast(), _TIE_SHARE, is_cautious=True)
         self.finish()
         floor = self.memory_floor() if self.options.minimize == "memory" else None
+        limit = limit if self.request.most_live_bytes is None else self.request.most_live_bytes
         bound = self.lower_bound(limit)
         is_raised = limit != UNLIMITED and bound > self.proven.step_time()  # only an exact solver sees the limit
-        return Solution(self.best, bound, floor, self.lower_bound(UNLIMITED) if is_raised else bound)
+        return Solution(self.best, bound, floor, self.lower_bound(UNLIMITED) if is_raised else bound, self.stages)
 
     def between_rounds(self, limit: int) -> Solution:
         if self.options.minimize == "memory":
@@ -114,6 +116,7 @@ class _Solver:
             found = self.best.with_order(index, order)
             if found.time <= time_limit and found.peak <= max(memory_limit, self.best.peak):
                 self.best = found
+                self.stages.append(found.orders)
 
     def shortfall(self, index: int) -> int:
         """What a step could still gain in this problem alone."""

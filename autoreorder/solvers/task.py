@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
@@ -123,6 +124,10 @@ class Runner:
     @property
     def is_stopped(self) -> bool:
         return self.stop.is_set() or (self.seconds is not None and time.monotonic() - self._began > self.seconds)
+
+    @property
+    def seconds_left(self) -> float:
+        return math.inf if self.seconds is None else self.seconds - (time.monotonic() - self._began)
 
     def run(self, jobs: Sequence[Callable[[], _Result]], interrupt: Callable[[], None]) -> list[_Result]:
         """`interrupt` must make the jobs return soon. Waiting in short steps lets signal handlers run."""

@@ -20,7 +20,7 @@ def words(text):
 def test_optimize_prints_a_table_and_writes_a_module_that_passes_check(command):
     status, out, err = command(f"{OPTIMIZE} -o out.hlo")
     assert (status, err) == (0, "")
-    for expected in ("Step time 21.0", "11.0", "Exposed communication", "2.00 kB", "Lower bound", "3 of 3", "out.hlo"):
+    for expected in ("Step time 21.0", "11.0", "Exposed communication", "2.02 kB", "Lower bound", "3 of 3", "out.hlo"):
         assert expected in words(out)
     assert tiny.names(autoreorder.load("out.hlo")) == BEST
     assert command("check m.hlo out.hlo") == (0, "out.hlo is a legal reordering of m.hlo.\n", "")
@@ -33,11 +33,11 @@ def test_the_verdict_says_what_the_memory_limit_costs(command, folder):
       sent = A gather(x)
       sum = f32[] work(sent)
       busy = A work(x)
-      ROOT use = A work(sum, busy)"""
+      ROOT use = f32[] work(sum, busy)"""
     (folder / "m.hlo").write_text(tiny.text(entry))
     (folder / "m.pbtxt").write_text(tiny.profile_text({"sent": 10, "sum": 0, "busy": 10, "use": 1}))
     assert f"More memory could gain up to {10 / 21:.1%}" in command(OPTIMIZE).out
-    assert "More memory" not in command(f"{OPTIMIZE} --memory-limit 2004").out
+    assert "More memory" not in command(f"{OPTIMIZE} --memory-limit 3kB").out
 
 
 def test_a_plan_warns_of_inlined_calls(command, folder):
@@ -62,15 +62,27 @@ def test_json_is_one_object_and_warnings_go_to_standard_error(command):
     status, out, err = command(f"{OPTIMIZE} --json --time-limit 60 -o out.hlo --export-model m.lp")
     result = json.loads(out)
     assert (status, result["lower_bound_us"]) == (0, 11)
-    assert result["input"] == {"step_us": 21, "exposed_us": 10, "temporary_bytes": 2000}
-    assert result["output"] == {"step_us": 11, "exposed_us": 0, "temporary_bytes": 2000}
+    assert result["input"] == {
+        "step_us": 21,
+        "exposed_us": 10,
+        "temporary_bytes": 2024,
+        "live_bytes": 2000,
+        "host_bytes": 0,
+    }
+    assert result["output"] == {
+        "step_us": 11,
+        "exposed_us": 0,
+        "temporary_bytes": 2536,
+        "live_bytes": 2000,
+        "host_bytes": 0,
+    }
     assert "warning: a time limit gives up determinism" in err
 
 
 def test_analyze_gives_the_figures_of_the_input(command):
     status, out, _ = command("analyze m.hlo --profile m.pbtxt --overlap free --json --export-profile again.pbtxt")
     figures = json.loads(out)
-    assert (status, figures["step_us"], figures["temporary_bytes"], figures["lower_bound_us"]) == (0, 21, 2000, 11)
+    assert (status, figures["step_us"], figures["temporary_bytes"], figures["lower_bound_us"]) == (0, 21, 2024, 11)
     assert json.loads(command("analyze m.hlo --profile again.pbtxt --overlap free --json").out) == figures
 
 
@@ -78,7 +90,7 @@ def test_analyze_gives_the_figures_of_the_input(command):
     ("options", "step_us"),
     [
         ("--cluster dgx-a100 --memory-limit none --effort high --solver cp-sat", 11),
-        ("--memory-limit 2KiB --minimize memory --effort low --solver local-search", 11),
+        ("--memory-limit 3KiB --minimize memory --effort low --solver local-search", 11),
         ("--keep-collective-order --max-in-flight 1 --ignore-groups", 11),
         ("--force-sync all-reduce --force-sync ALL_TO_ALL", 21),
         ("--force-sync all-reduce,all-to-all", 21),
@@ -132,8 +144,8 @@ def test_a_bad_file_gives_one_message(command, folder, line, spoil, cause):
         ("--cluster dgx-h101", "dgx-h100"),
         ("--profile nowhere", "nowhere: cannot be read"),
         ("--profile m.hlo", "m.hlo"),
-        ("--memory-limit plenty", "memory-limit must be input, none or a size"),
-        ("--memory-limit -5GB", "memory-limit must be input, none or a size"),
+        ("--memory-limit plenty", "memory-limit must be input, device, none or a size"),
+        ("--memory-limit -5GB", "memory-limit must be input, device, none or a size"),
         ("--memory-limit 1,5GB", "a comma could be a decimal point"),
         ("--effort extreme", "extreme"),
         ("--time-limit 0", "time-limit must be a positive number"),
@@ -178,7 +190,7 @@ def test_the_cluster_file_is_not_overwritten(command, folder):
 
 
 def test_an_impossible_memory_limit_gives_one_message_and_status_1(command):
-    assert_refused(command(f"{OPTIMIZE} -o out.hlo --memory-limit 1999"), "every order needs at least 2.00 kB", 1)
+    assert_refused(command(f"{OPTIMIZE} -o out.hlo --memory-limit 1999"), "the lowest found needs 2.02 kB", 1)
 
 
 def test_from_standard_input_to_standard_output(command, folder, monkeypatch):

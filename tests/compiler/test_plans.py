@@ -91,8 +91,8 @@ def test_a_plan_that_overlaps_a_synchronous_collective_is_refused():
 
 
 def test_a_replay_that_needs_too_much_memory_is_refused():
-    with pytest.raises(NoLegalOrderError, match="needs 32 temporary bytes here; the limit is 31"):
-        replayed(HOOK, make_plan(parse_module(FINAL)), 31)
+    with pytest.raises(NoLegalOrderError, match=r"needs \d+ temporary bytes here; the limit is 3$"):
+        replayed(HOOK, make_plan(parse_module(FINAL)), 3)
 
 
 @pytest.mark.parametrize(

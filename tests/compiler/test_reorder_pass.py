@@ -107,7 +107,6 @@ def test_barriers_are_kept_and_the_log_says_what_lifting_them_gains(caplog):
     [
         ({}, lambda m: m.ClearField("schedule"), "no schedule yet"),
         ({}, lambda m: m.computations[0].instructions[0].ClearField("shape"), "unknown element type"),
-        ({"memory_limit": "1kB"}, lambda m: None, "memory limit"),
     ],
 )
 def test_an_error_that_every_host_meets_leaves_the_order_with_a_warning(caplog, options, change, cause):

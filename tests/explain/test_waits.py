@@ -124,7 +124,7 @@ def test_verdicts(analyze, sample, verdict):
 def test_the_peak_lists_the_buffers_of_a_loop_and_of_its_caller(analyze):
     found = analyze(samples.LOOP)
     peak = found["peak"]
-    assert (peak["instruction"], peak["computation"], found["temporary_bytes"]) == ("side", "layer", 3000)
+    assert (peak["instruction"], peak["computation"], found["live_bytes"]) == ("side", "layer", 3000)
     listed = {(each["name"], each["computation"], each["size_bytes"], each["last_user"]) for each in peak["buffers"]}
     assert listed == {
         ("seed", "main", 1000, "outer"),
@@ -139,5 +139,5 @@ def test_the_parts_of_a_real_dump_add_up(capsys):
     assert costs == sorted(costs, reverse=True)
     assert sum(costs) == pytest.approx(found["exposed_us"]) == sum(by_reason.values())
     assert 0 < by_reason["poor order"] <= found["step_us"] - found["lower_bound_us"] + 0.001
-    assert sum(each["size_bytes"] for each in found["peak"]["buffers"]) == found["temporary_bytes"]
+    assert sum(each["size_bytes"] for each in found["peak"]["buffers"]) == found["live_bytes"]
     assert all("models.py:" in wait["source"] for wait in found["waits"][:10])

@@ -91,18 +91,20 @@ UNDONE = f"""
 @tiny.EACH_SOLVER
 def test_the_baseline_and_the_default_limit_come_from_the_input_with_its_hints_applied(solver):
     source = tiny.module(UNDONE)
-    assert autoreorder.analyze(source).temporary_bytes == 2000
+    assert autoreorder.analyze(source).live_bytes == 2000
     result = tiny.optimize(source, {"a": 1}, solver=solver, memory_limit="input")
-    assert result.input.temporary_bytes == result.memory_limit_bytes == result.output.temporary_bytes == 3000
+    assert result.input.live_bytes == result.output.live_bytes == 3000
+    assert result.input.temporary_bytes == result.memory_limit_bytes == result.output.temporary_bytes
     assert tiny.names(result.module)[0] == "hinted"
 
 
 @tiny.EACH_SOLVER
 def test_a_hint_counts_against_the_memory_limit(solver):
-    with pytest.raises(NoLegalOrderError, match="3,000 bytes"):
-        tiny.optimize(tiny.module(UNDONE), {"a": 1}, solver=solver, memory_limit=2999)
-    free = tiny.optimize(tiny.module(UNDONE.replace(EARLIEST, "")), {"a": 1}, solver=solver, memory_limit=2999)
-    assert free.output.temporary_bytes == 2000
+    """The result has room for one of the arrays."""
+    with pytest.raises(NoLegalOrderError, match="2,049 bytes"):
+        tiny.optimize(tiny.module(UNDONE), {"a": 1}, solver=solver, memory_limit=2000)
+    free = tiny.optimize(tiny.module(UNDONE.replace(EARLIEST, "")), {"a": 1}, solver=solver, memory_limit=2000)
+    assert free.output.live_bytes == 2000
 
 
 SOON = [', backend_config={"force_earliest_schedule":true}', ', frontend_attributes={scheduler_hint="force_delay"}']

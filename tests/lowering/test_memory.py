@@ -1,4 +1,4 @@
-"""What counts as temporary bytes, and the limit on them. An array is 1,000 bytes."""
+"""What counts as live bytes, and the limit on what XLA allocates. An array is 1,000 bytes."""
 
 import pytest
 
@@ -11,7 +11,7 @@ ALIASED = "output_to_operand_aliasing={{}: (0, {})}"
 
 def peak(*lines, others=""):
     entry = "\n".join(["", "x = A parameter(0)", *lines])
-    return autoreorder.analyze(tiny.module(entry, others)).temporary_bytes
+    return autoreorder.analyze(tiny.module(entry, others)).live_bytes
 
 
 def test_arguments_constants_and_results_do_not_count():
@@ -72,19 +72,22 @@ COSTS = {"sent": 10, "use": 1, "big": 10}
 
 
 @tiny.EACH_SOLVER
-@pytest.mark.parametrize(("limit", "best"), [("input", (21, 1000)), (1999, (21, 1000)), ("2kB", (11, 2000))])
+@pytest.mark.parametrize(("limit", "best"), [("input", (21, 1000)), (2535, (21, 1000)), (2536, (11, 2536))])
 def test_the_limit_is_hard(limit, best, solver):
+    """Overlap takes two arrays, of which the first is padded to 1,024 bytes, and the start's two tables of 256."""
     output = tiny.optimize(tiny.module(TRADE), COSTS, solver=solver, memory_limit=limit).output
     assert (output.step_us, output.temporary_bytes) == best
 
 
 def test_an_impossible_limit_says_what_is_needed():
-    with pytest.raises(NoLegalOrderError, match=r"provably impossible: every order needs at least 1\.00 kB"):
+    with pytest.raises(
+        NoLegalOrderError, match=r"provably impossible: every order needs at least 1\.00 kB.* in the way.*: \w+ \(u16"
+    ):
         tiny.optimize(tiny.module(TRADE), COSTS, memory_limit=999)
 
 
 @tiny.EACH_SOLVER
-@pytest.mark.parametrize(("limit", "best_us"), [(2999, 1 + 3 * 21 + 1), (3000, 1 + 3 * 11 + 1)])
+@pytest.mark.parametrize(("limit", "best_us"), [(3500, 1 + 3 * 21 + 1), (4200, 1 + 3 * 11 + 1)])
 def test_a_loop_body_has_the_memory_that_its_caller_leaves(limit, best_us, solver):
     body = TRADE.replace("x = A parameter(0)", "x = u8[] parameter(0)").replace("big = A work(x)", "big = A work()")
     body = body.replace("ROOT out = (u8[]) tuple(use)", "").replace("use =", "ROOT use =")
@@ -92,7 +95,7 @@ def test_a_loop_body_has_the_memory_that_its_caller_leaves(limit, best_us, solve
       init = u8[] parameter(0)
       held = A work(init)
       loop = u8[] while(init), condition=more, body=body, trips=3
-      ROOT out = A work(held, loop)"""
+      ROOT out = u8[] work(held, loop)"""
     source = tiny.module(entry, f"body {{{body}}}" + MORE.replace("A param", "u8[] param"))
     assert tiny.best_us(source, COSTS | {"held": 1, "out": 1}, solver=solver, memory_limit=limit) == best_us
 
@@ -109,8 +112,9 @@ body {
 
 def test_by_default_a_carried_array_is_not_filled_while_a_temporary_could_live_in_it():
     """Starting `sent` before `big` adds no temporary, but XLA would need one more array."""
-    entry = "\n init = A parameter(0)\n ROOT loop = A while(init), condition=more, body=body, trips=2"
-    source, costs = tiny.module(entry, CARRYING + MORE), {"small": 1, "big": 10, "sent": 10}
-    guarded, free = (tiny.optimize(source, costs, memory_limit=limit).output for limit in ("input", None))
-    assert (guarded.step_us, free.step_us) == (2 * 21, 2 * 11)
-    assert guarded.temporary_bytes == free.temporary_bytes == 1001
+    entry = "\n x = A parameter(0)\n init = A work(x)\n ROOT loop = A while(init), condition=more, body=body, trips=2"
+    source, costs = tiny.module(entry, CARRYING + MORE), {"init": 1, "small": 1, "big": 10, "sent": 10}
+    within, free = (tiny.optimize(source, costs, memory_limit=limit).output for limit in ("input", None))
+    assert (within.step_us, free.step_us) == (1 + 2 * 21, 1 + 2 * 11)
+    assert within.live_bytes == free.live_bytes == 1001
+    assert within.temporary_bytes < 1000 < free.temporary_bytes

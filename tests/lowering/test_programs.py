@@ -61,7 +61,7 @@ def test_a_conditional_costs_its_slowest_branch(selector, branches):
 def test_a_module_with_no_schedule_gets_one_with_no_default_limit(solver):
     entry = OVERLAP.replace("ROOT use = A work(sent, busy)", "").replace("busy =", "ROOT use = A work(sent)\n busy =")
     result = tiny.optimize(tiny.module(entry, header=""), COSTS, solver=solver, memory_limit="input")
-    assert (result.input.temporary_bytes, result.output.temporary_bytes) == (1000, 2000)
+    assert (result.input.live_bytes, result.output.live_bytes) == (1000, 2000)
     assert (result.output.step_us, result.memory_limit_bytes) == (11, None)
     assert tiny.format_module(result.module).startswith("HloModule tiny, is_scheduled=true, num_partitions=2\n")
     assert any("before fusion are rough" in each and "copy insertion has not run" in each for each in result.warnings)

@@ -37,9 +37,9 @@ def test_minimizing_memory_shows_its_bound(tmp_path, capsys):
     command = "optimize", *samples.CHAIN.save(tmp_path)
     assert printed_json(capsys, *command)["lower_bound_bytes"] is None
     assert "Lower bound on memory" not in printed(capsys, *command)
-    assert printed_json(capsys, *command, "--minimize", "memory")["lower_bound_bytes"] == 2000
+    assert printed_json(capsys, *command, "--minimize", "memory")["lower_bound_bytes"] == 1000
     text = printed(capsys, *command, "--minimize", "memory")
-    assert re.search(r"Lower bound on memory +2.00 kB +gap 0.00%", text)
+    assert re.search(r"Lower bound on memory +1.00 kB +gap 0.00%", text)
     assert "No order, however slow, needs less memory than this one." in text
 
 

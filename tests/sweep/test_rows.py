@@ -36,7 +36,7 @@ def test_kernels_are_kept_and_the_transfer_is_repriced(tmp_path, capsys):
     assert column(rows, "output_step_us") == pytest.approx([max(us, 2000) + 100 for us in transfers])
     assert column(rows, "output_exposed_us") == pytest.approx([max(us - 2000, 0) for us in transfers])
     assert column(rows, "lower_bound_us") == column(rows, "output_step_us")
-    assert column(rows, "output_temporary_bytes") == [200e6] * 5
+    assert column(rows, "output_temporary_bytes") == [200e6 + 512] * 5  # with the two tables of a start
     text = capsys.readouterr().out
     assert "nic_gbit_per_gpu   stops mattering above 400" in text
     assert "A dump fixes the device count and the sharding." in text

@@ -1,0 +1,45 @@
+"""A step against the memory of its GPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from autoreorder.hlo.module import Module
+from autoreorder.hlo.shapes import Shape
+
+# For the CUDA context, NCCL's buffers, kernels and constants. JAX's pool is commonly given the other 95%.
+RESERVE_PERCENT = 5
+
+
+@dataclass(frozen=True)
+class DeviceMemory:
+    """What stands beside the temporaries on each GPU."""
+
+    capacity_bytes: int
+    argument_bytes: int
+    result_bytes: int  # those that need room of their own, as no donated argument holds them
+    reserve_bytes: int
+
+    @property
+    def room_bytes(self) -> int:
+        """What is left for temporaries: `--memory-limit device`."""
+        return max(self.capacity_bytes - self.reserve_bytes - self.argument_bytes - self.result_bytes, 0)
+
+    def needed_bytes(self, temporary_bytes: int) -> int:
+        return self.argument_bytes + self.result_bytes + temporary_bytes
+
+    def fits(self, temporary_bytes: int) -> bool:
+        """With the reserve to spare."""
+        return self.needed_bytes(temporary_bytes) + self.reserve_bytes <= self.capacity_bytes
+
+
+def device_memory(module: Module, capacity_bytes: int) -> DeviceMemory:
+    donated = module.donated
+    arguments = (leaf for each in module.entry.parameters for _, leaf in each.shape.leaves())
+    results = (leaf for index, leaf in module.entry.root.shape.leaves() if index not in donated)
+    reserve = capacity_bytes * RESERVE_PERCENT // 100
+    return DeviceMemory(capacity_bytes, sum(map(_on_device, arguments)), sum(map(_on_device, results)), reserve)
+
+
+def _on_device(array: Shape) -> int:
+    return 0 if array.on_host else array.size_bytes

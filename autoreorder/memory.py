@@ -1,0 +1,143 @@
+"""The memory promise: XLA's figures for the input, the limits that follow from them, and the word on a result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from autoreorder.errors import NoLegalOrderError
+from autoreorder.explain import memory_limit as messages
+from autoreorder.explain.peak import find_peak
+from autoreorder.findings import Figures
+from autoreorder.hlo.module import Module
+from autoreorder.lowering.allocator import Allocator, footprint_of
+from autoreorder.lowering.device_memory import DeviceMemory, device_memory
+from autoreorder.lowering.lower import Lowered
+from autoreorder.lowering.rematerialization import rematerialization_limit
+from autoreorder.model.allocation import Footprint, Limits
+from autoreorder.model.problem import UNLIMITED, Order
+from autoreorder.model.step import StepSchedule
+from autoreorder.options import Options
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """In the pass, decisions go by workspace sizes that all hosts agree on, and figures by this host's real ones."""
+
+    lowered: Lowered
+    allocator: Allocator  # of `lowered`, for decisions
+    agreed_input: Footprint
+    input: Footprint
+
+    @classmethod
+    def of(cls, lowered: Lowered, options: Options, given: Module | Sequence[Order]) -> Memory:
+        """The input is a module, or `lowered` in these orders."""
+
+        def footprint(allocator: Allocator) -> Footprint:
+            if isinstance(given, Module):
+                return footprint_of(given, options, allocator.agreed_workspaces)
+            return allocator.footprint(given)
+
+        allocator = Allocator(lowered, options, agreed_workspaces=options.in_compiler)
+        agreed = footprint(allocator)
+        return cls(lowered, allocator, agreed, agreed if allocator.has_real_sizes else footprint(allocator.real))
+
+    def after(self, lowered: Lowered, options: Options) -> Memory:
+        """For the same input, once it has been rewritten."""
+        if lowered is self.lowered:
+            return self
+        return replace(self, lowered=lowered, allocator=Allocator(lowered, options, options.in_compiler))
+
+    def device(self, options: Options) -> DeviceMemory:
+        return device_memory(self.lowered.module, options.cluster.device_memory_bytes)
+
+    def stated_limit(self, options: Options) -> int:
+        """In bytes. A module with no schedule has no allocation of its own."""
+        if options.memory_limit == "input":
+            return self.input.temporary_bytes if self.lowered.module.is_scheduled else UNLIMITED
+        if options.memory_limit == "device":
+            return self.device(options).room_bytes
+        return UNLIMITED if options.memory_limit is None else min(options.memory_limit, UNLIMITED)
+
+    def limits(self, options: Options) -> Limits:
+        """What a search must keep. They are the same on every host."""
+        limit, own = self.stated_limit(options), self.agreed_input
+        is_relative = options.memory_limit == "input" and limit != UNLIMITED
+        limits = Limits(limit)
+        if is_relative:
+            # A collective that turns asynchronous gains two tables of pointers, which must not forbid its overlap.
+            tolerance = int(own.temporary_bytes * messages.AGREEMENT) if options.in_compiler else UNLIMITED
+            windowless = own.temporary_bytes - own.window_bytes
+            limits = Limits(own.temporary_bytes, windowless_bytes=windowless, tolerance_bytes=tolerance)
+        if not (options.in_compiler and options.rematerializes):
+            return limits
+        limits = replace(limits, counted_bytes=rematerialization_limit(self.lowered.module, options))
+        over = own.counted_bytes - limits.counted_bytes
+        if over > 0 and is_relative:  # XLA would shed about as much from its own order
+            limits = Limits(max(own.temporary_bytes - over, 0), limits.counted_bytes)
+        is_asked = not is_relative and own.temporary_bytes > limit
+        return replace(limits, may_be_slower=over <= 0 or is_asked)
+
+    def is_raised_by_groups(self, options: Options) -> bool:
+        """Whether the inner order that was given to scheduling groups packs worse than the input does."""
+        if not (self.lowered.module.is_scheduled and any(source.group_ids for source in self.lowered.sources)):
+            return False
+        start = self.allocator.allocation(self.lowered.legal_orders())
+        return self.limits(replace(options, memory_limit="input")).spare(start) < 0
+
+    def check(self, options: Options, best: StepSchedule, floor: int) -> None:
+        """Raises unless `best` may be the result. The pass hands on the smallest order, though it misses its limit."""
+        limits, found = self.limits(options), self.allocator.allocation(best.orders)
+        if limits.excess(found) <= 0:
+            return
+        if found.footprint.counted_bytes > limits.counted_bytes or not limits.may_be_slower:
+            counted = max(self.agreed_input.counted_bytes, found.footprint.counted_bytes)
+            raise NoLegalOrderError(
+                f"{messages.rematerialization_starts(counted, limits.counted_bytes)}. No order was found that is as "
+                f"fast and small enough to prevent that. {messages.REMATERIALIZATION_REMEDY}"
+            )
+        if options.in_compiler and options.memory_limit != "input":
+            return
+        sentences = (
+            f"{self.lowered.module.source}: {messages.limit_missed(limits.temporary_bytes, found.most_bytes)}",
+            messages.device_arithmetic(self.device(options)) if options.memory_limit == "device" else "",
+            messages.verdict(limits.temporary_bytes, floor),
+            messages.in_the_way(find_peak(self.lowered, best)),
+        )
+        raise NoLegalOrderError(". ".join(filter(None, sentences)), found.most_bytes, floor)
+
+    def check_plan(self, options: Options, orders: Sequence[Order], source: str, memory_ratio: float) -> int:
+        """Returns the limit. With the input as its limit, a plan may take as much more as it was allowed."""
+        limits, found, stated = self.limits(options), self.allocator.footprint(orders), self.stated_limit(options)
+        if found.counted_bytes > limits.counted_bytes:
+            cause = messages.rematerialization_starts(found.counted_bytes, limits.counted_bytes)
+            raise NoLegalOrderError(f"{source}: with the plan's order, {cause}. {messages.REMATERIALIZATION_REMEDY}")
+        allowed = max(memory_ratio, 1) * (1 + messages.AGREEMENT) if options.memory_limit == "input" else 1
+        if found.temporary_bytes > limits.temporary_bytes * allowed:
+            raise NoLegalOrderError(
+                f"{source}: the plan's order needs {found.temporary_bytes:,} temporary bytes here; the limit is "
+                f"{int(limits.temporary_bytes * allowed):,}",
+                lowest_bytes=found.temporary_bytes,
+            )
+        return min(int(stated * allowed), UNLIMITED)
+
+    def limit_kept(self, options: Options, orders: Sequence[Order]) -> int:
+        """The limit to report. That of the input includes the few tables that the result has added."""
+        limit = self.stated_limit(options)
+        if options.memory_limit != "input" or limit == UNLIMITED:
+            return limit
+        return limit + max(self.allocator.footprint(orders).temporary_bytes - self.agreed_input.temporary_bytes, 0)
+
+    def warnings(self, options: Options, source: Module, temporary_bytes: int, limit: int = UNLIMITED) -> Iterator[str]:
+        """About an order of `source` that takes `temporary_bytes`."""
+        if options.memory_limit == "input" and temporary_bytes > limit * (1 + messages.AGREEMENT):
+            yield f"{source.source}: {messages.workspaces_differ(limit, temporary_bytes)}"
+        elif options.memory_limit != "input" and temporary_bytes > limit:
+            yield f"{source.source}: {messages.limit_missed(limit, temporary_bytes)}, and is used"
+        yield from messages.device_warnings(source, self.device(options), temporary_bytes)
+        yield from messages.prediction_warnings(source, options, self.input.temporary_bytes)
+
+
+def live_limit(limit: int, figures: Figures) -> int:
+    """The limit in live bytes, in which explanations count: as far above this order's as it is above its allocation."""
+    return limit if limit == UNLIMITED else max(limit + figures.live_bytes - figures.temporary_bytes, 0)
