@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from autoreorder.errors import NoLegalOrderError
 from autoreorder.explain import memory_limit as messages
@@ -11,13 +12,16 @@ from autoreorder.explain.peak import find_peak
 from autoreorder.findings import Figures
 from autoreorder.hlo.module import Module
 from autoreorder.lowering.allocator import Allocator, footprint_of
-from autoreorder.lowering.device_memory import DeviceMemory, device_memory
+from autoreorder.lowering.device_memory import DeviceMemory, device_memory, usable_bytes
 from autoreorder.lowering.lower import Lowered
 from autoreorder.lowering.rematerialization import rematerialization_limit
 from autoreorder.model.allocation import Footprint, Limits
 from autoreorder.model.problem import UNLIMITED, Order
 from autoreorder.model.step import StepSchedule
 from autoreorder.options import Options
+
+if TYPE_CHECKING:
+    from autoreorder.plans.plan import Plan
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +53,7 @@ class Memory:
         return replace(self, lowered=lowered, allocator=Allocator(lowered, options, options.in_compiler))
 
     def device(self, options: Options) -> DeviceMemory:
-        return device_memory(self.lowered.module, options.cluster.device_memory_bytes)
+        return device_memory(self.lowered.module, usable_bytes(options.cluster))
 
     def stated_limit(self, options: Options) -> int:
         """In bytes. A module with no schedule has no allocation of its own."""
@@ -106,20 +110,34 @@ class Memory:
         )
         raise NoLegalOrderError(". ".join(filter(None, sentences)), found.most_bytes, floor)
 
-    def check_plan(self, options: Options, orders: Sequence[Order], source: str, memory_ratio: float) -> int:
-        """Returns the limit. With the input as its limit, a plan may take as much more as it was allowed."""
-        limits, found, stated = self.limits(options), self.allocator.footprint(orders), self.stated_limit(options)
-        if found.counted_bytes > limits.counted_bytes:
-            cause = messages.rematerialization_starts(found.counted_bytes, limits.counted_bytes)
-            raise NoLegalOrderError(f"{source}: with the plan's order, {cause}. {messages.REMATERIALIZATION_REMEDY}")
-        allowed = max(memory_ratio, 1) * (1 + messages.AGREEMENT) if options.memory_limit == "input" else 1
-        if found.temporary_bytes > limits.temporary_bytes * allowed:
+    def fit_plan(
+        self, options: Options, planned: StepSchedule, input_time: int, plan: Plan
+    ) -> tuple[StepSchedule, int]:
+        """The plan's order, repacked if this compile packs it worse than the plan's did; and the limit that it keeps.
+
+        With the input as its limit, a plan may take as much more as it was allowed when it was made.
+        """
+        limits, stated = self.limits(options), self.stated_limit(options)
+        if options.memory_limit == "input":
+            allowed = max(plan.memory_ratio, 1 + messages.AGREEMENT)
+            limits = Limits(int(limits.temporary_bytes * allowed), limits.counted_bytes)
+            stated = int(stated * allowed)
+        found = self.allocator.allocation(planned.orders)
+        if limits.excess(found) > 0:
+            from autoreorder.solvers.repacking import repack
+
+            planned, found = repack(planned, limits, self.allocator, input_time)
+        counted = found.footprint.counted_bytes
+        if counted > limits.counted_bytes:
+            cause = messages.rematerialization_starts(counted, limits.counted_bytes)
+            raise NoLegalOrderError(f"{plan.source}: with its order, {cause}. {messages.REMATERIALIZATION_REMEDY}")
+        if limits.excess(found) > 0:
             raise NoLegalOrderError(
-                f"{source}: the plan's order needs {found.temporary_bytes:,} temporary bytes here; the limit is "
-                f"{int(limits.temporary_bytes * allowed):,}",
-                lowest_bytes=found.temporary_bytes,
+                f"{plan.source}: the plan's order needs {found.most_bytes:,} temporary bytes here; the limit is "
+                f"{limits.temporary_bytes:,}",
+                lowest_bytes=found.most_bytes,
             )
-        return min(int(stated * allowed), UNLIMITED)
+        return planned, stated
 
     def limit_kept(self, options: Options, orders: Sequence[Order]) -> int:
         """The limit to report. That of the input includes the few tables that the result has added."""

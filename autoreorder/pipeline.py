@@ -162,14 +162,14 @@ def search(
 
 
 def replay(baseline: Baseline, options: Options, plan: Plan) -> Result:
-    """The legal order that is closest to the plan's. It imports no solver, and proves no bound.
+    """The legal order that is closest to the plan's. It searches for nothing, and proves no bound.
 
     With the input as its memory limit, it may take as much more as the plan was allowed.
     """
     from autoreorder.plans.matching import planned_orders
 
     schedule = simulate_step(baseline.lowered.step, planned_orders(plan, baseline.lowered))
-    limit = baseline.memory.check_plan(options, schedule.orders, plan.source, plan.memory_ratio)
+    schedule, limit = baseline.memory.fit_plan(options, schedule, baseline.schedule.time, plan)
     try:
         return _result(baseline, options, baseline.memory, schedule, limit, 0, 0)
     except NoLegalOrderError as error:

@@ -42,7 +42,6 @@ def _sheet(generation: Figures, *figures: float) -> Figures:
 
 
 # Dense rates, and bandwidths in one direction. A GPU with no fp8 or tf32 has the rate of the type that it uses instead.
-# The H100 has the memory that it reports to XLA. The others have their nominal size, which is about 1% more.
 GPUS = {
     "V100": _sheet(_AMPERE, 32, 900, 80, 125, 125, 15.7, 15.7, 7.8, 150, 16, 16),
     "A100": _sheet(_AMPERE, 80, 2039, 108, 312, 312, 156, 19.5, 19.5, 300, 32, 32),
@@ -51,7 +50,7 @@ GPUS = {
     "A100-PCIe-40GB": _sheet(_AMPERE | _NO_SWITCH, 40, 1555, 108, 312, 312, 156, 19.5, 19.5, 0, 32, 32),
     "A800": _sheet(_AMPERE, 80, 2039, 108, 312, 312, 156, 19.5, 19.5, 200, 32, 32),
     "L40S": _sheet(_HOPPER | _NO_SWITCH, 48, 864, 142, 362, 733, 183, 91.6, 1.4, 0, 32, 32),
-    "H100": _sheet(_HOPPER, 79.1787, 3350, 132, 989, 1979, 495, 67, 67, 450, 64, 64),
+    "H100": _sheet(_HOPPER, 80, 3350, 132, 989, 1979, 495, 67, 67, 450, 64, 64),
     "H100-PCIe": _sheet(_HOPPER | _NO_SWITCH, 80, 2000, 114, 756, 1513, 378, 51, 51, 0, 64, 64),
     "H800": _sheet(_HOPPER, 80, 3350, 132, 989, 1979, 495, 67, 1, 200, 64, 64),
     "H20": _sheet(_HOPPER, 96, 4000, 78, 148, 296, 74, 44, 1, 450, 64, 64),

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.shapes import Shape
+from cost_models import Cluster
 
 # For the CUDA context, NCCL's buffers, kernels and constants. JAX's pool is commonly given the other 95%.
 RESERVE_PERCENT = 5
+_USABLE_BYTES, _NOMINAL_BYTES = 85_017_493_504, 80 << 30  # an H100 as XLA sees it, and as it is sold
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,11 @@ class DeviceMemory:
     def fits(self, temporary_bytes: int) -> bool:
         """With the reserve to spare."""
         return self.needed_bytes(temporary_bytes) + self.reserve_bytes <= self.capacity_bytes
+
+
+def usable_bytes(cluster: Cluster) -> int:
+    """The driver keeps 1% of a GPU's memory."""
+    return cluster.device_memory_bytes * _USABLE_BYTES // _NOMINAL_BYTES
 
 
 def device_memory(module: Module, capacity_bytes: int) -> DeviceMemory:

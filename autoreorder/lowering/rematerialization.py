@@ -14,7 +14,7 @@ from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module, parse_aliasing
 from autoreorder.hlo.shapes import Shape
 from autoreorder.lowering.call_sites import CallSites, Site
-from autoreorder.lowering.device_memory import device_memory
+from autoreorder.lowering.device_memory import device_memory, usable_bytes
 from autoreorder.lowering.value_arrays import POINTER_BYTES, ragged, value_bytes
 from autoreorder.lowering.values import Value, ValueMaker
 from autoreorder.model.problem import NONE, integers
@@ -26,7 +26,7 @@ _COPY_NAME = re.compile(r"\.remat\d*(?:\.\d+)*$|\.remat_(?:un)?compressed")
 
 
 def rematerialization_limit(module: Module, options: Options) -> int:
-    base = options.device_memory_size or options.cluster.device_memory_bytes * _BASE_PERCENT // 100
+    base = options.device_memory_size or usable_bytes(options.cluster) * _BASE_PERCENT // 100
     device = device_memory(module, base)
     held = device.needed_bytes(sum(_table_bytes(each.shape) for each in (*module.entry.parameters, module.entry.root)))
     return max(base - held, 0) * options.slop_factor // 100

@@ -15,7 +15,7 @@ from autoreorder.model.problem import UNLIMITED
 from autoreorder.model.step import Step, StepSchedule, simulate_step
 from autoreorder.options import Goal, Options
 from autoreorder.solvers.effort import EFFORTS
-from autoreorder.solvers.repacking import Judge, Judged, Repacker
+from autoreorder.solvers.repacking import GAIN_PARTS, Judge, Judged, Repacker, usual_tries
 from autoreorder.solvers.request import Request, Solution
 from autoreorder.solvers.solve import solve
 from autoreorder.solvers.task import Runner
@@ -26,8 +26,6 @@ _SMALL_STEP_ROUNDS = 6
 _ROUNDS = {"low": 2, "normal": 3, "high": 5}  # searches, at most
 _WORTHWHILE = 0.002  # of the step time: a smaller gain does not repay another search
 _LEAST_SHIFT = 0.02  # of the guide; packing alone moves the allocation by as much
-_MOST_TRIES = 400  # judgements in one repacking, at normal effort
-_REPACKING_WORK, _PAIRS_IN_A_UNIT = 500_000, 2000  # a judgement takes a unit for each node, and for so many pairs
 
 
 def solve_within(
@@ -61,8 +59,7 @@ class _Fitter:
         self.runner = Runner(stop, options.time_limit)
         self.repacker = Repacker(judge, limits.excess, lambda: self.runner.is_stopped)
         nodes, effort = sum(map(len, step)), EFFORTS[options.effort]
-        tries = min(_REPACKING_WORK // (nodes + nodes**2 // _PAIRS_IN_A_UNIT), _MOST_TRIES, 4 * nodes)
-        self.tries = max(int(tries * request.share * effort.work / EFFORTS["normal"].work), 4)
+        self.tries = max(int(usual_tries(step) * request.share * effort.work / EFFORTS["normal"].work), 4)
         self.is_small = nodes <= _SMALL_STEP
         self.rounds = _SMALL_STEP_ROUNDS if self.is_small else _ROUNDS[options.effort]
         self.solutions: list[Solution] = []
@@ -181,7 +178,7 @@ class _Fitter:
     def repaired(self, found: Judged, best: Judged) -> Judged:
         """For at most a tenth of the time that it gains on `best`; but a small step has too few orders for that."""
         gain = best.schedule.time - found.schedule.time
-        for allowance in (gain // 10, gain - 1) if self.is_small else (gain // 10,):
+        for allowance in (gain // GAIN_PARTS, gain - 1) if self.is_small else (gain // GAIN_PARTS,):
             found = self.repacker.lower(found, found.schedule.time + allowance, self.tries) if gain > 0 else found
         return found
 

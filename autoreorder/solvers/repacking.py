@@ -13,17 +13,20 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from autoreorder.model.allocation import Allocation
+from autoreorder.model.allocation import Allocation, Limits
 from autoreorder.model.construct import settle
 from autoreorder.model.legality import faults, is_legal
 from autoreorder.model.problem import NONE, Order, Problem, integers, positions
 from autoreorder.model.simulator import Schedule, simulate
-from autoreorder.model.step import StepSchedule, simulate_step
+from autoreorder.model.step import Step, StepSchedule, simulate_step
 
 # A judgement costs as much as a hundred simulations, so each gets several moves. Measured on the benchmark's modules.
 _MOST_MOVES, _DRAWS_FOR_A_MOVE = 12, 4
 _AIMED_SHARE = 0.9  # of the moves; the rest can find a result that should be written later
 _FURTHEST_MOVE = 512  # nodes
+_MOST_TRIES, _TRIES_FOR_A_NODE = 400, 4
+_WORK, _PAIRS_IN_A_UNIT = 500_000, 2000  # about two seconds; a judgement takes a unit a node, and one for so many pairs
+GAIN_PARTS = 10  # a repair may give up one part in so many of the time that an order has gained
 
 
 class Judge(Protocol):
@@ -46,6 +49,21 @@ class _Aim(NamedTuple):
     problem: int
     node: int
     direction: int
+
+
+def usual_tries(step: Step) -> int:
+    """The judgements of one repacking, at normal effort."""
+    nodes = sum(map(len, step))
+    return max(min(_WORK // (nodes + nodes**2 // _PAIRS_IN_A_UNIT), _MOST_TRIES, _TRIES_FOR_A_NODE * nodes), 4)
+
+
+def repack(schedule: StepSchedule, limits: Limits, judge: Judge, input_time: int) -> Judged:
+    """For an order that no search will improve on, such as a plan's. It gives up more of the gain until it fits."""
+    repacker = Repacker(judge, limits.excess, lambda: False)
+    found, gain = Judged(schedule, judge.allocation(schedule.orders)), max(input_time - schedule.time, 0)
+    for parts in (GAIN_PARTS, GAIN_PARTS // 2, 2):
+        found = repacker.lower(found, schedule.time + gain // parts, usual_tries(schedule.step))
+    return found
 
 
 class Repacker:

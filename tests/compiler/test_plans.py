@@ -90,9 +90,9 @@ def test_a_plan_that_overlaps_a_synchronous_collective_is_refused():
     assert replayed(synchronous, make_plan(parse_module(FINAL))) == "copied held right product start done left sum"
 
 
-def test_a_replay_that_needs_too_much_memory_is_refused():
-    with pytest.raises(NoLegalOrderError, match=r"needs \d+ temporary bytes here; the limit is 3$"):
-        replayed(HOOK, make_plan(parse_module(FINAL)), 3)
+def test_a_replay_that_needs_too_much_memory_is_refused(solved, caplog):
+    assert ReorderPass(plan=solved[0], memory_limit="1GB")(hook_bytes("data_parallel")) is None
+    assert re.search(r"needs 1,[\d,]{11} temporary bytes here; the limit is 1,000,000,000", caplog.text)
 
 
 @pytest.mark.parametrize(
