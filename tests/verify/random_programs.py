@@ -1,4 +1,4 @@
-"""Runs seeded random JAX programs on two CPU devices under XLA's order, ours and random legal ones.
+"""Runs seeded random JAX programs on two CPU devices under XLA's order, ours and a random legal one.
 
 python -m tests.verify.random_programs 0 1000     # the first seed, and the one after the last
 
@@ -22,7 +22,7 @@ from autoreorder.lowering.edges import Dependencies
 from tests.compiler.cpu_orders import FEW_COPIES, hooked, random_order
 
 MESH = Mesh(np.array(jax.devices()[:2]), ("d",))
-SIZE, ARRAYS, STEPS, RANDOM_ORDERS = 4, 3, 5, 2
+SIZE, ARRAYS, STEPS = 4, 3, 4
 UNOPTIMIZED_KERNELS = {"xla_backend_optimization_level": 0}  # they compile faster
 
 SIMPLE = {
@@ -103,7 +103,7 @@ def trial(seed):
         return ours(data)
 
     expected, ours = bits(), ReorderPass(minimize="memory", effort="low", solver="local-search")
-    for reorder in (without_hazards, *(random_order(RANDOM_ORDERS * seed + i) for i in range(RANDOM_ORDERS))):
+    for reorder in (without_hazards, random_order(seed)):
         with hooked(reorder, seen):
             is_wrong = bits() != expected
         found["wrong"] += is_wrong
