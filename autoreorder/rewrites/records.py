@@ -19,7 +19,7 @@ class Rewrite:
     source: str  # `file:line`, or empty
     operation: str  # JAX's name for it, or empty
     is_stack: bool = False  # moved slice by slice, by the loops that write and read it
-    added: tuple[str, ...] = ()  # the new instructions of a plain offload or a clone
+    added: tuple[str, ...] = ()  # its new instructions; of a stack or a split, only the starts
 
 
 @dataclass(frozen=True)

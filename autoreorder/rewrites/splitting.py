@@ -61,6 +61,12 @@ def split_collectives(module: Module, chosen: Sequence[Candidate], least_bytes: 
     return editor.finish()
 
 
+def parts_of(split: Module, whole: Candidate) -> list[str]:
+    """The starts of its parts, in a module in which it has been split."""
+    instructions = split.computations[whole.computation].instructions
+    return [each.name for each in instructions if each.whole and each.whole.name == whole.instruction]
+
+
 def _combined(module: Module, least_bytes: int) -> Iterator[_Combined]:
     for computation in opcodes.sequences(module):
         dones = opcodes.dones_by_start(computation)

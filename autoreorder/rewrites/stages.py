@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from autoreorder.hlo.module import Module
 from autoreorder.rewrites.candidates import OFFLOAD, Candidate
 from autoreorder.rewrites.copies import Copy, add_copies
-from autoreorder.rewrites.splitting import split_collectives
-from autoreorder.rewrites.stacks import offload_stacks
+from autoreorder.rewrites.splitting import parts_of, split_collectives
+from autoreorder.rewrites.stacks import offload_stacks, transfers_of
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,11 @@ class Stage:
     copies: tuple[Copy, ...] = ()
 
     def applied_to(self, module: Module, jax_version: str) -> tuple[Module, list[list[str]]]:
-        """Also returns the instructions of each copy."""
+        """Also returns the instructions that each candidate and then each copy added."""
         if splits := [each for each in self.candidates if each.kind != OFFLOAD]:
             module = split_collectives(module, splits)
         if stacks := [each for each in self.candidates if each.kind == OFFLOAD]:
             module = offload_stacks(module, stacks, jax_version)
-        return add_copies(module, self.copies) if self.copies else (module, [])
+        added = [(transfers_of if each.kind == OFFLOAD else parts_of)(module, each) for each in self.candidates]
+        module, copied = add_copies(module, self.copies) if self.copies else (module, [])
+        return module, added + copied

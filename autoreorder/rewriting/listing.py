@@ -22,12 +22,14 @@ def listed(stage: Stage, added: Sequence[Sequence[str]], step: StepSurvey) -> It
     def instruction(computation: str, name: str) -> Instruction:
         return module.computations[computation].by_name[name]
 
-    for each in stage.candidates:
+    for each, names in zip(stage.candidates, added, strict=False):
         is_stack = each.kind == OFFLOAD
         cost = _stack_time(each, step, runs) if is_stack else _launch_time(each, step) * runs[each.computation]
         place = sources.of(instruction(*each.writer or (each.computation, each.instruction)))
-        yield Rewrite(each.kind, each.computation, each.instruction, each.size_bytes, cost / 1000, *place, is_stack)
-    for copy, names in zip(stage.copies, added, strict=True):
+        yield Rewrite(
+            each.kind, each.computation, each.instruction, each.size_bytes, cost / 1000, *place, is_stack, tuple(names)
+        )
+    for copy, names in zip(stage.copies, added[len(stage.candidates) :], strict=True):
         maker = instruction(copy.computation, copy.instruction)
         size = sum(maker.shape.at(path).size_bytes for path in {path for path, _ in copy.readers})
         cost = _copy_time(copy, size, step) * runs[copy.computation]

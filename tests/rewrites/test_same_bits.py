@@ -78,16 +78,16 @@ def plant(fault, module):
         config = re.sub(r'(byte_offset":")\d+', r"\g<1>0", load[load.root_name].attribute_text)
         load.update(replace(load[load.root_name], attribute_text=config))
     elif fault == "early prefetch":
-        draft, start = next(pair for pair in named(r"load-start.*") if pair[1].control_predecessors)
+        draft, start = next(pair for pair in named(r".*load-start.*") if pair[1].control_predecessors)
         draft.update(start.edited(control_predecessors=()))
         draft.move(start.name, max(map(draft.place, start.operands)) + 1)
     elif fault == "store never awaited":  # its source, which the loop carries, is overwritten first
-        ((draft, done),) = named("store-done")
+        ((draft, done),) = named(".*store-done")
         for each in draft:
             draft.update(each.edited(control_predecessors=()))
         draft.move(done.name, draft.place(draft.root_name))
     elif fault == "lost store":
-        draft, start = named(r"store-start.*")[0]
+        draft, start = named(r".*store-start.*")[0]
         (done,) = draft.users(start.name)
         draft.redirect(done.name, start.operands[0])
         draft.remove(done.name)

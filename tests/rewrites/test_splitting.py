@@ -7,7 +7,7 @@ from autoreorder.hlo.text_reader import parse_module
 from autoreorder.hlo.text_writer import format_module
 from autoreorder.options import Options
 from autoreorder.rewrites.candidates import SPLIT, SPLIT_SUMS
-from autoreorder.rewrites.splitting import find_splits, split_collectives
+from autoreorder.rewrites.splitting import find_splits, parts_of, split_collectives
 
 BIG, SMALL = "f32[1048576]{0}", "f32[8]{0}"
 FOUR = f"({BIG}, {SMALL}, {BIG}, {SMALL})"
@@ -69,6 +69,12 @@ def test_large_arrays_go_alone_and_small_ones_together(form):
     assert [opcodes.wrapped(module, each).attribute("channel_id") for each in parts] == ["3", "4", "5"]
     assert [origin(module, name) for name in module.entry.root.operands] == ["a", "b", "c", "d"]
     assert [opcodes.result_shape(each).text for each in parts] == [BIG, f"({SMALL}, {SMALL})", BIG]
+
+
+def test_the_parts_are_found_again():
+    module = module_of(FORMS["wrapped"])
+    (whole,) = find_splits(module, [SPLIT_SUMS]).candidates
+    assert parts_of(split(module), whole) == ["start.part0", "start.part1", "start.part2"]
 
 
 def test_parts_stay_in_place():

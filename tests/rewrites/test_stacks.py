@@ -8,7 +8,7 @@ from autoreorder.hlo.proto_reader import parse_proto
 from autoreorder.hlo.text_reader import parse_module
 from autoreorder.hlo.text_writer import format_module
 from autoreorder.rewrites.candidates import Transfer
-from autoreorder.rewrites.stacks import find_stacks, offload_stacks
+from autoreorder.rewrites.stacks import find_stacks, offload_stacks, transfers_of
 from tests.compiler.support import finish, needs_gpu_compiler, start_python
 from tests.rewrites.programs import LAYERS, TOKENS, WIDTH, hook_bytes
 from tests.rewrites.scans import SLICE_BYTES, scans
@@ -28,7 +28,7 @@ def transfers(module):
 
 
 def configs(module, computation):
-    starts = (each for each in module.computations[computation].instructions if each.name.startswith("load-start"))
+    starts = (each for each in module.computations[computation].instructions if "load-start" in each.name)
     fused = (module.callees(opcodes.wrapped(module, each))[0] for each in starts)
     return [each.root.backend_config["dynamic_slice_config"] for each in fused]
 
@@ -42,6 +42,7 @@ def test_a_candidate_lists_the_copies_that_it_adds(is_major):
     expected = {("main", True): 2, ("forward", True): 1, ("main", False): 2, ("backward", False): 2}
     assert Counter((each.computation, each.to_host) for each in candidate.transfers) == expected
     assert Counter(transfers(moved(module))) == Counter(candidate.transfers)
+    assert len(transfers_of(moved(module), candidate)) == 7
 
 
 @pytest.mark.parametrize("name", ["rolled", "double_buffered", "double_buffered_jax0.12", "accumulated"])

@@ -3,6 +3,6 @@
 Copies change no bit, and each kernel gets a window on the device that holds the very slice that it took before.
 """
 
-from autoreorder.rewrites.stacks.offers import find_stacks, offload_stacks
+from autoreorder.rewrites.stacks.offers import find_stacks, offload_stacks, transfers_of
 
-__all__ = ["find_stacks", "offload_stacks"]
+__all__ = ["find_stacks", "offload_stacks", "transfers_of"]

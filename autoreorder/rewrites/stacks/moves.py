@@ -130,7 +130,9 @@ class _Mover:
             results = [each.name for each in draft.users(writer.last.name) if each.number == writer.result[0]]
         for name in results:
             draft.reshape(name, (), window_shape(writer))
-        start, done = self.copies.add(draft, "store", [stack, results[0]], writer.rows, source_metadata(writer.user))
+        start, done = self.copies.add(
+            draft, self.stack.fill.name, [stack, results[0]], writer.rows, source_metadata(writer.user)
+        )
         for name in results:
             draft.redirect(name, done, spared=[start])
         self.stores.append((draft, done))
@@ -138,7 +140,7 @@ class _Mover:
 
     def replace_copy(self, draft: Draft, writer: Access, arrays: list[str]) -> str:
         """The store keeps the place of the copy that it replaces, since its source may be overwritten after it."""
-        pair = self.copies.add(draft, "store", arrays, writer.rows, source_metadata(writer.user))
+        pair = self.copies.add(draft, self.stack.fill.name, arrays, writer.rows, source_metadata(writer.user))
         draft.redirect(writer.last.name, pair[1])
         for old, new in zip((writer.user.name, writer.last.name), pair, strict=True):
             draft.move(new, draft.place(old))
@@ -156,7 +158,7 @@ class _Mover:
     def fetch(self, draft: Draft, stack: str, load: Load, rows: Rows, reader: str, after: list[str]) -> tuple[str, str]:
         """A load that starts as early as it may, but behind `after`, and is done just before `reader`."""
         origin = _hoist(draft, stack)
-        start, done = self.copies.add(draft, "load", [stack], rows, source_metadata(load.readers[0].user))
+        start, done = self.copies.add(draft, self.stack.fill.name, [stack], rows, source_metadata(load.readers[0].user))
         draft.move(done, draft.place(reader))
         places = [draft.place(start), *(draft.place(name) + 1 for name in after)]
         if (draft, origin) in self.stores:  # it waits for a store, which needs time too

@@ -13,7 +13,14 @@ from autoreorder.rewrites.stacks.loads import plan_loads
 from autoreorder.rewrites.stacks.moves import move_to_host
 from autoreorder.rewrites.stacks.proof import prove
 from autoreorder.rewrites.stacks.scalars import Scalars
-from autoreorder.rewrites.stacks.slices import CONFIG_FIELDS, CONFIG_KEY, SliceCopies, first_config, nests_offsets
+from autoreorder.rewrites.stacks.slices import (
+    CONFIG_FIELDS,
+    CONFIG_KEY,
+    SliceCopies,
+    first_config,
+    nests_offsets,
+    transfer_name,
+)
 from autoreorder.rewrites.stacks.uses import Stack, UnprovedError, follow, is_fill, require
 from autoreorder.rewrites.stacks.windows import drop_unused_operands, window_shape
 
@@ -55,6 +62,12 @@ def offload_stacks(module: Module, chosen: Sequence[Candidate], jax_version: str
     for access in (each for stack in stacks for each in stack.accesses if each.slicing.updates):
         drop_unused_operands(editor, access)
     return editor.finish()
+
+
+def transfers_of(moved: Module, stack: Candidate) -> list[str]:
+    """The starts of its loads and stores, in a module in which it has been moved."""
+    stems = tuple(transfer_name(stack.instruction, each) for each in ("load-start", "store-start"))
+    return [each.name for c in opcodes.sequences(moved) for each in c.callers if each.name.startswith(stems)]
 
 
 def _written_by_loops(module: Module, least_bytes: int) -> Iterator[Stack]:

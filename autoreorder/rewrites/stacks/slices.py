@@ -118,6 +118,10 @@ def counter_of(loop: Instruction) -> Counter | None:
         return None
 
 
+def transfer_name(fill: str, stem: str) -> str:
+    return f"{fill.replace('#', '.')}.{stem}"
+
+
 class SliceCopies:
     """Writes loads and stores. XLA runs one as a memcpy only if its slicing instruction has a config."""
 
@@ -127,10 +131,12 @@ class SliceCopies:
         self._loops = {each.called[1]: each for c in sequences for each in c.callers if each.opcode == "while"}
         self._indices: dict[tuple[str, Rows], str] = {}
 
-    def add(self, draft: Draft, stem: str, arrays: list[str], rows: Rows, metadata: dict[str, str]) -> tuple[str, str]:
+    def add(self, draft: Draft, fill: str, arrays: list[str], rows: Rows, metadata: dict[str, str]) -> tuple[str, str]:
         """A load from `[stack]` or a store to `[stack, source]`. Its start and done stand right behind its operands."""
+        stem = "store" if arrays[1:] else "load"
+        name = transfer_name(fill, stem)
         operands = [*arrays, self._index(draft, rows)] if rows.stride else arrays
-        shapes = [draft[name].shape for name in operands]
+        shapes = [draft[each].shape for each in operands]
         fused = self._copy(stem, shapes, rows, len(arrays) > 1)
         result = fused[fused.root_name].shape
         wrapper = self._editor.new_computation(f"async_{stem}")
@@ -138,9 +144,9 @@ class SliceCopies:
         wrapper.add(stem, "fusion", result, given, callee=fused, attributes={"kind": "kLoop"} | metadata)
         place, pending = max(map(draft.place, operands)) + 1, tuple_of(tuple_of(*shapes), result, _CONTEXT)
         start = draft.add(
-            f"{stem}-start", "async-start", pending, operands, place=place, callee=wrapper, attributes=metadata
+            f"{name}-start", "async-start", pending, operands, place=place, callee=wrapper, attributes=metadata
         )
-        return start, draft.add(f"{stem}-done", "async-done", result, [start], place=place + 1, attributes=metadata)
+        return start, draft.add(f"{name}-done", "async-done", result, [start], place=place + 1, attributes=metadata)
 
     def _copy(self, stem: str, shapes: list[Shape], rows: Rows, is_store: bool) -> Draft:
         fused, stack = self._editor.new_computation(f"fused_{stem}"), shapes[0]
