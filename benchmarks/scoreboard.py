@@ -23,6 +23,7 @@ OURS = {
     "low": ("--effort", "low"),
     "high": ("--effort", "high"),
     "memory": ("--minimize", "memory"),
+    "rewrite": ("--minimize", "memory", "--rewrite", "all", "--max-slowdown", "1%"),
     "blind": (),  # without the profile, by which it is then scored
     "local-search": ("--solver", "local-search"),
     "cp-sat": ("--solver", "cp-sat"),
@@ -114,7 +115,7 @@ def print_results(cases: list[Case], methods: list[str], referee: Path | None, o
             if not report:
                 print_row(case.name, method, "failed", *[""] * 7)
                 continue
-            scores[method].append(found := score(case, output, referee))
+            scores[method].append(found := score(case, output, None if method == "rewrite" else referee))
             proof = ("", "")
             if "gap" in report and method != "blind":
                 proof = f"{report['lower_bound_us'] / report['input']['step_us']:.4f}", f"{report['gap']:.2%}"
@@ -133,7 +134,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--method", choices=[*OURS, *BASELINES], action="append", help="default: all but high")
     parser.add_argument("--module", action="append", help="default: all")
-    parser.add_argument("--referee", type=Path, help="an independent judge, to score the orders in our place")
+    parser.add_argument(
+        "--referee", type=Path, help="an independent judge, to score the orders in our place; not rewrites"
+    )
     parser.add_argument("--overlap", help="as for the command; by default, the cluster's machine")
     arguments = parser.parse_args()
     cases = [
