@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from autoreorder import verify
 from autoreorder.errors import NoLegalOrderError
 from autoreorder.explain.explanation import Explanation
+from autoreorder.explain.rewritten import rewrite_warnings
 from autoreorder.findings import Figures
 from autoreorder.hlo.loops import with_trip_counts
 from autoreorder.hlo.module import Module
@@ -27,6 +28,7 @@ from autoreorder.options import Options
 from autoreorder.results import Analysis, Result
 from autoreorder.rewrites.barriers import lift_barriers
 from autoreorder.rewrites.inlining import inline_calls
+from autoreorder.rewrites.stages import Stage
 from autoreorder.rewrites.streams import wrap_stream_calls
 
 if TYPE_CHECKING:
@@ -166,14 +168,27 @@ def replay(baseline: Baseline, options: Options, plan: Plan) -> Result:
 
     With the input as its memory limit, it may take as much more as the plan was allowed.
     """
-    from autoreorder.plans.matching import planned_orders
+    from autoreorder.plans.matching import planned_orders, planned_rewrites
 
-    schedule = simulate_step(baseline.lowered.step, planned_orders(plan, baseline.lowered))
-    schedule, limit = baseline.memory.fit_plan(options, schedule, baseline.schedule.time, plan)
+    lowered, stages = baseline.lowered, tuple[Stage, ...]()
+    if plan.stages:
+        module, stages = planned_rewrites(plan, lowered.module, options.jax_version)
+        lowered = lower(module, options)
+    memory, schedule = (
+        baseline.memory.after(lowered, options),
+        simulate_step(lowered.step, planned_orders(plan, lowered)),
+    )
+    schedule, limit = memory.fit_plan(options, schedule, int(baseline.schedule.time * max(plan.time_ratio, 1)), plan)
     try:
-        return _result(baseline, options, baseline.memory, schedule, limit, 0, 0)
+        return with_stages(_result(baseline, options, memory, schedule, limit, 0, 0), stages)
     except NoLegalOrderError as error:
         raise NoLegalOrderError(f"{plan.source}: the plan's order is not legal here: {error}") from None
+
+
+def with_stages(result: Result, stages: tuple[Stage, ...]) -> Result:
+    """With the rewrites that led to it, and what a user must know of them."""
+    result = replace(result, stages=stages)
+    return replace(result, warnings=(*result.warnings, *rewrite_warnings(result))) if stages else result
 
 
 def verified_module(

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from autoreorder.lowering.lower import Lowered
-from autoreorder.model.allocation import Footprint
 from autoreorder.model.problem import UNLIMITED
 from autoreorder.model.step import StepSchedule
 from autoreorder.options import Options
@@ -25,6 +24,13 @@ _FIRST_MARGIN = 0.002  # under the limit, for what XLA's packing may add; it dou
 _CAUTION = 0.85  # of the link's rate, after a round whose transfers did not hide
 
 
+class Judgement(NamedTuple):
+    """By what XLA will allocate."""
+
+    excess_bytes: int  # over the memory limit; at most 0 if it fits
+    host_bytes: int
+
+
 class Aim(NamedTuple):
     """Of one search for the order: the least time within `live_limit`, or the least memory within `deadline`."""
 
@@ -37,9 +43,8 @@ class Aim(NamedTuple):
 class Rewriter:
     options: Options
     deadline: int  # with the least memory as the goal
-    memory_limit: int  # on what XLA allocates
     reorder: Callable[[Lowered, StepSchedule, Aim], StepSchedule]
-    allocate: Callable[[Lowered, StepSchedule], Footprint]
+    judge: Callable[[Lowered, StepSchedule], Judgement]
     is_stopped: Callable[[], bool]
     refusals: dict[tuple[str, str, str], Refusal] = field(default_factory=dict)
 
@@ -114,11 +119,11 @@ class Rewriter:
     def fitted(self, draft: Draft) -> Draft:
         """Frees as many live bytes as XLA's allocation is over the limit, at the least cost in time, until it fits."""
         margin, was_out_of_reach = _FIRST_MARGIN, False
-        for _ in range(_MOST_ROUNDS_TO_FIT if self.memory_limit != UNLIMITED else 0):
-            allocated = self.allocate(draft.lowered, draft.schedule).temporary_bytes
-            if allocated <= self.memory_limit or self.is_stopped():
+        for _ in range(_MOST_ROUNDS_TO_FIT):
+            excess = self.judge(draft.lowered, draft.schedule).excess_bytes
+            if excess <= 0 or self.is_stopped():
                 break
-            target = max(draft.schedule.peak - allocated + int(self.memory_limit * (1 - margin)), 0)
+            target = max(int((draft.schedule.peak - excess) * (1 - margin)), 0)
             proposal = self.propose(draft, Terms(live_limit=target), self.stacks(draft))
             is_out_of_reach = proposal.choice.forecast.peak > target * (1 + margin) and not proposal.choice.switches
             if proposal.is_empty or (is_out_of_reach and was_out_of_reach):
@@ -141,7 +146,7 @@ class Rewriter:
     def propose(self, draft: Draft, terms: Terms, stacks: list[Candidate]) -> Proposal:
         if (limit := self.options.host_memory_limit) is not None:
             terms = terms._replace(
-                spare_host_bytes=max(limit - self.allocate(draft.lowered, draft.schedule).host_bytes, 0)
+                spare_host_bytes=max(limit - self.judge(draft.lowered, draft.schedule).host_bytes, 0)
             )
         proposal = Proposal(draft, self.options, terms, stacks)
         if not draft.stages:  # later rounds would also name what earlier ones added

@@ -11,21 +11,17 @@ from typing import TYPE_CHECKING
 from autoreorder import pipeline
 from autoreorder.errors import NoLegalOrderError
 from autoreorder.findings import Figures
-from autoreorder.lowering.allocator import footprint_of
-from autoreorder.lowering.apply import apply_orders
 from autoreorder.lowering.lower import Lowered, lower
-from autoreorder.model.allocation import Footprint
 from autoreorder.model.problem import UNLIMITED, Order
 from autoreorder.model.step import StepSchedule, simulate_step
 from autoreorder.options import Options
 from autoreorder.results import Result
 from autoreorder.rewrites.barriers import without_barriers
 from autoreorder.rewrites.splitting import find_splits
-from autoreorder.rewriting.warnings import rewrite_warnings
 from autoreorder.sizes import format_size
 
 if TYPE_CHECKING:
-    from autoreorder.rewriting.loop import Aim
+    from autoreorder.rewriting.loop import Aim, Judgement
     from autoreorder.rewriting.rounds import Draft
 
 _LAST_SHARES = {"memory": 0.3, "time": 0.5}  # of the budget, for the order of the finished module
@@ -43,7 +39,7 @@ def search(
 ) -> Result:
     """`warm_start` is for the module as it is, and so has no use with rewrites."""
     if not options.rewrite:
-        return pipeline.search(baseline, options, progress, stop, warm_start)
+        return pipeline.search(baseline, options, progress, stop, warm_start=warm_start)
     return _Search(baseline, options, progress or (lambda _: None), stop or threading.Event()).run()
 
 
@@ -77,8 +73,7 @@ class _Search:
 
         self.baseline, self.options, self.progress, self.stop = baseline, options, progress, stop
         self.began, self.spent = time.monotonic(), 0.0
-        limits = baseline.deadline(options), baseline.memory_limit(options)
-        self.rewriter = Rewriter(options, *limits, self.reorder, self.allocate, self.is_stopped)
+        self.rewriter = Rewriter(options, baseline.deadline(options), self.reorder, self.judge, self.is_stopped)
 
     def run(self) -> Result:
         """For the least time, rewrites have to beat the order alone. For the least memory, they begin with it."""
@@ -92,8 +87,7 @@ class _Search:
         if isinstance(found, NoLegalOrderError):
             raise found
         refusals = sorted(self.rewriter.refusals.values(), key=lambda each: -each.size_bytes)
-        found = replace(found, options=self.options, refusals=tuple(refusals), interrupted=self.stop.is_set())
-        return replace(found, warnings=(*found.warnings, *rewrite_warnings(found)))
+        return replace(found, options=self.options, refusals=tuple(refusals), interrupted=self.stop.is_set())
 
     def plain(self, start: pipeline.Start | None = None) -> Result | NoLegalOrderError:
         try:
@@ -124,7 +118,7 @@ class _Search:
         found = self.plain(pipeline.Start(draft.lowered, draft.schedule.orders, _LAST_SHARES[self.options.minimize]))
         if isinstance(found, NoLegalOrderError):
             return found
-        return replace(found, rewrites=draft.rewrites, rounds=draft.rounds, stages=draft.stages)
+        return pipeline.with_stages(replace(found, rewrites=draft.rewrites, rounds=draft.rounds), draft.stages)
 
     def reorder(self, lowered: Lowered, schedule: StepSchedule, aim: Aim) -> StepSchedule:
         from autoreorder.solvers.solve import solve
@@ -139,8 +133,12 @@ class _Search:
         options = replace(self.in_time(), minimize="time" if aim.deadline is None else "memory")
         return solve(lowered.step, request, options, self.part(aim.share), self.stop).best
 
-    def allocate(self, lowered: Lowered, schedule: StepSchedule) -> Footprint:
-        return footprint_of(apply_orders(lowered, schedule.orders), self.options)
+    def judge(self, lowered: Lowered, schedule: StepSchedule) -> Judgement:
+        from autoreorder.rewriting.loop import Judgement
+
+        memory = self.baseline.memory.after(lowered, self.options)
+        allocation = memory.allocator.allocation(schedule.orders)
+        return Judgement(memory.limits(self.options).excess(allocation), allocation.footprint.host_bytes)
 
     def is_stopped(self) -> bool:
         return self.stop.is_set() or self.in_time().time_limit == _SHORTEST_SEARCH_SECONDS

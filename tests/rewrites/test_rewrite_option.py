@@ -77,7 +77,9 @@ def test_a_link_that_all_gpus_share_may_be_too_slow():
 
 def test_each_direction_of_the_link_has_its_own_rate():
     """The store takes 5 ms, of which `early` and `rise` hide 2.1."""
-    result = smallest(idle(), cluster=CLUSTER.with_values({"to_host_gb_per_s": 10}), minimize="time", memory_limit="51MB")
+    result = smallest(
+        idle(), cluster=CLUSTER.with_values({"to_host_gb_per_s": 10}), minimize="time", memory_limit="51MB"
+    )
     assert result.output.step_us == pytest.approx(4500 + 2900, rel=0.01)
 
 
@@ -103,7 +105,7 @@ def test_a_weight_is_gathered_again():
     gather = "all-gather(w), channel_id=1, replica_groups={{0,1}}, dimensions={0}, use_global_device_ids=true"
     module = tiny.module("\n w = f32[6250,1000]{1,0} parameter(0)" + idle_body(gather))
     result = smallest(module, rewrite="recompute", max_slowdown="3%")
-    assert (megabytes(result), result.output.step_us) == (50, 4500)
+    assert (megabytes(result), [each.instruction for each in result.rewrites]) == (50, ["kept"])
     assert smallest(module, rewrite="recompute", max_slowdown="3%", keep_collective_order=True).rewrites == ()
 
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from autoreorder.findings import ResultData
-from autoreorder.rewrites.candidates import OFFLOAD, SPLIT_SUMS
+from autoreorder.rewrites.candidates import SPLIT_SUMS
 from autoreorder.sizes import format_size
+
+if TYPE_CHECKING:
+    from autoreorder.findings import ResultData
 
 # XLA's `GetGpuHostAllocator` gives each GPU a pool of so many GiB, unless this variable says otherwise.
 PINNED_VARIABLE, PINNED_GIB = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64
@@ -14,13 +17,13 @@ _GIB = 1 << 30
 
 
 def rewrite_warnings(result: ResultData) -> Iterator[str]:
-    kinds, name = {each.kind for each in result.rewrites}, result.source.source
+    kinds, name = {each.kind for stage in result.stages for each in stage.candidates}, result.source.source
     if SPLIT_SUMS in kinds:
         yield f"{name}: reductions were split, so NCCL may add in another order, which can change the last bits"
     entry = result.source.entry
     given = (leaf for each in (*entry.parameters, entry.root) for _, leaf in each.shape.leaves() if leaf.on_host)
-    pinned = sum(r.size_bytes for r in result.rewrites if r.kind == OFFLOAD) + sum(leaf.size_bytes for leaf in given)
-    if OFFLOAD in kinds and pinned > PINNED_GIB * _GIB:
+    pinned = result.output.host_bytes + sum(leaf.size_bytes for leaf in given)
+    if result.output.host_bytes > result.input.host_bytes and pinned > PINNED_GIB * _GIB:
         yield (
             f"{name}: the step needs {format_size(pinned)} of pinned host memory for each GPU, and JAX allows "
             f"{PINNED_GIB} GiB unless told otherwise: set {PINNED_VARIABLE}={pinned // _GIB + 1} or more before JAX "
