@@ -9,9 +9,12 @@ from autoreorder import pipeline
 from autoreorder.compiler.collective_order import collective_order
 from autoreorder.compiler.dispatch import KEPT, REORDERED, REPLAYED, Answer
 from autoreorder.errors import InputError, NoLegalOrderError
+from autoreorder.explain.memory_limit import AGREEMENT
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.proto_reader import parse_proto
 from autoreorder.hlo.proto_writer import format_proto
+from autoreorder.lowering.allocator import footprint_of
+from autoreorder.lowering.rematerialization import rematerialization_limit
 from autoreorder.model.overlap import step_bound
 from autoreorder.options import Options
 from autoreorder.plans.matching import choose_plan
@@ -60,9 +63,8 @@ def _replay(module: Module, options: Options, plans: list[Plan]) -> tuple[Answer
 
 def _search(module: Module, options: Options, progress: pipeline.Progress | None) -> tuple[Answer, Result]:
     result = search(pipeline.prepare(module, options), options, progress)
-    before, after = result.input, result.output
     messages = [(WARNING, warning) for warning in result.warnings]
-    if after.step_us < before.step_us or after.temporary_bytes < before.temporary_bytes:
+    if _is_better(result):
         outcome, reason = REORDERED, _gain(result)
         messages.append((INFO, f"{module.name}: reordered; {reason}"))
     else:
@@ -71,6 +73,19 @@ def _search(module: Module, options: Options, progress: pipeline.Progress | None
     if options.minimize == "time" and not (options.lift_barriers or options.rewrite) and count_barriers(module):
         messages += [(INFO, hint) for hint in _gain_without_barriers(result)]
     return Answer(outcome, reason, messages=messages, shortfall=_shortfall(result)), result
+
+
+def _is_better(result: Result) -> bool:
+    """By the workspace sizes that hosts agree on. The result's figures have this host's own."""
+    if result.output.step_us < result.input.step_us:
+        return True
+    before, after = (
+        footprint_of(each, result.options, agreed_workspaces=True) for each in (result.source, result.module)
+    )
+    if after.temporary_bytes < before.temporary_bytes:
+        return True
+    limit = rematerialization_limit(result.source, result.options)
+    return result.options.rematerializes and after.counted_bytes <= limit < before.counted_bytes
 
 
 def _gain(result: Result) -> str:
@@ -84,7 +99,8 @@ def _gain(result: Result) -> str:
 
 def _shortfall(result: Result) -> str:
     limit, reached, coverage = result.memory_limit_bytes, result.output.temporary_bytes, result.coverage
-    if limit is not None and reached > limit:
+    tolerance = AGREEMENT if result.options.memory_limit == "input" else 0
+    if limit is not None and reached > limit * (1 + tolerance):
         return f"the memory limit of {limit:,} bytes is not met: the smallest order found needs {reached:,}"
     if coverage and coverage.profiled < coverage.priced:
         return f"the profile covers only {coverage.profiled:,} of {coverage.priced:,} instructions"

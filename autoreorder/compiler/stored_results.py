@@ -2,7 +2,7 @@
 
 Labels change from one compile of a program to the next. They are names, source lines, and the algorithms that
 autotuning picked. A result is stored without those that it took over from its input, and gets them from the module that
-it is replayed on. Workspace sizes count as structure, because the memory limit counts them.
+it is replayed on. Workspace sizes count as structure, because a result's figures and warnings count them.
 
 A plan would not do: it matches loosely, and a host with a warm cache must reach exactly what a cold one finds.
 """

@@ -23,6 +23,7 @@ from autoreorder import ReorderPass, pipeline
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.proto_reader import parse_proto
 from autoreorder.hlo.proto_writer import format_proto
+from autoreorder.lowering.apply import apply_orders
 from autoreorder.lowering.edges import Dependencies
 from autoreorder.model.construct import construct
 from autoreorder.options import Options
@@ -82,13 +83,15 @@ def without_control_edges(data):
     return format_proto(replace(module, computations=module.computations | bare))
 
 
-def random_order(seed):
+def random_order(seed, is_verified=True):
     def reorder(data):
         options = Options(in_compiler=True)
         lowered = pipeline.prepare(parse_proto(data), options).lowered
         shuffled = random.Random(seed)
         orders = [construct(each, [shuffled.random() for _ in each.nodes]) for each in lowered.step]
-        return format_proto(pipeline.verified_module(lowered, orders, options))
+        return format_proto(
+            pipeline.verified_module(lowered, orders, options) if is_verified else apply_orders(lowered, orders)
+        )
 
     return reorder
 
@@ -119,7 +122,10 @@ def trial(program, seeds):
         with hooked(random_order(seed), seen):
             found["random_wrong"] += results(program) != expected
     for seed in range(seeds if program is not sharded else 0):
-        with hooked(random_order(seed), set()), mock.patch.object(Dependencies, "hazards", return_value=()):
+        with (
+            hooked(random_order(seed, is_verified=False), set()),
+            mock.patch.object(Dependencies, "hazards", return_value=()),
+        ):
             found["wrong_without_hazards"] += results(program) != expected
     return {**found, "distinct_orders": len(seen)}
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import autoreorder
 import autoreorder.jax
-from autoreorder.plans.plan import write_plan
 from benchmarks.workloads import WORKLOADS
 from benchmarks.xla_gpu import absent_gpus, compile_and_dump, setting
 
@@ -26,7 +25,7 @@ def main(folder, name, effort, *sizes):
         found = {"ours": compiled("ours")}
     found["xla"] = compiled("xla")
     plan = Path(folder) / "plan.json"
-    write_plan(autoreorder.optimize(autoreorder.load(Path(folder) / "xla.hlo"), effort=effort), plan)
+    autoreorder.optimize(autoreorder.load(Path(folder) / "xla.hlo"), effort=effort).save_plan(plan)
     with autoreorder.jax.install(plan=plan):
         found["plan"] = compiled("plan")
     print(json.dumps(found))

@@ -80,6 +80,24 @@ def test_autotuned_fields_do_not_change_the_order(usual_orders):
     assert orders(ReorderPass(effort="low")(other_host)) == usual_orders
 
 
+def test_a_workspace_that_hides_a_saving_on_one_host_does_not_keep_the_order_there():
+    text = """HloModule m, is_scheduled=true
+    ENTRY e {
+      x = f32[8] parameter(0)
+      gemm = (f32[8], s8[SIZE]) custom-call(x), custom_call_target="__cublas$gemm"
+      y = f32[8] get-tuple-element(gemm), index=0
+      a = f32[50000000] custom-call(y), custom_call_target="k"
+      b = f32[50000000] custom-call(y), custom_call_target="k"
+      c = f32[8] custom-call(a), custom_call_target="k"
+      d = f32[8] custom-call(b), custom_call_target="k"
+      ROOT r = f32[8] add(c, d)
+    }"""
+    parse = pytest.importorskip("jaxlib._hlo").hlo_module_from_text
+    protos = [parse(text.replace("SIZE", str(size))).as_serialized_hlo_module_proto() for size in (4 << 20, 1 << 30)]
+    small, large = (orders(ReorderPass(minimize="memory", effort="low")(data) or data) for data in protos)
+    assert small == large != orders(protos[0])
+
+
 def test_processes_with_other_hash_seeds_and_core_counts_return_the_same_bytes():
     script = """if True:
         import hashlib, json, os, sys
