@@ -119,7 +119,7 @@ class Streams:
             if self._is_queued_on_network(each) and self._fixed_number(each) is None:
                 pool = self._pool(each)
                 found[each] = pool + taken[pool] % _MULTI_STREAMS
-                taken[pool] += opcodes.is_start(each)
+                taken[pool] += 1 if opcodes.is_start(each) else 0
         return found
 
     @cached_property
@@ -178,7 +178,7 @@ def inherited(module: Module, kinds: frozenset[str], qualifies: Test = lambda _:
 
     for name, computation in module.computations.items():
         suspects = computation.callers if kinds.isdisjoint(computation.opcodes) else computation.instructions
-        if any(map(test, suspects)):
+        if suspects and any(map(test, suspects)):
             holders.add(name)
     return test
 

@@ -140,11 +140,15 @@ class _Tracer:
                 self.pending.setdefault(place, []).append(operation)
         if operation.callees:
             self.call(operation, read)
-        elif len(read) == len(operation.operands) and any(
-            shape.on_host != arrays[array].shape.on_host
-            for shape, array in zip(operation.operands, operation.reads, strict=True)
-        ):
+        elif self.program.names_host_memory and self.mistakes_space(operation):
             self.note(Misuse.MEMORY_SPACE, operation)
+
+    def mistakes_space(self, operation: Operation) -> bool:
+        stated = (leaf for shape in operation.operands for _, leaf in shape.leaves())
+        return any(
+            leaf.on_host != self.arrays[array].shape.on_host
+            for leaf, array in zip(stated, operation.reads, strict=False)
+        )
 
     def overwrite(self, operation: Operation, array: int, read: list[int]) -> None:
         place, first = self.buffer[array], self.arrays[self.arrays[array].buffer]

@@ -21,7 +21,7 @@ from autoreorder.verify import integers
 from autoreorder.verify.programs import Operation
 from autoreorder.verify.signatures import Signatures, anywhere
 
-SLICING = frozenset({"dynamic-slice", "dynamic-update-slice", "pad", "slice"})
+SLICING = {"dynamic-slice": 1, "dynamic-update-slice": 2, "pad": 2, "slice": 1}  # with their operands but for indices
 _MAX_INDEX_DEPTH = 64  # of the arithmetic behind an index, which is followed by recursion
 
 
@@ -99,7 +99,7 @@ def take_apart(operation: Operation, signatures: Signatures, stack_sizes: Contai
 
 
 def _operand(number: int, shape: Shape) -> Term:
-    return Term(Role.OPERAND, [], label=number, integer_depth=int(integers.is_integer(shape)))
+    return Term(Role.OPERAND, [], label=number, integer_depth=1 if integers.is_integer(shape) else 0)
 
 
 def _derived(label: Hashable, term: Term) -> Term:
@@ -159,13 +159,12 @@ class _Graph:
         if kind in integers.OPCODES and self.stack_sizes and all(map(integers.is_integer, (result, *shapes))):
             depths = [each.integer_depth for each in operands]
             term.integer_depth = 1 + max(depths, default=0) if all(0 < d < _MAX_INDEX_DEPTH for d in depths) else 0
-        if kind in SLICING and len(shapes) > (kind != "slice" and bool(result.dimensions)):
-            return self.sliced(term, kind, result)
-        return term
+        return self.sliced(term, kind, result) if kind in SLICING and len(operands) >= SLICING[kind] else term
 
     def sliced(self, term: Term, kind: str, result: Shape) -> Term:
         assert term.instruction
-        is_read, at = kind.endswith("slice") and "update" not in kind, int(kind == "dynamic-update-slice")
+        is_read, is_update = kind in ("dynamic-slice", "slice"), kind == "dynamic-update-slice"
+        at = 1 if is_update else 0  # the operand whose data it moves
         whole, part = (term.shapes[0], result) if is_read else (result, term.shapes[at])
         if len(whole.dimensions) != len(part.dimensions) or not _is_dense(term.instruction, kind):
             return term
@@ -178,14 +177,14 @@ class _Graph:
         if (
             geometry is None
             or index is None
-            or (at and _order(term.shapes[0], whole.dimensions) != _order(whole, whole.dimensions))
+            or (is_update and _order(term.shapes[0], whole.dimensions) != _order(whole, whole.dimensions))
         ):
             return term
         term.row = Row(geometry, index)
         if is_read:
             term.role = Role.READ
             return _laid_out(term, whole, part, part.dimensions)
-        term.role = Role.WRITE if at else Role.PADDED
+        term.role = Role.WRITE if is_update else Role.PADDED
         term.operands[at] = _laid_out(term.operands[at], part, whole, part.dimensions)
         return term
 
@@ -201,7 +200,7 @@ def _index(term: Term, kind: str, axis: int) -> Term | int | None:
         spelled = term.instruction.attribute("padding" if kind == "pad" else "slice")
         starts = re.findall(r"(?:^|x|\[)(\d{1,18})", spelled)
         return int(starts[axis]) if axis < len(starts) else None
-    first = 1 if kind == "dynamic-slice" else 2
+    first = SLICING[kind]
     is_listed = len(term.operands) == first + len(term.shapes[0].dimensions)
     return term.operands[first + axis] if is_listed else None
 

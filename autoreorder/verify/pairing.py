@@ -93,7 +93,7 @@ class Pairing:
 
     def kernels_on_host(self, module: Module) -> Iterator[str]:
         """They would give the right values, at the speed of the host link."""
-        for event in self.after.events:
+        for event in self.after.events if self.after.trace.program.names_host_memory else ():
             if _touches_host(event.operation) and not _is_transfer(module, event):
                 old = self.original.get(event)
                 if old is None or not _touches_host(old.operation):

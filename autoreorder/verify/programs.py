@@ -65,6 +65,7 @@ class Program:
     overwritten: set[int] = field(default_factory=set)  # arguments
     control_edges: list[tuple[Operation, Operation]] = field(default_factory=list)
     broken_edges: list[tuple[str, str]] = field(default_factory=list)
+    names_host_memory: bool = False
 
     def argument_under(self, result: int) -> int | None:
         """The argument in whose buffer a result is, if any."""
@@ -150,6 +151,7 @@ class _Builder:
     def run(self, computation: Computation, arguments: list[Tree], after: list[Operation]) -> _Scope:
         scope = _Scope(computation, arguments, after, {}, {})
         trees = scope.trees
+        self.program.names_host_memory |= any(each.shape.on_host for each in computation.instructions)
         for instruction in computation.instructions:
             self.clock += 1
             try:
@@ -194,7 +196,7 @@ class _Builder:
         return tree
 
     def launch(self, scope: _Scope, instruction: Instruction, operands: list[Tree]) -> Tree:
-        if opcodes.is_done(instruction) or opcodes.is_update(instruction):
+        if instruction.opcode.endswith(("-done", "-update")):
             start = scope.operations.get(instruction.operands[0])
             if start and opcodes.is_start(start.instruction) and start.done is None:
                 scope.operations[instruction.name] = start

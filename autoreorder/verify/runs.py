@@ -156,7 +156,7 @@ class Runner:
         if kind == "view":
             return self.numbers["view", work.name]
         if operation.callees:
-            return signatures.settings(work, operation.instruction) if work.opcode != "async-start" else 0
+            return signatures.settings(work, operation.instruction)
         if _is_separable(operation):
             return self.numbers[signatures.settings(work, operation.instruction), signatures.callees(work)]
         if kind == "fusion":
@@ -170,7 +170,7 @@ class Runner:
 
     def _opaque(self, operation: Operation, signature: int, inputs: list[int], more: object = None) -> Event:
         value = self.numbers[signature, more, *inputs]
-        count = max([result for result, _ in operation.writes], default=0) + 1
+        count = max(operation.writes, default=(0, 0))[0] + 1
         outputs = [value] if count == 1 else [self.numbers[value, result] for result in range(count)]
         return Event(operation, signature, inputs, outputs, (value,))
 
@@ -236,7 +236,7 @@ class Runner:
                 )
             runs.append(self._run(body, state, (*outer, len(runs))))
             state = runs[-1].results
-        observed = frozenset(part for run in runs for part in run.observations())
+        observed = tuple(frozenset(run.observations()) for run in runs)
         signature = self.numbers["unrolled", len(runs)]
         return Event(loop, signature, tested, state, (self.numbers[signature, observed, *tested],), runs, True)
 

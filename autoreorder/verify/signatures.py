@@ -58,7 +58,7 @@ class Shared(NamedTuple):
 
     numbers: Numbers
     unchanged: set[str]
-    settings: dict[tuple[Instruction, Instruction | None], int]  # an instruction that both hold is read once
+    known: dict[Hashable, int]  # an instruction that both hold is read once
 
 
 class Signatures:
@@ -66,22 +66,22 @@ class Signatures:
 
     def __init__(self, module: Module, shared: Shared, reads_protos: bool) -> None:
         self.module = module
-        self.numbers, self.unchanged, self._settings = shared
+        self.numbers, self.unchanged, self._known = shared
         self._unread = UnreadFields(module) if reads_protos else None
         self._computations: dict[str, int] = {}
 
     def of(self, work: Instruction, operands: Iterable[Shape], start: Instruction | None = None) -> int:
-        shapes = tuple([anywhere(shape.text) for shape in (opcodes.result_shape(work), *operands)])
-        return self.numbers[self.settings(work, start), shapes, self.callees(work)]
+        given = [shape.text for shape in operands]
+        key = (work, start, *given)
+        if (found := self._known.get(key)) is None:
+            shapes = tuple(map(anywhere, (opcodes.result_shape(work).text, *given)))
+            found = self.numbers[self.settings(work, start), shapes, self.callees(work)]
+            if self.unchanged.issuperset(work.called):
+                self._known[key] = found
+        return found
 
     def settings(self, work: Instruction, start: Instruction | None = None) -> int:
         """Its opcode and attributes, whether they stand on it or on the start around it."""
-        found = self._settings.get((work, start))
-        if found is None:
-            found = self._settings[work, start] = self._read_settings(work, start)
-        return found
-
-    def _read_settings(self, work: Instruction, start: Instruction | None) -> int:
         kind = work.opcode.removesuffix("-start")
         unread = self._unread.of(work) if self._unread else b""
         if not work.attribute_text and (start is None or start is work):
