@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, replace
 from logging import INFO, WARNING
 
-from autoreorder import pipeline
+from autoreorder import pipeline, verify
 from autoreorder.compiler.collective_order import collective_order
 from autoreorder.compiler.dispatch import KEPT, REORDERED, REPLAYED, Answer
 from autoreorder.errors import InputError, NoLegalOrderError
@@ -36,6 +36,7 @@ def solve(
         if not module.is_scheduled:
             raise InputError("it has no schedule yet; the pass belongs after XLA's scheduler")
         answer, result = _replay(module, options, plans) if plans else _search(module, options, progress)
+        written = None if answer.outcome == KEPT else _written(result, options)
     except (InputError, NoLegalOrderError) as error:
         message = f"{name} keeps XLA's order: {error}"
         return Answer(KEPT, str(error), messages=[(WARNING, message)], shortfall=str(error)), None
@@ -45,13 +46,21 @@ def solve(
     collectives = as_it_came if is_kept else collective_order(module, result.module, calls)
     answer = replace(
         answer,
-        module=None if is_kept else format_proto(result.module),
+        module=written,
         input=asdict(result.input),
         output=asdict(result.input if is_kept else result.output),
         collectives=collectives,
         moves_collectives=collectives != as_it_came,
     )
     return answer, None if is_kept else result.module
+
+
+def _written(result: Result, options: Options) -> bytes:
+    """A rewrite has the writer make new instructions, so the very bytes that XLA gets are verified too."""
+    data = format_proto(result.module)
+    if result.stages and (found := verify.find_faults(result.source, parse_proto(data), verify.Rules.of(options))):
+        raise NoLegalOrderError(f"the rewritten module fails the legality check: {found[0]}")
+    return data
 
 
 def _replay(module: Module, options: Options, plans: list[Plan]) -> tuple[Answer, Result]:

@@ -68,9 +68,9 @@ def _stated_offset(slicing: Instruction) -> _Offset | None:
 class Launch:
     """One run of a kernel. Raises UnknownRowError."""
 
-    def __init__(self, kernel: Kernel, operands: list[int], values: Values, iterations: Iterations, is_copy: bool):
+    def __init__(self, kernel: Kernel, operands: list[int], values: Values, iterations: Iterations) -> None:
         self.kernel, self.operands, self.values = kernel, operands, values
-        self.iterations, self.is_copy = iterations, is_copy
+        self.iterations = iterations
         self._integers: dict[Term, int | None] = {}
         self.inputs = [self._input(term) for term in kernel.inputs]
         self.core = None if kernel.core is None else values.numbers[kernel.core, *self.inputs]
@@ -130,19 +130,17 @@ class Launch:
         return self._integers[term]
 
     def _row(self, term: Term) -> int:
-        """Where both an index and an offset are given, they must agree: which of them counts is XLA's choice."""
+        """An index and a stated offset must agree, since it is XLA's choice which of them counts."""
         assert term.row
         assert term.instruction
         geometry, index = term.row
         row = index if isinstance(index, int) else self._integer(index)
-        found = set() if row is None else {min(max(row, 0), geometry.rows - 1) * geometry.inner}
-        if (offset := self.values.offset(term.instruction)) and (found or self.is_copy):
-            iteration = self.iterations[-1 - offset.loop] if 0 <= offset.loop < len(self.iterations) else 0
-            if iteration is None and offset.stride:
-                raise UnknownRowError
-            found.add(
-                min(max(offset.first + offset.stride * (iteration or 0), 0), (geometry.rows - 1) * geometry.inner)
-            )
-        if len(found) != 1 or min(found) % geometry.inner:
+        if row is None:
             raise UnknownRowError
-        return min(found) // geometry.inner
+        row = min(max(row, 0), geometry.rows - 1)
+        if offset := self.values.offset(term.instruction):
+            iteration = self.iterations[-1 - offset.loop] if 0 <= offset.loop < len(self.iterations) else 0
+            stated = min(max(offset.first + offset.stride * (iteration or 0), 0), (geometry.rows - 1) * geometry.inner)
+            if stated != row * geometry.inner or (iteration is None and offset.stride):
+                raise UnknownRowError
+        return row

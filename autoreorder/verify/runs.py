@@ -164,7 +164,7 @@ class Runner:
         else:
             is_counting = kind in integers.OPCODES and integers.is_integer(work.shape)
             is_taken_apart = kind == "copy" or (bool(self.stacks.sizes) and (kind in SLICING or is_counting))
-        if is_taken_apart and not any(shape.is_tuple for shape in operation.operands):
+        if is_taken_apart and _is_well_formed(self.module, operation):
             return take_apart(operation, signatures, self.stacks.sizes)
         return signatures.of(work, operation.operands, operation.instruction)
 
@@ -180,9 +180,8 @@ class Runner:
         return Event(operation, signature, inputs, parts, parts)
 
     def _launch(self, operation: Operation, kernel: Kernel, inputs: list[int], iterations: Iterations) -> Event:
-        is_copy = operation.done is not None or operation.work.attribute("kind") == "kCustom"
         try:
-            launch = Launch(kernel, inputs, self.values, iterations, is_copy)
+            launch = Launch(kernel, inputs, self.values, iterations)
         except UnknownRowError:
             whole = self.signatures.of(operation.work, operation.operands, operation.instruction)
             return self._opaque(operation, whole, inputs)
@@ -203,14 +202,27 @@ class Runner:
         ):
             return trips
         else:
-            state = inputs.copy()
-            for at in caller.updated:
-                state[at] = self.numbers["state", len(iterations), at]
-            inner = [self._run(trace, state, (*iterations, None)) for trace in traces]
+            inner = self._any_trip(caller, inputs, traces, iterations)
         summaries = [(tuple(run.results), run.final_arguments, frozenset(run.observations())) for run in inner]
         event = self._opaque(caller, signature, inputs, self.numbers[tuple(summaries)])
         event.inner = inner
         return event
+
+    def _any_trip(self, loop: Operation, inputs: list[int], traces: list[Trace], outer: Iterations) -> list[Run]:
+        """By induction. A whole number that no trip changes stays known, since an inner loop may count from it."""
+        known = self.values.integers
+        has_loops = any(each.kind == "while" for each in loop.callees[-1].operations)
+        kept = {at: known[inputs[at]] for at in loop.updated if has_loops and inputs[at] in known}
+        while True:
+            state = inputs.copy()
+            for at in loop.updated:
+                state[at] = self.numbers["state", len(outer), at, kept.get(at)]
+            known.update({state[at]: integer for at, integer in kept.items()})
+            runs = [self._run(trace, state, (*outer, None)) for trace in traces]
+            held = {at: integer for at, integer in kept.items() if known.get(runs[-1].results[at]) == integer}
+            if held == kept:
+                return runs
+            kept = held
 
     def _has_stack(self, caller: Operation) -> bool:
         if any(leaf.size_bytes in self.stacks.sizes for _, leaf in caller.work.shape.leaves()):
@@ -243,6 +255,15 @@ class Runner:
 
 def _has_own_effect(instruction: Instruction) -> bool:
     return instruction.opcode in _EFFECTS or "custom_call_has_side_effect=true" in instruction.attribute_text
+
+
+def _is_well_formed(module: Module, kernel: Operation) -> bool:
+    """Whether it takes arrays, and a fusion's are as large inside as outside."""
+    outside = [*kernel.operands, opcodes.result_shape(kernel.work)]
+    for body in module.callees(kernel.work):
+        if [each.shape.size_bytes for each in (*body.parameters, body.root)] != [each.size_bytes for each in outside]:
+            return False
+    return not any(shape.is_tuple for shape in kernel.operands)
 
 
 def _is_separable(operation: Operation) -> bool:

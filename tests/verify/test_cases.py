@@ -5,7 +5,10 @@ from pathlib import Path
 import pytest
 
 import autoreorder
+from autoreorder import pipeline
 from autoreorder.hlo.streams import MULTI_STREAMING_FLAG
+from autoreorder.options import Options
+from autoreorder.plans.plan import make_plan
 from tests import tiny
 
 CASES = Path(__file__).parent / "cases"
@@ -177,3 +180,23 @@ def test_the_bound_allows_for_any_reader_to_be_the_last():
     source = case("rounding_bound.hlo", ("multiply(gemm, z)", "multiply(y, z)"), ("tuple(short,", "tuple(gemm,"))
     assert tiny.faults(source, "h start long done gemm short") == []
     assert best(source, "rounding_bound.pbtxt").lower_bound_us <= 5 + 1000 + 50 + 10
+
+
+def test_a_plan_is_replayed_on_the_streams_of_the_compile_that_it_meets():
+    source = tiny.module("""
+      x = A parameter(0)
+      a = (A, A) begin(x)
+      a.done = A finish(a)
+      b = (A, A) begin(a.done)
+      b.done = A finish(b)
+      y = A negate(x)
+      c = (A, A) begin(y)
+      c.done = A finish(c)
+      busy = A work(y)
+      ROOT out = (A, A, A) tuple(b.done, c.done, busy)""")
+    queued = tiny.permuted(source, "y a c busy a.done c.done b b.done")
+    assert autoreorder.check(source, queued, multi_streaming=True) == [f"a and c {DEADLOCK}"]
+    for multi_streaming in (False, True):
+        options = Options(multi_streaming=multi_streaming, memory_limit=None, in_compiler=True)
+        order = tiny.names(pipeline.replay(pipeline.prepare(source, options), options, make_plan(queued)).module)
+        assert (order.index("a.done") < order.index("c")) == multi_streaming

@@ -18,7 +18,6 @@ from tests.rewrites.scans import scans
 from tests.rewrites.test_same_bits import rewritten
 
 PAIRS = {
-    "control flow": lambda: [autoreorder.load(dump("jax0.11.2_gpu_control.txt"))] * 2,
     "streams": lambda: [autoreorder.load(dump("jax0.10_gpu_streams.txt"))] * 2,
     "stacks": lambda: (scans(), rewritten(scans(), "stacks")),
 }

@@ -3,13 +3,18 @@
 import pytest
 
 import autoreorder
+from autoreorder.compiler import search
+from autoreorder.hlo.proto_writer import format_proto
 from autoreorder.hlo.text_reader import parse_module
+from autoreorder.options import Options
 from autoreorder.rewrites.candidates import OFFLOAD, RECOMPUTE, SPLIT
 from autoreorder.verify import runs
 from tests import tiny
 from tests.lowering.test_hazards import SUM, addition
 from tests.rewrites import test_same_bits as same_bits
 from tests.rewrites import test_splitting as splitting
+from tests.rewrites.programs import hook_bytes
+from tests.rewrites.scans import scans
 
 WITH_SUMS = {"rewrite": "split-sums"}
 HOST = "u16[20,25]{1,0:S(5)}"
@@ -210,3 +215,43 @@ def test_a_loop_that_is_too_long_to_follow_is_not_proved(stacks, monkeypatch):
     monkeypatch.setattr(runs, "MAX_UNROLLED", 5)
     (fault,) = autoreorder.check(stacks[0], parse_module(stacks[1]))
     assert fault.startswith("up cannot be proved")
+
+
+@pytest.mark.parametrize(("carried", "is_proved"), [("copy(one)", True), ("add(one, one)", False)])
+def test_scans_inside_a_loop_with_no_end_in_sight_count_from_a_number_that_it_keeps(carried, is_proved):
+    state = "(SLICE, s32[], pred[])"
+
+    def nested(next_one):
+        return scans(
+            ("ENTRY main {\n  x = SLICE parameter(0)", f"outer {{\n o = {state} parameter(0)\n"
+             " x = SLICE get-tuple-element(o), index=0  go = pred[] get-tuple-element(o), index=2"),
+            ("one = s32[] constant(1)", "one = s32[] get-tuple-element(o), index=1"),
+            ("ROOT out = SLICE copy(result)", f"""out = SLICE copy(result)  next.one = s32[] {next_one}
+               ROOT o.next = {state} tuple(out, next.one, go) }}
+             outer.test {{ ot = {state} parameter(0)  ROOT ot.go = pred[] get-tuple-element(ot), index=2 }}
+             ENTRY main {{
+               given = SLICE parameter(0)  asked = pred[] parameter(1)  unit = s32[] constant(1)
+               own = SLICE copy(given)  own.unit = s32[] copy(unit)  own.asked = pred[] copy(asked)
+               o.first = {state} tuple(own, own.unit, own.asked)
+               ROOT all = {state} while(o.first), condition=outer.test, body=outer"""),
+        )  # fmt: skip
+
+    text = tiny.format_module(same_bits.rewritten(nested("copy(one)"), "stacks"))
+    assert "S(5)" in text
+    moved = parse_module(text.replace("next.one = s32[] copy(one)", f"next.one = s32[] {carried}"))
+    assert (autoreorder.check(nested(carried), moved) == []) == is_proved
+
+
+def test_the_pass_verifies_the_bytes_that_it_hands_back(monkeypatch):
+    def with_another_offset(module):
+        return format_proto(same_bits.plant("wrong slice", module))
+
+    def run():
+        options = Options(rewrite="offload", minimize="memory", max_slowdown="inf", effort="low", in_compiler=True)
+        return search.solve(hook_bytes("rolled"), "rolled", options, [], None)[0]
+
+    assert run().outcome == "reordered"
+    monkeypatch.setattr(search, "format_proto", with_another_offset)
+    answer = run()
+    assert (answer.outcome, answer.module) == ("kept", None)
+    assert "the rewritten module fails the legality check" in answer.reason
