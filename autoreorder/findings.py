@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from autoreorder.explain.compute import Compute, Throughput, find_compute, throughput
+
 if TYPE_CHECKING:
     from autoreorder.durations.table import Coverage
     from autoreorder.explain.explanation import Explanation
@@ -68,6 +70,14 @@ class Findings:
         """How much of the input the profile describes, if there is one."""
         return self.explanations[0].lowered.durations.coverage
 
+    @cached_property
+    def compute(self) -> Compute:
+        """The hardware FLOPs, and the kernels' time by kind. Of a result: with what its rewrites recompute."""
+        return find_compute(self.explanations[-1].lowered, self.options.cluster)
+
+    def _throughput_of(self, figures: Figures, compute: Compute) -> Throughput:
+        return throughput(figures.step_us, compute, self.options.tokens_per_step, self.options.model_flops)
+
     def _gap_of(self, figures: Figures) -> float:
         return figures.step_us / self.lower_bound_us - 1 if self.lower_bound_us else 0.0
 
@@ -78,6 +88,10 @@ class AnalysisData(Findings, Figures):
     def gap(self) -> float:
         """How far the step time is above the bound, as a share of the bound."""
         return self._gap_of(self)
+
+    @property
+    def throughput(self) -> Throughput:
+        return self._throughput_of(self, self.compute)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,6 +113,16 @@ class ResultData(Findings):
     def gap(self) -> float:
         """How far the new step time is above the bound, as a share of the bound."""
         return self._gap_of(self.output)
+
+    @property
+    def throughput(self) -> Throughput:
+        """In the new order."""
+        return self._throughput_of(self.output, self.compute)
+
+    @property
+    def input_throughput(self) -> Throughput:
+        compute = find_compute(self.explanations[0].lowered, self.options.cluster) if self.rewrites else self.compute
+        return self._throughput_of(self.input, compute)
 
     @cached_property
     def robustness(self) -> Robustness:

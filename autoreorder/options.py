@@ -6,10 +6,11 @@ import hashlib
 import inspect
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from enum import Flag, auto
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, get_args
 
 from autoreorder.errors import InputError, as_input_error
@@ -41,10 +42,12 @@ class Use(Flag):
     CHECK = auto()
     COMPARE = auto()
     PASS = auto()
+    TUNE = auto()  # beside those of the pass
 
 
 _SEARCH = Use.OPTIMIZE | Use.PASS
 _PREDICTION = _SEARCH | Use.ANALYZE | Use.COMPARE
+_THROUGHPUT = Use.OPTIMIZE | Use.ANALYZE | Use.TUNE
 
 
 class Keyword(NamedTuple):
@@ -114,6 +117,22 @@ def _count(given: str | int | None) -> int | None:
     if given is not None and not (str(given).isdecimal() and int(given) >= 1):
         raise InputError(f"max-in-flight must be a whole number of at least 1, not {given!r}")
     return None if given is None else int(given)
+
+
+def _amount(name: str, example: str, given: str | float | None) -> float | None:
+    if given is None:
+        return None
+    with suppress(ValueError):
+        if 1 <= (amount := float(str(given))) < math.inf:
+            return amount
+    raise InputError(f"{name} must be a number of at least 1, such as {example}, not {given!r}")
+
+
+def parse_tokens(given: str | float | None) -> int | None:
+    amount = _amount("tokens-per-step", "4194304", given)
+    if amount is not None and not amount.is_integer():
+        raise InputError(f"tokens-per-step must be a whole number, not {given!r}")
+    return None if amount is None else int(amount)
 
 
 def _words(given: str | Iterable[str] | None) -> tuple[str, ...]:
@@ -256,6 +275,16 @@ class Options:
         _words,
     )
     lift_barriers: bool = _option(Use.PASS, bool, False, "Remove `opt-barrier`s, so that work may cross them.")
+    tokens_per_step: int | None = _option(
+        _THROUGHPUT, str | None, None, "The tokens of one step on all GPUs, to show tokens a second.", parse_tokens
+    )
+    model_flops: float | None = _option(
+        _THROUGHPUT,
+        str | None,
+        None,
+        "The FLOPs that the model needs for one step on all GPUs, such as 2.1e17, to show MFU.",
+        partial(_amount, "model-flops", "2.1e17"),
+    )
 
     # Inside XLA, calls and synchronous collectives stay as they are, and nothing may depend on autotuning.
     in_compiler: bool = False
@@ -287,6 +316,8 @@ class Options:
             "cluster": self.cluster.to_json(),
             "profile_cluster": self.profile_cluster and self.profile_cluster.to_json(),
             "profile": self.profile and [vars(each) for each in self.profile.recordings],
+            "tokens_per_step": None,  # these two decide nothing
+            "model_flops": None,
         }
         return hashlib.blake2b(repr(vars(self) | contents).encode(), digest_size=16).hexdigest()
 
@@ -295,11 +326,16 @@ _KEYWORDS: dict[str, Keyword] = {each.name: each.metadata["keyword"] for each in
 
 
 def keywords(use: Use) -> dict[str, Keyword]:
-    return {name: keyword for name, keyword in _KEYWORDS.items() if use in keyword.uses}
+    return {name: keyword for name, keyword in _KEYWORDS.items() if use & keyword.uses}
 
 
-def takes_options(use: Use, annotation: Callable[[Keyword], Any] = lambda _: Any) -> Callable[[_Function], _Function]:
-    """Spells out a function's `**options` in its signature, which is what `help` and the command line read."""
+def takes_options(
+    use: Use, annotation: Callable[[Keyword], Any] = lambda _: Any, without: Collection[str] = ()
+) -> Callable[[_Function], _Function]:
+    """Spells out a function's `**options` in its signature, which is what `help` and the command line read.
+
+    An option that the function has a parameter for is left to that.
+    """
 
     def decorate(function: _Function) -> _Function:
         signature = inspect.signature(function)
@@ -307,6 +343,7 @@ def takes_options(use: Use, annotation: Callable[[Keyword], Any] = lambda _: Any
         added = [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=each.default, annotation=annotation(each))
             for name, each in keywords(use).items()
+            if name not in signature.parameters and name not in without
         ]
         function.__annotations__ |= {each.name: each.annotation for each in added}
         function.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]

@@ -21,6 +21,6 @@ def _flag(keyword: Keyword) -> Any:
     return Annotated[keyword.flag_type, parameter]
 
 
-def takes_flags(use: Use) -> Callable[[Callable[..., int | None]], Callable[..., int | None]]:
+def takes_flags(use: Use, *without: str) -> Callable[[Callable[..., int | None]], Callable[..., int | None]]:
     """The command gets those that were given, as `**options`."""
-    return takes_options(use, _flag)
+    return takes_options(use, _flag, without)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter, validators
 
 from autoreorder import files
 from autoreorder.cli.console import OutputFile, check_writable, complain, progress_bar
+from autoreorder.cli.flags import takes_flags
 from autoreorder.errors import InputError
+from autoreorder.options import Options, Use
 from autoreorder.report.text import aligned, counted, one_line
 
 if TYPE_CHECKING:
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 _MOST_WARNINGS = 10
 
 
+@takes_flags(Use.OPTIMIZE)
 def sweep(
     *inputs: str,
     output: Annotated[OutputFile, Parameter(name=["--output", "-o"])],
@@ -28,13 +31,13 @@ def sweep(
     cluster: list[str] | None = None,
     vary: list[str] | None = None,
     memory_limit: list[str] | None = None,
-    effort: Literal["low", "normal", "high"] | None = None,
     profile: list[str] | None = None,
     profile_cluster: str | None = None,
     keep_kernel_times: bool = False,
     report: OutputFile | None = None,
     workers: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
     scheduler: str | None = None,
+    **options: Any,
 ) -> int:
     """Optimize modules on many clusters, and tabulate the results. A sweep that was stopped resumes.
 
@@ -53,9 +56,7 @@ def sweep(
     vary
         KEY=V1,V2 for a key of a cluster file, such as nic_gbit_per_gpu=100,400. May be repeated.
     memory_limit
-        input (the default), none, or a size such as 40GB. May be repeated.
-    effort
-        How much work each search may do; normal by default.
+        input (the default), device, none, or a size such as 40GB. May be repeated.
     profile
         Measured kernel times, once for each module. Collectives always come from the cost model.
     profile_cluster
@@ -83,14 +84,14 @@ def sweep(
         vary or [],
         clusters=tuple(cluster or ()),
         memory_limits=parse_memory_limits(memory_limit or ()),
-        effort=effort,
         profiles=tuple(profile or ()),
         profile_cluster=profile_cluster,
         keep_kernel_times=keep_kernel_times,
     )
     page = report or _default_page(output)
     check_writable(output, page, inputs=(*inputs, *settings.modules, *settings.profiles, *settings.clusters))
-    rows = _run(settings, output.with_suffix(".points"), workers, scheduler)
+    chosen = Options.of(Use.OPTIMIZE, settings.options | options)
+    rows = _run(settings, chosen, output.with_suffix(".points"), workers, scheduler)
     files.write_bytes(output, format_csv(rows).encode())
     files.write_bytes(page, sweep_page(rows).encode())
     _print(rows)
@@ -122,20 +123,23 @@ def _default_page(output: Path) -> Path:
     return page
 
 
-def _run(settings: Settings, folder: Path, workers: int | None, scheduler: str | None) -> list[Row]:
-    from autoreorder.sweep.outcome import SavedPoints
+def _run(settings: Settings, options: Options, folder: Path, workers: int | None, scheduler: str | None) -> list[Row]:
+    from autoreorder.sweep.outcome import Outcome, SavedPoints
     from autoreorder.sweep.points import plan
     from autoreorder.sweep.rows import Row
     from autoreorder.sweep.runner import Run
+    from autoreorder.sweep.worker import pack
 
-    points, subjects = plan(settings)
-    run = Run((point.job for point in points), subjects, SavedPoints(folder))
-    if saved := sum(point.job in run.outcomes for point in points):
+    points, subjects = plan(settings, options)
+    run = Run(lambda digest: pack(subjects[digest]), SavedPoints(folder, Outcome))
+    run.require(point.job for point in points)
+    if saved := sum(point.job.key in run.outcomes for point in points):
         complain("note", f"{saved:,} of {counted(len(points), 'point')} found in {folder}")
     if not run.is_complete:
         with closing(_pool(workers, scheduler)) as pool, progress_bar(counted(len(points), "point")) as progress:
             run.finish(pool, progress)
-    return [Row(point.coordinates, run.outcomes[point.job]) for point in points]
+    counts = options.tokens_per_step, options.model_flops
+    return [Row(point.coordinates, run.outcomes[point.job.key], *counts) for point in points]
 
 
 def _pool(workers: int | None, scheduler: str | None) -> Pool:

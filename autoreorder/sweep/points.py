@@ -1,56 +1,26 @@
-"""A sweep's points, each with a key that stands for all that its result depends on."""
+"""A sweep's points, each with the search that gives its result."""
 
 from __future__ import annotations
 
-import hashlib
 import itertools
-import json
 import math
 import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 
 from autoreorder import api
-from autoreorder.durations.profile import Profile, read_profile
+from autoreorder.durations.profile import read_profile
 from autoreorder.errors import InputError, as_input_error
-from autoreorder.hlo.module import Module
 from autoreorder.hlo.text_writer import format_module
-from autoreorder.options import EffortName, MemoryLimit, parse_memory_limit
+from autoreorder.options import Options, parse_memory_limit
 from autoreorder.sweep.settings import Settings, Value
-from cost_models import Cluster, load_cluster
+from autoreorder.sweep.tasks import key_of
+from autoreorder.sweep.worker import Job, Subject
+from cost_models import load_cluster
 
 MAX_POINTS = 100_000
-
-
-@dataclass(frozen=True, eq=False)
-class Subject:
-    """A module with its profile. Messages name their files with no folder, so that a row is the same from anywhere."""
-
-    module: Module
-    profile: Profile | None
-    digest: str
-
-
-@dataclass(frozen=True)
-class Job:
-    """One search. It starts from the result of `anchor`, where that is better than the input."""
-
-    subject: str  # a digest
-    cluster: Cluster
-    profile_cluster: Cluster | None
-    memory_limit: MemoryLimit
-    effort: EffortName
-    anchor: Job | None = None
-
-    @property
-    def key(self) -> str:
-        clusters = [each and each.to_json() for each in (self.cluster, self.profile_cluster)]
-        anchor = self.anchor and self.anchor.key
-        return _digest([release(), self.subject, clusters, self.memory_limit, self.effort, anchor])
 
 
 @dataclass(frozen=True)
@@ -59,14 +29,12 @@ class Point:
     job: Job
 
 
-@cache
-def release() -> str:
-    return version("autoreorder")
-
-
 @as_input_error()
-def plan(settings: Settings) -> tuple[list[Point], dict[str, Subject]]:
-    """A point's anchor is its own cluster with nothing varied, so no row depends on which other points there are."""
+def plan(settings: Settings, options: Options) -> tuple[list[Point], dict[str, Subject]]:
+    """A point's anchor is its own cluster with nothing varied, so no row depends on which other points there are.
+
+    With rewrites there are no anchors, as each point ends with a module of its own.
+    """
     _check_counts(settings)
     bases = [load_cluster(name) for name in settings.clusters]
     combinations = [dict(zip(settings.vary, v, strict=True)) for v in itertools.product(*settings.vary.values())]
@@ -78,12 +46,14 @@ def plan(settings: Settings) -> tuple[list[Point], dict[str, Subject]]:
     profiled_on = None
     if settings.profiles and not settings.keep_kernel_times:
         profiled_on = load_cluster(settings.profile_cluster or bases[0])
+    options = replace(options, reprice_collectives=True, profile_cluster=profiled_on)
     subjects = [_subject(*paths) for paths in itertools.zip_longest(settings.modules, settings.profiles)]
     points = []
     for label, subject in zip(_module_labels(settings.modules), subjects, strict=True):
         for (name, base, values, cluster), limit in itertools.product(variants, settings.memory_limits):
-            anchor = Job(subject.digest, base, profiled_on, parse_memory_limit(limit), settings.effort)
-            job = anchor if cluster == base else replace(anchor, cluster=cluster, anchor=anchor)
+            unvaried = replace(options, cluster=base, memory_limit=parse_memory_limit(limit))
+            anchor = None if cluster == base or options.rewrite else Job(subject.digest, unvaried)
+            job = Job(subject.digest, replace(unvaried, cluster=cluster), anchor)
             points.append(Point({"module": label, "cluster": name, **values, "memory_limit": limit}, job))
     return points, {subject.digest: subject for subject in subjects}
 
@@ -105,7 +75,7 @@ def _subject(module_path: str, profile_path: str | None) -> Subject:
     profile = None if profile_path is None else read_profile(profile_path)
     profile = profile and replace(profile, source=os.path.basename(profile.source))
     times = profile and [profile.is_trace, [vars(each) for each in profile.recordings]]
-    return Subject(module, profile, _digest([module.source, format_module(module), times]))
+    return Subject(module, profile, key_of(module.source, module.multi_streaming, format_module(module), times))
 
 
 def _module_labels(paths: Sequence[str]) -> list[str]:
@@ -121,7 +91,3 @@ def _distinct(names: Sequence[str]) -> list[str]:
         seen[name] += 1
         found.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
     return found
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

@@ -11,12 +11,10 @@ import threading
 from concurrent.futures import CancelledError, Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.connection import Connection
-from typing import Protocol
+from typing import Any, Protocol
 
 from autoreorder.errors import InputError
-from autoreorder.sweep.outcome import Outcome
-from autoreorder.sweep.points import Job, release
-from autoreorder.sweep.worker import run_job
+from autoreorder.sweep.tasks import Task, release, run_task
 
 _CONNECT_SECONDS = 10
 _MOST_TASKS_ON_DASK = 2000
@@ -24,9 +22,9 @@ _LOCAL_TRIES = 3
 
 
 class Pool(Protocol):
-    capacity: int  # how many jobs to submit at a time
+    capacity: int  # how many tasks to submit at a time
 
-    def submit(self, packed: bytes, job: Job, warm_start: list[list[int]]) -> Future[Outcome]: ...
+    def submit(self, packed: bytes, task: Task, warm_start: list[list[int]]) -> Future[Any]: ...
 
     def should_retry(self, error: BaseException, tries: int) -> bool:
         """Raises if the pool itself is lost."""
@@ -42,14 +40,14 @@ class LocalPool:
         self.capacity = workers or cores or 1
         self._context = multiprocessing.get_context("spawn")  # a fork would copy the progress bar's locks
         self._lifeline, self._held_end = self._context.Pipe(duplex=False)
-        self._latest: dict[ProcessPoolExecutor, Future[Outcome]] = {}
+        self._latest: dict[ProcessPoolExecutor, Future[Any]] = {}
 
-    def submit(self, packed: bytes, job: Job, warm_start: list[list[int]]) -> Future[Outcome]:
+    def submit(self, packed: bytes, task: Task, warm_start: list[list[int]]) -> Future[Any]:
         while True:
             idle = next((each for each, future in self._latest.items() if future.done()), None)
             executor = idle or ProcessPoolExecutor(1, self._context, _start_worker, (self._lifeline,))
             try:
-                self._latest[executor] = executor.submit(run_job, packed, job, warm_start, release())
+                self._latest[executor] = executor.submit(run_task, packed, task, warm_start, release())
                 return self._latest[executor]
             except BrokenProcessPool:
                 del self._latest[executor]
@@ -98,10 +96,10 @@ class DaskPool:
     def has_workers(self) -> bool:
         return bool(self._client.nthreads())
 
-    def submit(self, packed: bytes, job: Job, warm_start: list[list[int]]) -> Future[Outcome]:
-        if job.subject not in self._modules:  # a task, since scattered data dies with the worker that holds it
-            self._modules[job.subject] = self._client.submit(bytes, packed, pure=False)
-        future: Future[Outcome] = self._executor.submit(run_job, self._modules[job.subject], job, warm_start, release())
+    def submit(self, packed: bytes, task: Task, warm_start: list[list[int]]) -> Future[Any]:
+        if task.subject not in self._modules:  # a task, since scattered data dies with the worker that holds it
+            self._modules[task.subject] = self._client.submit(bytes, packed, pure=False)
+        future: Future[Any] = self._executor.submit(run_task, self._modules[task.subject], task, warm_start, release())
         return future
 
     def should_retry(self, error: BaseException, tries: int) -> bool:

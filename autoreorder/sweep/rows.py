@@ -7,6 +7,8 @@ import io
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from autoreorder.explain.compute import Throughput, throughput
+from autoreorder.findings import Figures
 from autoreorder.report.text import Table, format_change, format_time, one_line
 from autoreorder.sizes import format_size
 from autoreorder.sweep.outcome import Outcome
@@ -15,11 +17,22 @@ from autoreorder.sweep.settings import Value
 CSV_VERSION = 1
 SCOPE = "All figures are simulated. A dump fixes the device count and the sharding."
 _FIGURES = ("step_us", "exposed_us", "temporary_bytes")
+_RATES = ("tokens_per_second", "mfu")
+_COMPUTE = ("hardware_flops", "gemm_us", "attention_us", "recomputation_us", "other_us")
+
+Record = dict[str, Value | None]
 
 
 class Row(NamedTuple):
     coordinates: dict[str, Value]
     outcome: Outcome
+    tokens: int | None = None  # in one step
+    model_flops: float | None = None
+
+    def throughput(self, figures: Figures | None) -> Throughput | None:
+        """Of the input or the output."""
+        compute = self.outcome.compute
+        return throughput(figures.step_us, compute, self.tokens, self.model_flops) if figures and compute else None
 
 
 def spelled(value: Value) -> str:
@@ -34,7 +47,10 @@ def varying(rows: Sequence[Row]) -> list[str]:
 
 
 def format_csv(rows: Sequence[Row]) -> str:
-    records = [_record(row) for row in rows]
+    return format_records([row.coordinates | figures_record(row) for row in rows])
+
+
+def format_records(records: Sequence[Record]) -> str:
     text = io.StringIO()
     # All text is quoted, so that a spreadsheet that expects semicolons does not part a name at one.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
@@ -43,12 +59,18 @@ def format_csv(rows: Sequence[Row]) -> str:
     return text.getvalue()
 
 
-def _record(row: Row) -> dict[str, Value | None]:
+def figures_record(row: Row) -> Record:
     outcome = row.outcome
     sides = {"input": outcome.input, "output": outcome.output}
-    figures = {f"{side}_{name}": getattr(each, name, None) for name in _FIGURES for side, each in sides.items()}
-    rest = {"lower_bound_us": outcome.lower_bound_us, "error": outcome.error, "format_version": CSV_VERSION}
-    return {**row.coordinates, **figures, **rest}
+    rates = {side: row.throughput(figures) for side, figures in sides.items()}
+    return {
+        **{f"{side}_{name}": getattr(each, name, None) for name in _FIGURES for side, each in sides.items()},
+        "lower_bound_us": outcome.lower_bound_us,
+        **{f"{side}_{name}": getattr(each, name, None) for name in _RATES for side, each in rates.items()},
+        **{name: getattr(outcome.compute, name, None) for name in _COMPUTE},
+        "error": outcome.error,
+        "format_version": CSV_VERSION,
+    }
 
 
 def _cell(value: Value | None) -> Value | None:
@@ -63,9 +85,21 @@ def _cell(value: Value | None) -> Value | None:
 
 def rows_table(rows: Sequence[Row]) -> Table:
     keys = varying(rows) or ["module"]
-    header = (*keys, "Input", "Optimized", "Change", "Bound", "Exposed", "Peak")
+    rates = rate_columns(rows)
+    header = (*keys, "Input", "Optimized", "Change", "Bound", "Exposed", "Peak", *rates)
     cells = [(*(spelled(row.coordinates[key]) for key in keys), *_figures(row.outcome)) for row in rows]
-    return Table(header, "<" * len(keys) + ">" * 6, cells)
+    cells = [(*each, *(column[at] for column in rates.values())) for at, each in enumerate(cells)]
+    return Table(header, "<" * len(keys) + ">" * (6 + len(rates)), cells)
+
+
+def rate_columns(rows: Sequence[Row]) -> dict[str, list[str]]:
+    """The outputs' tokens a second and MFU by their headings, where any row has them."""
+    rates = [row.throughput(row.outcome.output) for row in rows]
+    columns = {
+        "Tokens/s": [f"{each.tokens_per_second:,.0f}" if each and each.tokens_per_second else "" for each in rates],
+        "MFU": [f"{each.mfu:.1%}" if each and each.mfu else "" for each in rates],
+    }
+    return {heading: cells for heading, cells in columns.items() if any(cells)}
 
 
 def _figures(outcome: Outcome) -> tuple[str, ...]:

@@ -1,74 +1,79 @@
-"""Runs the jobs that are not saved yet, anchors before those that start from them."""
+"""Runs the tasks that are not saved yet, anchors before those that start from them."""
 
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from concurrent.futures.process import BrokenProcessPool
 from functools import cache
+from typing import Generic
 
-from autoreorder.sweep.outcome import Outcome, SavedPoints
-from autoreorder.sweep.points import Job, Subject
+from autoreorder.sweep.outcome import AnyOutcome, Outcome, SavedPoints
 from autoreorder.sweep.pools import Pool
-from autoreorder.sweep.worker import pack
+from autoreorder.sweep.tasks import Task
 
 
-class Run:
-    def __init__(self, jobs: Iterable[Job], subjects: Mapping[str, Subject], saved: SavedPoints) -> None:
-        self.outcomes: dict[Job, Outcome] = {}
-        self._saved, self._packed = saved, cache(lambda digest: pack(subjects[digest]))
-        self._ready = deque[Job]()
-        self._followers: dict[Job, list[Job]] = {}
-        self._missing: set[Job] = set()
-        for job in jobs:
-            self._require(job)
+class Run(Generic[AnyOutcome]):
+    """`pack` gives the bytes of a subject. More tasks may be required after a `finish`."""
+
+    def __init__(self, pack: Callable[[str], bytes], saved: SavedPoints[AnyOutcome]) -> None:
+        self.outcomes: dict[str, AnyOutcome] = {}  # by key
+        self._saved, self._packed = saved, cache(pack)
+        self._ready = deque[Task]()
+        self._followers: dict[str, list[Task]] = {}
+        self._missing: set[str] = set()
 
     @property
     def is_complete(self) -> bool:
         return not self._missing
 
-    def _require(self, job: Job) -> None:
-        if job in self.outcomes or job in self._missing:
+    def require(self, tasks: Iterable[Task]) -> None:
+        for task in tasks:
+            self._require(task)
+
+    def _require(self, task: Task) -> None:
+        if task.key in self.outcomes or task.key in self._missing:
             return
-        if outcome := self._saved.get(job.key):
-            self.outcomes[job] = outcome
+        if outcome := self._saved.get(task.key):
+            self.outcomes[task.key] = outcome
             return
-        self._missing.add(job)
-        if job.anchor:
-            self._require(job.anchor)
-        if job.anchor and job.anchor in self._missing:
-            self._followers.setdefault(job.anchor, []).append(job)
+        self._missing.add(task.key)
+        if task.anchor:
+            self._require(task.anchor)
+        if task.anchor and task.anchor.key in self._missing:
+            self._followers.setdefault(task.anchor.key, []).append(task)
         else:
-            self._ready.append(job)
+            self._ready.append(task)
 
     def finish(self, pool: Pool, progress: Callable[[float], None]) -> None:
-        running: dict[Future[Outcome], Job] = {}
-        tries = Counter[Job]()
+        running: dict[Future[AnyOutcome], Task] = {}
+        tries, count = Counter[str](), len(self._missing)
         while self._missing:
-            progress(len(self.outcomes) / (len(self.outcomes) + len(self._missing)))
+            progress(1 - len(self._missing) / count)
             while self._ready and len(running) < pool.capacity:
-                job = self._ready.popleft()
-                tries[job] += 1
-                warm_start = self.outcomes[job.anchor].orders if job.anchor else []
-                running[pool.submit(self._packed(job.subject), job, warm_start)] = job
+                task = self._ready.popleft()
+                tries[task.key] += 1
+                anchored = task.anchor and self.outcomes[task.anchor.key]
+                warm_start = anchored.orders if isinstance(anchored, Outcome) else []
+                running[pool.submit(self._packed(task.subject), task, warm_start)] = task
             for future in wait(running, return_when=FIRST_COMPLETED).done:
-                job = running.pop(future)
+                task = running.pop(future)
                 error = CancelledError() if future.cancelled() else future.exception()
                 if error is None:
-                    self._succeed(job, future.result())
-                elif pool.should_retry(error, tries[job]):
-                    self._ready.appendleft(job)
+                    self._succeed(task, future.result())
+                elif pool.should_retry(error, tries[task.key]):
+                    self._ready.appendleft(task)
                 else:
-                    self._fail(job, error)
+                    self._fail(task, error)
 
-    def _succeed(self, job: Job, outcome: Outcome) -> None:
-        self._saved.put(job.key, outcome)
-        self.outcomes[job] = outcome
-        self._missing.remove(job)
-        self._ready += self._followers.pop(job, [])
+    def _succeed(self, task: Task, outcome: AnyOutcome) -> None:
+        self._saved.put(task.key, outcome)
+        self.outcomes[task.key] = outcome
+        self._missing.remove(task.key)
+        self._ready += self._followers.pop(task.key, [])
 
-    def _fail(self, job: Job, error: BaseException) -> None:
+    def _fail(self, task: Task, error: BaseException) -> None:
         """Nothing is saved, so the next run tries again. Its followers fail too: a cold start would give other rows."""
         is_killed = isinstance(error, BrokenProcessPool)
         cause = (
@@ -76,6 +81,7 @@ class Run:
             if is_killed
             else f"{type(error).__name__}: {error}"
         )
-        for each in (job, *self._followers.pop(job, [])):
-            self.outcomes[each] = Outcome(error=cause if each is job else f"the point it starts from failed: {cause}")
-            self._missing.remove(each)
+        for each in (task, *self._followers.pop(task.key, [])):
+            told = cause if each is task else f"the point it starts from failed: {cause}"
+            self.outcomes[each.key] = self._saved.kind(error=told)
+            self._missing.remove(each.key)

@@ -6,28 +6,30 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import fields
+from functools import partial
 from importlib import resources
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal, get_origin
 
-from pydantic import Field, StrictBool, ValidationInfo, field_validator
+from pydantic import AfterValidator, Field, StrictBool, ValidationInfo, create_model, field_validator
 
 from autoreorder import files
 from autoreorder.errors import InputError, as_input_error
-from autoreorder.options import DEFAULT_CLUSTER, EffortName, MemoryLimit, parse_memory_limit
-from autoreorder.solvers.effort import EFFORTS
+from autoreorder.options import DEFAULT_CLUSTER, Keyword, MemoryLimit, Use, keywords, parse_memory_limit
 from cost_models import Cluster, TomlFile, cluster_values, preset_names
 
 _NOT_AXES = ("name", "description", "custom_call_us", "corrections")
 _SIZES_OF_A_JOB = ("nodes", "num_nodes", "gpus", "num_gpus", "devices", "num_devices")
 _LISTS = ("modules", "profiles", "clusters", "memory_limits")
+# Each holds one value for all points. The other options are the singulars of the lists.
+_OPTIONS = {name: keyword for name, keyword in keywords(Use.OPTIMIZE).items() if f"{name}s" not in _LISTS}
 
 Value = str | float | bool
 _Words = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Field(min_length=1)]
 
 
 class Settings(TomlFile):
-    """Each field is a key of a sweep file. The context of validation is the file's folder."""
+    """Each field is a key of a sweep file, and so is each option. The context of validation is the file's folder."""
 
     noun: ClassVar[str] = "a sweep file"
     synonyms: ClassVar[dict[str, str]] = {key.removesuffix("s"): key for key in _LISTS}
@@ -39,7 +41,11 @@ class Settings(TomlFile):
     clusters: _Words = (DEFAULT_CLUSTER,)
     vary: dict[str, Any] = Field(default_factory=dict)  # a tuple of values for each key of a cluster
     memory_limits: _Words = ("input",)
-    effort: EffortName = "normal"
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords of `Options` that the file sets."""
+        return {name: getattr(self, name) for name in _OPTIONS if name in self.model_fields_set}
 
     @classmethod
     def hint(cls, unknown_key: str) -> str:
@@ -69,12 +75,23 @@ class Settings(TomlFile):
     def _distinct_limits(cls, limits: tuple[str, ...]) -> tuple[str, ...]:
         return _limits(limits)
 
-    @field_validator("effort", mode="before")
-    @classmethod
-    def _known_effort(cls, effort: object) -> str:
-        if str(effort).lower() not in EFFORTS:
-            raise ValueError(f"must be one of {', '.join(EFFORTS)}, not {effort!r}")
-        return str(effort).lower()
+
+def _option_value(keyword: Keyword, value: object) -> object:
+    if keyword.flag_type is bool and not isinstance(value, bool):
+        raise ValueError(f"must be true or false, not {value!r}")
+    is_choice = get_origin(keyword.flag_type) is Literal
+    try:
+        return keyword.parse(str(value).lower() if is_choice else value)
+    except InputError as error:
+        raise ValueError(re.sub(r"^[\w-]+:? ", "", str(error))) from None  # the place already names the key
+    except (TypeError, AttributeError):
+        raise ValueError(f"cannot be {value!r}") from None
+
+
+_OPTION_FIELDS: dict[str, Any] = {
+    name: (Annotated[Any, AfterValidator(partial(_option_value, keyword))], None) for name, keyword in _OPTIONS.items()
+}
+_SweepFile = create_model("SweepFile", __base__=Settings, **_OPTION_FIELDS)
 
 
 def preset_path(name: str) -> str:
@@ -87,16 +104,17 @@ def preset_path(name: str) -> str:
 
 def parse_vary(flags: Iterable[str]) -> dict[str, tuple[Value, ...]]:
     """Of `--vary KEY=V1,V2`."""
-    pairs = []
-    for flag in flags:
-        key, equals, listed = flag.partition("=")
-        if not equals:
-            raise InputError(f"--vary {flag}: write KEY=V1,V2, such as nic_gbit_per_gpu=100,400")
-        values = [each for each in listed.split("," if "," in listed else ";") if each.strip()]
-        if any(re.match(r"0\d", each) for each in values):
-            raise InputError(f"--vary {flag}: commas part the values, so write 1000 and not 1,000")
-        pairs.append((key, values))
-    return _axes(pairs, lambda _: "--vary")
+    return _axes([split_axis("--vary", flag, "nic_gbit_per_gpu=100,400") for flag in flags], lambda _: "--vary")
+
+
+def split_axis(option: str, flag: str, example: str) -> tuple[str, list[str]]:
+    key, equals, listed = flag.partition("=")
+    if not equals:
+        raise InputError(f"{option} {flag}: write KEY=V1,V2, such as {example}")
+    values = [each for each in listed.split("," if "," in listed else ";") if each.strip()]
+    if any(re.match(r"0\d", each) for each in values):
+        raise InputError(f"{option} {flag}: commas part the values, so write 1000 and not 1,000")
+    return key, values
 
 
 def parse_memory_limits(flags: Iterable[str]) -> tuple[str, ...]:
@@ -122,7 +140,7 @@ def _axes(pairs: Iterable[tuple[str, object]], place: Callable[[str], str]) -> d
         key, values, where = Settings.key(spelling), given if isinstance(given, list) else [given], place(spelling)
         if key in axes:
             raise InputError(f"{where}: {key} is varied twice")
-        if key in Settings.model_fields:
+        if key in _SweepFile.model_fields:
             raise InputError(f"{where}: {key} is no key of a cluster; give it as a flag of its own, or above [vary]")
         if key in _SIZES_OF_A_JOB:
             raise InputError(f"{where}: {key}: a dump fixes the device count, so give one module for each count")
@@ -136,6 +154,6 @@ def _axes(pairs: Iterable[tuple[str, object]], place: Callable[[str], str]) -> d
 def read_settings(path: str) -> Settings:
     """Paths in the file are relative to its folder."""
     source, text = files.display_name(path), files.read_text(path)
-    settings = Settings.from_text(text, source, os.path.dirname(path))
+    settings: Settings = _SweepFile.from_text(text, source, os.path.dirname(path))
     axes = _axes(settings.vary.items(), lambda key: Settings.place(key, text, source))
     return settings.model_copy(update={"vary": axes})

@@ -1,20 +1,32 @@
-"""What a worker process runs. All that it needs arrives as arguments, so it reads no file."""
+"""One search, as a worker runs it. All that it needs arrives as arguments, so it reads no file."""
 
 from __future__ import annotations
 
 import pickle
 import zlib
-from dataclasses import replace
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
 from autoreorder import pipeline
+from autoreorder.durations.profile import Profile
 from autoreorder.errors import AutoreorderError
+from autoreorder.hlo.module import Module
 from autoreorder.model.problem import integers
 from autoreorder.options import Options
+from autoreorder.results import Result
 from autoreorder.rewriting.search import search
 from autoreorder.sweep.outcome import Outcome
-from autoreorder.sweep.points import Job, Subject, release
+from autoreorder.sweep.tasks import key_of
 from cost_models import CostModelError
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """A module with its profile. Messages name their files with no folder, so that a row is the same from anywhere."""
+
+    module: Module
+    profile: Profile | None
+    digest: str
 
 
 def pack(subject: Subject) -> bytes:
@@ -27,24 +39,38 @@ def _unpack(packed: bytes) -> Subject:
     return subject
 
 
-def run_job(packed: bytes, job: Job, warm_start: list[list[int]], sender_release: str) -> Outcome:
-    """A failure that the inputs decide is an outcome. Any other is raised, and so is not saved."""
-    if sender_release != release():
-        raise RuntimeError(f"the worker has autoreorder {release()}, and the sweep {sender_release}")
-    subject, outcome = _unpack(packed), Outcome()
-    options = Options(
-        cluster=job.cluster,
-        profile=subject.profile,
-        memory_limit=job.memory_limit,
-        effort=job.effort,
-        reprice_collectives=True,
-        profile_cluster=job.profile_cluster,
+@dataclass(frozen=True)
+class Job:
+    """It starts from the result of `anchor`, where that is better than the input."""
+
+    subject: str  # a digest
+    options: Options  # but for the profile, which travels with the module
+    anchor: Job | None = None
+
+    @cached_property
+    def key(self) -> str:
+        return key_of(self.subject, self.options.digest(), self.anchor and self.anchor.key)
+
+    def run(self, packed: bytes, warm_start: list[list[int]]) -> Outcome:
+        subject, outcome = _unpack(packed), Outcome()
+        options = replace(self.options, profile=subject.profile)
+        try:
+            baseline = pipeline.prepare(subject.module, options)
+            outcome = Outcome(baseline.figures, warnings=baseline.warnings)
+            result = search(baseline, options, warm_start=[integers(order) for order in warm_start] or None)
+        except (AutoreorderError, CostModelError) as error:
+            return replace(outcome, error=str(error))
+        may_be_anchor = not (self.anchor or options.rewrite)
+        orders = [order.tolist() for order in result.explanations[-1].schedule.orders] if may_be_anchor else []
+        return replace(outcome_of(result), orders=orders)
+
+
+def outcome_of(result: Result) -> Outcome:
+    return Outcome(
+        result.input,
+        result.output,
+        result.lower_bound_us,
+        warnings=result.warnings,
+        compute=result.compute,
+        room_bytes=result.device.room_bytes,
     )
-    try:
-        baseline = pipeline.prepare(subject.module, options)
-        outcome = Outcome(baseline.figures, warnings=baseline.warnings)
-        result = search(baseline, options, warm_start=[integers(order) for order in warm_start] or None)
-    except (AutoreorderError, CostModelError) as error:
-        return replace(outcome, error=str(error))
-    orders = [] if job.anchor else [order.tolist() for order in result.explanations[-1].schedule.orders]
-    return Outcome(result.input, result.output, result.lower_bound_us, "", result.warnings, orders)

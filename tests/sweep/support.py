@@ -4,8 +4,6 @@ from pathlib import Path
 
 from autoreorder import cli
 from autoreorder.cli import sweep_commands
-from autoreorder.sweep import worker
-from autoreorder.sweep.points import release
 from tests.explain import samples
 
 # The transfer is of 100 MB. With one GPU a node, it crosses the network.
@@ -45,7 +43,7 @@ def run_in_this_process(monkeypatch):
             jobs.append(job)
             future = Future()
             try:
-                future.set_result(worker.run_job(packed, job, warm_start, release()))
+                future.set_result(job.run(packed, warm_start))
             except MemoryError as error:
                 future.set_exception(error)
             return future

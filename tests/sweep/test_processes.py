@@ -16,7 +16,7 @@ import pytest
 
 from autoreorder import cli
 from autoreorder.sweep import pools, runner
-from autoreorder.sweep.worker import run_job
+from autoreorder.sweep.tasks import run_task
 from tests.manual import examples
 from tests.sweep.support import arguments, run_in_this_process, sweep
 
@@ -90,7 +90,7 @@ def test_a_killed_local_worker_is_replaced(given, local_rows, tmp_path, monkeypa
 
 def test_a_worker_of_another_release_refuses():
     with pytest.raises(RuntimeError, match=r"and the sweep 0\.0\.0"):
-        run_job(b"", None, [], "0.0.0")
+        run_task(b"", None, [], "0.0.0")
 
 
 def documented(start):

@@ -9,7 +9,7 @@ import pytest
 
 from autoreorder import api, cli, pipeline
 from autoreorder.findings import Figures
-from autoreorder.sweep import points
+from autoreorder.sweep import tasks
 from autoreorder.sweep.curves import curves
 from autoreorder.sweep.outcome import Outcome
 from autoreorder.sweep.rows import Row
@@ -123,7 +123,7 @@ def test_another_effort_or_release_redoes_a_point(tmp_path, jobs, monkeypatch):
     given = arguments(tmp_path)
     sweep("rows.csv", *given)
     sweep("rows.csv", *given[:-1], "normal")
-    monkeypatch.setattr(points, "release", lambda: "99")
+    monkeypatch.setattr(tasks, "release", lambda: "99")
     sweep("rows.csv", *given)
     assert len(jobs) == 3
 

@@ -46,12 +46,16 @@ def read(tmp_path):
     ],
 )
 def test_files_as_people_save_them(read, tmp_path, text, encoding):
-    assert read(text, encoding) == Settings(
-        modules=(str(tmp_path / "step.hlo"),),
-        clusters=("aws-p5", str(tmp_path / "ours.toml")),
-        memory_limits=("input", "37.5 GiB", "40000000000"),
-        effort="low",
-        vary={"gpu": ("H100", "B200"), "nic_gbit_per_gpu": (100, 400)},
+    settings = read(text, encoding)
+    assert settings.options == {"effort": "low"}
+    assert (
+        settings.model_dump(include=set(Settings.model_fields))
+        == Settings(
+            modules=(str(tmp_path / "step.hlo"),),
+            clusters=("aws-p5", str(tmp_path / "ours.toml")),
+            memory_limits=("input", "37.5 GiB", "40000000000"),
+            vary={"gpu": ("H100", "B200"), "nic_gbit_per_gpu": (100, 400)},
+        ).model_dump()
     )
 
 
@@ -60,6 +64,9 @@ def test_files_as_people_save_them(read, tmp_path, text, encoding):
     [
         ("efort = 'low'", ":1: efort: not a key of a sweep file; did you mean effort?"),
         ("effort = 'some'", ":1: effort: must be one of low, normal, high, not 'some'"),
+        ("rewrite = 'some'", ":1: rewrite: 'some' is none of none, all"),
+        ("rewrite = 5", ":1: rewrite: cannot be 5"),
+        ("ignore_groups = 'no'", ":1: ignore_groups: must be true or false"),
         ("effort: low\nmodules = ['a']", ":1: not valid TOML: Expected '='"),
         ("oversubscription = [1, 2]", "a key of a cluster belongs under [vary]"),
         ("[vary]\neffort = 'low'", ":2: effort is no key of a cluster"),
