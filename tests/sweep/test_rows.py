@@ -195,3 +195,15 @@ def test_the_manuals_examples(tmp_path, capsys):
     saved = json.loads(next(tmp_path.glob("*.points/*.json")).read_text())
     assert {*tables[0][0], *saved, *saved["outcome"]} <= set(re.findall(r"`(\w+)`", manual("sweeps.md")))
     assert (tables[0][0]["format_version"], saved["format_version"]) == ("1", 1)
+
+
+def test_options_come_from_the_file_or_from_flags_and_are_in_the_key(tmp_path, jobs):
+    (tmp_path / "study.toml").write_text('overlap = [2, 1]\nrewrite = "all"\nmax-slowdown = "1%"')
+    given = *arguments(tmp_path), "--vary", "nic_gbit_per_gpu=100"
+    (slowed,) = sweep("rows.csv", "study.toml", *given)
+    (free,) = sweep("rows.csv", "study.toml", *given, "--overlap", "free")
+    chosen = [(job.options.overlap, job.options.max_slowdown, job.anchor) for job in jobs]
+    assert chosen == [((2, 1), 0.01, None), ((1, 1), 0.01, None)]
+    assert jobs[0].options.rewrite == ("offload", "recompute", "split")
+    assert free["output_step_us"] == slowed["output_step_us"]  # at half speed too, the kernel ends before the transfer
+    assert float(slowed["output_exposed_us"]) < float(free["output_exposed_us"])
