@@ -21,7 +21,7 @@ from autoreorder.model.problem import DONE, NONE, START, Problem, positions
 from autoreorder.model.simulator import Schedule
 from autoreorder.model.step import simulate_step
 from autoreorder.options import Options
-from autoreorder.solvers.list_scheduling import list_schedule
+from benchmarks.list_scheduling import list_schedule
 
 Priorities = list[int]  # by node, lowest first
 
@@ -108,7 +108,7 @@ def main() -> None:
         schedule = best.schedules[index]
         problem = schedule.problem
         seconds = max(deadline - time.monotonic(), 0.1) / (len(overlapping) - done)
-        best = best.with_order(index, construct(problem, BASELINES[arguments.baseline](problem, schedule, seconds)))
+        best = best.with_orders({index: construct(problem, BASELINES[arguments.baseline](problem, schedule, seconds))})
     autoreorder.save(pipeline.verified_module(lowered, best.orders, options), arguments.output)
     found = pipeline.figures(simulate_step(lowered.step, best.orders), baseline.memory.allocator.footprint(best.orders))
     print(json.dumps({"output": asdict(found)}))

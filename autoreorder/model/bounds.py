@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -25,15 +24,15 @@ from autoreorder.model.problem import (
 )
 from autoreorder.model.timing import MAIN
 
-_SURVEY_WORK = 30_000_000  # nodes visited in all; it caps how far each node looks for the work that precedes it
-_LEAST_REACH = 64  # nodes, about one layer of a model
+# How far a node looks for the work that precedes it. It spans 30 unrolled layers, and keeps the time linear.
+_REACH = 8192
 
 
 def lower_bound(problem: Problem) -> int:
     """Jackson's preemptive bound on each stream, with heads and tails that count the work of all streams."""
     arrays = problem.arrays
     heads, tails = heads_and_tails(problem)
-    return max(_jackson(heads[jobs], arrays.duration[jobs], tails[jobs]) for jobs in _machines(arrays))
+    return max(one_at_a_time(heads[jobs], arrays.duration[jobs], tails[jobs]) for jobs in _machines(arrays))
 
 
 def heads_and_tails(problem: Problem) -> tuple[Integers, Integers]:
@@ -42,12 +41,10 @@ def heads_and_tails(problem: Problem) -> tuple[Integers, Integers]:
 
     def survey(edges: Rows, direction: int) -> Integers:
         lead, *scratch = *zeros(4, count), *zeros(2, arrays.stream_count + 1)
-        _survey(arrays.nodes, edges, direction, max(_LEAST_REACH, _SURVEY_WORK // count), lead, *scratch)
+        _survey(arrays.nodes, edges, direction, lead, *scratch)
         return np.asarray(lead)
 
-    with ThreadPoolExecutor(1) as pool:
-        tails = pool.submit(survey, arrays.successors, -1)
-        return survey(arrays.predecessors, 1), tails.result()
+    return survey(arrays.predecessors, 1), survey(arrays.successors, -1)
 
 
 def on_main_stream(arrays: Arrays) -> Flags:
@@ -62,8 +59,8 @@ def _machines(arrays: Arrays) -> Iterator[Integers]:
         yield nodes[arrays.stream == stream]
 
 
-def _jackson(heads: Integers, lengths: Integers, tails: Integers) -> int:
-    """Always runs the released job with the longest tail, which is optimal when jobs may be interrupted."""
+def one_at_a_time(heads: Integers, lengths: Integers, tails: Integers) -> int:
+    """Jackson's rule: run the released job with the longest tail. It is optimal when jobs may be interrupted."""
     waiting = sorted(zip(heads.tolist(), lengths.tolist(), tails.tolist(), strict=True), reverse=True)
     released: list[tuple[int, int]] = []
     now = bound = 0
@@ -87,7 +84,6 @@ def _survey(
     nodes: Records,
     edges: Rows,
     direction: int,
-    reach: int,
     lead: Integers,
     at_main: Integers,
     seen_by: Integers,
@@ -111,7 +107,11 @@ def _survey(
         seen_by[i] = mark
         for stream in range(len(load)):
             load[stream], least_lead[stream] = 0, UNLIMITED
-        for distance in range(min(reach, rank + 1)):
+        # Only where paths join is there more to learn.
+        degree = edges[i + 1] - edges[i]
+        first = edges[edges[i]] if degree else i
+        is_join = degree > 1 or (nodes[first].role == START and edges[first + 1] - edges[first] > 1)
+        for distance in range(min(_REACH, rank + 1) if is_join else 0):
             j = i - direction * distance
             if seen_by[j] != mark:
                 continue

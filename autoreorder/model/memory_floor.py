@@ -4,35 +4,42 @@ from __future__ import annotations
 
 import numpy as np
 
-from autoreorder.model.problem import Problem, integers
+from autoreorder.model.problem import Flags, Problem, identity, integers, pairs
 from autoreorder.model.simulator import Schedule
+
+CUT_WORK = 200_000  # nodes in all the cuts that one purpose may take of one problem: about a fifth of a second
 
 
 class MemoryFloor:
-    """The nodes before any one node are closed under predecessors, so the least memory there is a minimum cut."""
+    """The nodes before any one node are closed under predecessors, so the least memory there is a minimum cut.
+
+    The first arcs are the buffers, each from its maker to its user, or to a vertex of its own that leads to all its
+    users. The last ones are the edges, backwards.
+    """
 
     def __init__(self, problem: Problem) -> None:
-        self.problem, count = problem, len(problem)
-        uncuttable = sum(buffer.size for buffer in problem.buffers) + 1
-        arcs = [
-            (later, earlier, uncuttable) for later, node in enumerate(problem.nodes) for earlier in node.predecessors
-        ]
-        for vertex, (size, maker, users) in enumerate(problem.buffers, count):
-            arcs.append((maker, users[0] if len(users) == 1 else vertex, size))
-            arcs += [(vertex, user, uncuttable) for user in users if len(users) > 1]
-        self.tails, self.heads, self.capacities = integers(arcs).reshape(-1, 3).T  # type: ignore[arg-type]
+        self.problem, arrays, count = problem, problem.arrays, len(problem)
+        makers = integers([buffer.maker for buffer in problem.buffers])
+        ends = integers([users[0] if len(users) == 1 else count + i for i, (_, _, users) in enumerate(problem.buffers)])
+        users, shared = pairs(arrays.shared_uses)
+        later, earlier = pairs(arrays.predecessors)
+        self.tails = np.concatenate((makers, count + shared, later)).astype(np.int32)
+        self.heads = np.concatenate((ends, users, earlier)).astype(np.int32)
+        self.is_use = identity(len(self.heads)) < len(self.heads) - len(later)
         self.sink = count + len(problem.buffers)
-        self.uncuttable = uncuttable
+        self.uncuttable = int(arrays.buffer_size.sum()) + 1
 
-    def at(self, node: int) -> int:
-        """The bytes alive while `node` runs, in the order that has fewest."""
+    def at(self, node: int, counts: Flags | None = None) -> int:
+        """The bytes alive while `node` runs, in the order that has fewest. `counts` may leave buffers out."""
         from ortools.graph.python import max_flow
 
+        sizes = self.problem.arrays.buffer_size
+        capacities = np.full(len(self.heads), self.uncuttable, np.int64)
+        capacities[: len(sizes)] = sizes if counts is None else np.where(counts, sizes, 0)
         # The node is the source. What leads into it, from a buffer that it uses or a successor, leads to the sink.
-        is_edge = (self.tails < len(self.problem)) & (self.capacities == self.uncuttable)
-        heads = np.where((self.heads == node) & ~is_edge, self.sink, self.heads)
+        heads = np.where((self.heads == node) & self.is_use, self.sink, self.heads)
         flow = max_flow.SimpleMaxFlow()
-        flow.add_arcs_with_capacity(self.tails.astype(np.int32), heads.astype(np.int32), self.capacities.copy())
+        flow.add_arcs_with_capacity(self.tails, heads, capacities)
         flow.add_arc_with_capacity(node, self.sink, 0)
         for later in self.problem.successors[node]:
             flow.add_arc_with_capacity(later, self.sink, self.uncuttable)

@@ -16,9 +16,7 @@ Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Order = Integers  # the nodes, first to last
 Records = NDArray[Any]
-Rows = (
-    Integers  # lists of any lengths in one array, whose head holds their offsets: list i is rows[rows[i] : rows[i + 1]]
-)
+Rows = Integers  # lists of any lengths in one array that begins with their offsets: rows[rows[i] : rows[i + 1]]
 
 NONE = -1
 UNLIMITED = 1 << 62
@@ -196,6 +194,11 @@ class Problem:
     @cached_property
     def successors(self) -> list[list[int]]:
         return _inverted((node.predecessors for node in self.nodes), len(self))
+
+    @cached_property
+    def buffers_of(self) -> list[list[int]]:
+        """By node, those that it makes or uses."""
+        return _inverted(((maker, *users) for _, maker, users in self.buffers), len(self))
 
     @cached_property
     def durations(self) -> Integers:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from autoreorder.model.compiled import compiled
 from autoreorder.model.machine import contended_times
 from autoreorder.model.memory import count_alive
-from autoreorder.model.problem import DONE, KERNEL, Arrays, Floats, Integers, Order, Problem, Records, zeros
+from autoreorder.model.problem import DONE, KERNEL, Arrays, Floats, Integers, Order, Problem, Records, positions, zeros
 from autoreorder.model.timing import forwards
 
 
@@ -23,6 +24,10 @@ class Schedule:
     end: Integers  # by node
     wait: Integers  # by node: how long the main stream stands idle there
     memory: Integers  # by position: the bytes alive while that node runs
+
+    @cached_property
+    def position(self) -> Integers:
+        return positions(self.order)
 
 
 def simulate(problem: Problem, order: Order, durations: Integers | None = None) -> Schedule:

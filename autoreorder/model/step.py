@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 
 from autoreorder.model.problem import DONE, NONE, Call, Order, Problem
 from autoreorder.model.simulator import Schedule, simulate
@@ -56,14 +57,13 @@ class StepSchedule:
         taken = call.of_branch(max(call.callees, key=self.times.__getitem__)) if call.is_choice else call
         return dict(zip(taken.callees, taken.runs, strict=True))
 
-    def with_order(self, index: int, order: Order) -> StepSchedule:
-        """Simulates again only that problem and its callers."""
-        phases, times, changed = list(self.phases), list(self.times), {index}
-        phases[index], times[index] = _simulate_phases(self.step[index], order, phases, times)
-        for at, problem in enumerate(self.step[index + 1 :], index + 1):
-            if any(not changed.isdisjoint(call.callees) for call in problem.calls):
+    def with_orders(self, orders: Mapping[int, Order]) -> StepSchedule:
+        """Simulates again only those problems and their callers."""
+        phases, times, changed = list(self.phases), list(self.times), set(orders)
+        for at, problem in enumerate(self.step):
+            if at in orders or any(not changed.isdisjoint(call.callees) for call in problem.calls):
                 changed.add(at)
-                phases[at], times[at] = _simulate_phases(problem, phases[at][0].order, phases, times)
+                phases[at], times[at] = _simulate_phases(problem, orders.get(at, phases[at][0].order), phases, times)
         return StepSchedule(self.step, phases, times)
 
 
@@ -89,3 +89,11 @@ def _simulate_phases(
     resolved = problem.resolved({i: times[i] for i in callees}, {i: phases[i][0].peak for i in callees})
     schedules = [simulate(phase, order) for phase in resolved]
     return schedules, problem.mean([schedule.time for schedule in schedules])
+
+
+def by_height(step: Step, indices: Iterable[int]) -> list[list[int]]:
+    """In batches, callees before their callers. No problem of a batch runs another of it."""
+    heights: list[int] = []
+    for problem in step:
+        heights.append(max((heights[callee] + 1 for call in problem.calls for callee in call.callees), default=0))
+    return [list(batch) for _, batch in groupby(sorted(indices, key=heights.__getitem__), heights.__getitem__)]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 
 from autoreorder.model.bounds import lower_bound
-from autoreorder.model.memory_floor import MemoryFloor
-from autoreorder.model.problem import UNLIMITED, Call, Problem, positions
+from autoreorder.model.memory_floor import CUT_WORK, MemoryFloor
+from autoreorder.model.problem import UNLIMITED, Call, Problem
 from autoreorder.model.simulator import Schedule, simulate
 from autoreorder.model.step import Step, StepSchedule
 
@@ -29,20 +30,19 @@ def rooms(whole: StepSchedule, limit: int) -> list[int]:
 
 def peak_path(whole: StepSchedule) -> list[int]:
     """The problems that are running at the peak, callees first."""
-    path = [len(whole.schedules) - 1]
-    for index in path:
+    path = {len(whole.schedules) - 1}
+    for index in reversed(range(len(whole.schedules))):
         schedule = whole.schedules[index]
-        for call in whole.step[index].calls:
+        for call in whole.step[index].calls if index in path else ():
             size = schedule.problem.buffers[call.buffer].size
             if size and _highest_during(schedule, call) == schedule.peak:
-                path += [i for i in call.callees if whole.schedules[i].peak == size and i not in path]
+                path.update(i for i in call.callees if whole.schedules[i].peak == size)
     return sorted(path)
 
 
 def _highest_during(schedule: Schedule, call: Call) -> int:
-    position = positions(schedule.order)
     _, first, (last,) = schedule.problem.buffers[call.buffer]
-    return int(schedule.memory[position[first] : position[last] + 1].max())
+    return int(schedule.memory[schedule.position[first] : schedule.position[last] + 1].max())
 
 
 class Bounds:
@@ -50,6 +50,7 @@ class Bounds:
 
     def __init__(self, step: Step) -> None:
         self.step = step
+        self._callers = {i: (at, call) for at, each in enumerate(step) for call in each.calls for i in call.callees}
         self._times: dict[Problem, int] = {}
         self._floors: dict[Problem, MemoryFloor] = {}
 
@@ -68,7 +69,8 @@ class Bounds:
 
     def held_across(self, caller: int, call: Call) -> int:
         """The least that the caller itself can hold during the call."""
-        return self._floor(self.step[caller]).at(call.node)
+        problem = self.step[caller]
+        return self._floor(problem).at(call.node) if len(problem.calls) * len(problem) <= CUT_WORK else 0
 
     def step_time(
         self, known: StepSchedule | None = None, limit: int = UNLIMITED, prover: TimeProver | None = None
@@ -76,7 +78,7 @@ class Bounds:
         """With a prover, the bound is for orders within `limit`. `known` is such a solution."""
         times: dict[int, int] = {}
         for index, problem in enumerate(self.step):
-            problems = problem.resolved(times, dict.fromkeys(times, 0) if problem.calls else {})
+            problems = problem.resolved(times, defaultdict(int))
             by_phase = [self.of(problem) for problem in problems]
             if prover and known and known.times[index] > problem.mean(by_phase):
                 room = self._most_room(index, limit)
@@ -89,14 +91,14 @@ class Bounds:
     def _most_room(self, index: int, limit: int) -> int:
         """Any one chain of calls gives a limit that the problem must keep."""
         while limit != UNLIMITED and index != len(self.step) - 1:
-            index, call = next((i, c) for i, each in enumerate(self.step) for c in each.calls if index in c.callees)
+            index, call = self._callers[index]
             limit -= self.held_across(index, call)
         return limit
 
     def peak(self, known: StepSchedule, prover: PeakProver) -> int:
         peaks: dict[int, int] = {}
         for index, problem in enumerate(self.step):
-            relaxed = problem.resolved(dict.fromkeys(peaks, 0) if problem.calls else {}, peaks)[0]
+            relaxed = problem.resolved(defaultdict(int), peaks)[0]
             schedule = simulate(relaxed, known.schedules[index].order)
             peaks[index] = prover(index, relaxed, self.peak_floor(relaxed, schedule, tries=64))
         return peaks[len(self.step) - 1]

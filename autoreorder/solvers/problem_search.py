@@ -2,43 +2,57 @@
 
 from __future__ import annotations
 
+import math
+
 from autoreorder.model.construct import construct
-from autoreorder.model.problem import positions
+from autoreorder.model.problem import Problem, positions
 from autoreorder.model.simulator import Schedule
 from autoreorder.options import Options
 from autoreorder.solvers.anneal import local_search
+from autoreorder.solvers.anneal.justification import justified
 from autoreorder.solvers.effort import EFFORT_SIZE, EFFORTS
 from autoreorder.solvers.exact.search import CP_SAT, MILP, ExactSearch
-from autoreorder.solvers.list_scheduling import list_schedule
+from autoreorder.solvers.request import Request
 from autoreorder.solvers.task import Runner, Task
 
-TINY = 30  # nodes. Up to here an exact solver proves the optimum at once, so no tolerance or caution applies.
+# Nodes. Up to here an exact solver proves the optimum at once, so no tolerance or caution applies. Where a whole step
+# is that small, there are only a few solves, and each may take longer.
+_TINY, _TINY_STEP = 30, 64
 _TINY_EFFORT, _MOST_TINY_SOLVES = 2.0, 40  # a module with more of them repeats itself, or would take minutes
 _MOST_SCALE = 30  # of the budget, however large the module
-_GREEDY_MUST_CLOSE = 10  # a list schedule is taken if it leaves at most one part in so many of the gap
 _WORTHWHILE_GAP = 0.01  # of the time; below it, an exact solver beside the local search does not repay its start-up
 
 
 class ProblemSearch:
     """A `share` is a part of the whole budget."""
 
-    def __init__(self, options: Options, runner: Runner, instruction_count: int, share: float = 1.0) -> None:
+    def __init__(self, options: Options, runner: Runner, request: Request, node_count: int) -> None:
         self.runner, effort = runner, EFFORTS[options.effort]
-        scale = share * min(max(1.0, instruction_count / EFFORT_SIZE), _MOST_SCALE)
+        size = max(1.0, request.instruction_count / EFFORT_SIZE)
+        # The power 3/4, as much of a large module is easy. Unlike a power, a root is rounded alike on all hosts.
+        scale = request.share * min(math.sqrt(size * math.sqrt(size)), _MOST_SCALE)
         self.work = int(effort.work * scale) if options.solver in ("auto", "local-search") else 0
         self.exact_effort = scale * {"auto": effort.exact, "local-search": 0.0}.get(options.solver, effort.exact_alone)
         self.uses_exact = options.solver != "local-search"
         self.worthwhile_gap = _WORTHWHILE_GAP if self.work and options.effort != "high" else 0.0
         self.exact = ExactSearch(MILP if options.solver == "milp" else CP_SAT, runner)
+        self.tiny_size = _TINY_STEP if node_count <= _TINY_STEP else _TINY
         self.tiny_solves_left = _MOST_TINY_SOLVES
         self._proofs: dict[object, tuple[Schedule, int]] = {}
 
+    def is_tiny(self, problem: Problem) -> bool:
+        return len(problem) <= self.tiny_size
+
     def improve(self, task: Task, best: Schedule, share: float) -> Schedule:
+        if self.runner.is_stopped:
+            return best
         if self.work and not task.is_done(best):
             if task.minimize_memory:
                 best = local_search.lower_peak(task, best, self.runner, int(self.work * share))
             else:
-                best = local_search.speed_up(task, self._best_greedy(task, best), self.runner, int(self.work * share))
+                best = local_search.speed_up(task, best, self.runner, int(self.work * share))
+        elif not task.minimize_memory and not task.is_done(best):
+            best = self._packed(task, best)
         if task.is_done(best):
             return best
         best, bound = self.prove(task, best, share)
@@ -55,10 +69,17 @@ class ProblemSearch:
     def prove(self, task: Task, start: Schedule, share: float) -> tuple[Schedule, int]:
         """Solves the whole problem exactly if it is small enough, which also gives a bound. Nothing is asked twice."""
         problem = task.problem
-        is_tiny = len(problem) <= TINY and self.tiny_solves_left > 0
+        is_tiny = self.is_tiny(problem) and self.tiny_solves_left > 0
         effort = max(self.exact_effort * share, _TINY_EFFORT if is_tiny else 0)
-        is_small = len(problem) <= self.exact.backend.whole_size and self._is_worthwhile(task, start)
-        if not (self.uses_exact and effort and (is_tiny or is_small)) or self.runner.is_stopped:
+        if (
+            not (
+                self.uses_exact
+                and effort
+                and len(problem) <= self.exact.backend.whole_size
+                and (is_tiny or self._is_worthwhile(task, start))
+            )
+            or self.runner.is_stopped
+        ):
             return start, 0
         question = problem.nodes, problem.buffers, task.minimize_memory, task.memory_limit, task.deadline
         if question not in self._proofs:
@@ -70,13 +91,10 @@ class ProblemSearch:
     def add_slack(self, task: Task, best: Schedule, share: float) -> Schedule:
         return local_search.add_slack(task, best, self.runner, int(self.work * share)) if self.work else best
 
-    def _best_greedy(self, task: Task, best: Schedule) -> Schedule:
-        """A list schedule is taken only if it all but meets the bound: elsewhere the input anneals to a better end."""
+    def _packed(self, task: Task, best: Schedule) -> Schedule:
+        """A greedy start for an exact solver on its own, whose windows are too narrow to share work among layers."""
         problem = task.problem
-        order = list_schedule(problem, positions(best.order).tolist())
+        orders = [justified(problem, best.order, steps) for steps in ((1,), (1, -1), (-1, 1), (-1, 1, -1))]
         if problem.is_restricted:
-            order = construct(problem, positions(order).tolist())
-        found = task.legalized(order)
-        if found is None or _GREEDY_MUST_CLOSE * (found.time - task.good_enough) > best.time - task.good_enough:
-            return best
-        return min([best, found], key=task.rank)
+            orders = [construct(problem, positions(order).tolist()) for order in orders]
+        return min([best, *filter(None, map(task.legalized, orders))], key=task.rank)

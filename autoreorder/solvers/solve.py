@@ -6,22 +6,26 @@ import threading
 from collections.abc import Callable
 from dataclasses import replace
 
+from autoreorder.model.memory_bound import bound_within
 from autoreorder.model.overlap import is_contended
-from autoreorder.model.problem import START, UNLIMITED, Order, Problem
+from autoreorder.model.problem import START, UNLIMITED, Call, Order, Problem
 from autoreorder.model.simulator import simulate
-from autoreorder.model.step import Step, relaxed, simulate_step
+from autoreorder.model.step import Step, by_height, relaxed, simulate_step
 from autoreorder.model.step_bounds import Bounds, peak_path, rooms
 from autoreorder.options import Options
 from autoreorder.solvers.contention import solve_contended
 from autoreorder.solvers.effort import EFFORTS
 from autoreorder.solvers.exact.search import WORK_PER_EFFORT
-from autoreorder.solvers.problem_search import TINY, ProblemSearch
+from autoreorder.solvers.problem_search import ProblemSearch
 from autoreorder.solvers.request import Request, Solution
 from autoreorder.solvers.task import Runner, Task
 from autoreorder.solvers.tie_breaks import break_ties
 
-# Shares of the budget, beside the 1.0 of the main goal. Together they add about a fifth to the time.
+# Shares of the budget, beside the 1.0 of the main goal. Together they add about a quarter to the time.
 _TIE_SHARE, _ROBUSTNESS_SHARE, _CALLER_SHARE, _SLACK_SHARE = 0.1, 0.15, 0.1, 0.2
+_MOST_CALLS = 8  # for which a caller makes room; each takes a search of the whole caller
+_NOTABLY_MORE = 1.01  # room; less would not hold one more buffer that matters
+_PEAK_ROUNDS = 3  # as the peak moves from one chain of calls to another
 
 
 def solve(
@@ -50,7 +54,7 @@ class _Solver:
     ) -> None:
         self.step, self.request, self.options, self.progress = step, request, options, progress
         self.runner = Runner(stop, options.time_limit, self.note_work)
-        self.search = ProblemSearch(options, self.runner, request.instruction_count, request.share)
+        self.search = ProblemSearch(options, self.runner, request, sum(map(len, step)))
         self.best = simulate_step(step, request.start)
         if request.warm_start is not None:
             candidates = self.best, simulate_step(step, request.warm_start)
@@ -59,11 +63,11 @@ class _Solver:
         self.proven = self.bounds if relaxed(step) == step else Bounds(relaxed(step))  # those that are reported
         self.stress_percent = request.stress_percent
         self.tolerance = EFFORTS[options.effort].tolerance * self.best.time
-        self.overlapping = [
+        self.overlapping = {
             index
             for index, problem in enumerate(step)
             if problem.runs and any(node.role == START and not node.blocks for node in problem.nodes)
-        ]
+        }
         self.spent = 0
         self.stages: list[list[Order]] = []
 
@@ -103,20 +107,23 @@ class _Solver:
 
     def equally_fast(self) -> int:
         """Times within half the search's tolerance are a tie, but the input's is never exceeded."""
-        if all(len(problem) <= TINY for problem in self.step):
+        if all(map(self.search.is_tiny, self.step)):
             return self.best.time
         return max(self.best.time, min(self.best.time + int(self.tolerance / 2), self.request.input_time))
 
     def task(self, index: int) -> Task:
         return Task(self.best.schedules[index].problem, stress_percent=self.stress_percent)
 
-    def adopt(self, index: int, order: Order, time_limit: int, memory_limit: int) -> None:
-        """A search sees one phase of one problem, so the whole step has the last word."""
-        if (order != self.best.schedules[index].order).any():
-            found = self.best.with_order(index, order)
-            if found.time <= time_limit and found.peak <= max(memory_limit, self.best.peak):
-                self.best = found
-                self.stages.append(found.orders)
+    def adopt(self, orders: dict[int, Order], time_limit: int, memory_limit: int) -> None:
+        """A search sees one phase of one problem, so the whole step has the last word. It may refuse some of them."""
+        changed = [(i, order) for i, order in orders.items() if (order != self.best.schedules[i].order).any()]
+        found = self.best.with_orders(dict(changed))
+        if changed and found.time <= time_limit and found.peak <= max(memory_limit, self.best.peak):
+            self.best = found
+            self.stages.append(found.orders)
+        elif len(changed) > 1:
+            self.adopt(dict(changed[::2]), time_limit, memory_limit)
+            self.adopt(dict(changed[1::2]), time_limit, memory_limit)
 
     def shortfall(self, index: int) -> int:
         """What a step could still gain in this problem alone."""
@@ -125,73 +132,75 @@ class _Solver:
 
     def speed_up(self, limit: int, share: float) -> None:
         """Callees go first, as their time counts once for each trip. They may use all that their callers leave free."""
-        shortfalls = {index: self.shortfall(index) for index in self.overlapping}
-        total = sum(shortfalls.values())
-        for index, shortfall in shortfalls.items():
-            if shortfall and not self.runner.is_stopped:
-                self.speed_up_problem(index, limit, share * max(shortfall / total, 0.5 / len(shortfalls)))
+        shortfalls = {index: self.shortfall(index) for index in sorted(self.overlapping)}
+        total, least = sum(shortfalls.values()), 0.5 / max(len(shortfalls), 1)
+        self.speed_up_each({i: share * max(gain / total, least) for i, gain in shortfalls.items() if gain}, limit)
 
-    def speed_up_problem(self, index: int, limit: int, share: float) -> None:
+    def speed_up_each(self, shares: dict[int, float], limit: int) -> None:
+        for batch in by_height(self.step, shares):
+            room = rooms(self.best, limit)
+            self.adopt({i: self.faster(i, room[i], shares[i]) for i in batch}, self.best.time, limit)
+
+    def faster(self, index: int, room: int, share: float) -> Order:
         schedule = self.best.schedules[index]
-        problem = schedule.problem
-        slack = 0 if len(problem) <= TINY else int(self.tolerance / self.step[index].runs / len(self.overlapping))
-        room = rooms(self.best, limit)[index]
-        task = replace(self.task(index), memory_limit=room, good_enough=self.bounds.of(problem) + slack)
-        self.adopt(index, self.search.improve(task, schedule, share).order, self.best.time, limit)
+        tolerance = 0 if self.search.is_tiny(schedule.problem) else self.tolerance / len(self.overlapping)
+        good_enough = self.bounds.of(schedule.problem) + int(tolerance / self.step[index].runs)
+        task = replace(self.task(index), memory_limit=room, good_enough=good_enough)
+        return self.search.improve(task, schedule, share).order
 
     def make_room_for_callees(self, limit: int) -> None:
         """Where a callee is short of memory, its caller tries to hold less across the call."""
-        for caller, problem in enumerate(self.step if limit != UNLIMITED else ()):
-            for call in problem.calls:
-                needy = [i for i in call.callees if i in self.overlapping and self.shortfall(i) > self.tolerance]
-                if not needy or self.runner.is_stopped:
-                    continue
-                before, room = self.best, rooms(self.best, limit)
-                schedule = before.schedules[caller]
-                problem = schedule.problem
-                most = room[caller] - self.bounds.held_across(caller, call)
-                if most <= min(room[i] for i in needy) * 1.01:
-                    continue
-                # With the callee's buffer as large as can be, the caller's peak is wherever it holds too much.
-                inflated = problem.with_sizes({call.buffer: most})
-                deadline = schedule.time + sum(map(self.shortfall, needy)) // max(problem.runs, 1)
-                task = Task(inflated, minimize_memory=True, deadline=deadline, good_enough=room[caller])
-                order = self.search.improve(task, simulate(inflated, schedule.order), _CALLER_SHARE).order
-                self.adopt(caller, order, UNLIMITED, limit)
-                if self.best is not before:
-                    for index in (*needy, caller) if caller in self.overlapping else needy:
-                        self.speed_up_problem(index, limit, _CALLER_SHARE)
-                    self.best = self.best if self.best.time < before.time else before
+        calls = [(caller, call) for caller, problem in enumerate(self.step) for call in problem.calls]
+        short = {i: gain for i in self.overlapping if (gain := self.shortfall(i)) > self.tolerance}
+        calls.sort(key=lambda each: -sum(short.get(i, 0) for i in each[1].callees))
+        for caller, call in calls[:_MOST_CALLS] if limit != UNLIMITED else ():
+            if needy := [i for i in call.callees if i in short and self.shortfall(i) > self.tolerance]:
+                self.make_room(caller, call, needy, limit)
+
+    def make_room(self, caller: int, call: Call, needy: list[int], limit: int) -> None:
+        before, room = self.best, rooms(self.best, limit)
+        schedule = before.schedules[caller]
+        most = room[caller] - self.bounds.held_across(caller, call)
+        if most <= min(room[i] for i in needy) * _NOTABLY_MORE:
+            return
+        # With the callee's buffer as large as can be, the caller's peak is wherever it holds too much.
+        inflated = schedule.problem.with_sizes({call.buffer: most})
+        deadline = schedule.time + sum(map(self.shortfall, needy)) // max(inflated.runs, 1)
+        task = Task(inflated, minimize_memory=True, deadline=deadline, good_enough=room[caller])
+        order = self.search.improve(task, simulate(inflated, schedule.order), _CALLER_SHARE).order
+        self.adopt({caller: order}, UNLIMITED, limit)
+        if self.best is not before:
+            self.speed_up_each({i: _CALLER_SHARE for i in (*needy, caller) if i in self.overlapping}, limit)
+            self.best = self.best if self.best.time < before.time else before
 
     def lower_peak(self, target: int, deadline: int, share: float, is_cautious: bool = False) -> None:
         """Lowers the peak towards `target`. Only the chain of calls that is running at the peak can do that."""
-        rounds = 1 if len(self.step) == 1 else 3
+        rounds = 1 if len(self.step) == 1 else _PEAK_ROUNDS
         for _ in range(rounds):
-            before = self.best.peak
-            path = peak_path(self.best)
-            for index in path:
-                if self.best.peak > target and not self.runner.is_stopped:
-                    part = share / len(path) / min(rounds, 2)
-                    self.lower_peak_of(index, target, deadline, part, is_cautious, len(path) - path.index(index))
+            before, path = self.best.peak, peak_path(self.best)
+            part, waiting = share / len(path) / min(rounds, 2), len(path)  # the last round is seldom needed
+            for batch in by_height(self.step, path):
+                if self.best.peak <= target:
+                    return
+                room = rooms(self.best, target)
+                slack = UNLIMITED if deadline == UNLIMITED else (deadline - self.best.time) // waiting
+                self.adopt({i: self.smaller(i, room[i], slack, part, is_cautious) for i in batch}, deadline, 0)
+                waiting -= len(batch)
             if self.best.peak == before:
                 break
 
-    def lower_peak_of(
-        self, index: int, target: int, deadline: int, share: float, is_cautious: bool, claims: int
-    ) -> None:
-        """`claims` is how many problems, this one included, still want some of the slack."""
+    def smaller(self, index: int, target: int, slack: int, share: float, is_cautious: bool) -> Order:
+        """It may add `slack` to the time of the step."""
         schedule = self.best.schedules[index]
-        problem = schedule.problem
-        slack = (deadline - self.best.time) // claims // max(self.step[index].runs, 1)
         task = replace(
             self.task(index),
             minimize_memory=True,
-            deadline=UNLIMITED if deadline == UNLIMITED else schedule.time + slack,
-            good_enough=max(rooms(self.best, target)[index], self.bounds.peak_floor(problem, schedule)),
+            deadline=UNLIMITED if slack == UNLIMITED else schedule.time + slack // max(self.step[index].runs, 1),
+            good_enough=max(target, self.bounds.peak_floor(schedule.problem, schedule)),
         )
-        if is_cautious and len(problem) > TINY:
+        if is_cautious and not self.search.is_tiny(schedule.problem):
             task = replace(task, stressed_deadline=self.stressed_deadline(index, task))
-        self.adopt(index, self.search.improve(task, schedule, share).order, deadline, 0)
+        return self.search.improve(task, schedule, share).order
 
     def stressed_deadline(self, index: int, task: Task) -> int:
         """A smaller peak is worth some of the slack that the order has gained over the input's, but not all."""
@@ -201,24 +210,27 @@ class _Solver:
 
     def finish(self) -> None:
         """Uses what freedom is left, at the same time and peak."""
-        for index in range(len(self.step)):
-            schedule = self.best.schedules[index]
-            problem = schedule.problem
-            has_changed = bool((schedule.order != self.request.start[index]).any())
-            if not has_changed and not any(n.leaning or (n.blocks and not n.was_sync) for n in problem.nodes):
-                continue
-            room = rooms(self.best, self.best.peak)[index]
-            task = replace(self.task(index), memory_limit=room, deadline=schedule.time)
-            if has_changed and index in self.overlapping and len(problem) > TINY:
-                schedule = self.search.add_slack(task, schedule, _ROBUSTNESS_SHARE)
-            self.adopt(index, break_ties(task, schedule).order, self.best.time, 0)
+        for batch in by_height(self.step, range(len(self.step))):
+            room = rooms(self.best, self.best.peak)
+            self.adopt({i: self.finished(i, room[i]) for i in batch}, self.best.time, 0)
+
+    def finished(self, index: int, room: int) -> Order:
+        schedule = self.best.schedules[index]
+        problem, has_changed = schedule.problem, bool((schedule.order != self.request.start[index]).any())
+        if not has_changed and not any(n.leaning or (n.blocks and not n.was_sync) for n in problem.nodes):
+            return schedule.order
+        task = replace(self.task(index), memory_limit=room, deadline=schedule.time)
+        if has_changed and index in self.overlapping and not self.search.is_tiny(problem):
+            schedule = self.search.add_slack(task, schedule, _ROBUSTNESS_SHARE)
+        return break_ties(task, schedule).order
 
     def lower_bound(self, limit: int) -> int:
         def proven(index: int, problem: Problem, room: int, floor: int) -> int:
             start = simulate(problem, self.best.schedules[index].order)
-            is_close = len(problem) > TINY and (start.time - floor) * self.step[index].runs <= self.tolerance
-            if start.time <= floor or is_close or start.peak > room:
+            tolerance = 0 if self.search.is_tiny(problem) else self.tolerance
+            if start.time <= floor or (start.time - floor) * self.step[index].runs < tolerance or start.peak > room:
                 return floor
+            floor = max(floor, bound_within(start, room))
             return max(floor, self.search.prove(Task(problem, memory_limit=room, good_enough=floor), start, 1.0)[1])
 
         return self.proven.step_time(self.best, limit, proven)

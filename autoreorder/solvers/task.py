@@ -6,11 +6,10 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -22,7 +21,7 @@ from autoreorder.model.simulator import Schedule, simulate
 
 # Searches that run side by side. How many depends on the problem alone, so the result does not depend on the cores.
 LEAST_LANES, MOST_LANES = 2, 8
-LANES = 2
+SPECK = 20  # a kernel that is this many times shorter and smaller than is typical seldom matters
 _POLL_SECONDS = 0.05  # how soon Ctrl-C is noticed
 _Result = TypeVar("_Result")
 
@@ -49,6 +48,13 @@ class Task:
         arrays = self.problem.arrays
         overlaps = (arrays.role == START) & ~arrays.blocks
         return np.where(overlaps, arrays.duration + arrays.duration * self.stress_percent // 100, arrays.duration)
+
+    @cached_property
+    def time_unit(self) -> float:
+        """A typical transfer."""
+        arrays = self.problem.arrays
+        transfers = arrays.duration[(arrays.role == START) & ~arrays.blocks]
+        return typical(transfers if transfers.any() else arrays.duration)
 
     def stressed_time(self, order: Order) -> int:
         return simulate(self.problem, order, self.stressed_durations).time
@@ -79,6 +85,15 @@ class Task:
         return simulate(self.problem, order) if is_legal(self.problem, order) else None
 
 
+def typical(values: Integers) -> float:
+    """The size that a quarter of the total lies below, so that neither specks nor giants set the scale."""
+    ranked = np.sort(values[values > 0])
+    if not len(ranked):
+        return 1.0
+    total = np.cumsum(ranked)
+    return float(ranked[np.searchsorted(total, total[-1] // 4)])
+
+
 class Window(NamedTuple):
     low: int
     high: int
@@ -99,17 +114,6 @@ def merged(task: Task, start: Schedule, changes: Sequence[tuple[Window, Order]],
         if found and rank(found) <= rank(best):
             best, order = found, trial  # not as legalized, which may have moved a done out of its window
     return best, has_failed
-
-
-def combinations(changes: Sequence[tuple[Window, Order]]) -> Iterable[Order]:
-    """Orders that each changed one window of the same order; and, if the windows are disjoint, all at once."""
-    ranked = sorted(changes, key=lambda change: change[0])
-    if len(ranked) > 1 and all(a[0].high <= b[0].low for a, b in pairwise(ranked)):
-        merged = ranked[0][1].copy()
-        for (low, high), order in ranked[1:]:
-            merged[low:high] = order[low:high]
-        yield merged
-    yield from (order for _, order in changes)
 
 
 @dataclass(eq=False)

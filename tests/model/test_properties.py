@@ -8,6 +8,7 @@ from autoreorder.model.bounds import lower_bound
 from autoreorder.model.construct import construct, settle
 from autoreorder.model.folding import fold, unfold
 from autoreorder.model.legality import is_legal
+from autoreorder.model.memory_bound import bound_within
 from autoreorder.model.memory_floor import MemoryFloor
 from autoreorder.model.problem import NONE, integers
 from autoreorder.model.simulator import simulate
@@ -43,6 +44,19 @@ def test_the_bound_is_valid_and_mostly_exact(annotated):
             assert lower_bound(problem) <= optimum
             exact.append(lower_bound(problem) == optimum)
     assert sum(exact) > 0.6 * len(exact)
+
+
+def test_the_bound_within_a_memory_limit_is_valid_and_often_higher():
+    raised = 0
+    for seed in SEEDS:
+        problem = oracle.random_problem(seed, size=7)
+        prices = oracle.legal_prices(problem)
+        for limit in sorted({peak for _, peak in prices.values()})[:3]:
+            best = min((order for order in prices if prices[order][1] <= limit), key=prices.get)
+            bound = bound_within(simulate(problem, integers(best)), limit)
+            assert bound <= prices[best][0]
+            raised += bound > lower_bound(problem)
+    assert raised >= 10
 
 
 def test_the_memory_floor_of_a_node_is_the_least_that_any_order_holds_there():

@@ -12,6 +12,7 @@ from autoreorder.solvers.exact.search import CP_SAT, MILP, ExactSearch, horizon_
 from autoreorder.solvers.solve import Request, solve
 from autoreorder.solvers.task import Runner, Task
 from tests import oracle
+from tests.solvers.samples import layers
 
 BACKENDS = pytest.mark.parametrize("backend", [CP_SAT, MILP], ids=lambda backend: backend.name)
 KINDS = pytest.mark.parametrize("annotated", [False, True], ids=["plain", "annotated"])
@@ -87,6 +88,28 @@ def test_a_step_with_calls_is_solved_within_its_limit_and_its_bound_holds():
         assert solution.lower_bound <= optimum
         optimal.append(solution.best.time == optimum)
     assert sum(optimal) >= 0.8 * len(optimal) > 8
+
+
+@pytest.mark.filterwarnings("error")
+def test_cp_sat_agrees_with_brute_force_on_gigabytes_and_seconds():
+    """With its presolve, it misses the optimum of seed 91."""
+    for seed in range(85, 100):
+        rng, small = random.Random(seed), oracle.random_problem(seed)
+        problem = small.with_sizes({i: rng.randrange(1 << rng.choice((4, 31, 35))) for i in range(len(small.buffers))})
+        problem = problem.with_durations({i: n.duration * 10**9 for i, n in enumerate(problem.nodes)})
+        if prices := oracle.legal_prices(problem):
+            start = simulate(problem, integers(next(iter(prices))))
+            task = Task(problem, minimize_memory=True, deadline=2 * start.time)
+            least = min(peak for time, peak in prices.values() if time <= task.deadline)
+            assert ExactSearch(CP_SAT, Runner()).whole(task, start, effort=20)[1] == least
+
+
+@pytest.mark.parametrize("claim", [UNLIMITED, 3 * 180 + 1], ids=["infeasible", "bound"])
+def test_a_solver_that_denies_a_known_order_is_ignored(monkeypatch, claim):
+    monkeypatch.setattr("autoreorder.solvers.exact.cp_sat.CpSat.solve", lambda *_: (None, claim))
+    start = simulate(layers(3), integers(range(9)))
+    with pytest.warns(RuntimeWarning, match="cp-sat denies an order that exists"):
+        assert ExactSearch(CP_SAT, Runner()).whole(Task(start.problem), start, effort=1) == (start, 0)
 
 
 def test_the_hint_to_cp_sat_is_complete_and_feasible():

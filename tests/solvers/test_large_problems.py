@@ -27,14 +27,30 @@ def test_an_exact_solver_alone_reaches_the_optimum_of_a_problem_too_large_to_tak
     assert solved((layers(55),), 20, solver="cp-sat").best.time == 80 + 55 * 100
 
 
+def test_the_bound_of_a_long_chain_knows_that_memory_forbids_all_overlap():
+    """With room for one weight, 100 gathers and 100 kernels run in series. With two, 99 gathers are hidden."""
+    solution = solved((layers(100),), 10, solver="local-search", effort="low")
+    assert solution.best.time == solution.lower_bound == 100 * (80 + 100)
+    assert solution.unlimited_bound == 80 + 100 * 100
+
+
+def test_the_order_does_not_depend_on_the_number_of_cores(monkeypatch):
+    found = []
+    for cores in (1, 8):
+        monkeypatch.setattr("os.cpu_count", lambda cores=cores: cores)
+        found.append(solved((layers(700, gather=95),), 30, effort="low").best)
+    assert found[0].time == 95 + 700 * 100
+    assert list(found[0].orders[0]) == list(found[1].orders[0])
+
+
 def test_spare_memory_goes_into_slack_for_transfers_that_run_long():
-    """A last kernel sets the peak. Below it gathers may start early, so that a slow run waits only for the first two."""
-    chain = layers(11, gather=9000, kernel=10_000)
+    """A last kernel sets the peak. Below it gathers may start early, so a slow run waits only for the first two."""
+    chain = layers(25, gather=9000, kernel=10_000)
     nodes = [node._replace(duration=1000) if i % 6 == 0 else node for i, node in enumerate(chain.nodes)]
-    problem = Problem((*nodes, Node(KERNEL, 0, (32,))), (*chain.buffers, Buffer(40, 33, (33,))))
+    problem = Problem((*nodes, Node(KERNEL, 0, (74,))), (*chain.buffers, Buffer(40, 75, (75,))))
     best = solved((problem,), 40).best
-    assert best.time == 1000 + 11 * 10_000
-    assert Task(problem).stressed_time(best.orders[0]) == 1250 + 11_250 + 10 * 10_000
+    assert best.time == 1000 + 25 * 10_000
+    assert Task(problem).stressed_time(best.orders[0]) == 1250 + 11_250 + 24 * 10_000
 
 
 def test_a_caller_makes_room_for_a_loop_body_that_is_short_of_memory():

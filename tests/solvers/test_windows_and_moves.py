@@ -7,9 +7,11 @@ from autoreorder.model.legality import broken_edges, is_legal
 from autoreorder.model.problem import UNLIMITED, identity, integers, zeros
 from autoreorder.model.simulator import simulate
 from autoreorder.solvers.anneal.annealing import Objective, Run, anneal, new_state, rule_scratch
-from autoreorder.solvers.exact.windows import excerpt
+from autoreorder.solvers.anneal.justification import justified
+from autoreorder.solvers.exact.windows import excerpt, joinable
 from autoreorder.solvers.task import Task, Window
 from tests import oracle
+from tests.solvers.samples import layers
 
 
 def random_order(problem, rng):
@@ -20,7 +22,7 @@ def test_an_excerpt_prices_every_order_of_its_window_as_the_whole_does():
     for seed in range(40):
         rng, problem = random.Random(seed), oracle.random_problem(seed, size=30)
         whole, low = simulate(problem, random_order(problem, rng)), rng.randrange(21)
-        part = excerpt(problem, whole, Window(low, low + 10))
+        part = excerpt(whole, Window(low, low + 10))
         assert list(part.spliced(whole.order, identity(len(part.problem)))) == list(whole.order)
         for _ in range(5):
             inner = simulate(part.problem, random_order(part.problem, rng))
@@ -28,6 +30,28 @@ def test_an_excerpt_prices_every_order_of_its_window_as_the_whole_does():
             assert not broken_edges(problem, outer.order)
             assert inner.time + part.elapsed == outer.time
             assert inner.peak == outer.memory[low : low + 10].max()
+
+
+def test_joined_kernels_take_the_same_time_and_no_less_memory():
+    joined = 0
+    for seed in range(40):
+        rng, problem = random.Random(seed), oracle.random_problem(seed, size=30)
+        whole = simulate(problem, random_order(problem, rng))
+        part = excerpt(whole, Window(5, 25), joinable(problem, whole.order, short=5))
+        inner = simulate(part.problem, random_order(part.problem, rng))
+        outer = simulate(problem, part.spliced(whole.order, inner.order))
+        assert not broken_edges(problem, outer.order)
+        assert inner.time + part.elapsed == outer.time
+        assert inner.peak >= outer.memory[5:25].max()
+        joined += 20 - len(part.originals)
+    assert joined > 40
+
+
+def test_packing_hides_every_gather_but_the_first():
+    problem = layers(5)
+    assert simulate(problem, justified(problem, identity(15), [1])).time == 80 + 5 * 100
+    late = simulate(problem, justified(problem, identity(15), [-1]))
+    assert (late.time, late.peak) == (80 + 5 * 100, 20)  # each just in time
 
 
 @pytest.mark.parametrize("is_large", [False, True], ids=["small moves", "large moves"])

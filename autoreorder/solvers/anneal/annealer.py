@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autoreorder.model.problem import KERNEL, START, UNLIMITED, Integers, Order, identity, integers, positions, zeros
+from autoreorder.model.problem import KERNEL, UNLIMITED, Integers, Order, identity, integers, positions, zeros
 from autoreorder.model.simulator import Schedule
 from autoreorder.solvers.anneal.annealing import ODDS_BITS, Objective, Run, anneal, new_state, rule_scratch
-from autoreorder.solvers.task import LEAST_LANES, MOST_LANES, Rank, Runner, Task, Window, merged
+from autoreorder.solvers.task import LEAST_LANES, MOST_LANES, SPECK, Rank, Runner, Task, Window, merged, typical
 
-_SPECK = 20  # a kernel that is this many times shorter and smaller than is typical seldom matters,
-_SPECK_ODDS = 24  # so it is picked for a move about a tenth as often
+_SPECK_ODDS = 24  # a speck is picked for a move about a tenth as often
 _NEAR = 300  # positions: a layer or two
 _FAINT = 20  # a need that is this many times smaller than the largest counts as none
 _EXCESS_DOUBLES_AT = 10.0  # typical buffers above the limit, so that a search does not stray far over it
@@ -42,11 +41,9 @@ class Annealer:
         self.random = random.Random(0)
         self.halt = zeros(1)
         problem, arrays = task.problem, task.problem.arrays
-        transfers = arrays.duration[(arrays.role == START) & ~arrays.blocks]
-        self.time_unit = _typical(transfers if transfers.any() else arrays.duration)
-        self.memory_unit = _typical(arrays.allocated)
-        is_small = np.maximum(arrays.allocated, arrays.released) < self.memory_unit / _SPECK
-        is_speck = (arrays.role == KERNEL) & (arrays.duration < self.time_unit / _SPECK) & is_small
+        self.time_unit, self.memory_unit = task.time_unit, typical(arrays.allocated)
+        is_small = np.maximum(arrays.allocated, arrays.released) < self.memory_unit / SPECK
+        is_speck = (arrays.role == KERNEL) & (arrays.duration < self.time_unit / SPECK) & is_small
         self.odds = integers(np.where(is_speck, _SPECK_ODDS, 1 << ODDS_BITS))
         # Elsewhere the rule that synchronous collectives run alone is cheaper to restore afterwards than to keep.
         self.checks_rules = problem.is_restricted
@@ -140,12 +137,3 @@ def _odds_near(need: Integers, order: Order) -> Integers:
     near = total[np.minimum(at + _NEAR, len(order))] - total[np.maximum(at - _NEAR, 0)]
     odds = np.where(near * _FAINT >= near.max(), 1 << ODDS_BITS, 1 << (ODDS_BITS - 1))
     return odds[positions(order)]
-
-
-def _typical(values: Integers) -> float:
-    """The size that a quarter of the total lies below, so that neither specks nor giants set the scale."""
-    ranked = np.sort(values[values > 0])
-    if not len(ranked):
-        return 1.0
-    total = np.cumsum(ranked)
-    return float(ranked[np.searchsorted(total, total[-1] // 4)])

@@ -6,13 +6,14 @@ fills idle time, which would take single moves many lucky steps. In project sche
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from autoreorder.model.compiled import compiled_helper
+from autoreorder.model.compiled import compiled, compiled_helper
 from autoreorder.model.legality import lists
-from autoreorder.model.problem import DONE, START, UNLIMITED, Arrays, Integers, Order, zeros
+from autoreorder.model.problem import DONE, START, UNLIMITED, Arrays, Integers, Order, Problem, identity, zeros
 from autoreorder.model.timing import MAIN
-from autoreorder.solvers.anneal.incremental import CURRENT, Orders, Times, reach
+from autoreorder.solvers.anneal.incremental import CURRENT, Orders, Times, new_orders, new_times, reach
 from autoreorder.solvers.anneal.moves import RandomState, random_word, take_bits
 
 _FROM, _UNTIL = range(2)
@@ -33,6 +34,17 @@ class Packing(NamedTuple):
 def new_packing(arrays: Arrays) -> Packing:
     count, streams = len(arrays.nodes), arrays.stream_count + 1
     return Packing(zeros(count), zeros(streams, count + 1, 2), zeros(streams))
+
+
+def justified(problem: Problem, order: Order, steps: Sequence[int]) -> Order:
+    """The whole order, packed towards its front (1) or its end (-1), in turn. It obeys only the edges."""
+    orders, packing = new_orders(order), new_packing(problem.arrays)
+    orders.position[order] = identity(len(order))
+    for step in steps:
+        _justify_compiled(
+            problem.arrays, orders, new_times(problem.arrays, problem.durations), packing, 0, len(order), step
+        )
+    return orders.trial
 
 
 @compiled_helper
@@ -118,6 +130,9 @@ def _justify(arrays: Arrays, orders: Orders, times: Times, packing: Packing, low
         key[i] = end - times.durations[i] if nodes[i].role == START else end
     _sort(trial, key, low, high)
     _delay_dones(arrays, trial, key, times.durations, low, high)
+
+
+_justify_compiled = compiled(_justify)
 
 
 @compiled_helper

@@ -31,14 +31,23 @@ _LONG = Level(2000, 2500, 0.25, 9)
 _FOR_SLACK = (Level(300, 400, 0.005, 7), Level(600, 2500, 0.02, 8), Level(2000, 15_000, 0.05, 9))
 # How far under the peak the level lies, the window's width, and the pressure on what stands above the level.
 _FOR_MEMORY = ((0.1, 1000, 0.3), (0.03, 400, 1.0), (0.3, 3000, 0.1), (0.01, 2000, 3.0))
-_MOST_WORK_PER_NODE = 1_000_000  # a tiny problem gains nothing from more
+_FIRST_MEMORY_WORK = 500  # for each node; it doubles after a pass with no gain
 _STRESS_WEIGHT = 0.1  # enough to give slack a slope, too little to buy it with time
 _GAP_WORTH_ALL_WORK = 0.02  # of the time; a smaller gap gets a smaller share of the budget without a gain
+_LEAST_PATIENCE = 0.1  # of the budget; about one turn for each kind of pass
 _PROGRESS = 50  # to close less than one part in so many of the gap counts as no gain
-_MOST_IDLE_ROUNDS = 6  # by then the long pass has grown a thousandfold
+_WORTH_PATIENCE = 4000  # and so does less than one part in so many of the time
+_QUICK_PROGRESS = 5  # the widest pass is repeated at first, while it closes as much
+_MOST_IDLE_ROUNDS = 6  # by then the work of a pass has grown at least sixtyfold
 _NOTABLE = 2000  # a gain of less than one part in so many is no reason to go on
+_SAFE = 4  # notable gains: an order that loses less to slow transfers has slack enough
 _NEAR_FLOOR, _FAR_FROM_FLOOR = 1.001, 1.02  # peaks, against the floor
 _BISECTIONS = 4  # they leave a sixteenth of the range, and each a quarter of the budget
+
+
+def _most_work_per_node(schedule: Schedule) -> int:
+    """In a small problem, that tries every move many times over."""
+    return min(20 * len(schedule.order) ** 2, 1_000_000)
 
 
 def speed_up(task: Task, best: Schedule, runner: Runner, budget: int) -> Schedule:
@@ -63,25 +72,31 @@ class _SpeedUp:
         if self.gap <= 0 or annealer.is_spent:
             return 0
         share = 1.0 if self.is_patient else min(1.0, self.gap / self.task.own_time(self.best) / _GAP_WORTH_ALL_WORK)
-        return min(annealer.budget, self.last_gain_at + int(annealer.budget * share)) - annealer.spent
+        return (
+            min(annealer.budget, self.last_gain_at + int(annealer.budget * max(share, _LEAST_PATIENCE)))
+            - annealer.spent
+        )
 
     def run(self) -> Schedule:
         self.sweep(self.exploring, _FIRST)
+        while self.gap > 0 and not self.annealer.is_spent and self.sweep(self.packing, _TURNS[0], _QUICK_PROGRESS):
+            pass
         idle_rounds, long_work = 0, _LONG.work_per_node
         while idle_rounds < _MOST_IDLE_ROUNDS and self.patience() > 0:
-            has_gained = [self.sweep(self.packing, level) for level in _TURNS if self.patience() > 0]
+            has_gained = [self.sweep(self.packing, level) for level in (*_TURNS[1:], _TURNS[0]) if self.patience() > 0]
             if not any(has_gained) and self.patience() > 0:
-                work = min(long_work, self.patience() // len(self.best.order) // 2 + 1)
+                work = min(long_work, _most_work_per_node(self.best), self.patience() // len(self.best.order) // 2 + 1)
                 has_gained.append(self.sweep(self.exploring, _LONG._replace(work_per_node=work)))
-                long_work = min(4 * long_work, _MOST_WORK_PER_NODE)
+                long_work = 4 * long_work
             idle_rounds = 0 if any(has_gained) else idle_rounds + 1
         return self.best
 
-    def sweep(self, objective: Objective, level: Level) -> bool:
+    def sweep(self, objective: Objective, level: Level, progress: int = _PROGRESS) -> bool:
         """One pass over the waits. Says whether it gained."""
         before, waits = self.gap, self.best.wait[self.best.order]
         self.best = self.annealer.sweep(self.best, objective, level, waits, self.task.rank)
-        has_gained = _PROGRESS * (before - self.gap) >= before
+        gain = before - self.gap
+        has_gained = progress * gain >= before and gain * _WORTH_PATIENCE >= self.task.own_time(self.best)
         self.last_gain_at = self.annealer.spent if has_gained else self.last_gain_at
         return has_gained
 
@@ -94,13 +109,16 @@ def add_slack(task: Task, best: Schedule, runner: Runner, budget: int) -> Schedu
     def rank(schedule: Schedule) -> tuple[int, ...]:
         return *task.rank(schedule)[:2], task.stressed_time(schedule.order), schedule.time
 
+    notable, before = task.own_time(best) // _NOTABLE, UNLIMITED
     for level in _FOR_SLACK:
         stressed = simulate(task.problem, best.order, task.stressed_durations)
         need: Integers = (stressed.wait - best.wait)[best.order].clip(0)
-        if need.any() and not annealer.is_spent:
-            best = annealer.sweep(best, objective, level, need, rank)
-        if stressed.time - task.stressed_time(best.order) <= task.own_time(best) // _NOTABLE:
+        is_worthwhile = level is _FOR_SLACK[0] or (
+            before - stressed.time > notable and stressed.time - best.time > _SAFE * notable
+        )
+        if not (need.any() and is_worthwhile) or annealer.is_spent:
             break
+        before, best = stressed.time, annealer.sweep(best, objective, level, need, rank)
     return best
 
 
@@ -124,9 +142,11 @@ def lower_peak(task: Task, best: Schedule, runner: Runner, budget: int) -> Sched
 def _lower_stepwise(annealer: Annealer, floor: MemoryFloor, best: Schedule) -> Schedule:
     """Penalizes everything above a level somewhat under the peak, round after round."""
     task, current = annealer.task, best
-    work_per_node, idle_rounds = 500, 0
+    work_per_node, idle_rounds = _FIRST_MEMORY_WORK, 0
+    # Where the peak only breaks a tie, each kind of pass gets one chance.
+    most_idle_rounds = _MOST_IDLE_ROUNDS if task.stressed_deadline == UNLIMITED else len(_FOR_MEMORY)
     for depth, width, pressure in cycle(_FOR_MEMORY):
-        if idle_rounds >= 6 or annealer.is_spent or task.is_done(best):
+        if idle_rounds >= most_idle_rounds or annealer.is_spent or task.is_done(best):
             break
         before, level = best.peak, max(task.good_enough, int(best.peak * (1 - depth)))
         objective = annealer.objective((0.3, 0.0), pressure, slope=1e-2)._replace(
@@ -144,7 +164,7 @@ def _lower_stepwise(annealer: Annealer, floor: MemoryFloor, best: Schedule) -> S
         # With a limit to meet, the last bytes count.
         if idle_rounds == 1 and best.peak <= floor.of_peak(best) * (1 if task.deadline == UNLIMITED else _NEAR_FLOOR):
             break
-        work_per_node = min(work_per_node * 2 if idle_rounds else work_per_node * 6 // 5, _MOST_WORK_PER_NODE)
+        work_per_node = min(work_per_node * 2 if idle_rounds else work_per_node * 6 // 5, _most_work_per_node(best))
     return best
 
 

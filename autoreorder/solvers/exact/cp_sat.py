@@ -1,4 +1,4 @@
-"""The program for CP-SAT: a start time for each node, intervals on the streams, and a cumulative for memory.
+"""The program for CP-SAT: a start time for each node, intervals on the streams, and for memory rows or a cumulative.
 
 Time is counted in ticks, more to a unit than there are nodes, and every node holds the main stream for one tick more
 than its duration. So no two nodes start together, and sorting by start time gives exactly the sequence that was solved;
@@ -12,7 +12,7 @@ from ortools.sat.python import cp_model
 
 from autoreorder.model.problem import DONE, START, UNLIMITED, Order, integers
 from autoreorder.model.timing import forwards
-from autoreorder.solvers.exact.formulation import Formulation, Literal
+from autoreorder.solvers.exact.formulation import PAIRWISE_SIZE, Formulation, Literal
 from autoreorder.solvers.task import Task
 
 _DETERMINISTIC_UNITS_PER_EFFORT = 0.1  # one unit takes about ten seconds
@@ -31,7 +31,10 @@ class CpSat(Formulation):
         self.lifetimes: dict[tuple[int, tuple[int, ...]], tuple[cp_model.IntVar, cp_model.IntVar]] = {}
         self.add_precedences()
         self.add_streams()
-        self.add_memory()
+        if len(self.nodes) <= PAIRWISE_SIZE:
+            self.add_memory()
+        elif self.may_matter(sum(self.sizes().values())):
+            self.add_cumulative_memory()
         self.add_order_rules()
         self.model.minimize(self.peak if task.minimize_memory else self.makespan)
 
@@ -64,14 +67,12 @@ class CpSat(Formulation):
             queued = [i for i in self.starts if self.nodes[i].stream == stream and self.lengths[i]]
             self.model.add_no_overlap(interval(self.transfer[i], self.lengths[i] * self.ticks, "") for i in queued)
 
-    def add_memory(self) -> None:
+    def add_within_peak(self, terms: list[tuple[int, Literal]]) -> None:
+        self.model.add(sum(size * literal for size, literal in terms) <= self.peak)
+
+    def add_cumulative_memory(self) -> None:
         """The buffers alive at any time fit in the peak."""
-        sizes: dict[tuple[int, tuple[int, ...]], int] = {}
-        for size, maker, users in self.problem.buffers:
-            sizes[maker, users] = sizes.get((maker, users), 0) + size
-        if not self.task.minimize_memory and sum(sizes.values()) <= self.task.memory_limit:
-            return
-        intervals = []
+        sizes, intervals = self.sizes(), []
         for maker, users in sizes:
             length, end = (self.model.new_int_var(1, self.end_of_time + 1, "") for _ in range(2))
             self.model.add_max_equality(end, [self.begin[user] + self._main_length(user) for user in users])
@@ -119,6 +120,8 @@ class CpSat(Formulation):
         hint(self.peak, min(peak, self.task.memory_limit))
         for (a, b), literal in self._pairs.items():
             hint(literal, begin[a] < begin[b])
+        for (maker, users, at), literal in self._alive.items():
+            hint(literal, begin[maker] <= begin[at] <= max(begin[user] for user in users))
         for (maker, users), (length, end) in self.lifetimes.items():
             last = max(begin[user] + self._main_length(user) for user in users)
             hint(end, last)
@@ -131,7 +134,8 @@ class CpSat(Formulation):
         parameters.catch_sigint_signal = False  # it would take Python's handler away for good
         # On models this small, these cost more than they save.
         parameters.linearization_level = parameters.cp_model_probing_level = parameters.symmetry_level = 0
-        parameters.max_presolve_iterations = 1
+        # With sizes of gigabytes, the presolve of OR-Tools 9.15 cuts off solutions, or calls the model infeasible.
+        parameters.cp_model_presolve = False
         status = self.solver.solve(self.model)
         if status == cp_model.MODEL_INVALID:
             raise AssertionError(f"CP-SAT refuses our model: {self.model.validate()}")

@@ -7,9 +7,10 @@ from pathlib import Path
 from autoreorder.errors import InputError
 from autoreorder.model.bounds import lower_bound
 from autoreorder.model.problem import UNLIMITED
+from autoreorder.model.simulator import simulate
 from autoreorder.model.step import StepSchedule
 from autoreorder.model.step_bounds import rooms
-from autoreorder.solvers.exact.search import CP_SAT, MILP, Backend, horizon_of
+from autoreorder.solvers.exact.search import CP_SAT, MILP, Backend, horizon_of, in_units, least_unit
 from autoreorder.solvers.task import Task
 
 _BACKENDS = {".pbtxt": CP_SAT, ".txt": CP_SAT, ".mps": MILP, ".lp": MILP}
@@ -41,7 +42,8 @@ def export_model(
         )
     deadline = max(before.schedules[index].time, schedule.time) if minimize_memory else UNLIMITED
     task = Task(problem, minimize_memory, rooms(after, memory_limit)[index], deadline)
-    formulation = backend.formulate(task, horizon_of(task, schedule))
+    task = in_units(task, least_unit(problem, horizon_of(task, schedule)))
+    formulation = backend.formulate(task, horizon_of(task, simulate(task.problem, schedule.order)))
     if len(problem) <= _MOST_NODES[MILP.name]:  # beyond that it is left to `settle`, as in our own solves
         formulation.add_running_alone()
     return name, formulation.export(path.suffix.lower())

@@ -13,6 +13,8 @@ from autoreorder.model.problem import EARLY, NONE, START, UNLIMITED, Order
 from autoreorder.solvers.task import Task
 
 Literal = Any  # a back end's 0/1 expression, or a bool where the edges decide
+Sizes = dict[tuple[int, tuple[int, ...]], int]  # of all the buffers with one maker and the same users
+PAIRWISE_SIZE = 200  # nodes, up to which memory is stated for each pair. That solves far faster, but is quadratic
 
 
 class Formulation(ABC):
@@ -31,6 +33,7 @@ class Formulation(ABC):
             for earlier in node.predecessors:
                 self._ancestors[-1] |= self._ancestors[earlier] | 1 << earlier
         self._pairs: dict[tuple[int, int], Literal] = {}
+        self._alive: dict[tuple[int, tuple[int, ...], int], Literal] = {}  # by maker, users and the node that runs
 
     @abstractmethod
     def new_literal(self) -> Literal: ...
@@ -47,6 +50,10 @@ class Formulation(ABC):
 
     @abstractmethod
     def add_at_most(self, literals: list[Literal], count: int) -> None: ...
+
+    @abstractmethod
+    def add_within_peak(self, terms: list[tuple[int, Literal]]) -> None:
+        """The sizes whose literals hold add up to no more than the peak."""
 
     @abstractmethod
     def add_queueing(self, first: int, second: int, condition: Literal) -> None:
@@ -72,7 +79,7 @@ class Formulation(ABC):
     def before(self, a: int, b: int) -> Literal:
         if a > b:
             return self.no(self.before(b, a))
-        if a == b or self._ancestors[b] >> a & 1:
+        if a == b or self._precedes(a, b):
             return a != b
         if (a, b) not in self._pairs:
             self._pairs[a, b] = self.new_ordering(a, b)
@@ -84,6 +91,43 @@ class Formulation(ABC):
     def require_any(self, *literals: Literal) -> None:
         if not any(literal is True for literal in literals):
             self.add_clause([literal for literal in literals if literal is not False])
+
+    def sizes(self) -> Sizes:
+        sizes: Sizes = {}
+        for size, maker, users in self.problem.buffers:
+            sizes[maker, users] = sizes.get((maker, users), 0) + size
+        return {life: size for life, size in sizes.items() if size}
+
+    def may_matter(self, size: int) -> bool:
+        return self.task.minimize_memory or size > self.task.memory_limit
+
+    def add_memory(self) -> None:
+        """Wherever a buffer is made, all that are alive fit in the peak."""
+        sizes = self.sizes()
+        for at in sorted({maker for maker, _ in sizes}):
+            lives = [
+                (maker, users)
+                for maker, users in sizes
+                if not self._precedes(at, maker) and not all(self._precedes(user, at) for user in users)
+            ]
+            if self.may_matter(sum(sizes[life] for life in lives)):
+                self.add_within_peak([(sizes[life], self._is_alive(*life, at)) for life in lives])
+
+    def _is_alive(self, maker: int, users: tuple[int, ...], at: int) -> Literal:
+        is_made = self.no(self.before(at, maker))
+        if any(user == at or self._precedes(at, user) for user in users):
+            return is_made
+        needs = [self.no(self.before(user, at)) for user in users if not self._precedes(user, at)]
+        if is_made is True and len(needs) == 1:
+            return needs[0]
+        is_alive = self._alive[maker, users, at] = self.new_literal()
+        for need in needs:
+            self.require_any(is_alive, self.no(is_made), self.no(need))
+        return is_alive
+
+    def _precedes(self, a: int, b: int) -> bool:
+        """By the edges alone."""
+        return bool(self._ancestors[b] >> a & 1)
 
     def add_order_rules(self) -> None:
         self.add_fifo()
@@ -98,7 +142,7 @@ class Formulation(ABC):
             if self.nodes[a].stream != self.nodes[b].stream:
                 continue
             done = self.nodes[a].partner
-            if done == NONE or not self._ancestors[b] >> done & 1:
+            if done == NONE or not self._precedes(done, b):
                 self.add_queueing(a, b, self.before(a, b))
             if self.before(b, a) is not False:
                 self.add_queueing(b, a, self.before(b, a))

@@ -90,22 +90,8 @@ class Milp(Formulation):
             rest = pulp.lpSum(length * self.before(i, other) for length, other in load if length)
             self.model += self.makespan >= at + self._main_length(i) / self.scale + rest
 
-    def add_memory(self) -> None:
-        """Wherever a buffer is made, all that are alive fit in the peak."""
-        if not self.task.minimize_memory and self.total_bytes <= self.task.memory_limit:
-            return
-        for at in sorted({buffer.maker for buffer in self.problem.buffers}):
-            alive = []
-            for number, (size, maker, users) in enumerate(self.problem.buffers):
-                is_made = self.no(self.before(at, maker))
-                needs = [need for user in users if (need := self.no(self.before(user, at))) is not False]
-                if is_made is False or not needs:
-                    continue
-                share = self.model.add_variable(f"alive_{number}_at_{at}", 0, 1)
-                for need in needs:
-                    self.model += share >= is_made + need - 1
-                alive.append(size / self.total_bytes * share)
-            self.model += self.peak >= pulp.lpSum(alive)
+    def add_within_peak(self, terms: list[tuple[int, Literal]]) -> None:
+        self.model += self.peak >= pulp.lpSum(size / self.total_bytes * literal for size, literal in terms)
 
     def new_literal(self) -> Literal:
         self.literal_count += 1

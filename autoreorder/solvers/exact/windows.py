@@ -7,8 +7,12 @@ After it, a chain of kernels and dones reproduces the longest path from each str
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 
+import numpy as np
+
+from autoreorder.model.bounds import on_main_stream
 from autoreorder.model.legality import is_glued
 from autoreorder.model.problem import (
     DONE,
@@ -16,10 +20,13 @@ from autoreorder.model.problem import (
     NONE,
     START,
     Buffer,
+    Flags,
+    Integers,
     Node,
     Order,
     Problem,
     integers,
+    pairs,
     positions,
     zeros,
 )
@@ -34,12 +41,12 @@ class Excerpt:
 
     problem: Problem
     window: Window
-    originals: dict[int, int]  # for each node that is no stand-in, its number in the whole
+    originals: dict[int, list[int]]  # for each node that is no stand-in, the nodes of the whole that it joins
     elapsed: int
 
     def spliced(self, whole: Order, order: Order) -> Order:
         result = whole.copy()
-        result[self.window.low : self.window.high] = [self.originals[i] for i in order.tolist() if i in self.originals]
+        result[self.window.low : self.window.high] = [old for i in order.tolist() for old in self.originals.get(i, ())]
         return result
 
 
@@ -53,38 +60,48 @@ def widened(problem: Problem, order: Order, window: Window) -> Window:
     return Window(low, high)
 
 
-def excerpt(problem: Problem, schedule: Schedule, window: Window) -> Excerpt:
-    order, position = schedule.order.tolist(), positions(schedule.order).tolist()
-    low, high = window
-    elapsed = _clock_after(problem, schedule, order[low - 1]) if low else 0
+def joinable(problem: Problem, order: Order, short: float) -> Flags:
+    """By position: whether there is little reason to part a kernel from the one before it.
+
+    That is so if it is the only user of that one, or is `short` and follows from it, or if both are short.
+    """
+    arrays, position = problem.arrays, positions(order)
+    later, earlier = pairs(arrays.predecessors)
+    follows = np.zeros(len(order), np.bool_)
+    follows[position[later[position[later] == position[earlier] + 1]]] = True
+    is_plain = ((arrays.role == KERNEL) & (arrays.group == NONE) & (arrays.hint == 0))[order]
+    is_short, has_one_user = problem.durations[order] < short, np.bincount(earlier, minlength=len(order))[order] == 1
+    joins = (follows[1:] & (has_one_user[:-1] | is_short[1:])) | (is_short[:-1] & is_short[1:])
+    return np.append(False, joins & is_plain[:-1] & is_plain[1:])
+
+
+def excerpt(schedule: Schedule, window: Window, joins: Flags | None = None) -> Excerpt:
+    """Where `joins` says so, a kernel becomes one with that before it, and all their buffers count at once."""
+    problem, order, arrays, (low, high) = schedule.problem, schedule.order, schedule.problem.arrays, window
+    position, passed = np.append(positions(order), len(order)), order[:low]
+    elapsed = int(schedule.end[passed[on_main_stream(arrays)[passed]]].max(initial=0))
     builder = _Builder()
-    for start in order[:low]:
-        node = problem.nodes[start]
-        if _is_open(node, position, low):
-            left = int(schedule.end[start]) - max(int(schedule.begin[start]), elapsed)
-            builder.chain(node._replace(duration=max(left, 0), blocks=False, exempt=True), start)
+    for start in passed[_is_open(problem, position, passed, low)].tolist():
+        left = int(schedule.end[start]) - max(int(schedule.begin[start]), elapsed)
+        builder.chain(problem.nodes[start]._replace(duration=max(left, 0), blocks=False, exempt=True), start)
     entry = builder.chain(Node(KERNEL))
-    for old in order[low:high]:
+    originals: dict[int, list[int]] = {}
+    for at, old in enumerate(order[low:high].tolist(), low):
         node = problem.nodes[old]
-        inside = [builder.number[p] for p in node.predecessors if position[p] >= low or p == node.partner]
-        builder.add(node._replace(predecessors=(entry, *inside)), old)
-    originals = {builder.number[old]: old for old in order[low:high]}
+        inside = {entry, *(builder.number[p] for p in node.predecessors if position[p] >= low or p == node.partner)}
+        if joins is not None and joins[at] and at > low:
+            first = builder.nodes.pop()
+            inside = inside.union(first.predecessors) - {len(builder.nodes)}
+            node = node._replace(duration=first.duration + node.duration)
+        originals.setdefault(builder.add(node._replace(predecessors=tuple(sorted(inside))), old), []).append(old)
     leave = builder.add(Node(KERNEL, predecessors=(entry, *originals)))
     _add_rest(builder, problem, order, position, high)
-    buffers = _buffers(problem, position, window, builder.number, entry, leave)
+    buffers = _buffers(schedule, position, window, builder.number, entry, leave)
     return Excerpt(Problem(builder.paired_nodes(), buffers, problem.max_in_flight), window, originals, elapsed)
 
 
-def _clock_after(problem: Problem, schedule: Schedule, last: int) -> int:
-    """The main stream's, once the node `last` is passed."""
-    order = schedule.order[: positions(schedule.order)[last] + 1]
-    arrays = problem.arrays
-    on_main = order[(arrays.role[order] != START) | arrays.blocks[order]]
-    return int(schedule.end[on_main[-1]]) if len(on_main) else 0
-
-
-def _is_open(node: Node, position: list[int], boundary: int) -> bool:
-    return node.role == START and (not node.blocks if node.partner == NONE else position[node.partner] >= boundary)
+def _is_open(problem: Problem, position: Integers, nodes: Integers, boundary: int) -> Flags:
+    return np.asarray(problem.arrays.opens_window[nodes] & (position[problem.arrays.partner[nodes]] >= boundary))
 
 
 class _Builder:
@@ -116,19 +133,14 @@ class _Builder:
         )
 
 
-def _add_rest(builder: _Builder, problem: Problem, order: list[int], position: list[int], boundary: int) -> None:
-    arrays, count = problem.arrays, len(order)
-    tails = zeros(count + 1, arrays.stream_count + 1)
-    fill_tails_compiled(
-        arrays.nodes, problem.durations, integers(order), integers([*position, count]), boundary, count, tails
-    )
+def _add_rest(builder: _Builder, problem: Problem, order: Order, position: Integers, boundary: int) -> None:
+    arrays, olds = problem.arrays, integers(list(builder.number))
+    tails = zeros(len(order) + 1, arrays.stream_count + 1)
+    fill_tails_compiled(arrays.nodes, problem.durations, order, position, boundary, len(order), tails)
     *stream_tails, rest = tails[boundary].tolist()
-    waits = [
-        (int(tails[position[problem.nodes[old].partner], MAIN]), start)
-        for old, start in builder.number.items()
-        if problem.nodes[old].partner != NONE and _is_open(problem.nodes[old], position, boundary)
-    ]
-    streams = set(arrays.stream[order[boundary:]].tolist()) - {MAIN}
+    awaited = olds[_is_open(problem, position, olds, boundary) & (arrays.partner[olds] != NONE)].tolist()
+    waits = [(int(tails[position[problem.nodes[old].partner], MAIN]), builder.number[old]) for old in awaited]
+    streams = set(np.unique(arrays.stream[order[boundary:]]).tolist()) - {MAIN}
     waits += [(stream_tails[stream], builder.chain(Node(START, stream=stream))) for stream in sorted(streams)]
     for tail, start in sorted(waits, reverse=True):
         if tail < rest:
@@ -139,14 +151,16 @@ def _add_rest(builder: _Builder, problem: Problem, order: list[int], position: l
 
 
 def _buffers(
-    problem: Problem, position: list[int], window: Window, number: dict[int, int], entry: int, leave: int
+    schedule: Schedule, position: Integers, window: Window, number: dict[int, int], entry: int, leave: int
 ) -> tuple[Buffer, ...]:
     """The stand-ins at either end see no more than the window's own first and last nodes do."""
-    sizes: dict[tuple[int, tuple[int, ...]], int] = {}
-    for size, maker, users in problem.buffers:
-        if position[maker] >= window.high or (last := max(position[user] for user in users)) < window.low:
-            continue
-        inside = (leave,) if last >= window.high else tuple(number[u] for u in users if position[u] >= window.low)
-        key = number[maker] if position[maker] >= window.low else entry, inside
-        sizes[key] = sizes.get(key, 0) + size
+    problem, (low, high) = schedule.problem, window
+    touched = sorted({buffer for node in schedule.order[low:high].tolist() for buffer in problem.buffers_of[node]})
+    sizes: Counter[tuple[int, tuple[int, ...]]] = Counter()
+    sizes[entry, (leave,)] = int(schedule.memory[low])  # less, below, all that do not just pass
+    for size, maker, users in (problem.buffers[buffer] for buffer in touched):
+        sizes[entry, (leave,)] -= size if position[maker] <= low else 0
+        inside = {leave if position[user] >= high else number[user] for user in users if position[user] >= low}
+        last = (leave,) if leave in inside else tuple(sorted(inside))
+        sizes[number[maker] if position[maker] >= low else entry, last] += size
     return tuple(Buffer(size, maker, users) for (maker, users), size in sizes.items() if size)

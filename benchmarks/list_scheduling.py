@@ -1,4 +1,4 @@
-"""Greedy orders: starting points for the search, and baselines to measure it against."""
+"""A greedy order, as a baseline to measure the search against."""
 
 from __future__ import annotations
 
