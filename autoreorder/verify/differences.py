@@ -136,9 +136,10 @@ def _unused(run: Run) -> list[int]:
     program = run.trace.program
     read = {*program.results, *(array for each in program.operations for array in each.reads)}
     return [
-        event.parts[0]
+        part
         for event in run.events
         if event.signature is not None
         and event.operation.writes
         and read.isdisjoint([array for _, array in event.operation.writes])
+        for part in event.parts
     ]

@@ -14,7 +14,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from autoreorder.hlo import opcodes
-from autoreorder.hlo.module import Instruction
+from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.shapes import Shape
 from autoreorder.hlo.syntax import integers as listed_integers
 from autoreorder.verify import integers
@@ -22,6 +22,7 @@ from autoreorder.verify.programs import Operation
 from autoreorder.verify.signatures import Signatures, anywhere
 
 SLICING = {"dynamic-slice": 1, "dynamic-update-slice": 2, "pad": 2, "slice": 1}  # with their operands but for indices
+_SUMMING = frozenset({"convolution", "custom-call", "dot", "fusion", "reduce", "reduce-window"})
 _MAX_INDEX_DEPTH = 64  # of the arithmetic behind an index, which is followed by recursion
 
 
@@ -68,11 +69,17 @@ class Term:
         return stack.role is Role.OPERAND
 
 
+class Core(NamedTuple):
+    """Results that are computed together."""
+
+    signature: int
+    inputs: list[Term]  # one for each use
+
+
 class Kernel(NamedTuple):
     outputs: list[Term]
-    core: int | None  # the signature of all that it computes; None if it only moves data
-    inputs: list[Term]  # of the core, one for each use
-    computed: dict[Term, int]  # the core's results
+    cores: list[Core]  # none if it only moves data
+    computed: dict[Term, tuple[int, int]]  # a result's core, and its place there
     constants: dict[Term, int]  # the values of results that depend on no operand
 
 
@@ -92,10 +99,19 @@ def take_apart(operation: Operation, signatures: Signatures, stack_sizes: Contai
     outputs = _leaves(root, opcodes.result_shape(work))
     payloads = [term for output in outputs for term in _payloads(output) if not term.is_input]
     constants = {term: signatures.numbers[_code([term], signatures)[0]] for term in payloads if term.is_constant}
-    computed = {term: number for number, term in enumerate(dict.fromkeys(p for p in payloads if not p.is_constant))}
-    code, inputs = _code(list(computed), signatures)
-    core = signatures.numbers[signatures.settings(work, operation.instruction), code] if computed else None
-    return Kernel(outputs, core, inputs, computed, constants)
+    results = list(dict.fromkeys(term for term in payloads if not term.is_constant))
+    is_joint = len(results) > 1 and rounds_as_a_whole(signatures.module, work)
+    cores, computed = list[Core](), {}
+    for together in [results] if is_joint else [[each] for each in results]:
+        code, inputs = _code(together, signatures)
+        computed.update({term: (len(cores), place) for place, term in enumerate(together)})
+        cores.append(Core(signatures.numbers[signatures.settings(work, operation.instruction), code], inputs))
+    return Kernel(outputs, cores, computed, constants)
+
+
+def rounds_as_a_whole(module: Module, fusion: Instruction) -> bool:
+    """XLA drops the unread results of a fusion. If it sums, it may then tile and round the rest otherwise."""
+    return any(not _SUMMING.isdisjoint(body.opcodes) for body in module.callees(fusion))
 
 
 def _operand(number: int, shape: Shape) -> Term:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Iterator
+from itertools import product
 
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module
@@ -22,7 +23,7 @@ class Pairing:
     def __init__(self, before: Run, after: Run) -> None:
         self.before, self.after = before, after
         self.original: dict[Event, Event] = {}
-        named = {(event.parts[0], name): event for event in before.events for name in _names(event.operation)}
+        named = {(part, name): old for old in before.events for part in old.parts for name in _names(old.operation)}
         for event in after.events:
             for name in _names(event.operation):
                 if old := named.get((event.parts[0], name)):
@@ -57,11 +58,11 @@ class Pairing:
             return
         old, new = self.before.by_operation, self.after.by_operation
         edges = self.after.trace.program.control_edges
-        kept = {(first, second) for a, b in edges for first in new[a].parts for second in new[b].parts}
+        kept = {edge for a, b in edges for edge in product(new[a].parts, new[b].parts)}
         present = {part for event in self.after.events for part in event.parts}
         for a, b in self.before.trace.program.control_edges:
-            edge = (old[a].parts[0], old[b].parts[0])
-            if edge not in kept and edge[0] != edge[1] and present.issuperset(edge):
+            wanted = [edge for edge in product(old[a].parts, old[b].parts) if present.issuperset(edge)]
+            if wanted and kept.isdisjoint(wanted) and old[a].parts != old[b].parts:
                 yield f"{b.instruction.name} lost its control edge from {a.instruction.name}"
 
     def new_flaws(self) -> Iterator[str]:

@@ -72,8 +72,9 @@ class Launch:
         self.kernel, self.operands, self.values = kernel, operands, values
         self.iterations = iterations
         self._integers: dict[Term, int | None] = {}
-        self.inputs = [self._input(term) for term in kernel.inputs]
-        self.core = None if kernel.core is None else values.numbers[kernel.core, *self.inputs]
+        given = [[self._input(term) for term in core.inputs] for core in kernel.cores]
+        self.inputs = [value for inputs in given for value in inputs]
+        self.cores = [values.numbers[core.signature, *inputs] for core, inputs in zip(kernel.cores, given, strict=True)]
         self.moved: list[int] = []  # the values that it hands on or stores in a row
         self.outputs = [self._output(term) for term in kernel.outputs]
 
@@ -113,7 +114,8 @@ class Launch:
         if term.is_constant:
             value = self.kernel.constants[term]
         else:
-            value = self.values.numbers[self.core, self.kernel.computed[term]]
+            core, place = self.kernel.computed[term]
+            value = self.values.numbers["result", self.cores[core], place]
         if term.integer_depth and (integer := self._integer(term)) is not None:
             self.values.integers[value] = integer
         return value

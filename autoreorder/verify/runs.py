@@ -39,7 +39,7 @@ class Event:
     signature: int | None  # None if it only moves data
     inputs: list[int]
     outputs: Sequence[int]
-    # What it computes, whatever its name and place. A collective has one for each operand that could travel alone.
+    # What it computes, whatever its name and place. Several if it could be taken apart, as a combined collective can.
     parts: Sequence[int]
     inner: Sequence[Run] = ()  # one for each callee, or for each trip of a loop that is unrolled
     is_unrolled: bool = False
@@ -185,8 +185,9 @@ class Runner:
         except UnknownRowError:
             whole = self.signatures.of(operation.work, operation.operands, operation.instruction)
             return self._opaque(operation, whole, inputs)
-        if launch.core is not None:
-            return Event(operation, kernel.core, launch.inputs + launch.moved, launch.outputs, (launch.core,))
+        if launch.cores:
+            signature = self.numbers["cores", *[core.signature for core in kernel.cores]]
+            return Event(operation, signature, launch.inputs + launch.moved, launch.outputs, launch.cores)
         # Copies of one value are many, so only its name tells which of the input's this one is.
         return Event(operation, None, launch.moved, launch.outputs, (self.numbers[operation.work.name, *launch.moved],))
 

@@ -255,3 +255,22 @@ def test_the_pass_verifies_the_bytes_that_it_hands_back(monkeypatch):
     answer = run()
     assert (answer.outcome, answer.module) == ("kept", None)
     assert "the rewritten module fails the legality check" in answer.reason
+
+
+@pytest.mark.parametrize(
+    ("second", "is_proved"), [("sine(p)", True), ("reduce(p, p), dimensions={}, to_apply=sum", False)]
+)
+def test_xla_drops_the_unread_results_of_a_fusion_which_may_change_how_a_sum_rounds(second, is_proved):
+    def fusion(name, root):
+        return f"\n{name} {{\n p = A parameter(0)\n a = A negate(p)\n b = A {second}\n ROOT r = {root}\n}}"
+
+    others = (
+        SUM + fusion("both", "(A, A) tuple(a, b)") + fusion("first", "A bitcast(a)") + fusion("last", "A bitcast(b)")
+    )
+    before = "\n x = A parameter(0)\n ROOT out = (A, A) fusion(x), kind=kLoop, calls=both"
+    after = """
+      x = A parameter(0)
+      one = A fusion(x), kind=kLoop, calls=first
+      two = A fusion(x), kind=kLoop, calls=last
+      ROOT out = (A, A) tuple(one, two)"""
+    assert (faults(before, after, others=others) == []) == is_proved
