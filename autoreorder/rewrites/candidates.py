@@ -26,6 +26,7 @@ class Candidate:
     size_bytes: int  # of the array that leaves the device, or of the collective's results
     transfers: tuple[Transfer, ...] = ()
     writer: tuple[str, str] | None = None  # a computation and an instruction whose source line says more than its own
+    copies: tuple[str, ...] = ()  # of a whole stack, in `computation`; they leave the device with it
 
 
 class Refusal(NamedTuple):

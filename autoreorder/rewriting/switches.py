@@ -19,9 +19,12 @@ def _stack(stack: Candidate, step: StepSurvey) -> Switch:
     """It is gone for its whole life, and each loop that takes its slices holds one for each direction."""
     home = step.timeline_of[stack.computation]
     survey = step.surveys[home]
-    _, storage = next(leaves(survey.dependencies.storages.values[stack.instruction]))
-    touched = [survey.places.span(touch.first) for touch in storage.touches]
-    life = Span(home, min(touched).first, max(each.last for each in touched) + 1, -storage.size)
+    values = survey.dependencies.storages.values
+    storages = [storage for name in (stack.instruction, *stack.copies) for _, storage in leaves(values[name])]
+    lives = []
+    for storage in (each for each in storages if each.is_temporary):
+        touched = [survey.places.span(touch.first) for touch in storage.touches]
+        lives.append(Span(home, min(touched).first, max(each.last for each in touched) + 1, -storage.size))
     transfers = tuple(
         (step.timeline_of[name], TO_HOST if to_host else FROM_HOST, size)
         for name, size, to_host in stack.transfers
@@ -32,8 +35,8 @@ def _stack(stack: Candidate, step: StepSurvey) -> Switch:
         for loop, _, size in sorted(set(transfers))
         if loop != home
     ]
-    excluded = tuple((home, array) for array in survey.in_storage.get(storage, ()))
-    return Switch((life, *windows) if storage.is_temporary else (), 0, stack.size_bytes, transfers, excluded)
+    excluded = tuple((home, array) for storage in storages for array in survey.in_storage.get(storage, ()))
+    return Switch((*lives, *windows) if lives else (), 0, stack.size_bytes, transfers, excluded)
 
 
 def _split(split: Candidate, step: StepSurvey) -> Switch:

@@ -38,7 +38,7 @@ def test_a_candidate_lists_the_copies_that_it_adds(is_major):
     module = scans(is_major=is_major)
     (candidate,), refusals = find_stacks(module, 1)
     assert (candidate.instruction, candidate.size_bytes, refusals) == ("fill", 4 * SLICE_BYTES, [])
-    assert candidate.writer == ("forward", "saved.next")
+    assert (candidate.writer, candidate.copies) == (("forward", "saved.next"), ("again",))
     expected = {("main", True): 2, ("forward", True): 1, ("main", False): 2, ("backward", False): 2}
     assert Counter((each.computation, each.to_host) for each in candidate.transfers) == expected
     assert Counter(transfers(moved(module))) == Counter(candidate.transfers)

@@ -39,9 +39,10 @@ def find_stacks(module: Module, least_bytes: int = LEAST_STACK_BYTES) -> Offer:
             offer.refusals.append(Refusal(*identity, str(error)))
             continue
         writer = next(each for visit in stack.visits for each in visit.accesses if each.result is not None)
-        offer.candidates.append(
-            Candidate(*identity, _transfers(module, stack), (writer.computation.name, writer.user.name))
-        )
+        views = (stack.home.by_name[name] for computation, name, _ in stack.holders if computation == stack.home.name)
+        copies = tuple(each.name for each in views if each.opcode == "copy")
+        source = writer.computation.name, writer.user.name
+        offer.candidates.append(Candidate(*identity, _transfers(module, stack), source, copies))
     return offer
 
 
