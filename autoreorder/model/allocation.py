@@ -101,12 +101,12 @@ class Allocation:
     time: Integers  # by point
     birth: Integers
     start: Integers
-    end: Integers
+    end: Integers  # the first tick at which it takes no room
     heap_bytes: Integers  # its size if it lies in a heap on the device, else 0
 
     @cached_property
     def _filled(self) -> Integers:
-        """By tick: the heap's bytes that outlast it."""
+        """By tick: the bytes in the heap."""
         change = zeros(int(self.end.max()) + 1)
         np.add.at(change, self.start, self.heap_bytes)
         np.subtract.at(change, self.end, self.heap_bytes)
@@ -118,9 +118,10 @@ class Allocation:
         return int(self._filled.max())
 
     def handles(self) -> Iterator[Handle]:
+        """For the arrays at the heap's fullest moments."""
         offsets, points = self.values.uses
-        fullest = np.flatnonzero(self._filled >= self.fullest_bytes * _NEARLY_FULL_PERCENT // 100)
-        is_there = np.searchsorted(fullest, self.start) < np.searchsorted(fullest, self.end)
+        crowded = np.flatnonzero(self._filled >= self.fullest_bytes * _NEARLY_FULL_PERCENT // 100)
+        is_there = np.searchsorted(crowded, self.start) < np.searchsorted(crowded, self.end)
         for value in np.flatnonzero(is_there & (self.heap_bytes > self.fullest_bytes // _NEGLIGIBLE_PARTS)).tolist():
             uses, size = points[offsets[value] : offsets[value + 1]], int(self.heap_bytes[value])
             yield Handle(size, int(self.birth[value]), 1)
@@ -185,15 +186,25 @@ def allocate(values: Values, time: Integers, is_sync: Flags) -> Allocation:
     victims = values.victims.values
     is_direct = values.is_direct & ((values.pair[victims] == NONE) | made_sync[victims])
     in_heap = ((role == TEMPORARY) & ~is_table & (sizes > 0) & (home == NONE))[table[BUFFER]]
-    heights = _heaps(table, np.where(is_direct, new[victims], NONE), number, in_heap)
+    heights, top = _heaps(table, np.where(is_direct, new[victims], NONE), number, in_heap)
     host_bytes = sum(heights.pop(space, 0) for space in HOST_SPACES)
     heap, tables = heights.pop(DEVICE_SPACE, 0), sizes * (is_table & (role == TEMPORARY))
     lasting = tables * (_most(values.synchronous.size[old], bounds) > 0)
     main, windowless = (_with_tables(heap, each, values.has_reducers) for each in (tables, lasting))
     device_bytes = main + sum(heights.values())
     heap_bytes = table[SIZE] * (in_heap & ~np.isin(table[SPACE], HOST_SPACES))
-    footprint, spans = Footprint(device_bytes, host_bytes, 0, main - windowless), (table[START, new], table[END, new])
-    return Allocation(footprint, device_bytes, values, time, form.birth, *spans, heap_bytes[new])
+    by_value = (column[new] for column in (table[START], _stops(table, top), heap_bytes))
+    footprint = Footprint(device_bytes, host_bytes, window_bytes=main - windowless)
+    return Allocation(footprint, device_bytes, values, time, form.birth, *by_value)
+
+
+def _stops(table: Integers, top: Integers) -> Integers:
+    """The first tick at which each value takes no room: that of its last use, if its user takes over its place."""
+    by_place = np.lexsort((table[END], table[START], top))
+    earlier, later = by_place[:-1], by_place[1:]
+    stop = table[END] + 1
+    stop[earlier] -= (top[earlier] == top[later]) & (table[END, earlier] == table[START, later])
+    return integers(stop)
 
 
 def united(buffer: Integers, joined: Integers) -> Integers:
@@ -237,19 +248,20 @@ def _table(values: Values, old: Integers, bounds: Integers, start: Integers, end
     return np.stack((start, end, buffer, size, space, operands[old], operands[old + 1], victims[old], victims[old + 1]))
 
 
-def _heaps(table: Integers, victims: Integers, number: Integers, in_heap: Flags) -> dict[int, int]:
-    """The height of each memory space's heap. Ordinary temporaries first fill the gaps of the collectives' heap."""
-    heights = {}
+def _heaps(table: Integers, victims: Integers, number: Integers, in_heap: Flags) -> tuple[dict[int, int], Integers]:
+    """The height of each memory space's heap, and each value's top. Others first fill the collectives' gaps."""
+    heights, top = {}, zeros(len(number))
     waiting = in_heap.copy()
     for space in np.unique(table[SPACE, in_heap])[::-1].tolist():
         members = np.flatnonzero(waiting & (table[SPACE] == space))
         if not len(members):
             continue
         heights[space], offsets = _packed(table, victims, number, members)
+        top[members] = offsets + table[SIZE, members]
         if space == COLLECTIVE_SPACE:
             guests = np.flatnonzero(waiting & (table[SPACE] == DEVICE_SPACE))
             waiting[_fill_gaps(table, number, members, offsets, heights[space], guests)] = False
-    return heights
+    return heights, top
 
 
 def _packed(table: Integers, victims: Integers, number: Integers, members: Integers) -> tuple[int, Integers]:
