@@ -84,7 +84,7 @@ class Footprint(NamedTuple):
 
 
 class Handle(NamedTuple):
-    """A move that would take an array out of the heap's fullest moment."""
+    """A move that would take an array out of a crowded moment."""
 
     size: int
     point: int
@@ -103,6 +103,7 @@ class Allocation:
     start: Integers
     end: Integers  # the first tick at which it takes no room
     heap_bytes: Integers  # its size if it lies in a heap on the device, else 0
+    top: Integers  # where it ends in its heap
 
     @cached_property
     def _filled(self) -> Integers:
@@ -112,15 +113,22 @@ class Allocation:
         np.subtract.at(change, self.end, self.heap_bytes)
         return np.cumsum(change)
 
-    @property
+    @cached_property
     def fullest_bytes(self) -> int:
         """What the heap would need if it were packed with no gaps."""
         return int(self._filled.max())
 
+    @cached_property
+    def overhang(self) -> Integers:
+        """By value: how far the packing has pushed it above `fullest_bytes`."""
+        return np.clip(self.top - self.fullest_bytes, 0, self.heap_bytes)
+
     def handles(self) -> Iterator[Handle]:
-        """For the arrays at the heap's fullest moments."""
+        """For the arrays at the heap's fullest moments, and at those where the packing has pushed one above them."""
         offsets, points = self.values.uses
-        crowded = np.flatnonzero(self._filled >= self.fullest_bytes * _NEARLY_FULL_PERCENT // 100)
+        pushed = self.overhang > self.fullest_bytes // _NEGLIGIBLE_PARTS
+        fullest = np.flatnonzero(self._filled >= self.fullest_bytes * _NEARLY_FULL_PERCENT // 100)
+        crowded = np.unique(np.concatenate((fullest, self.start[pushed], self.end[pushed] - 1)))
         is_there = np.searchsorted(crowded, self.start) < np.searchsorted(crowded, self.end)
         for value in np.flatnonzero(is_there & (self.heap_bytes > self.fullest_bytes // _NEGLIGIBLE_PARTS)).tolist():
             uses, size = points[offsets[value] : offsets[value + 1]], int(self.heap_bytes[value])
@@ -193,7 +201,7 @@ def allocate(values: Values, time: Integers, is_sync: Flags) -> Allocation:
     main, windowless = (_with_tables(heap, each, values.has_reducers) for each in (tables, lasting))
     device_bytes = main + sum(heights.values())
     heap_bytes = table[SIZE] * (in_heap & ~np.isin(table[SPACE], HOST_SPACES))
-    by_value = (column[new] for column in (table[START], _stops(table, top), heap_bytes))
+    by_value = (column[new] for column in (table[START], _stops(table, top), heap_bytes, top))
     footprint = Footprint(device_bytes, host_bytes, window_bytes=main - windowless)
     return Allocation(footprint, device_bytes, values, time, form.birth, *by_value)
 

@@ -23,6 +23,9 @@ from autoreorder.model.step import Step, StepSchedule, simulate_step
 # A judgement costs as much as a hundred simulations, so each gets several moves. Measured on the benchmark's modules.
 _MOST_MOVES, _DRAWS_FOR_A_MOVE = 12, 4
 _AIMED_SHARE = 0.9  # of the moves; the rest can find a result that should be written later
+_LENGTHENING_SHARE = 0.25  # a longer life moves an array forward in the order in which XLA packs
+_OVERHANG_PARTS = 100  # so that it only breaks ties: repeated layers must all be mended before the heap gets lower
+_LEAST_GAIN_PARTS = 5000  # of the allocation: a smaller gain is not worth the time that its moves have cost
 _FURTHEST_MOVE = 512  # nodes
 _MOST_TRIES, _TRIES_FOR_A_NODE = 400, 4
 _WORK, _PAIRS_IN_A_UNIT = 500_000, 2000  # about two seconds; a judgement takes a unit a node, and one for so many pairs
@@ -93,16 +96,21 @@ class Repacker:
                 continue
             trial = [*schedules[:index], moved, *schedules[index + 1 :]]
             found = self.judge.allocation([schedule.order for schedule in trial])
-            if self.excess(found) < self.excess(best):
+            lowered = self.excess(best) - self.excess(found)
+            if lowered > best.most_bytes // _LEAST_GAIN_PARTS or self.excess(found) <= 0 < self.excess(best):
                 best_orders, best = [schedule.order for schedule in trial], found
-            # The packing jumps about, so the bytes that a perfect one would need count too: they show progress.
-            if self.excess(found) + found.fullest_bytes <= self.excess(current) + current.fullest_bytes:
+            if self.cost(found) <= self.cost(current):
                 schedules, current, aims = trial, found, self.aims(found)
                 spent += (moved.time - before.time) * runs
         if best is start.allocation:
             return start
         whole = simulate_step(step, best_orders)  # the moves saw one phase of one problem each
         return Judged(whole, best) if whole.time <= max(deadline, start.schedule.time) else start
+
+    def cost(self, allocation: Allocation) -> int:
+        """The packing jumps about, so the bytes that a perfect one would need count too: they show progress."""
+        overhang = int(allocation.overhang.sum()) // _OVERHANG_PARTS
+        return self.excess(allocation) + allocation.fullest_bytes + overhang
 
     def aims(self, allocation: Allocation) -> list[_Aim]:
         found = (_Aim(size, *self.judge.node_at(point), direction) for size, point, direction in allocation.handles())
@@ -118,6 +126,7 @@ class Repacker:
                 _, _, node, direction = self.draw(aims)
             else:
                 node, direction = self.random.randrange(len(problem)), self.random.choice((-1, 1))
+            direction *= -1 if self.random.random() < _LENGTHENING_SHARE else 1
             reach = 1 << self.random.randint(0, min(_FURTHEST_MOVE, len(problem)).bit_length())
             distance = direction * self.random.randint(1, reach)
             order = _dragged(problem, schedule.order, int(positions(schedule.order)[node]), distance)
