@@ -22,7 +22,7 @@ from autoreorder.model.rematerialization import CountedArrays
 from autoreorder.options import Options
 
 _BASE_PERCENT = 80  # of the device, where the compile states no size (`gpu_hlo_schedule.cc`)
-_COPY_NAME = re.compile(r"\.remat\d*(?:\.\d+)*$|\.remat_(?:un)?compressed")
+_COPY_NAME = re.compile(r"\.remat(?:\d*(?:\.\d+)*$|_(?:un)?compressed)")
 
 
 def rematerialization_limit(module: Module, options: Options) -> int:
@@ -35,7 +35,7 @@ def rematerialization_limit(module: Module, options: Options) -> int:
 def rematerialized(module: Module) -> list[Instruction]:
     """The copies that XLA's rematerialization has left in a final module."""
     instructions = (each for computation in opcodes.sequences(module) for each in computation.instructions)
-    return [each for each in instructions if ".remat" in each.name and _COPY_NAME.search(each.name)]
+    return [each for each in instructions if _COPY_NAME.search(each.name)]
 
 
 def _table_bytes(shape: Shape) -> int:

@@ -261,7 +261,7 @@ def test_through_the_gpu_compiler(tmp_path):
     xla, ours, plan = found["xla"], found["ours"], found["plan"]
     assert ours["step_us"] <= 0.9 * xla["step_us"]
     assert xla["step_us"] - plan["step_us"] >= 0.9 * (xla["step_us"] - ours["step_us"])
-    assert max(ours["temporary"], plan["temporary"]) <= 1.02 * xla["temporary"]
+    assert max(ours["temporary"], plan["temporary"]) <= 1.001 * xla["temporary"]
     assert ours["aliased"] == plan["aliased"] == xla["aliased"] > 0
     assert log.count("autoreorder: jit_step: reordered") == log.count("autoreorder: jit_step: replayed") == 1
 

@@ -1,6 +1,10 @@
 """Seeded random training and inference steps: a few sharded layers, with loops, branches and rematerialization."""
 
+from __future__ import annotations
+
 import random
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +12,13 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+Array = Any
+Layer = Callable[[Array, Array], Array]
+
 WIDTHS = (512, 1024, 2048, 4096)
 
 
-def random_step(seed, devices):
+def random_step(seed: int, devices: Sequence[Any]) -> Any:
     """A lowered function. Its arrays are large, so that overlap pays, but it has few instructions."""
     rng, count = random.Random(seed), len(devices)
     mesh = Mesh(np.array(devices), ("d",))
@@ -25,13 +32,13 @@ def random_step(seed, devices):
         width = after
     goal, donates = rng.choice(("last", "all", "gradients", "update", "update")), rng.random() < 0.6
 
-    def forward(weights, x):
+    def forward(weights: list[Array], x: Array) -> list[Array]:
         seen = [x]
         for layer, weight in zip(layers, weights, strict=True):
             seen.append(layer(seen[-1], weight))
         return seen[1:]
 
-    def step(weights, x):
+    def step(weights: list[Array], x: Array) -> Any:
         if goal in ("last", "all"):
             return forward(weights, x)[-1 if goal == "last" else 0 :]
         gradients = jax.grad(lambda each: (forward(each, x)[-1].astype(jnp.float32) ** 2).sum())(weights)
@@ -41,16 +48,16 @@ def random_step(seed, devices):
     results = rows if goal in ("last", "all") else specs
     sharded = jax.shard_map(step, mesh=mesh, in_specs=(specs, rows), out_specs=results, check_vma=False)
 
-    def array(shape, spec):
+    def array(shape: tuple[int, ...], spec: Any) -> Array:
         return jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=NamedSharding(mesh, spec))
 
     arguments = list(map(array, shapes, specs)), array((count * rng.choice((1024, 4096, 16384)), first), rows)
     return jax.jit(sharded, donate_argnums=(0,) if donates and goal == "update" else ()).lower(*arguments)
 
 
-def _layer(rng, count):
+def _layer(rng: random.Random, count: int) -> Layer:
     ring = [(device, (device + 1) % count) for device in range(count)]
-    mix = rng.choice((
+    mix: Callable[[Array], Array] = rng.choice((
         lambda y: y,
         lambda y: y,
         lambda y: lax.psum(y, "d"),
@@ -58,11 +65,13 @@ def _layer(rng, count):
         lambda y: lax.all_to_all(y, "d", 0, 0, tiled=True),
         lambda y: y * lax.pmean(y.mean(0), "d"),
     ))  # fmt: skip
-    activate = rng.choice((jnp.tanh, jax.nn.relu, jax.nn.softmax, lambda y: y - y.mean(-1, keepdims=True)))
+    activate: Callable[[Array], Array] = rng.choice(
+        (jnp.tanh, jax.nn.relu, jax.nn.softmax, lambda y: y - y.mean(-1, keepdims=True))
+    )
     return lambda x, weight: activate(mix(x @ lax.all_gather(weight, "d", tiled=True)))
 
 
-def _wrapped(kind, layer):
+def _wrapped(kind: str, layer: Layer) -> Layer:
     if kind == "scan":
         return lambda x, weights: lax.scan(lambda y, weight: (layer(y, weight), None), x, weights)[0]
     if kind == "cond":

@@ -1,0 +1,89 @@
+"""The memory promise through the real compiler: what XLA allocates with and without the pass, against our figures.
+
+    python -m benchmarks.allocation --seeds 200 --workloads
+
+It prints a JSON line for each program, and fails if one breaks the promise. Needs the `compiler` extra.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import logging
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import autoreorder
+import autoreorder.jax
+from autoreorder.explain.memory_limit import AGREEMENT
+from benchmarks.random_steps import random_step
+from benchmarks.workloads import WORKLOADS
+from benchmarks.xla_gpu import TRAINING_FLAGS, absent_gpus
+
+_UNCOMBINED = {f"xla_gpu_{kind}_combine_threshold_bytes": 0 for kind in ("all_gather", "reduce_scatter")}
+_TIGHTER = 0.9  # of XLA's own allocation: a limit that some programs can meet
+
+
+def measure(lowered: Any, flags: Mapping[str, Any], with_limit: bool = False) -> dict[str, Any]:
+    """Under `allocated` are XLA's own figures, and under `predicted` ours for the same compiles."""
+    flags = {**TRAINING_FLAGS, "xla_gpu_autotune_level": 0, **flags}
+    stock = lowered.compile(flags)
+    own = stock.memory_analysis().temp_size_in_bytes
+    limit = int(own * _TIGHTER) if with_limit else None
+    with autoreorder.jax.install(cache=False, memory_limit="input" if limit is None else limit) as installed:
+        ours = lowered.compile(flags).memory_analysis().temp_size_in_bytes
+    record = installed.records[-1]
+    allocated = {"dump": own}
+    predicted = {"dump": autoreorder.analyze(autoreorder.load(stock)).temporary_bytes}
+    if record["output"]:  # else the pass gave no figures: there was nothing to reorder, or XLA rematerializes
+        allocated |= {"hook": own, "reordered": ours}
+        predicted |= {"hook": record["input"]["temporary_bytes"], "reordered": record["output"]["temporary_bytes"]}
+    return {
+        "outcome": record["outcome"],
+        "time_ratio": record["output"] and record["output"]["step_us"] / record["input"]["step_us"],
+        "without": own,
+        "with": ours,
+        "limit": limit,
+        "allocated": allocated,
+        "predicted": predicted,
+    }
+
+
+def faults(row: Mapping[str, Any]) -> Iterator[str]:
+    if row["with"] > row["without"] * (1 + AGREEMENT):
+        yield "XLA allocates more with the pass"
+    if row["limit"] is not None and row["predicted"].get("reordered", row["with"]) <= row["limit"] < row["with"]:
+        yield "a limit that is reported as met is broken"
+    for name, allocated in row["allocated"].items():
+        if abs(row["predicted"][name] - allocated) > AGREEMENT * allocated:
+            yield f"the prediction is off: {name}"
+
+
+def programs(seeds: range, with_workloads: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+    for seed in seeds:
+        yield f"seed {seed}", measure(random_step(seed, absent_gpus(1)), _UNCOMBINED if seed % 2 else {})
+        if seed % 4 == 1:
+            yield f"seed {seed}, limited", measure(random_step(seed, absent_gpus(1)), _UNCOMBINED, with_limit=True)
+    for name, build in WORKLOADS.items() if with_workloads else ():
+        yield name, measure(build(absent_gpus(4)).lower(), {"optimization_level": "O1"})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--seeds", type=int, default=200, help="how many random programs")
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--workloads", action="store_true", help="also those of workloads.py, at their full size")
+    arguments = parser.parse_args()
+    logging.getLogger("autoreorder").addHandler(logging.NullHandler())
+    is_broken = False
+    seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
+    for name, row in programs(seeds, arguments.workloads):
+        found = list(faults(row))
+        is_broken |= bool(found)
+        print(json.dumps({"program": name, **row, "faults": found}), flush=True)
+    sys.exit(int(is_broken))
+
+
+if __name__ == "__main__":
+    main()
