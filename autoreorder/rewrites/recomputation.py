@@ -22,6 +22,7 @@ _DETERMINISTIC = frozenset({
     "shift-right-logical", "sign", "sine", "sinh", "slice", "sqrt", "subtract", "tan", "tanh", "transpose", "tuple",
     "xor",
 })  # fmt: skip
+_SUMS = frozenset({"dot", "fusion", "reduce", "reduce-window"})  # a nested fusion is an operand of a dot
 _GEMMS = ("__cublas$gemm", "__cublas$lt$matmul", "__cublas$lt$matmul$f8")
 _PLACING_ATTRIBUTES = (opcodes.GROUP_ATTRIBUTE, opcodes.STREAM_ATTRIBUTE)
 _SUFFIX = ".remat"  # XLA's own: with it, its verifier lets a clone keep the original's `scheduling_name`
@@ -39,6 +40,8 @@ def why_not_recomputed(module: Module, instruction: Instruction) -> str:
         return _why_not_call(instruction)
     if instruction.opcode in opcodes.LAUNCH_NOTHING:
         return "nothing computes it"
+    if instruction.shape.is_tuple and any(_SUMS & callee.opcodes for callee in module.callees(instruction)):
+        return "XLA drops a fusion's unread results, and may then add in another order"
     return _why_not_deterministic(module, instruction)
 
 

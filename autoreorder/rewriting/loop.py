@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from autoreorder.lowering.lower import Lowered
 from autoreorder.model.problem import UNLIMITED
@@ -28,7 +27,7 @@ class Judgement(NamedTuple):
     """By what XLA will allocate."""
 
     excess_bytes: int  # over the memory limit; at most 0 if it fits
-    host_bytes: int
+    spare_host_bytes: int
 
 
 class Aim(NamedTuple):
@@ -39,13 +38,24 @@ class Aim(NamedTuple):
     deadline: int | None = None
 
 
+class Orders(Protocol):
+    """What the loop needs of the pipeline."""
+
+    def reorder(self, lowered: Lowered, schedule: StepSchedule, aim: Aim) -> StepSchedule: ...
+
+    def judge(self, lowered: Lowered, schedule: StepSchedule) -> Judgement: ...
+
+    def fault(self, lowered: Lowered, schedule: StepSchedule) -> str:
+        """The first reason why the verifier cannot prove the module equal to the input; empty if it can."""
+
+    def is_stopped(self) -> bool: ...
+
+
 @dataclass(eq=False)
 class Rewriter:
     options: Options
     deadline: int  # with the least memory as the goal
-    reorder: Callable[[Lowered, StepSchedule, Aim], StepSchedule]
-    judge: Callable[[Lowered, StepSchedule], Judgement]
-    is_stopped: Callable[[], bool]
+    orders: Orders
     refusals: dict[tuple[str, str, str], Refusal] = field(default_factory=dict)
 
     def run(self, draft: Draft) -> Draft:
@@ -59,11 +69,11 @@ class Rewriter:
 
     def faster(self, draft: Draft, live_limit: int, share: float = _ROUND_SHARE) -> Draft:
         aim = Aim(share, max(live_limit, draft.schedule.peak))
-        return replace(draft, schedule=self.reorder(draft.lowered, draft.schedule, aim))
+        return replace(draft, schedule=self.orders.reorder(draft.lowered, draft.schedule, aim))
 
     def leaner(self, draft: Draft, spare_time: int = 0) -> Draft:
         aim = Aim(_SQUEEZE_SHARE, deadline=min(draft.schedule.time + spare_time, UNLIMITED))
-        return replace(draft, schedule=self.reorder(draft.lowered, draft.schedule, aim))
+        return replace(draft, schedule=self.orders.reorder(draft.lowered, draft.schedule, aim))
 
     def spare_time(self, draft: Draft) -> int:
         return UNLIMITED if self.deadline == UNLIMITED else max(self.deadline - draft.schedule.time, 0)
@@ -76,14 +86,14 @@ class Rewriter:
     def split(self, draft: Draft, live_limit: int) -> Draft:
         """The program can only guess what splits gain, so they stay only if the search bears it out."""
         candidates = self.offered(find_splits(draft.lowered.module, self.options.rewrite))
-        if not candidates or self.is_stopped():
+        if not candidates or self.orders.is_stopped():
             return draft
         is_for_time = self.options.minimize == "time"
         terms = Terms(live_limit=draft.schedule.peak) if is_for_time else Terms(self.spare_time(draft))
         proposal = Proposal(draft, self.options, terms, candidates, with_arrays=False)
-        if proposal.is_empty:
+        if proposal.is_empty or not (found := self.carried_out(proposal)):
             return draft
-        found = self.faster(proposal.carried_out(), live_limit, 2 * _OPENING_SHARE)
+        found = self.faster(found, live_limit, 2 * _OPENING_SHARE)
         if found.schedule.time < draft.schedule.time:
             return found
         if is_for_time or found.schedule.time > self.deadline:
@@ -95,12 +105,15 @@ class Rewriter:
         """Each round spends the time that is left. One that overspends is dropped, and the next is given less."""
         terms, stacks, rounds, least_gain = Terms(), self.stacks(draft), _MOST_ROUNDS[self.options.effort], _LEAST_GAIN
         held_back = 0
-        while rounds and not self.is_stopped():
+        while rounds and not self.orders.is_stopped():
             terms = terms._replace(spare_time=max(self.spendable_time(draft) - held_back, 0))
             proposal = self.propose(draft, terms, stacks)
             if proposal.is_empty or proposal.choice.forecast.peak > draft.schedule.peak * (1 - least_gain):
                 break
-            found, deadline = self.faster(proposal.carried_out(), 0), max(self.deadline, draft.schedule.time)
+            if not (found := self.carried_out(proposal)):
+                stacks = self.stacks(draft)
+                continue
+            found, deadline = self.faster(found, 0), max(self.deadline, draft.schedule.time)
             if found.schedule.time > deadline:  # give back some of the memory, which may be cheaper than a new round
                 found = self.faster(found, (3 * found.schedule.peak + draft.schedule.peak) // 4)
             is_kept = found.schedule.time <= deadline and found.schedule.peak < draft.schedule.peak
@@ -120,15 +133,15 @@ class Rewriter:
         """Frees as many live bytes as XLA's allocation is over the limit, at the least cost in time, until it fits."""
         margin, was_out_of_reach = _FIRST_MARGIN, False
         for _ in range(_MOST_ROUNDS_TO_FIT):
-            excess = self.judge(draft.lowered, draft.schedule).excess_bytes
-            if excess <= 0 or self.is_stopped():
+            excess = self.orders.judge(draft.lowered, draft.schedule).excess_bytes
+            if excess <= 0 or self.orders.is_stopped():
                 break
             target = max(int((draft.schedule.peak - excess) * (1 - margin)), 0)
             proposal = self.propose(draft, Terms(live_limit=target), self.stacks(draft))
             is_out_of_reach = proposal.choice.forecast.peak > target * (1 + margin) and not proposal.choice.switches
             if proposal.is_empty or (is_out_of_reach and was_out_of_reach):
                 break
-            draft = self.faster(proposal.carried_out(), target)
+            draft = self.faster(self.carried_out(proposal) or draft, target)
             draft = self.leaner(draft) if draft.schedule.peak > target else draft
             margin, was_out_of_reach = margin * (1 if proposal.choice.switches else 2), is_out_of_reach
         return draft
@@ -138,16 +151,25 @@ class Rewriter:
 
     def offered(self, offer: Offer) -> list[Candidate]:
         self.note(offer.refusals)
-        return offer.candidates
+        return [
+            each for each in offer.candidates if (each.kind, each.computation, each.instruction) not in self.refusals
+        ]
+
+    def carried_out(self, proposal: Proposal) -> Draft | None:
+        """Stacks and splits are verified at once, so that a form that cannot be proven costs no other rewrite."""
+        found = proposal.carried_out()
+        if not (proposal.choice.switches and (fault := self.orders.fault(found.lowered, found.schedule))):
+            return found
+        reason, chosen = f"the verifier cannot prove it: {fault}", found.stages[-1].candidates
+        self.note([Refusal(each.kind, each.computation, each.instruction, each.size_bytes, reason) for each in chosen])
+        return None
 
     def note(self, refusals: list[Refusal]) -> None:
         self.refusals |= {(each.kind, each.computation, each.instruction): each for each in refusals}
 
     def propose(self, draft: Draft, terms: Terms, stacks: list[Candidate]) -> Proposal:
-        if (limit := self.options.host_memory_limit) is not None:
-            terms = terms._replace(
-                spare_host_bytes=max(limit - self.judge(draft.lowered, draft.schedule).host_bytes, 0)
-            )
+        if self.options.host_memory_limit is not None or self.options.in_compiler:
+            terms = terms._replace(spare_host_bytes=self.orders.judge(draft.lowered, draft.schedule).spare_host_bytes)
         proposal = Proposal(draft, self.options, terms, stacks)
         if not draft.stages:  # later rounds would also name what earlier ones added
             self.note(proposal.refusals)

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from autoreorder import pipeline
+from autoreorder import pipeline, verify
 from autoreorder.errors import NoLegalOrderError
-from autoreorder.findings import Figures
+from autoreorder.lowering.apply import apply_orders
 from autoreorder.lowering.lower import Lowered, lower
 from autoreorder.model.problem import UNLIMITED, Order
 from autoreorder.model.step import StepSchedule, simulate_step
@@ -29,6 +29,8 @@ _USUAL_SHARES = 1.5  # all that one search with rewrites spends; only the progre
 _LEAST_GAIN = 0.002  # of the step time: for less, a module that fits as it is stays as it is
 _SHORTEST_SEARCH_SECONDS = 1e-3
 
+_Outcome = Result | NoLegalOrderError
+
 
 def search(
     baseline: pipeline.Baseline,
@@ -43,26 +45,28 @@ def search(
     return _Search(baseline, options, progress or (lambda _: None), stop or threading.Event()).run()
 
 
-def with_rewriting_hint(
-    error: NoLegalOrderError, baseline: pipeline.Baseline, options: Options, stop: threading.Event | None = None
-) -> NoLegalOrderError:
-    """Adds what `--rewrite all` would reach to the error of a memory limit that the order alone cannot meet."""
-    if options.rewrite or error.lowest_bytes is None or (stop and stop.is_set()):
-        return error
+def rewriting_hint(baseline: pipeline.Baseline, options: Options, stop: threading.Event | None = None) -> str:
+    """What `--rewrite all` would reach, for a memory limit that the order alone cannot meet."""
     asked = replace(options, rewrite=("all",), minimize="time", effort="low", solver="auto")
     option = 'rewrite="all"' if options.in_compiler else "--rewrite all"
     try:
-        reached = search(baseline, asked, stop=stop).output
-        change = reached.step_us / baseline.figures.step_us - 1 if baseline.figures.step_us else 0.0
-        hint = (
-            f"With {option} it fits: {format_size(reached.temporary_bytes)}, at {change:+.1%} of the input's step time"
-        )
-    except NoLegalOrderError as again:
-        lowest = min(again.lowest_bytes or UNLIMITED, error.lowest_bytes)
-        hint = f"With {option}, a quick search reaches {format_size(lowest)}"
-    return NoLegalOrderError(
-        f"{error}. {hint}", lowest_bytes=error.lowest_bytes, lower_bound_bytes=error.lower_bound_bytes
-    )
+        result = search(baseline, asked, stop=stop)
+    except NoLegalOrderError as error:
+        return f"With {option}, a quick search reaches {format_size(error.lowest_bytes)}" if error.lowest_bytes else ""
+    reached = result.output
+    if reached.temporary_bytes > (result.memory_limit_bytes or UNLIMITED):
+        return f"With {option}, a quick search reaches {format_size(reached.temporary_bytes)}"
+    change = reached.step_us / result.input.step_us - 1 if result.input.step_us else 0.0
+    return f"With {option} it fits: {format_size(reached.temporary_bytes)}, at {change:+.1%} of the input's step time"
+
+
+def with_rewriting_hint(
+    error: NoLegalOrderError, baseline: pipeline.Baseline, options: Options, stop: threading.Event | None = None
+) -> NoLegalOrderError:
+    if options.rewrite or error.lowest_bytes is None or (stop and stop.is_set()):
+        return error
+    message = ". ".join(filter(None, (str(error), rewriting_hint(baseline, options, stop))))
+    return NoLegalOrderError(message, lowest_bytes=error.lowest_bytes, lower_bound_bytes=error.lower_bound_bytes)
 
 
 class _Search:
@@ -73,29 +77,45 @@ class _Search:
 
         self.baseline, self.options, self.progress, self.stop = baseline, options, progress, stop
         self.began, self.spent = time.monotonic(), 0.0
-        self.rewriter = Rewriter(options, baseline.deadline(options), self.reorder, self.judge, self.is_stopped)
+        self.rewriter = Rewriter(options, baseline.deadline(options), self)
 
     def run(self) -> Result:
         """For the least time, rewrites have to beat the order alone. For the least memory, they begin with it."""
-        plain = self.plain() if self.options.minimize == "time" else None
-        if isinstance(plain, Result) and (plain.interrupted or not self.may_beat(plain)):
+        plain = self.ordered() if self.options.minimize == "time" else None
+        if isinstance(plain, Result) and (plain.interrupted or not (self.excess(plain) or self.may_beat(plain))):
             return plain
         draft = self.rewriter.run(self.first_draft())
-        found = self.finished(draft) if draft.stages else plain or self.plain()
-        if isinstance(plain, Result) and not (isinstance(found, Result) and _is_faster(found.output, plain.output)):
-            found = plain
-        if isinstance(found, NoLegalOrderError):
-            raise found
+        found = self.finished(draft) if draft.stages else None
+        if plain is None and not isinstance(found, Result):
+            plain = self.ordered()
+        best = self.better(plain, found)
         refusals = sorted(self.rewriter.refusals.values(), key=lambda each: -each.size_bytes)
-        return replace(found, options=self.options, refusals=tuple(refusals), interrupted=self.stop.is_set())
+        return replace(best, options=self.options, refusals=tuple(refusals), interrupted=self.stop.is_set())
 
-    def plain(self, start: pipeline.Start | None = None) -> Result | NoLegalOrderError:
+    def better(self, plain: _Outcome | None, rewritten: _Outcome | None) -> Result:
+        if not isinstance(plain, Result):
+            found = rewritten or plain
+            assert found
+            if isinstance(found, NoLegalOrderError):
+                raise found
+            return found
+        if isinstance(rewritten, NoLegalOrderError):
+            return replace(plain, warnings=(*plain.warnings, f"nothing was rewritten: {rewritten}"))
+        if rewritten is None:
+            return plain
+        to_beat = self.excess(plain), plain.output.step_us * (1 - _LEAST_GAIN)
+        return rewritten if (self.excess(rewritten), rewritten.output.step_us) < to_beat else plain
+
+    def excess(self, result: Result) -> int:
+        """The pass hands on a result that misses its limit. This goes by sizes on which all hosts agree."""
+        after = result.explanations[-1]
+        return max(self.judge(after.lowered, after.schedule).excess_bytes, 0) if self.options.in_compiler else 0
+
+    def ordered(self, start: pipeline.Start | None = None) -> _Outcome:
         try:
             progress = self.part(start.share if start else 1.0)
             return pipeline.search(self.baseline, self.in_time(), progress, self.stop, start=start)
         except NoLegalOrderError as error:
-            if error.lowest_bytes is None:
-                raise
             return error
 
     def may_beat(self, plain: Result) -> bool:
@@ -114,8 +134,8 @@ class _Search:
             lowered = lower(opened, self.options)
         return Draft(lowered, simulate_step(lowered.step, lowered.legal_orders()))
 
-    def finished(self, draft: Draft) -> Result | NoLegalOrderError:
-        found = self.plain(pipeline.Start(draft.lowered, draft.schedule.orders, _LAST_SHARES[self.options.minimize]))
+    def finished(self, draft: Draft) -> _Outcome:
+        found = self.ordered(pipeline.Start(draft.lowered, draft.schedule.orders, _LAST_SHARES[self.options.minimize]))
         if isinstance(found, NoLegalOrderError):
             return found
         return pipeline.with_stages(replace(found, rewrites=draft.rewrites, rounds=draft.rounds), draft.stages)
@@ -137,8 +157,16 @@ class _Search:
         from autoreorder.rewriting.loop import Judgement
 
         memory = self.baseline.memory.after(lowered, self.options)
-        allocation = memory.allocator.allocation(schedule.orders)
-        return Judgement(memory.limits(self.options).excess(allocation), allocation.footprint.host_bytes)
+        allocation, limits = memory.allocator.allocation(schedule.orders), memory.limits(self.options)
+        footprint, most = allocation.footprint, self.options.host_memory_limit
+        spare_host_bytes = UNLIMITED if most is None else max(most - footprint.host_bytes, 0)
+        if footprint.counted_bytes > limits.counted_bytes:  # XLA's rematerialization counts host memory too
+            spare_host_bytes = 0
+        return Judgement(limits.excess(allocation), spare_host_bytes)
+
+    def fault(self, lowered: Lowered, schedule: StepSchedule) -> str:
+        rules = verify.Rules.of(self.options)
+        return next(iter(verify.find_faults(self.baseline.source, apply_orders(lowered, schedule.orders), rules)), "")
 
     def is_stopped(self) -> bool:
         return self.stop.is_set() or self.in_time().time_limit == _SHORTEST_SEARCH_SECONDS
@@ -154,7 +182,3 @@ class _Search:
         """The progress of a search that has this share of the budget."""
         before, self.spent = self.spent, self.spent + share
         return lambda done: self.progress(min((before + done * share) / _USUAL_SHARES, 1.0))
-
-
-def _is_faster(rewritten: Figures, plain: Figures) -> bool:
-    return rewritten.step_us < plain.step_us * (1 - _LEAST_GAIN)
