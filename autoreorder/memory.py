@@ -32,6 +32,7 @@ class Memory:
     allocator: Allocator  # of `lowered`, for decisions
     agreed_input: Footprint
     input: Footprint
+    is_rewritten: bool = False
 
     @classmethod
     def of(cls, lowered: Lowered, options: Options, given: Module | Sequence[Order]) -> Memory:
@@ -50,7 +51,8 @@ class Memory:
         """For the same input, once it has been rewritten."""
         if lowered is self.lowered:
             return self
-        return replace(self, lowered=lowered, allocator=Allocator(lowered, options, options.in_compiler))
+        allocator = Allocator(lowered, options, options.in_compiler)
+        return replace(self, lowered=lowered, allocator=allocator, is_rewritten=True)
 
     def device(self, options: Options) -> DeviceMemory:
         return device_memory(self.lowered.module, usable_bytes(options.cluster))
@@ -80,7 +82,17 @@ class Memory:
         if over > 0 and is_relative:  # XLA would shed about as much from its own order
             limits = Limits(max(own.temporary_bytes - over, 0), limits.counted_bytes)
         is_asked = not is_relative and own.temporary_bytes > limit
+        is_for_memory = is_asked or options.minimize == "memory" or not options.rewrite  # the last is a plan
+        if over > 0 and self.is_rewritten and is_for_memory:
+            # XLA counts host memory too, so no offload can stop it. A step that fits matters more than its prediction.
+            return Limits(limits.temporary_bytes)
         return replace(limits, may_be_slower=over <= 0 or is_asked)
+
+    def rematerialization_warnings(self, options: Options, source: Module, output: Footprint) -> Iterator[str]:
+        if not (self.is_rewritten and options.in_compiler and options.rematerializes):
+            return
+        if output.counted_bytes > (limit := rematerialization_limit(self.lowered.module, options)):
+            yield f"{source.source}: {messages.rematerialization_follows(output.counted_bytes, limit)}"
 
     def is_raised_by_groups(self, options: Options) -> bool:
         """Whether the inner order that was given to scheduling groups packs worse than the input does."""

@@ -157,7 +157,8 @@ def search(
     request = request_for(lowered, orders)
     request = replace(request, warm_start=warm_start, input_time=baseline.deadline(options), share=share)
     solution = solve_within(lowered.step, request, memory.limits(options), memory.allocator, options, progress, stop)
-    memory.check(options, solution.best, solution.memory_floor or 0)
+    floor = 0 if start else solution.memory_floor or 0  # other rewrites have other floors
+    memory.check(options, solution.best, floor)
     limit = memory.limit_kept(options, solution.best.orders)
     result = _result(baseline, options, memory, solution.best, limit, solution.lower_bound, solution.unlimited_bound)
     return replace(result, lower_bound_bytes=solution.memory_floor, interrupted=stop is not None and stop.is_set())
@@ -211,12 +212,16 @@ def _result(
     bound: int,
     unlimited_bound: int,
 ) -> Result:
-    lowered, output = memory.lowered, figures(schedule, memory.allocator.real.footprint(schedule.orders))
+    footprint = memory.allocator.real.footprint(schedule.orders)
+    lowered, output = memory.lowered, figures(schedule, footprint)
     orders = {
         "Before": (baseline.lowered, baseline.schedule, live_limit(limit, baseline.figures)),
         "After": (lowered, schedule, live_limit(limit, output)),
     }
-    memory_warnings = memory.warnings(options, baseline.source, output.temporary_bytes, limit)
+    memory_warnings = (
+        *memory.warnings(options, baseline.source, output.temporary_bytes, limit),
+        *memory.rematerialization_warnings(options, baseline.source, footprint),
+    )
     return Result(
         module=verified_module(lowered, schedule.orders, options, baseline.source),
         source=baseline.source,

@@ -21,7 +21,7 @@ from autoreorder.plans.matching import choose_plan
 from autoreorder.plans.plan import Plan
 from autoreorder.results import Result
 from autoreorder.rewrites.barriers import count_barriers
-from autoreorder.rewriting.search import search
+from autoreorder.rewriting.search import rewriting_hint, search, with_rewriting_hint
 from autoreorder.sizes import format_size
 
 _WORTH_TELLING = 0.99  # of the step time
@@ -71,8 +71,14 @@ def _replay(module: Module, options: Options, plans: list[Plan]) -> tuple[Answer
 
 
 def _search(module: Module, options: Options, progress: pipeline.Progress | None) -> tuple[Answer, Result]:
-    result = search(pipeline.prepare(module, options), options, progress)
+    baseline = pipeline.prepare(module, options)
+    try:
+        result = search(baseline, options, progress)
+    except NoLegalOrderError as error:
+        raise with_rewriting_hint(error, baseline, options) from None
     messages = [(WARNING, warning) for warning in result.warnings]
+    if hint := rewriting_hint(baseline, options, result.output.temporary_bytes):
+        messages.append((WARNING, f"{module.name}: {hint}"))
     if _is_better(result):
         outcome, reason = REORDERED, _gain(result)
         messages.append((INFO, f"{module.name}: reordered; {reason}"))

@@ -59,6 +59,14 @@ def rematerialization_starts(counted: int, limit: int) -> str:
     )
 
 
+def rematerialization_follows(counted: int, limit: int) -> str:
+    return (
+        f"XLA will still rematerialize after the rewrites, as it counts {format_size(counted)}, host memory included, "
+        f"against its limit of {format_size(limit)}. That adds work and changes the allocation; to prevent it, set "
+        "xla_disable_hlo_passes=rematerialization"
+    )
+
+
 REMATERIALIZATION_REMEDY = (
     "To reorder it, raise xla_gpu_memory_limit_slop_factor, or set xla_disable_hlo_passes=rematerialization"
 )

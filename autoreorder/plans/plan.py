@@ -19,8 +19,8 @@ from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.replica_groups import device_count
 from autoreorder.hlo.structure import Structure, structures
-from autoreorder.plans.stages import PlannedStage, planned_stages
 from autoreorder.lowering.rematerialization import rematerialized
+from autoreorder.plans.stages import PlannedStage, planned_stages
 from autoreorder.rewrites.inlining import inline_calls
 
 FORMAT, VERSION = "autoreorder-plan", 2
@@ -64,9 +64,9 @@ def replay_warnings(result: ResultData) -> Iterator[str]:
         yield "has the module's calls inlined, so it will not fit a compile that keeps them"
     if copies := rematerialized(result.source):
         yield (
-            f"comes from a module that XLA has rematerialized ({copies[0].name} is such a copy), so it will not fit what "
-            "the pass sees. Dump and run the job with --xla_disable_hlo_passes=rematerialization in XLA_FLAGS, or with "
-            "a higher --xla_gpu_memory_limit_slop_factor, and make the plan again"
+            f"comes from a module that XLA has rematerialized ({copies[0].name} is such a copy), so it will not fit "
+            "what the pass sees. Dump and run the job with --xla_disable_hlo_passes=rematerialization in XLA_FLAGS, or "
+            "with a higher --xla_gpu_memory_limit_slop_factor, and make the plan again"
         )
 
 

@@ -45,8 +45,13 @@ def search(
     return _Search(baseline, options, progress or (lambda _: None), stop or threading.Event()).run()
 
 
-def rewriting_hint(baseline: pipeline.Baseline, options: Options, stop: threading.Event | None = None) -> str:
-    """What `--rewrite all` would reach, for a memory limit that the order alone cannot meet."""
+def rewriting_hint(
+    baseline: pipeline.Baseline, options: Options, lowest_bytes: int, stop: threading.Event | None = None
+) -> str:
+    """What `--rewrite all` would reach. Empty unless the order alone has missed a limit that the user set."""
+    is_missed = options.memory_limit != "input" and lowest_bytes > baseline.memory_limit(options)
+    if options.rewrite or not is_missed or (stop and stop.is_set()):
+        return ""
     asked = replace(options, rewrite=("all",), minimize="time", effort="low", solver="auto")
     option = 'rewrite="all"' if options.in_compiler else "--rewrite all"
     try:
@@ -63,10 +68,8 @@ def rewriting_hint(baseline: pipeline.Baseline, options: Options, stop: threadin
 def with_rewriting_hint(
     error: NoLegalOrderError, baseline: pipeline.Baseline, options: Options, stop: threading.Event | None = None
 ) -> NoLegalOrderError:
-    if options.rewrite or error.lowest_bytes is None or (stop and stop.is_set()):
-        return error
-    message = ". ".join(filter(None, (str(error), rewriting_hint(baseline, options, stop))))
-    return NoLegalOrderError(message, lowest_bytes=error.lowest_bytes, lower_bound_bytes=error.lower_bound_bytes)
+    hint = rewriting_hint(baseline, options, error.lowest_bytes or baseline.figures.temporary_bytes, stop)
+    return NoLegalOrderError(f"{error}. {hint}", error.lowest_bytes, error.lower_bound_bytes) if hint else error
 
 
 class _Search:
