@@ -65,8 +65,8 @@ def replay_warnings(result: ResultData) -> Iterator[str]:
     if copies := rematerialized(result.source):
         yield (
             f"comes from a module that XLA has rematerialized ({copies[0].name} is such a copy), so it will not fit "
-            "what the pass sees. Dump and run the job with --xla_disable_hlo_passes=rematerialization in XLA_FLAGS, or "
-            "with a higher --xla_gpu_memory_limit_slop_factor, and make the plan again"
+            "what the pass sees. Dump and run the job with --xla_disable_hlo_passes=rematerialization in XLA_FLAGS, "
+            "or with a higher --xla_gpu_memory_limit_slop_factor, and make the plan again"
         )
 
 

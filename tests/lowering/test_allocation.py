@@ -1,0 +1,141 @@
+"""XLA's allocation, on modules small enough to pack on paper. `K` stands for an array of 1,024 bytes."""
+
+import re
+
+import numpy as np
+import pytest
+
+import autoreorder
+from autoreorder import InputError, NoLegalOrderError, pipeline
+from autoreorder.lowering.allocator import footprint_of
+from autoreorder.options import Options
+from tests import oracle, tiny
+from tests.compiler.support import final_dump, hook_bytes
+from tests.explain.samples import REAL_DUMP
+from tests.random_modules import random_module
+
+K = 1024
+TABLE = 256  # a tuple's pointers, padded
+SUM = "sum {\n l = f32[] parameter(0)\n r = f32[] parameter(1)\n ROOT s = f32[] add(l, r)\n}\n"
+
+
+def module(*lines, others="", header=""):
+    def spelled(text):
+        return re.sub(r"\bK\b", "f32[256]{0}", text)
+
+    entry = "\n".join(["", "x = K parameter(0)", *lines])
+    return tiny.module(spelled(entry), spelled(others), ", is_scheduled=true" + header)
+
+
+def allocated(*lines, **parts):
+    return footprint_of(module(*lines, **parts), Options()).temporary_bytes
+
+
+def in_hook(*lines, jax_version="0.11.2", **parts):
+    return footprint_of(module(*lines, **parts), Options(in_compiler=True, jax_version=jax_version))
+
+
+END = "ROOT out = f32[] work(b)"
+
+
+def test_a_dead_arrays_place_is_used_again():
+    assert allocated("a = K work(x)", "c = K work(a)", "d = K work(c)", "b = K work(d)", END) == 2 * K
+
+
+def test_all_offsets_are_padded_but_not_the_end():
+    assert allocated("a = u8[1000] work(x)", "b = u8[300] work(a)", END) == 1024 + 300
+
+
+@pytest.mark.parametrize(
+    ("inside", "arrays"),
+    [("negate(p)", 1), ("reverse(p), dimensions={0}", 2), ("copy(p)", 2)],
+)
+def test_only_an_elementwise_fusion_overwrites_a_dying_operand(inside, arrays):
+    fused = f"fused {{\n p = K parameter(0)\n ROOT r = K {inside}\n}}"
+    assert allocated("a = K work(x)", "b = K fusion(a), kind=kLoop, calls=fused", END, others=fused) == arrays * K
+
+
+def test_nothing_is_overwritten_through_a_view_or_while_it_is_needed():
+    assert allocated("a = K work(x)", "b = K negate(a)", END) == K
+    assert allocated("a = K work(x)", "view = K bitcast(a)", "b = K negate(view)", END) == 2 * K
+    assert allocated("a = K work(x)", "b = K negate(a)", "ROOT out = f32[] work(a, b)") == 2 * K
+
+
+def test_a_result_holds_one_temporary_at_a_time_however_small():
+    """It has room for both `a` and `b`, but they are alive together."""
+    lines = "a = f32[64] work(x)", "b = f32[64] work(a)", "c = f32[] work(b)", "ROOT out = K work(c)"
+    assert allocated(*lines) == 256 + 4
+
+
+def test_a_donated_argument_holds_temporaries_between_its_last_reader_and_its_result():
+    lines = "a = f32[] work(x)", "b = K work(a)", "c = f32[] work(b)", "ROOT out = K work(c)"
+    donated = ", input_output_alias={ {}: (0, {}, may-alias) }"
+    assert allocated(*lines, header=donated) == 4
+    assert allocated(*lines[:-2], "c = f32[] work(b, x)", lines[-1], header=donated) == K + 4
+
+
+@pytest.mark.parametrize(("reads", "arrays"), [("big", 1), ("big, old", 2)])
+def test_a_carried_array_is_free_while_it_is_empty(reads, arrays):
+    loop = f"""more {{\n tested = K parameter(0)\n ROOT go = pred[] constant(true)\n}}
+    body {{\n old = K parameter(0)\n big = K work()\n small = u8[0] work({reads})\n ROOT new = K work(small)\n}}"""
+    loop = loop.replace("big = K work()", "read = u8[0] work(old)\n big = K work(read)")
+    assert allocated("a = K work(x)", "b = K while(a), condition=more, body=body", END, others=loop) == arrays * K
+
+
+def test_host_memory_is_counted_apart():
+    found = autoreorder.analyze(module("a = f32[512]{0:S(5)} work(x)", "b = K work(a)", END))
+    assert (found.temporary_bytes, found.host_bytes) == (K, 2 * K)
+
+
+def test_the_collectives_memory_lends_its_gaps_but_borrows_none():
+    pooled = "f32[256]{0:S(1)}"
+    assert allocated(f"a = {pooled} work(x)", "c = u8[0] work(a)", "b = K work(c)", END) == K
+    assert allocated(f"a = {pooled} work(x)", "c = u8[0] work(a)", "b = f32[512] work(c)", END) == 3 * K
+
+
+GATHER = "channel_id=1, replica_groups={{0,1}}, dimensions={0}"
+START, DONE = f"start = ((K), K) all-to-all-start(x), {GATHER}", "a = K all-to-all-done(start)"
+
+
+def test_after_the_hook_a_pair_that_hides_nothing_is_synchronous():
+    """Then it has no tables, and its result may be overwritten."""
+    assert in_hook(START, DONE, "b = K negate(a)", END).temporary_bytes == K
+    assert in_hook(START, "c = u8[0] work(x)", DONE, "b = K negate(a)", END).temporary_bytes == 2 * K + 2 * TABLE
+
+
+def test_rematerialization_counts_barriers_and_no_overwriting():
+    assert in_hook("a = K work(x)", "b = K negate(a)", END)[:3] == (K, 0, 2 * K)
+    assert in_hook("a = K work(x)", "b = K opt-barrier(a)", END)[:3] == (K, 0, 2 * K)
+
+
+@pytest.mark.parametrize(("jax_version", "arrays"), [("0.11.2", 1), ("0.12.1", 2)])
+def test_whether_rematerialization_sees_an_all_reduce_in_place_depends_on_the_release(jax_version, arrays):
+    start = "start = ((K), K) all-reduce-start(a), to_apply=sum, output_to_operand_aliasing={{1}: (0, {})}"
+    lines = "a = K work(x)", start, "c = u8[0] work(x)", "b = K all-reduce-done(start)", END
+    assert in_hook(*lines, others=SUM, jax_version=jax_version).counted_bytes == arrays * K + 16 + 8
+
+
+def test_a_real_dump_to_the_byte():
+    """The figure is the one that XLA gave when it compiled this module."""
+    assert footprint_of(autoreorder.load(REAL_DUMP), Options()).temporary_bytes == 16_447_127_840
+
+
+@pytest.mark.parametrize("name", ["data_parallel", "pipeline"])
+def test_the_hook_foresees_the_final_module(name):
+    foreseen = footprint_of(autoreorder.load(hook_bytes(name)), Options(in_compiler=True, jax_version="0.11.2"))
+    assert foreseen.temporary_bytes == footprint_of(autoreorder.load(final_dump(name)), Options()).temporary_bytes
+
+
+def test_no_order_is_allocated_less_than_the_floors_that_prove_a_limit_impossible():
+    checked = 0
+    for seed in range(25):
+        try:
+            baseline = pipeline.prepare(tiny.parse_module(random_module(seed, 4)[0]), Options())
+        except (InputError, NoLegalOrderError):
+            continue
+        allocator, callees = baseline.memory.allocator, baseline.schedule.orders[:-1]
+        for order, (_, live) in list(oracle.legal_prices(baseline.schedule.schedules[-1].problem).items())[:20]:
+            found = allocator.footprint([*callees, np.array(order)]).temporary_bytes
+            assert found >= max(live - allocator.reusable_bytes, allocator.values.floor_bytes), seed
+            checked += 1
+    assert checked > 100
