@@ -11,12 +11,19 @@ import argparse
 import json
 import logging
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
+
+import jax
 
 import autoreorder
 import autoreorder.jax
 from autoreorder.explain.memory_limit import AGREEMENT
+from autoreorder.lowering.allocator import footprint_of
+from autoreorder.lowering.rematerialization import rematerialization_limit
+from autoreorder.options import Options
 from benchmarks.random_steps import random_step
 from benchmarks.workloads import WORKLOADS
 from benchmarks.xla_gpu import TRAINING_FLAGS, absent_gpus
@@ -30,9 +37,11 @@ def measure(lowered: Any, flags: Mapping[str, Any], with_limit: bool = False) ->
     flags = {**TRAINING_FLAGS, "xla_gpu_autotune_level": 0, **flags}
     stock = lowered.compile(flags)
     own = stock.memory_analysis().temp_size_in_bytes
-    limit = int(own * _TIGHTER) if with_limit else None
-    with autoreorder.jax.install(cache=False, memory_limit="input" if limit is None else limit) as installed:
-        ours = lowered.compile(flags).memory_analysis().temp_size_in_bytes
+    limit = max(int(own * _TIGHTER), 1) if with_limit else None
+    with tempfile.TemporaryDirectory() as folder:
+        with autoreorder.jax.install(cache=False, dump_to=folder, memory_limit=limit or "input") as installed:
+            ours = lowered.compile(flags).memory_analysis().temp_size_in_bytes
+        counts = [_rematerialization(autoreorder.load(path)) for path in Path(folder).glob("*.pb")]
     record = installed.records[-1]
     allocated = {"dump": own}
     predicted = {"dump": autoreorder.analyze(autoreorder.load(stock)).temporary_bytes}
@@ -47,7 +56,14 @@ def measure(lowered: Any, flags: Mapping[str, Any], with_limit: bool = False) ->
         "limit": limit,
         "allocated": allocated,
         "predicted": predicted,
+        "rematerialization": counts,
     }
+
+
+def _rematerialization(module: autoreorder.Module) -> tuple[int, int]:
+    """Its count and its limit, which XLA logs under TF_CPP_VMODULE=hlo_rematerialization=1."""
+    options = Options(in_compiler=True, jax_version=jax.__version__)
+    return footprint_of(module, options).counted_bytes, rematerialization_limit(module, options)
 
 
 def faults(row: Mapping[str, Any]) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """What XLA's rematerialization counts, and the limit over which it starts. It runs just after the pass.
 
 Its analysis (`tuple_points_to_analysis.cc`) is coarser than buffer assignment's: nothing is overwritten unless that is
-declared, and a barrier, a call or a conditional makes new arrays.
+declared, a call or a conditional makes new arrays, and a barrier keeps its operands alive.
 """
 
 from __future__ import annotations
@@ -82,7 +82,7 @@ class _Tracer(ValueMaker):
         if opcode == "tuple" or (opcode == "copy" and instruction.shape.is_tuple):
             elements = tuple(operands) if opcode == "tuple" else operands[0].elements
             return self.table(site, instruction, instruction.shape, elements)
-        if opcode == "while" or opcodes.is_update(instruction) or opcode in opcodes.FORWARDERS - {"opt-barrier"}:
+        if opcode == "while" or opcodes.is_update(instruction) or opcode in opcodes.FORWARDERS:
             return operands[0]
         if opcodes.is_done(instruction):
             return self.finished(site, instruction, operands[0])

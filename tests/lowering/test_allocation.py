@@ -105,7 +105,8 @@ def test_after_the_hook_a_pair_that_hides_nothing_is_synchronous():
 
 def test_rematerialization_counts_barriers_and_no_overwriting():
     assert in_hook("a = K work(x)", "b = K negate(a)", END)[:3] == (K, 0, 2 * K)
-    assert in_hook("a = K work(x)", "b = K opt-barrier(a)", END)[:3] == (K, 0, 2 * K)
+    lines = "a = K work(x)", "c = K work(x)", "held = K opt-barrier(a)", "b = f32[] work(c)"
+    assert in_hook(*lines, END)[:3] == (K + 4, 0, 2 * K)
 
 
 @pytest.mark.parametrize(("jax_version", "arrays"), [("0.11.2", 1), ("0.12.1", 2)])
