@@ -5,11 +5,12 @@ from __future__ import annotations
 import hashlib
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar, cast
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import register_jitable
 
 from autoreorder.model import problem
@@ -23,6 +24,7 @@ _OPTIONS = {"_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy"}
 def compiled(function: Function) -> Function:
     """Machine code, cached on disk, that releases the GIL. The caller provides every array."""
     dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+    dispatcher.compile = _lightly_optimized()(dispatcher.compile)
     with suppress(RuntimeError):  # no writable place for a cache
         dispatcher._cache = _Cache(function)
     return cast(Function, dispatcher)
@@ -31,6 +33,18 @@ def compiled(function: Function) -> Function:
 def compiled_helper(function: Function) -> Function:
     """It is merged into the compiled code that calls it. Called from Python, it stays Python."""
     return cast(Function, register_jitable(forceinline=True, **_OPTIONS)(function))
+
+
+@contextmanager
+def _lightly_optimized() -> Iterator[None]:
+    """Our loops chase indices, so LLVM's higher levels gain them nothing, and take a fifth longer to compile."""
+    with global_compiler_lock:  # so that no code of the user's is compiled meanwhile
+        usual = numba.config.OPT, numba.config.LOOP_VECTORIZE
+        numba.config.OPT, numba.config.LOOP_VECTORIZE = type(usual[0])(1), 0
+        try:
+            yield
+        finally:
+            numba.config.OPT, numba.config.LOOP_VECTORIZE = usual
 
 
 class _Cache(FunctionCache):  # type: ignore[misc]

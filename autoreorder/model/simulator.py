@@ -18,6 +18,7 @@ class Schedule:
 
     problem: Problem
     order: Order
+    durations: Integers
     time: int
     peak: int
     begin: Integers  # by node
@@ -32,9 +33,10 @@ class Schedule:
 
 def simulate(problem: Problem, order: Order, durations: Integers | None = None) -> Schedule:
     arrays = problem.arrays
+    durations = problem.durations if durations is None else durations
     begin, end, wait = times(problem, order, durations, problem.slowdowns if problem.is_contended else None)
     memory = _memory(arrays, order)
-    return Schedule(problem, order, int(end.max()), int(memory.max()), begin, end, wait, memory)
+    return Schedule(problem, order, durations, int(end.max()), int(memory.max()), begin, end, wait, memory)
 
 
 def times(

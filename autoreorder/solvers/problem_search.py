@@ -94,7 +94,7 @@ class ProblemSearch:
     def _packed(self, task: Task, best: Schedule) -> Schedule:
         """A greedy start for an exact solver on its own, whose windows are too narrow to share work among layers."""
         problem = task.problem
-        orders = [justified(problem, best.order, steps) for steps in ((1,), (1, -1), (-1, 1), (-1, 1, -1))]
+        orders = [justified(best, steps) for steps in ((1,), (1, -1), (-1, 1), (-1, 1, -1))]
         if problem.is_restricted:
             orders = [construct(problem, positions(order).tolist()) for order in orders]
         return min([best, *filter(None, map(task.legalized, orders))], key=task.rank)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autoreorder.model.problem import KERNEL, UNLIMITED, Integers, Order, identity, integers, positions, zeros
-from autoreorder.model.simulator import Schedule
+from autoreorder.model.simulator import Schedule, simulate
 from autoreorder.solvers.anneal.annealing import ODDS_BITS, Objective, Run, anneal, new_state, rule_scratch
 from autoreorder.solvers.task import LEAST_LANES, MOST_LANES, SPECK, Rank, Runner, Task, Window, merged, typical
 
@@ -81,9 +81,12 @@ class Annealer:
         lanes *= LEAST_LANES if count == 1 else 1  # a single window is tried with several seeds
         work = max(1, min(wanted, (self.budget - self.spent) // sum(map(len, lanes))))
         runs = [[self._run(window, level, work) for window in lane] for lane in lanes]
+        stressed = simulate(start.problem, start.order, self.task.stressed_durations)
         odds = _odds_near(need, start.order) if level.is_large else self.odds
-        objective = self._with_share_of_slack(objective, start, count)
-        jobs = [partial(self._lane, start.order, objective, odds, each, self.random.getrandbits(60)) for each in runs]
+        objective = _with_share_of_slack(objective, (start.time, stressed.time), count)
+        jobs = [
+            partial(self._lane, start, stressed, objective, odds, each, self.random.getrandbits(60)) for each in runs
+        ]
         orders = self.runner.run(jobs, partial(self.halt.fill, 1))
         spans = [Window(lane[0].low, lane[-1].high) for lane in lanes]
         best, has_failed = merged(self.task, start, list(zip(spans, orders, strict=True)), rank)
@@ -105,30 +108,27 @@ class Annealer:
             if total[min(high + width // 2, count)] > total[max(low - width // 2, 0)] or not total[-1]
         ]
 
-    def _with_share_of_slack(self, objective: Objective, start: Schedule, lanes: int) -> Objective:
-        """Lanes that each used up the time to a deadline could not be merged."""
-        if lanes == 1 or objective.deadlines == (UNLIMITED, UNLIMITED):
-            return objective
-        nominal, stressed = (
-            deadline if deadline == UNLIMITED else min(deadline, time + (deadline - time) // lanes)
-            for time, deadline in zip(
-                (start.time, self.task.stressed_time(start.order)), objective.deadlines, strict=True
-            )
-        )
-        return objective._replace(deadlines=(nominal, stressed))
-
     def _run(self, window: Window, level: Level, work: int) -> Run:
         reach_bits = max(1, min(level.reach_bits, (window.high - window.low).bit_length()))
         return Run(*window, work, level.heat * self.time_unit, level.cooling, reach_bits, level.is_large)
 
-    def _lane(self, start: Order, objective: Objective, odds: Integers, runs: list[Run], seed: int) -> Order:
-        problem, order, changed = self.task.problem, start.copy(), (0, len(start))
-        state = new_state(problem.arrays, order, (problem.durations, self.task.stressed_durations), seed)
+    def _lane(
+        self, start: Schedule, stressed: Schedule, objective: Objective, odds: Integers, runs: list[Run], seed: int
+    ) -> Order:
+        state, order = new_state(start, stressed, seed), start.order.copy()
         in_flight = rule_scratch() if self.checks_rules else None
         for run in runs:
-            anneal(problem.arrays, state, in_flight, odds, objective, run, changed, self.halt, order)
-            changed = run.low, run.high
+            anneal(start.problem.arrays, state, in_flight, odds, objective, run, self.halt, order)
         return order
+
+
+def _with_share_of_slack(objective: Objective, times: tuple[int, int], lanes: int) -> Objective:
+    """Lanes that each used up the time to a deadline could not be merged."""
+    nominal, stressed = (
+        deadline if deadline == UNLIMITED else min(deadline, time + (deadline - time) // lanes)
+        for time, deadline in zip(times, objective.deadlines, strict=True)
+    )
+    return objective._replace(deadlines=(nominal, stressed))
 
 
 def _odds_near(need: Integers, order: Order) -> Integers:

@@ -15,18 +15,20 @@ import numpy as np
 from autoreorder.model.compiled import compiled, compiled_helper
 from autoreorder.model.legality import IN_FLIGHT_COUNTS, mark_faults, note_in_flight
 from autoreorder.model.problem import UNLIMITED, Arrays, Integers, Order, Records, zeros
+from autoreorder.model.simulator import Schedule
 from autoreorder.solvers.anneal.incremental import (
+    CURRENT,
+    TRIAL,
     Memory,
     Orders,
     Times,
     commit,
-    commit_memory,
     commit_times,
     count_trial_memory,
     new_memory,
     new_orders,
     new_times,
-    time_of_trial,
+    time_trial,
 )
 from autoreorder.solvers.anneal.justification import Packing, new_packing, propose_large
 from autoreorder.solvers.anneal.moves import RandomState, draw_move, propose, random_word, take_bits
@@ -35,7 +37,7 @@ ODDS_BITS = 8  # a node is picked for a move so many times in 2 ** ODDS_BITS
 _MOVE_OVERHEAD = 12  # the work that a move costs besides its span, in nodes
 _LARGE_STRIDE = 256  # positions between large moves, at most; walking on keeps heads and tails near at hand
 _PACKING_WORK = 7  # what a large move costs for each node of its span, besides pricing it
-STAGES = 16  # of temperature, in one run
+_STAGES = 16  # of temperature, in one run
 _EARLY_EXIT = 1.5  # allowances; the terms that are not yet counted very seldom make up for more
 
 
@@ -58,7 +60,7 @@ class Run(NamedTuple):
     high: int
     work: int  # nodes to visit
     temperature: float
-    cooling: float  # for each of `STAGES`
+    cooling: float  # for each stage
     reach_bits: int  # a small move goes up to 2 ** reach_bits positions, and a large one disturbs as many
     is_large: bool  # of its moves
 
@@ -67,8 +69,7 @@ class State(NamedTuple):
     """One thread's working memory."""
 
     orders: Orders
-    nominal: Times
-    stressed: Times
+    times: tuple[Times, Times]  # nominal and stressed; the second is kept up only if the objective reads it
     memory: Memory
     marks: Integers
     moving: Integers
@@ -76,18 +77,13 @@ class State(NamedTuple):
     random: RandomState
 
 
-def new_state(arrays: Arrays, order: Order, durations: tuple[Integers, Integers], seed: int) -> State:
-    nominal, stressed = (new_times(arrays, each) for each in durations)
-    scratch = zeros(len(order) + 1), zeros(len(order))
-    return State(
-        new_orders(order),
-        nominal,
-        stressed,
-        new_memory(arrays),
-        *scratch,
-        new_packing(arrays),
-        np.array([seed], np.uint64),
-    )
+def new_state(nominal: Schedule, stressed: Schedule, seed: int) -> State:
+    """Of one order, with two sets of durations."""
+    arrays, count = nominal.problem.arrays, len(nominal.order)
+    orders = new_orders(nominal)
+    times = new_times(nominal), new_times(stressed)
+    scratch = zeros(count + 1), zeros(count), new_packing(arrays)
+    return State(orders, times, new_memory(nominal), *scratch, np.array([seed], np.uint64))
 
 
 def rule_scratch() -> Integers:
@@ -102,54 +98,52 @@ def anneal(
     odds: Integers,
     objective: Objective,
     run: Run,
-    changed: tuple[int, int],
     halt: Integers,
     best: Order,
-) -> tuple[int, int]:
-    """Starts from `best`, and leaves the best order seen there. Returns the two times of the last one.
+) -> None:
+    """`state` holds the order `best`, and both end as the best one seen. Another thread may set `halt`.
 
-    `state` holds `best` already, but for the span `changed`. Another thread may set `halt`. Moves keep the rules of
-    `legality` only if `in_flight` is a `rule_scratch`. If not, that code is not even compiled.
+    Moves keep the rules of `legality` only if `in_flight` is a `rule_scratch`. If not, that code is not even compiled.
+    Each large helper is called in one place only, which halves the time to compile.
     """
     nodes, orders, memory, level = arrays.nodes, state.orders, state.memory, objective.memory_level
-    low, high = changed
-    _copy(best, orders.trial, low, high)
-    count_trial_memory(arrays, orders, memory, low, high)
-    _commit(arrays, state, low, high)
-    time = time_of_trial(nodes, orders, state.nominal, UNLIMITED, run.low, run.low)
-    stressed_time = time_of_trial(nodes, orders, state.stressed, UNLIMITED, run.low, run.low)
-    allowed = max(time, objective.deadlines[0]), max(stressed_time, objective.deadlines[1])
+    nominal, stressed = state.times
+    scenarios = 2 if objective.time_weights[1] or objective.deadlines[1] != UNLIMITED else 1
+    allowed = max(nominal.total[CURRENT], objective.deadlines[0]), max(stressed.total[CURRENT], objective.deadlines[1])
     first_excess = excess = _excess(objective, memory.current, run.low, run.high)[0]
     above_best, temperature, stage, work = 0.0, run.temperature, 1, 0
-    at, unsaved = run.low, (run.high, run.low)  # the span in which the order differs from `best`
-    while work < run.work and not halt[0]:
-        if work * STAGES > run.work * stage:
+    at, unsaved, is_last = run.low, (run.high, run.low), False  # `unsaved` is where the order differs from `best`
+    while not is_last:
+        if work * _STAGES > run.work * stage:
             temperature, stage = temperature * run.cooling, stage + 1
         pick, word = take_bits(random_word(state.random), ODDS_BITS)
         at, work = at + (1 + word % _LARGE_STRIDE if run.is_large else 1), work + 1
         if at >= run.high:
             at = run.low + (at - run.high) % (run.high - run.low)
-        if pick >= odds[orders.current[at]]:
+        is_last = work >= run.work or halt[0] != 0
+        if is_last:  # it goes back to the best order, whatever that costs
+            low, high = unsaved
+            _copy(best, orders.trial, low, high)
+        elif pick >= odds[orders.current[at]]:
             continue
-        if run.is_large:
+        elif run.is_large:
             window = run.low, run.high
-            low, high = propose_large(
-                arrays, orders, state.nominal, state.packing, state.random, at, window, run.reach_bits
-            )
+            low, high = propose_large(arrays, orders, nominal, state.packing, state.random, at, window, run.reach_bits)
             work += _PACKING_WORK * (high - low)
         else:
             move = draw_move(word, run.reach_bits, in_flight is not None)
             low, high = propose(arrays, orders, move, at, run.low, run.high, state.marks, state.moving)
         work += _MOVE_OVERHEAD + high - low
-        if low == high:
+        if low >= high:
             continue
-        allowance = temperature * _exponential(random_word(state.random))
+        allowance = np.inf if is_last else temperature * _exponential(random_word(state.random))
         old_excess, relief = _excess(objective, memory.current, low, high if excess else low)
-        new_time = time_of_trial(nodes, orders, state.nominal, time, low, high)
-        new_stressed_time, change = stressed_time, _time_cost(objective, 0, time, new_time) - relief
-        if change <= _EARLY_EXIT * allowance and (objective.time_weights[1] or objective.deadlines[1] != UNLIMITED):
-            new_stressed_time = time_of_trial(nodes, orders, state.stressed, stressed_time, low, high)
-            change += _time_cost(objective, 1, stressed_time, new_stressed_time)
+        change, scenario = -relief, 0
+        while scenario < scenarios and change <= _EARLY_EXIT * allowance:
+            times = stressed if scenario else nominal
+            time_trial(nodes, orders, times, low, high)
+            change += _time_cost(objective, scenario, times.total[CURRENT], times.total[TRIAL])
+            scenario += 1
         if change > _EARLY_EXIT * allowance:
             continue
         count_trial_memory(arrays, orders, memory, low, high)
@@ -158,18 +152,18 @@ def anneal(
         change += pressure + objective.area_weight * area
         if change > allowance:
             continue
-        if in_flight is not None and _breaks_rules(arrays, orders, low, high, in_flight, state.moving):
+        if in_flight is not None and not is_last and _breaks_rules(arrays, orders, low, high, in_flight, state.moving):
             continue
-        _commit(arrays, state, low, high)
-        time, stressed_time, excess = new_time, new_stressed_time, excess + new_excess - old_excess
-        above_best, unsaved = above_best + change, (min(unsaved[0], low), max(unsaved[1], high))
-        is_on_time = time <= allowed[0] and stressed_time <= allowed[1]
+        commit(arrays, orders, memory, low, high)
+        commit_times(nominal, low, high)
+        commit_times(stressed, low, high)
+        above_best, excess = above_best + change, excess + new_excess - old_excess
+        unsaved = min(unsaved[0], low), max(unsaved[1], high)
+        is_on_time = nominal.total[CURRENT] <= allowed[0] and stressed.total[CURRENT] <= allowed[1]
         if above_best <= 0 and is_on_time and (excess <= first_excess or not objective.is_level_hard):
             _copy(orders.current, best, unsaved[0], unsaved[1])
             above_best, unsaved = 0.0, (run.high, run.low)
-            if time <= objective.good_enough:
-                break
-    return time, stressed_time
+            is_last |= nominal.total[CURRENT] <= objective.good_enough
 
 
 @compiled_helper
@@ -186,14 +180,6 @@ def _compare_memory(memory: Memory, low: int, high: int) -> tuple[int, int]:
         area += memory.trial[at] - memory.current[at]
         peak = max(peak, memory.trial[at])
     return area, peak
-
-
-@compiled_helper
-def _commit(arrays: Arrays, state: State, low: int, high: int) -> None:
-    commit(arrays.nodes, state.orders, low, high)
-    commit_times(state.nominal, low, high)
-    commit_times(state.stressed, low, high)
-    commit_memory(arrays, state.orders.trial, state.memory, low, high)
 
 
 @compiled_helper

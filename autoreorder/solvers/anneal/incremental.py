@@ -8,7 +8,8 @@ import numpy as np
 
 from autoreorder.model.compiled import compiled_helper
 from autoreorder.model.memory import count_alive
-from autoreorder.model.problem import NONE, Arrays, Integers, Order, Records, zeros
+from autoreorder.model.problem import DONE, Arrays, Integers, Order, Records, integers, pairs, zeros
+from autoreorder.model.simulator import Schedule
 from autoreorder.model.timing import MAIN, copy_side_streams, fill_tails, forwards
 
 
@@ -28,6 +29,7 @@ class Times(NamedTuple):
     heads: Integers  # [boundary, stream]: when it is free
     tails: Integers  # [boundary, stream]: the longest path from then to the end
     ends: Integers  # [CURRENT or TRIAL, node]
+    total: Integers  # [CURRENT or TRIAL]
     valid: Integers  # `heads` holds up to the first boundary, and `tails` down to the second
 
 
@@ -41,47 +43,46 @@ class Memory(NamedTuple):
 CURRENT, TRIAL = _HEADS, _TAILS = range(2)
 
 
-def new_orders(order: Order) -> Orders:
-    """The trial is the whole order, which `commit` has yet to make the current one."""
-    return Orders(order.copy(), order.copy(), np.full(len(order) + 1, len(order), np.int64), zeros(len(order) + 1))
+def new_orders(schedule: Schedule) -> Orders:
+    order, arrays = schedule.order, schedule.problem.arrays
+    opened = np.where(arrays.opens_window, 1, np.where(arrays.role == DONE, -1, 0))
+    open_count = np.append(0, np.cumsum(opened[order]))
+    return Orders(order.copy(), order.copy(), np.append(schedule.position, len(order)), open_count)
 
 
-def new_times(arrays: Arrays, durations: Integers) -> Times:
-    count = len(durations)
-    heads, tails = zeros(2, count + 2, arrays.stream_count + 1)  # the last row of `heads` is scratch
-    return Times(durations, heads, tails, zeros(2, count + 1), np.array([0, count], np.int64))
+def new_times(schedule: Schedule) -> Times:
+    count, total = len(schedule.order), integers([schedule.time, schedule.time])
+    heads, tails = zeros(2, count + 2, schedule.problem.arrays.stream_count + 1)  # the last row of `heads` is scratch
+    return Times(schedule.durations, heads, tails, zeros(2, count + 1), total, integers([0, count]))
 
 
-def new_memory(arrays: Arrays) -> Memory:
-    count, buffers = len(arrays.nodes), len(arrays.buffer_size)
-    return Memory(zeros(count), zeros(count), zeros(buffers), zeros(buffers + 1))
+def new_memory(schedule: Schedule) -> Memory:
+    arrays = schedule.problem.arrays
+    (users, buffers), last_use = pairs(arrays.shared_uses), zeros(len(arrays.buffer_size))
+    np.maximum.at(last_use, buffers, schedule.position[users])
+    return Memory(schedule.memory.copy(), zeros(len(schedule.order)), last_use, zeros(len(last_use) + 1))
 
 
 @compiled_helper
-def commit(nodes: Records, orders: Orders, low: int, high: int) -> None:
-    """Makes the trial the order. Times and memory are told apart."""
-    open_count = orders.open_count[low]
+def commit(arrays: Arrays, orders: Orders, memory: Memory, low: int, high: int) -> None:
+    """Makes the trial the order."""
+    nodes, uses, open_count = arrays.nodes, arrays.shared_uses, orders.open_count[low]
     for at in range(low, high):
         node = orders.current[at] = orders.trial[at]
         orders.position[node] = at
-        open_count += (1 if nodes[node].opens_window else 0) - (0 if nodes[node].awaits == NONE else 1)
+        open_count += (1 if nodes[node].opens_window else 0) - (1 if nodes[node].role == DONE else 0)
         orders.open_count[at + 1] = open_count
+        memory.current[at] = memory.trial[at]
+        for use in range(uses[node], uses[node + 1]):
+            if memory.last_use[uses[use]] < high:
+                memory.last_use[uses[use]] = at
 
 
 @compiled_helper
 def commit_times(times: Times, low: int, high: int) -> None:
+    times.total[CURRENT] = times.total[TRIAL]
     times.valid[_HEADS] = min(times.valid[_HEADS], low)
     times.valid[_TAILS] = max(times.valid[_TAILS], high)
-
-
-@compiled_helper
-def commit_memory(arrays: Arrays, trial: Order, memory: Memory, low: int, high: int) -> None:
-    uses = arrays.shared_uses
-    for at in range(low, high):
-        memory.current[at] = memory.trial[at]
-        for use in range(uses[trial[at]], uses[trial[at] + 1]):
-            if memory.last_use[uses[use]] < high:
-                memory.last_use[uses[use]] = at
 
 
 @compiled_helper
@@ -91,11 +92,8 @@ def count_trial_memory(arrays: Arrays, orders: Orders, memory: Memory, low: int,
 
 
 @compiled_helper
-def time_of_trial(nodes: Records, orders: Orders, times: Times, time: int, low: int, high: int) -> int:
-    """The longest path crosses boundary `high` on a stream, or from an open transfer to its done.
-
-    `time` is that of the current order.
-    """
+def time_trial(nodes: Records, orders: Orders, times: Times, low: int, high: int) -> None:
+    """Sets its total. The longest path crosses boundary `high` on a stream, or from an open transfer to its done."""
     position, heads, tails, ends = orders.position, times.heads, times.tails, times.ends
     reach(nodes, orders, times, low, high)
     copy_side_streams(heads, low, -1)
@@ -116,13 +114,13 @@ def time_of_trial(nodes: Records, orders: Orders, times: Times, time: int, low: 
         longest = max(longest, heads[-1, stream] + tails[high, stream])
     # A transfer that passes the whole span is unchanged, so it matters only if the rest has become shorter.
     at = low
-    while passing and longest < time:
+    while passing and longest < times.total[CURRENT]:
         at -= 1
         i = orders.current[at]
         if nodes[i].opens_window and position[nodes[i].awaited_by] >= high:
             passing -= 1
             longest = max(longest, ends[CURRENT, i] + tails[position[nodes[i].awaited_by], MAIN])
-    return int(longest)
+    times.total[TRIAL] = longest
 
 
 @compiled_helper

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from autoreorder.model.compiled import compiled, compiled_helper
 from autoreorder.model.legality import lists
-from autoreorder.model.problem import DONE, START, UNLIMITED, Arrays, Integers, Order, Problem, identity, zeros
+from autoreorder.model.problem import DONE, START, UNLIMITED, Arrays, Integers, Order, zeros
+from autoreorder.model.simulator import Schedule
 from autoreorder.model.timing import MAIN
 from autoreorder.solvers.anneal.incremental import CURRENT, Orders, Times, new_orders, new_times, reach
 from autoreorder.solvers.anneal.moves import RandomState, random_word, take_bits
@@ -36,14 +37,11 @@ def new_packing(arrays: Arrays) -> Packing:
     return Packing(zeros(count), zeros(streams, count + 1, 2), zeros(streams))
 
 
-def justified(problem: Problem, order: Order, steps: Sequence[int]) -> Order:
+def justified(schedule: Schedule, steps: Sequence[int]) -> Order:
     """The whole order, packed towards its front (1) or its end (-1), in turn. It obeys only the edges."""
-    orders, packing = new_orders(order), new_packing(problem.arrays)
-    orders.position[order] = identity(len(order))
+    arrays, orders, times = schedule.problem.arrays, new_orders(schedule), new_times(schedule)
     for step in steps:
-        _justify_compiled(
-            problem.arrays, orders, new_times(problem.arrays, problem.durations), packing, 0, len(order), step
-        )
+        _justify_compiled(arrays, orders, times, new_packing(arrays), 0, len(schedule.order), step)
     return orders.trial
 
 

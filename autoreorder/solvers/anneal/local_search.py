@@ -17,8 +17,8 @@ from autoreorder.solvers.anneal.annealer import Annealer, Level
 from autoreorder.solvers.anneal.annealing import Objective
 from autoreorder.solvers.task import Runner, Task
 
-# A cheap pass comes first: it ends an easy problem, and frees memory for the large moves of a hard one.
-_FIRST = Level(200, 600, 0.05, 7)
+# Cheap passes come first: they end an easy problem, and free memory for the large moves of a hard one.
+_FIRST, _FIRST_PASSES, _FIRST_SHARE = Level(200, 600, 0.05, 7), 6, 0.015
 # Wide passes share the work among the layers, and narrow ones pack it. They take turns.
 _TURNS = (
     Level(4000, 1200, 0.06, 8, is_large=True, cooling=0.9),
@@ -78,7 +78,9 @@ class _SpeedUp:
         )
 
     def run(self) -> Schedule:
-        self.sweep(self.exploring, _FIRST)
+        for _ in range(_FIRST_PASSES):
+            if self.gap > 0 and self.annealer.spent < self.annealer.budget * _FIRST_SHARE:
+                self.sweep(self.exploring, _FIRST)
         while self.gap > 0 and not self.annealer.is_spent and self.sweep(self.packing, _TURNS[0], _QUICK_PROGRESS):
             pass
         idle_rounds, long_work = 0, _LONG.work_per_node
