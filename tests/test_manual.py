@@ -37,7 +37,7 @@ def files_of_the_examples(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("files_of_the_examples")
 @pytest.mark.parametrize(
-    "page", ["clusters.md", "cost-models.md", "dumps.md", "jax.md", "profiles.md", "rules.md", "search.md", "usage.md"]
+    "page", ["clusters.md", "cost-models.md", "dumps.md", "jax.md", "profiles.md", "check.md", "search.md", "usage.md"]
 )
 def test_commands_succeed(page, capsys):
     lines = re.findall(r"(?m)^autoreorder ([^>\n]*)", "".join(examples(page, "sh")))

@@ -152,7 +152,7 @@ def check(module: InputFile, reordered: InputFile, /, **options: Any) -> int:
     module
         The original.
     reordered
-        The same module in another order.
+        The same module in another order, rewritten, or as XLA left it after the pass.
     """
     if module == reordered == "-":
         raise InputError("only one of the two modules can come from standard input")

@@ -7,11 +7,10 @@ import json
 import re
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
-from unittest import mock
 
 import autoreorder
 import autoreorder.jax
@@ -22,11 +21,11 @@ from autoreorder.hlo.replica_groups import device_groups
 from autoreorder.hlo.streams import MULTI_STREAMING_FLAG, Streams, is_network
 from benchmarks.workloads import WORKLOADS
 from benchmarks.xla_gpu import absent_gpus, compile_workload, setting
+from tests.rewrites.programs import compile_with
 
 NODES, DEVICES = 4, 32
 TWO_IN_FLIGHT = {"xla_gpu_experimental_parallel_collective_overlap_limit": 2}
 FLAGS = {
-    "one-stream": {},
     "multi-streaming": {MULTI_STREAMING_FLAG: True, **TWO_IN_FLIGHT},
     "domains": {"xla_gpu_collective_domain_assignment": "scale_up_fabric"},
     "annotations": TWO_IN_FLIGHT,
@@ -85,18 +84,16 @@ def thunk_figures(folder):
 
 
 def compiled(name, sizes, is_ours):
-    reorder = autoreorder.ReorderPass.__call__
+    def annotate_and_reorder(data, *_):
+        return (is_ours and autoreorder.ReorderPass(effort="low")(annotated(data))) or annotated(data)
 
-    def annotate_first(self, data, *more):
-        return (is_ours and reorder(self, annotated(data), *more)) or annotated(data)
-
-    with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
+    with tempfile.TemporaryDirectory() as folder:
+        workload, flags = WORKLOADS["fsdp_tp"](absent_gpus(NODES), **sizes), FLAGS[name] | {"xla_dump_to": folder}
         if name == "annotations":
-            stack.enter_context(mock.patch.object(autoreorder.ReorderPass, "__call__", annotate_first))
-        if is_ours or name == "annotations":
-            stack.enter_context(autoreorder.jax.install(effort="low"))
-        compile_workload(WORKLOADS["fsdp_tp"](absent_gpus(NODES), **sizes), FLAGS[name] | {"xla_dump_to": folder})
+            compile_with(annotate_and_reorder, workload.step, workload.arguments, flags)
+        else:
+            with autoreorder.jax.install(effort="low") if is_ours else nullcontext():
+                compile_workload(workload, flags)
         return thunk_figures(folder)
 
 
