@@ -23,8 +23,10 @@ def with_lanes(nodes: list[Node], instructions: list[Instruction], streams: Stre
                 clashes[numbers[first]] |= 1 << numbers[second]
     found = nodes.copy()
     for i, lane in lanes.items():
+        if lane.stream is None and not nodes[i].is_work:
+            found[i] = found[i]._replace(is_dealt=True)
         if clashes[numbers[lane]]:
-            found[i] = nodes[i]._replace(lane=numbers[lane], clashes=clashes[numbers[lane]])
+            found[i] = found[i]._replace(lane=numbers[lane], clashes=clashes[numbers[lane]])
     return found
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from autoreorder.model import relaxation
 from autoreorder.model.problem import FREE, NETWORK, NONE, Call, Node, Problem, Slowdown
 from autoreorder.model.step import Step
 from autoreorder.model.step_bounds import Bounds
@@ -41,7 +42,7 @@ def step_bound(step: Step, scaled_bound: int = 0) -> int:
 
     It is the time in series, less what the most overlap that the scaled step allows could save.
     """
-    step = tuple(problem.relaxed for problem in step)
+    step = relaxation.relaxed(step)
     free_bound = Bounds(step).step_time()  # it sees only durations, and a slowdown never makes anything faster
     if not is_contended(step):
         return free_bound

@@ -75,9 +75,10 @@ class Node(NamedTuple):
     slowdown: Slowdown = FREE  # of a collective
     lane: int = NONE  # of a collective: its class by stream and ranks, if that keeps it apart from any other
     clashes: int = 0  # a bit for each lane that it may not be in flight with
-    # The search keeps to more than `check` demands, so a bound must do without these: see `Problem.relaxed`.
+    # The search keeps to more than `check` demands, so a bound must do without these: see `relaxation.py`.
     optional: tuple[int, ...] = ()  # among its predecessors
     is_excused: bool = False  # a collective that shares time in the input where it should not
+    is_dealt: bool = False  # a collective whose stream may be another one after a reorder
 
     def clashes_with(self, other: Node) -> bool:
         return other.lane != NONE and bool(self.clashes >> other.lane & 1)
@@ -248,11 +249,6 @@ class Problem:
         """Whether it has rules that `settle` cannot restore at no cost, so that a search has to keep them."""
         return self.is_annotated or self.max_in_flight != UNLIMITED or self.has_lanes
 
-    @cached_property
-    def relaxed(self) -> Problem:
-        """It admits every order that `check` accepts."""
-        return self.with_nodes({i: _relaxed(n) for i, n in enumerate(self.nodes) if n.optional or n.is_excused})
-
     def resolved(self, times: Mapping[int, int], peaks: Mapping[int, int]) -> list[Problem]:
         """The problem in each phase, given the time and the peak of every problem that it calls."""
         problem = self.with_durations({call.node: call.time(times) for call in self.calls if not call.is_measured})
@@ -282,12 +278,6 @@ class Problem:
         if all(self.buffers[i].size == size for i, size in sizes.items()):
             return self
         return replace(self, buffers=tuple(b._replace(size=sizes.get(i, b.size)) for i, b in enumerate(self.buffers)))
-
-
-def _relaxed(node: Node) -> Node:
-    needed = tuple(each for each in node.predecessors if each not in node.optional)
-    node = node._replace(predecessors=needed, optional=())
-    return node._replace(exempt=True, lane=NONE, clashes=0, is_excused=False) if node.is_excused else node
 
 
 def integers(values: Sequence[int] | NDArray[np.integer]) -> Integers:

@@ -67,11 +67,6 @@ class StepSchedule:
         return StepSchedule(self.step, phases, times)
 
 
-def relaxed(step: Step) -> Step:
-    """With only the rules that `check` demands. A bound that is reported has to hold for this."""
-    return tuple(problem.relaxed for problem in step)
-
-
 def simulate_step(step: Step, orders: Sequence[Order]) -> StepSchedule:
     phases: list[list[Schedule]] = []
     times: list[int] = []

@@ -9,8 +9,9 @@ from dataclasses import replace
 from autoreorder.model.memory_bound import bound_within
 from autoreorder.model.overlap import is_contended
 from autoreorder.model.problem import START, UNLIMITED, Call, Order, Problem
+from autoreorder.model.relaxation import relaxed
 from autoreorder.model.simulator import simulate
-from autoreorder.model.step import Step, by_height, relaxed, simulate_step
+from autoreorder.model.step import Step, by_height, simulate_step
 from autoreorder.model.step_bounds import Bounds, peak_path, rooms
 from autoreorder.options import Options
 from autoreorder.solvers.contention import solve_contended

@@ -80,7 +80,9 @@ def brute_force(seed, folder):
     )
     machine = {"profile": profile, "overlap": "free" if seed % 2 else "1.7,1.1"}
     try:
-        result = autoreorder.optimize(source, memory_limit=None, solver="cp-sat", **machine, **switches)
+        result = autoreorder.optimize(
+            source, memory_limit=None if seed % 3 else "input", solver="cp-sat", **machine, **switches
+        )
     except (InputError, NoLegalOrderError) as error:
         if "scheduling group" not in str(error):
             raise
@@ -91,8 +93,10 @@ def brute_force(seed, folder):
     for module in accepted:
         # The input passes as it stands, even if it breaks a group; the search and its bound take the group as given.
         if not is_grouped or [name for name in tiny.names(module) if ".start" not in name] != tiny.names(source):
-            step_us = pipeline.prepare(module, pricing, as_written=True).figures.step_us
-            assert result.lower_bound_us <= step_us, (seed, tiny.names(module))
+            priced, limit = pipeline.prepare(module, pricing, as_written=True).figures, result.memory_limit_bytes
+            fits = limit is None or priced.temporary_bytes <= limit
+            bound_us = result.lower_bound_us if fits else result.unlimited_bound_us
+            assert bound_us <= priced.step_us, (seed, tiny.names(module))
     return len(accepted)
 
 
