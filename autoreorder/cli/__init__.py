@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-from autoreorder.cli import compare_command, cost_commands, optimize_commands, run_command, sweep_commands
+from autoreorder.cli import compare_command, cost_commands, optimize_commands, run_command, sweep_commands, tune_command
 from autoreorder.cli.console import complain
 from autoreorder.errors import InputError, NoLegalOrderError
 from cost_models import CostModelError
@@ -38,6 +38,7 @@ def _app() -> App:
         run_command.run,
         compare_command.compare,
         sweep_commands.sweep,
+        tune_command.tune,
         cost_commands.clusters,
         cost_commands.calibrate,
         cost_commands.predict,

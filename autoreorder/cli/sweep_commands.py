@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 _MOST_WARNINGS = 10
 
+Workers = Annotated[int | None, Parameter(validator=validators.Number(gte=1))]
+
 
 @takes_flags(Use.OPTIMIZE)
 def sweep(
@@ -35,7 +37,7 @@ def sweep(
     profile_cluster: str | None = None,
     keep_kernel_times: bool = False,
     report: OutputFile | None = None,
-    workers: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
+    workers: Workers = None,
     scheduler: str | None = None,
     **options: Any,
 ) -> int:
@@ -70,14 +72,11 @@ def sweep(
     scheduler
         The address of a Dask scheduler, to run there instead.
     """
-    from autoreorder.sweep.page import sweep_page
+    from autoreorder.sweep.page import KIND, sweep_page
     from autoreorder.sweep.rows import SCOPE, format_csv
     from autoreorder.sweep.settings import parse_memory_limits
 
-    if output.suffix.lower() != ".csv":
-        raise InputError(f"{output}: the name of the output must end in .csv")
-    if scheduler and workers:
-        raise InputError("--workers counts local processes, and --scheduler uses Dask's; give only one")
+    page = page_for(output, report, KIND, workers, scheduler)
     settings = _settings(
         inputs,
         preset,
@@ -88,7 +87,6 @@ def sweep(
         profile_cluster=profile_cluster,
         keep_kernel_times=keep_kernel_times,
     )
-    page = report or _default_page(output)
     check_writable(output, page, inputs=(*inputs, *settings.modules, *settings.profiles, *settings.clusters))
     chosen = Options.of(Use.OPTIMIZE, settings.options | options)
     rows = _run(settings, chosen, output.with_suffix(".points"), workers, scheduler)
@@ -112,15 +110,19 @@ def _settings(inputs: tuple[str, ...], preset: str | None, vary: list[str], **fl
     return base.model_copy(update=given | {"vary": base.vary | parse_vary(vary)})
 
 
-def _default_page(output: Path) -> Path:
-    """The user did not name this file, so only an earlier sweep's page is replaced."""
+def page_for(output: Path, report: Path | None, kind: str, workers: int | None, scheduler: str | None) -> Path:
+    """Checks the flags that sweeps and tunes share. A page that the user did not name replaces only its own kind."""
     from autoreorder.report.markup import opening
-    from autoreorder.sweep.page import KIND
 
+    if output.suffix.lower() != ".csv":
+        raise InputError(f"{output}: the name of the output must end in .csv")
+    if scheduler and workers:
+        raise InputError("--workers counts local processes, and --scheduler uses Dask's; give only one")
     page = output.with_suffix(".html")
-    if page.is_file() and not files.read_bytes(page).startswith(opening(KIND).encode()):
-        raise InputError(f"{page}: this file is not a sweep's page, and would be replaced; name one with --report")
-    return page
+    if not report and page.is_file() and not files.read_bytes(page).startswith(opening(kind).encode()):
+        command = kind.split()[-1]
+        raise InputError(f"{page}: this file is not a {command}'s page, and would be replaced; name one with --report")
+    return report or page
 
 
 def _run(settings: Settings, options: Options, folder: Path, workers: int | None, scheduler: str | None) -> list[Row]:
@@ -135,14 +137,14 @@ def _run(settings: Settings, options: Options, folder: Path, workers: int | None
     run.require(point.job for point in points)
     if saved := sum(point.job.key in run.outcomes for point in points):
         complain("note", f"{saved:,} of {counted(len(points), 'point')} found in {folder}")
-    if not run.is_complete:
-        with closing(_pool(workers, scheduler)) as pool, progress_bar(counted(len(points), "point")) as progress:
+    if run.missing_count:
+        with closing(open_pool(workers, scheduler)) as pool, progress_bar(counted(len(points), "point")) as progress:
             run.finish(pool, progress)
     counts = options.tokens_per_step, options.model_flops
     return [Row(point.coordinates, run.outcomes[point.job.key], *counts) for point in points]
 
 
-def _pool(workers: int | None, scheduler: str | None) -> Pool:
+def open_pool(workers: int | None, scheduler: str | None) -> Pool:
     from autoreorder.sweep.pools import DaskPool, LocalPool
 
     if not scheduler:
@@ -153,15 +155,19 @@ def _pool(workers: int | None, scheduler: str | None) -> Pool:
     return pool
 
 
+def warn_of(messages: list[str]) -> None:
+    for message in messages[:_MOST_WARNINGS]:
+        complain("warning", message)
+    if len(messages) > _MOST_WARNINGS:
+        complain("warning", f"and {len(messages) - _MOST_WARNINGS:,} more")
+
+
 def _print(rows: list[Row]) -> None:
     from autoreorder.sweep.curves import findings_table
     from autoreorder.sweep.rows import failures, rows_table, warnings
 
-    for messages in (warnings(rows), failures(rows)):
-        for message in messages[:_MOST_WARNINGS]:
-            complain("warning", message)
-        if len(messages) > _MOST_WARNINGS:
-            complain("warning", f"and {len(messages) - _MOST_WARNINGS:,} more")
+    warn_of(warnings(rows))
+    warn_of(failures(rows))
     for table in (rows_table(rows), findings_table(rows)):
         if table.rows:
             print(*aligned(table), "", sep="\n")

@@ -17,7 +17,7 @@ _BUILD_OPTIONS, _DEBUG_OPTIONS, _DEVICE_MEMORY_SIZE = 3, 3, 15
 _DISABLED_PASSES, _SLOP_FACTOR, _MULTI_STREAMING = 30, 260, 470
 
 _REMATERIALIZATION = "rematerialization"  # the name of the pass
-_FLAG = re.compile(r"--(\w+)(=?)(\S*)")
+_FLAG = re.compile(r"""--(\w+)(=?)("[^"]*"|'[^']*'|\S*)""")
 
 
 @dataclass(frozen=True)
@@ -47,15 +47,20 @@ def read_facts(platform: str, jax_version: str, compile_options: Any) -> Facts:
     return _overridden(facts, dict(compile_options.env_option_overrides))
 
 
-def facts_from_environment() -> Facts:
-    """For another driver than our hook: XLA's defaults, the text of `XLA_FLAGS`, and the jaxlib that is installed."""
-    flags, version = os.environ.get("XLA_FLAGS", "").strip(), ""
+def flags_from_environment() -> dict[str, str]:
+    """Those of `XLA_FLAGS`, by their names with no hyphens."""
+    flags = os.environ.get("XLA_FLAGS", "").strip()
     if flags and not flags.startswith("-"):  # XLA takes it for a file's name
         flags = Path(flags).read_text()
+    return {name: value.strip("'\"") if equals else "true" for name, equals, value in _FLAG.findall(flags)}
+
+
+def facts_from_environment() -> Facts:
+    """For another driver than our hook: XLA's defaults, the text of `XLA_FLAGS`, and the jaxlib that is installed."""
+    version = ""
     with suppress(metadata.PackageNotFoundError):
         version = metadata.version("jaxlib")
-    given = {name: value.strip("'\"") if equals else True for name, equals, value in _FLAG.findall(flags)}
-    return _overridden(Facts("", version, multi_streaming=False), given)
+    return _overridden(Facts("", version, multi_streaming=False), flags_from_environment())
 
 
 def _overridden(facts: Facts, flags: dict[str, Any]) -> Facts:

@@ -39,6 +39,17 @@ class Settings:
     splits: bool  # a collective may be split, which can gain even in a module with one order
     ample_bytes: int | None  # with more temporaries than this, a module may need a search for memory's sake
 
+    def has_choices(self, outline: Outline, is_for_cpu: bool) -> bool:
+        """Time is won only by overlap. The answer is the same on every host, as it rests on structure alone."""
+        temporary_bytes = outline.most_temporary_bytes
+        if outline.name in self.planned or (self.planned and is_for_cpu and outline.devices > 1):
+            return True  # so that a plan for another program says so
+        if self.ample_bytes is not None and temporary_bytes > self.ample_bytes:
+            return True
+        if outline.has_one_order:
+            return outline.has_async and self.splits and temporary_bytes > SMALL_BYTES
+        return outline.has_async or self.minimizes_memory
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -72,7 +83,7 @@ class Dispatcher:
         name, is_for_cpu = outline.name, facts is not None and facts.platform == "cpu"
         if not self._is_picked(name):
             return self._record(name, Answer(KEPT, "its name does not match `only`"))
-        has_choices = self._has_choices(outline, is_for_cpu)
+        has_choices = self.settings.has_choices(outline, is_for_cpu)
         if has_choices or is_for_cpu:
             self._save(data, name, data)
         if not has_choices:
@@ -118,17 +129,6 @@ class Dispatcher:
 
     def _is_picked(self, name: str) -> bool:
         return self.settings.only is None or re.search(self.settings.only, name) is not None
-
-    def _has_choices(self, outline: Outline, is_for_cpu: bool) -> bool:
-        """Time is won only by overlap. The answer is the same on every host, as it rests on structure alone."""
-        settings, temporary_bytes = self.settings, outline.most_temporary_bytes
-        if outline.name in settings.planned or (settings.planned and is_for_cpu and outline.devices > 1):
-            return True  # so that a plan for another program says so
-        if settings.ample_bytes is not None and temporary_bytes > settings.ample_bytes:
-            return True
-        if outline.has_one_order:
-            return outline.has_async and settings.splits and temporary_bytes > SMALL_BYTES
-        return outline.has_async or settings.minimizes_memory
 
     def _pass_over(self, name: str, is_for_cpu: bool) -> Answer:
         if not is_for_cpu:

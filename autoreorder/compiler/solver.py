@@ -89,7 +89,7 @@ class Solver:
 
     def __call__(self, data: bytes, name: str, facts: Facts | None) -> Answer:
         """Facts are missing outside JAX's hook."""
-        options = _for_compile(self.options, facts or facts_from_environment())
+        options = for_compile(self.options, facts or facts_from_environment())
         if self.cache is None:
             return self._solve(data, name, options)[0]
         from autoreorder.compiler import stored_results
@@ -110,7 +110,7 @@ class Solver:
         return solve(data, name, options, self.plans, self.progress)
 
 
-def _for_compile(options: Options, facts: Facts) -> Options:
+def for_compile(options: Options, facts: Facts) -> Options:
     return replace(
         options,
         multi_streaming=options.multi_streaming or facts.multi_streaming,

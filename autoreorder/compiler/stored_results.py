@@ -31,7 +31,7 @@ _ALGORITHM = re.compile(rb'"selected_algorithm":"?-?\d+"?,?')
 def key(data: bytes, options: Options) -> str:
     """A profile and a trip count go by names."""
     with_names = options.profile is not None or bool(options.trip_count)
-    return options.digest() + _structure_digest(data, with_names)
+    return options.digest() + structure_digest(data, with_names)
 
 
 def entry(answer: Answer, module: Module | None, name: str) -> bytes:
@@ -58,7 +58,7 @@ def replay(stored: bytes | None, data: bytes, name: str, options: Options) -> An
     )
 
 
-def _structure_digest(data: bytes, with_names: bool) -> str:
+def structure_digest(data: bytes, with_names: bool) -> str:
     """Of every field but the labels, so that equal digests mean equal searches."""
     message = decode_module(data, "the module")
     payloads = list(message.payloads)

@@ -39,7 +39,6 @@ class Outcome:
     warnings: tuple[str, ...] = ()
     orders: list[list[int]] = field(default_factory=list)  # of an anchor, for each computation
     compute: Compute | None = None  # of the output
-    room_bytes: int | None = None  # what the GPU leaves for temporaries
 
     @property
     def is_lasting(self) -> bool:

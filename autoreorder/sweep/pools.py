@@ -10,7 +10,9 @@ import signal
 import threading
 from concurrent.futures import CancelledError, Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Protocol
 
 from autoreorder.errors import InputError
@@ -19,6 +21,7 @@ from autoreorder.sweep.tasks import Task, release, run_task
 _CONNECT_SECONDS = 10
 _MOST_TASKS_ON_DASK = 2000
 _LOCAL_TRIES = 3
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class Pool(Protocol):
@@ -29,6 +32,9 @@ class Pool(Protocol):
     def should_retry(self, error: BaseException, tries: int) -> bool:
         """Raises if the pool itself is lost."""
 
+    def fit(self, worker_bytes: int) -> None:
+        """Runs no more tasks at a time than the machine's memory holds, unless the user has chosen their number."""
+
     def close(self) -> None: ...
 
 
@@ -37,7 +43,8 @@ class LocalPool:
 
     def __init__(self, workers: int | None) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self.capacity = workers or cores or 1
+        self.capacity = self._most = workers or cores or 1
+        self._is_chosen = workers is not None
         self._context = multiprocessing.get_context("spawn")  # a fork would copy the progress bar's locks
         self._lifeline, self._held_end = self._context.Pipe(duplex=False)
         self._latest: dict[ProcessPoolExecutor, Future[Any]] = {}
@@ -56,11 +63,23 @@ class LocalPool:
     def should_retry(self, error: BaseException, tries: int) -> bool:
         return isinstance(error, BrokenProcessPool) and tries < _LOCAL_TRIES
 
+    def fit(self, worker_bytes: int) -> None:
+        if not self._is_chosen:
+            self.capacity = max(min(self._most, _memory_bytes() // worker_bytes), 1)
+
     def close(self) -> None:
         self._held_end.close()
         for executor in self._latest:
             executor.shutdown()
         self._lifeline.close()
+
+
+def _memory_bytes() -> int:
+    """The machine's, or its container's if that is less."""
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with suppress(OSError, ValueError):  # it reads "max" where there is no limit
+        return min(physical, int(_CONTAINER_LIMIT.read_text()))
+    return physical
 
 
 def _start_worker(lifeline: Connection) -> None:
@@ -107,6 +126,9 @@ class DaskPool:
             logging.getLogger("distributed.client").setLevel(logging.CRITICAL)  # closing would log a long traceback
             raise InputError(f"{self._address}: the scheduler is lost. Finished points are saved; run the sweep again")
         return False
+
+    def fit(self, worker_bytes: int) -> None:
+        """Whoever starts Dask's workers chooses their number."""
 
     def close(self) -> None:
         self._client.close()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ SCOPE = "All figures are simulated. A dump fixes the device count and the shardi
 _FIGURES = ("step_us", "exposed_us", "temporary_bytes")
 _RATES = ("tokens_per_second", "mfu")
 _COMPUTE = ("hardware_flops", "gemm_us", "attention_us", "recomputation_us", "other_us")
+# With an apostrophe, XLA would take them for a file's name. They hold nothing that a formula could run.
+_PLAIN_FLAGS = re.compile(r"( --\w+=[\w.,/-]*)+")
 
 Record = dict[str, Value | None]
 
@@ -80,7 +83,7 @@ def _cell(value: Value | None) -> Value | None:
     if not isinstance(value, str | bool):
         return value
     text = one_line(spelled(value))
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) and not _PLAIN_FLAGS.fullmatch(text) else text
 
 
 def rows_table(rows: Sequence[Row]) -> Table:

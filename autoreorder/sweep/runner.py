@@ -19,14 +19,15 @@ class Run(Generic[AnyOutcome]):
 
     def __init__(self, pack: Callable[[str], bytes], saved: SavedPoints[AnyOutcome]) -> None:
         self.outcomes: dict[str, AnyOutcome] = {}  # by key
+        self.saved_count = 0  # of those, found in the folder
         self._saved, self._packed = saved, cache(pack)
         self._ready = deque[Task]()
         self._followers: dict[str, list[Task]] = {}
         self._missing: set[str] = set()
 
     @property
-    def is_complete(self) -> bool:
-        return not self._missing
+    def missing_count(self) -> int:
+        return len(self._missing)
 
     def require(self, tasks: Iterable[Task]) -> None:
         for task in tasks:
@@ -37,6 +38,7 @@ class Run(Generic[AnyOutcome]):
             return
         if outcome := self._saved.get(task.key):
             self.outcomes[task.key] = outcome
+            self.saved_count += 1
             return
         self._missing.add(task.key)
         if task.anchor:

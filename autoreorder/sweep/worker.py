@@ -66,11 +66,4 @@ class Job:
 
 
 def outcome_of(result: Result) -> Outcome:
-    return Outcome(
-        result.input,
-        result.output,
-        result.lower_bound_us,
-        warnings=result.warnings,
-        compute=result.compute,
-        room_bytes=result.device.room_bytes,
-    )
+    return Outcome(result.input, result.output, result.lower_bound_us, warnings=result.warnings, compute=result.compute)

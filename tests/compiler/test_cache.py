@@ -59,7 +59,7 @@ def test_a_warm_cache_gives_what_a_search_would_whatever_the_labels(options, cap
     assert outcome == "replayed"
     assert any(message.startswith("jit_other: reordered; step") for message in caplog.messages)
     cold = ReorderPass(effort="low", **options)(other)
-    assert stored_results._structure_digest(replayed, False) == stored_results._structure_digest(cold, False)
+    assert stored_results.structure_digest(replayed, False) == stored_results.structure_digest(cold, False)
     assert labels(replayed) == labels(cold)
     assert replayed.count(b'"selected_algorithm":"7"') == cold.count(b'"selected_algorithm":"7"') > 0
 

@@ -54,5 +54,5 @@ def run_in_this_process(monkeypatch):
         def close(self):
             pass
 
-    monkeypatch.setattr(sweep_commands, "_pool", lambda *_: Pool())
+    monkeypatch.setattr(sweep_commands, "open_pool", lambda *_: Pool())
     return jobs

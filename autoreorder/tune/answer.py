@@ -1,0 +1,149 @@
+"""What a tune has found, as something to paste."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from autoreorder.explain.memory_limit import AGREEMENT
+from autoreorder.options import Use, keywords
+from autoreorder.report.text import Table, counted, format_time
+from autoreorder.sizes import format_size
+from autoreorder.sweep.rows import rate_columns
+from autoreorder.tune.flags import Flags, short_flags, spelled_flags
+from autoreorder.tune.rows import distinct, label_of, setting_of
+from autoreorder.tune.trials import Order, Trial, best_first, most_promising
+
+CAVEAT = (
+    "Times are simulated, and nothing was autotuned. Flags that differ from your job's can change the last digits of "
+    "its results."
+)
+_JAX_POOL_SHARE = 0.75  # of a GPU's memory, unless XLA_PYTHON_CLIENT_MEM_FRACTION says more
+_MOST_POOL_PERCENT = 97  # the CUDA context and NCCL need the rest
+
+
+@dataclass(frozen=True)
+class Tuned:
+    trials: Sequence[Trial]  # best first
+    base: Flags
+    given: Mapping[str, Any]  # the options as the command had them
+
+    @property
+    def heading(self) -> str:
+        build, modules = self.trials[0].setting.build, {each.compiled.digest for each in self.trials} - {""}
+        counts = f"{counted(len(self.trials), 'point')}, {counted(len(modules), 'distinct module')}"
+        return f"{build.program.name} on {build.cluster.name}: {counts}"
+
+    def best(self, order: Order) -> Trial | None:
+        first = best_first(self.trials, order)[0]
+        return first if first.fits(order) else None
+
+    @property
+    def verdict(self) -> str:
+        ours, xla = self.best(Order.OURS), self.best(Order.XLA)
+        if ours is None:
+            return self._why_none()
+        if xla is None:
+            return "No point fits in XLA's own order."
+        measure = "more tokens a second" if ours.setting.tokens else "more steps a second"
+        gain = xla.cost(Order.XLA) / ours.cost(Order.OURS) - 1 if ours.cost(Order.OURS) else 0.0
+        if round(gain, 3) <= 0:
+            return "XLA alone is as fast here, under its best flags."
+        return f"The best point has {gain:.1%} {measure} than the best that XLA reaches alone."
+
+    def _why_none(self) -> str:
+        if not distinct(self.trials):
+            return "Every point failed."
+        nearest = most_promising(self.trials, Order.OURS)
+        hint = "" if self.given.get("rewrite") else " Try --rewrite all."
+        excess = format_size(int(nearest.excess_bytes(Order.OURS)))
+        return f"No point fits. The nearest is {label_of(nearest)}, with {excess} too much.{hint}"
+
+    @property
+    def comparison(self) -> Table:
+        found = [(order, best, best.figures(order)) for order in Order if (best := self.best(order))]
+        shown = [best.row._replace(outcome=replace(best.outcome, output=figures)) for _, best, figures in found]
+        rates = rate_columns(shown)
+        rows = [
+            (
+                order.value,
+                setting_of(best),
+                format_time(figures.step_us),
+                *(each[at] for each in rates.values()),
+                format_size(figures.temporary_bytes),
+                short_flags(best.flags),
+            )
+            for at, (order, best, figures) in enumerate(found)
+            if figures
+        ]
+        header = ("The best that fits", "Knobs", "Step time", *rates, "Temporaries", "Flags")
+        return Table(header, "<<" + ">" * (2 + len(rates)) + "<", rows)
+
+    def commands(self, order: Order) -> list[str]:
+        """Lines for a shell, if a point fits."""
+        best = self.best(order)
+        if best is None:
+            return []
+        lines = [f"# {order.value}: {setting_of(best)}"]
+        lines.append(f"export XLA_FLAGS={shlex.quote(spelled_flags({**self.base, **best.flags}))}")
+        lines += [f"export {name}={shlex.quote(value)}" for name, value in best.setting.build.environment]
+        if (share := _pool_share(best, order)) > _JAX_POOL_SHARE:
+            lines.append(f"export XLA_PYTHON_CLIENT_MEM_FRACTION={share:.2f}")
+        if order is Order.OURS:
+            program, only = best.setting.build.program, f"^{re.escape(best.compiled.name)}$"
+            job = os.path.basename(program.path) if program.function else "train.py"
+            lines.append(shlex.join(["autoreorder", "run", *_words(self.given), "--only", only, "--", "python", job]))
+        return lines
+
+    @property
+    def confirmation(self) -> str:
+        best = self.best(Order.OURS)
+        if best is None or best.outcome.output is None:
+            return ""
+        if best.confirmed_bytes is None:
+            return "The best point was not confirmed by a full compile, as those before it failed theirs."
+        predicted = best.outcome.output.temporary_bytes
+        if abs(best.confirmed_bytes - predicted) > AGREEMENT * predicted:
+            return (
+                f"A full compile allocates {best.confirmed_bytes:,} temporary bytes, not the predicted {predicted:,}."
+            )
+        return f"A full compile confirms it: {best.confirmed_bytes:,} temporary bytes, for {predicted:,} predicted."
+
+    @property
+    def warnings(self) -> list[str]:
+        """Those of the search are the best point's alone."""
+        settings = list({each.setting: None for each in self.trials if not each.setting.lowering.error})
+        found = list(self.trials[0].outcome.warnings)
+        if any(each.lowering.sets_flags for each in settings):
+            found.append(
+                f"{settings[0].build.program.name} sets XLA_FLAGS. That had no effect here, but in the job it may "
+                "replace the flags that were found: export them instead"
+            )
+        if len(settings) > 1 and not all(each.lowering.tokens for each in settings):
+            found.append(
+                "points are compared by step time, as if each had the same tokens. If the knobs or the nodes change "
+                "the batch, have the function return the lowered step and its tokens"
+            )
+        return found
+
+
+def _pool_share(trial: Trial, order: Order) -> float:
+    """Of the GPU's real memory, which is a little less than its data sheet's. In hundredths, with one to spare."""
+    figures, build = trial.figures(order), trial.setting.build
+    assert figures
+    described = re.search(r"device_memory_size: (\d+)", build.target)
+    capacity = int(described[1]) if described else build.cluster.device_memory_bytes
+    percent = math.ceil(100 * (trial.outcome.fixed_bytes + figures.temporary_bytes) / capacity) + 1
+    return min(percent, _MOST_POOL_PERCENT) / 100
+
+
+def _words(given: Mapping[str, Any]) -> Iterator[str]:
+    for name in (name for name in keywords(Use.PASS) if name in given):
+        flag, value = f"--{name.replace('_', '-')}", given[name]
+        for each in value if isinstance(value, list) else [value]:
+            yield from () if each is False else (flag,) if each is True else (flag, str(each))

@@ -1,0 +1,77 @@
+"""Finds good flags in a few rounds, for our order and for XLA's, without walking their grid.
+
+A round tries each alternative by itself from the best point so far, and then piles up those that gained. What it tries
+depends on no timing and on no number of workers.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Sequence
+
+from autoreorder.tune.flags import Choice, Flags, choices
+from autoreorder.tune.trials import Order, Setting, Trial, most_promising
+from autoreorder.tune.tuner import Point, Tuner
+
+_LEAST_GAIN = 0.002  # of the step time. Less is the search's own scatter, and not worth a flag.
+
+
+def search_flags(tuner: Tuner, settings: Sequence[Setting]) -> None:
+    """Flags are searched on the best setting. Those of the first round go to all settings, as another may then lead."""
+    tuner.evaluate((setting, {}) for setting in settings)
+    _round(tuner, is_fine=False)
+    tuner.evaluate((setting, leader.flags) for leader in _leaders(tuner).values() for setting in settings)
+    _round(tuner, is_fine=True)
+
+
+def _leaders(tuner: Tuner) -> dict[Order, Trial]:
+    """Of the points that are all but as good as the best, the one with the fewest flags."""
+    leaders = {}
+    for order in Order:
+        best = most_promising(tuner.trials, order)
+        if best.figures(order):
+            leaders[order] = min((t for t in tuner.trials if not _beats(best, t, order)), key=lambda t: len(t.flags))
+    return leaders
+
+
+def _round(tuner: Tuner, is_fine: bool) -> None:
+    leaders = _leaders(tuner)
+    offered = {order: _choices(leader, order, is_fine) for order, leader in leaders.items()}
+    tuner.evaluate(
+        _moved(leaders[order], each) for order in leaders for choice in offered[order] for each in choice.alternatives
+    )
+    piles = []
+    for order, leader in leaders.items():
+        gains = _gains(tuner, leader, offered[order], order)
+        piles += [_moved(leader, flags) for flags in itertools.accumulate(gains, lambda a, b: {**a, **b})]
+    tuner.evaluate(piles)
+
+
+def _gains(tuner: Tuner, leader: Trial, offered: Sequence[Choice], order: Order) -> list[Flags]:
+    """The best alternative of each choice, if it beats the leader, the largest gain first."""
+    winners: dict[Trial, Flags] = {}
+    for choice in offered:
+        trials = tuner.evaluate(_moved(leader, each) for each in choice.alternatives)
+        best = most_promising(trials, order)
+        if _beats(best, leader, order):
+            winners[best] = choice.alternatives[trials.index(best)]
+    return [winners[each] for each in sorted(winners, key=lambda each: (each.excess_bytes(order), each.cost(order)))]
+
+
+def _choices(leader: Trial, order: Order, is_fine: bool) -> list[Choice]:
+    cluster, lowering = leader.setting.build.cluster, leader.setting.lowering
+    spans_domains = lowering.nodes * cluster.gpus_per_node > cluster.domain_gpus
+    version = tuple(map(int, re.findall(r"\d+", lowering.jax_version)[:2]))
+    found = choices(leader.compiled.opcodes, spans_domains, version, is_fine)
+    return [each for each in found if order is Order.XLA or not each.changes_only_order]
+
+
+def _moved(leader: Trial, flags: Flags) -> Point:
+    return leader.setting, {**leader.flags, **flags}
+
+
+def _beats(trial: Trial, other: Trial, order: Order) -> bool:
+    if trial.excess_bytes(order) != other.excess_bytes(order):
+        return trial.excess_bytes(order) < other.excess_bytes(order)
+    return trial.cost(order) < (1 - _LEAST_GAIN) * other.cost(order)

@@ -1,0 +1,83 @@
+"""XLA's flags: those that every point has, and the alternatives that a search tries."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+Flags = Mapping[str, str]  # names with no hyphens, and values as `XLA_FLAGS` spells them
+
+# Beneath the user's own. docs/tuning.md says why.
+BASE: Flags = {
+    "xla_gpu_enable_latency_hiding_scheduler": "true",
+    "xla_gpu_enable_triton_gemm": "false",
+    "xla_disable_hlo_passes": "rematerialization",
+}
+# For the compiles here, and not for the job: autotuning needs a GPU.
+WITHOUT_A_GPU: Flags = {"xla_gpu_autotune_level": "0"}
+
+_KINDS = ("all-gather", "reduce-scatter", "all-reduce")
+_THRESHOLDS = {kind: f"xla_gpu_{kind.replace('-', '_')}_combine_threshold_bytes" for kind in _KINDS}
+_PIPELINING = [f"xla_gpu_pipeline_{kind.replace('-', '_')}" for kind in _KINDS]
+_DOUBLE_BUFFERING = "xla_gpu_enable_while_loop_double_buffering"
+_OVERLAP_LIMIT = "xla_gpu_experimental_parallel_collective_overlap_limit"
+_SLOP_FACTOR = "xla_gpu_memory_limit_slop_factor"
+_DOMAINS = "xla_gpu_collective_domain_assignment"
+_FENCING = "xla_gpu_experimental_scheduler_memory_fencing_threshold_bytes"
+_FENCES_BY_DEFAULT = (0, 12)  # the first JAX that does
+
+# XLA's own, so that no compile is spent on stating one.
+DEFAULTS: Flags = {_DOUBLE_BUFFERING: "false", _OVERLAP_LIMIT: "1", _SLOP_FACTOR: "95", _DOMAINS: ""}
+
+
+class Choice(NamedTuple):
+    """Settings of which at most one holds."""
+
+    alternatives: list[Flags]
+    changes_only_order: bool = False  # which our search replaces, so it is tried only for XLA alone
+
+
+def choices(opcodes: Collection[str], spans_domains: bool, jax_version: tuple[int, ...], is_fine: bool) -> list[Choice]:
+    """Those that can matter to a module with these opcodes. The fine ones set each kind's threshold by itself."""
+    found = [Choice([{_SLOP_FACTOR: factor} for factor in ("70", "95", "120")], changes_only_order=True)]
+    kinds = [kind for kind in _KINDS if any(opcode.startswith(kind) for opcode in opcodes)]
+    if "while" in opcodes:
+        modes = ("on", "off") if kinds else ()
+        pipelined = [dict.fromkeys(_PIPELINING, mode) for mode in modes] or [{}]
+        found.append(Choice([each | {_DOUBLE_BUFFERING: state} for each in pipelined for state in ("false", "true")]))
+    if jax_version >= _FENCES_BY_DEFAULT:
+        found.append(Choice([{_FENCING: "-1"}]))
+    if not kinds:
+        return found
+    together = [[_THRESHOLDS[kind]] for kind in kinds] if is_fine else [[_THRESHOLDS[kind] for kind in kinds]]
+    sizes = (0, 256 << 20) if is_fine else (0, 256 << 20, 2 << 30)  # XLA's own is 30 MiB; 0 combines nothing
+    found += [Choice([dict.fromkeys(names, str(size)) for size in sizes]) for names in together]
+    found.append(Choice([{_OVERLAP_LIMIT: limit} for limit in ("1", "2", "4")], changes_only_order=True))
+    if spans_domains:
+        found.append(Choice([{_DOMAINS: ""}, {_DOMAINS: "scale_up_fabric"}]))
+    return found
+
+
+def spelled_flags(flags: Flags) -> str:
+    """As `XLA_FLAGS` holds them."""
+    return " ".join(f'--{name}="{value}"' if " " in value else f"--{name}={value}" for name, value in flags.items())
+
+
+def short_flags(flags: Flags) -> str:
+    """For a table. Names lose what all have in common, and those that are set alike for every kind become one."""
+    short: dict[str, str] = {}
+    for name, value in flags.items():
+        family, label = (_PIPELINING, "pipelining") if name in _PIPELINING else (_THRESHOLDS.values(), "thresholds")
+        is_alike = name in family and all(flags.get(each) == value for each in family)
+        short[label if is_alike else _SHORT_NAMES.get(name) or name.removeprefix("xla_").removeprefix("gpu_")] = value
+    return " ".join(f"{name}={value}" for name, value in short.items())
+
+
+_SHORT_NAMES = {
+    **{name: f"{kind}-threshold" for kind, name in _THRESHOLDS.items()},
+    _DOUBLE_BUFFERING: "double-buffering",
+    _OVERLAP_LIMIT: "overlap-limit",
+    _SLOP_FACTOR: "slop-factor",
+    _DOMAINS: "domains",
+    _FENCING: "fencing",
+}
