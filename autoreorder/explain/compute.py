@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from autoreorder.durations.table import Kind, Work
+from autoreorder.explain.sources import Sources
+from autoreorder.hlo.module import Instruction, Module
 
 if TYPE_CHECKING:
     from autoreorder.lowering.lower import Lowered
     from cost_models import Cluster
 
+_GEMM, _ATTENTION, _RECOMPUTATION, _OTHER = "GEMM", "attention", "recomputation", "other"
+_NOT_KERNELS = (Kind.COLLECTIVE, Kind.HOST_COPY, Kind.HOST_WORK, Kind.CALL)
 _JAX_REMAT_SCOPE = "rematted_computation"  # in the names of what `jax.checkpoint` runs again
-_JAX_ATTENTION_SCOPE = "dot_product_attention"
+_EINSUM = re.compile(r"(?<![a-zA-Z])([a-zA-Z]++),([a-zA-Z]++)->([a-zA-Z]++)")
 _CLONE = re.compile(r"\.remat\d*(\.|$)")  # the names that XLA's rematerialization and ours give
 
 
@@ -50,30 +57,45 @@ def throughput(step_us: float, compute: Compute, tokens: int | None, model_flops
 
 
 def find_compute(lowered: Lowered, cluster: Cluster) -> Compute:
-    from autoreorder.durations.table import Kind
-    from autoreorder.explain.sources import Sources
-
-    durations, sources = lowered.durations, Sources(lowered.module)
-    not_kernels = (Kind.COLLECTIVE, Kind.HOST_COPY, Kind.HOST_WORK, Kind.CALL)
-    nanoseconds, flops = Counter[str](), Counter[str]()
-    for computation in (source.computation for source in lowered.sources):
-        runs = durations.runs.get(computation.name, 0)
-        for instruction in computation.instructions:
-            work = durations.work(computation, instruction)
-            if work is None or work.kind in not_kernels:
-                continue
-            op_name = sources.of(instruction)[1]
-            if _JAX_REMAT_SCOPE in op_name or _CLONE.search(instruction.name):
-                part = "recomputation"
-            elif work.kind is Kind.ATTENTION or _JAX_ATTENTION_SCOPE in op_name:
-                part = "attention"
-            else:
-                part = "gemm" if work.kind is Kind.GEMM else "other"
-            nanoseconds[part] += work.duration_ns * runs
-            flops[part] += round(work.flops) * runs * durations.device_count
+    durations, nanoseconds, flops = lowered.durations, Counter[str](), Counter[str]()
+    for part, work, runs in _kernels(lowered):
+        nanoseconds[part] += work.duration_ns * runs
+        flops[part] += round(work.flops) * runs * durations.device_count
     return Compute(
         float(flops.total()),
-        float(flops["recomputation"]),
+        float(flops[_RECOMPUTATION]),
         cluster.bf16_tflops * 1e12 * durations.device_count,
-        *(nanoseconds[part] / 1000 for part in ("gemm", "attention", "recomputation", "other")),
+        *(nanoseconds[part] / 1000 for part in (_GEMM, _ATTENTION, _RECOMPUTATION, _OTHER)),
     )
+
+
+def _kernels(lowered: Lowered) -> Iterator[tuple[str, Work, int]]:
+    """Each with its part of the split, and how often it runs in a step."""
+    module, durations, sources = lowered.module, lowered.durations, Sources(lowered.module)
+    for computation in (source.computation for source in lowered.sources):
+        works = {each: work for each in computation.instructions if (work := durations.work(computation, each))}
+        gemms = {each: (each.operands[:2], work.flops) for each, work in works.items() if work.kind is Kind.GEMM}
+        unfused = {factors for each, factors in gemms.items() if each.opcode != "fusion"}
+        for each, work in works.items():
+            if work.kind in _NOT_KERNELS:
+                continue
+            # To write a GEMM's result straight into a stack, XLA runs it once more, in a fusion.
+            is_repeat = each.opcode == "fusion" and gemms.get(each) in unfused
+            op_name = sources.of(_gemm_in(module, each) if each in gemms else each)[1]
+            part = _RECOMPUTATION if is_repeat or _CLONE.search(each.name) else _part(work.kind, op_name)
+            yield part, work, durations.runs.get(computation.name, 0)
+
+
+def _gemm_in(module: Module, kernel: Instruction) -> Instruction:
+    inside = module.callees(kernel)[0].instructions if kernel.opcode == "fusion" else ()
+    return next((each for each in inside if each.opcode in ("custom-call", "dot")), kernel)
+
+
+def _part(kind: Kind, op_name: str) -> str:
+    """Unfused attention is told by its einsums, which have two batch axes: the sequences and the heads."""
+    if _JAX_REMAT_SCOPE in op_name:
+        return _RECOMPUTATION
+    einsum = _EINSUM.search(op_name)
+    if kind is Kind.ATTENTION or (einsum and len(set(einsum[1]) & set(einsum[2]) & set(einsum[3])) >= 2):
+        return _ATTENTION
+    return _GEMM if kind is Kind.GEMM else _OTHER

@@ -20,6 +20,7 @@ _KINDS = ("all-gather", "reduce-scatter", "all-reduce")
 _THRESHOLDS = {kind: f"xla_gpu_{kind.replace('-', '_')}_combine_threshold_bytes" for kind in _KINDS}
 _PIPELINING = [f"xla_gpu_pipeline_{kind.replace('-', '_')}" for kind in _KINDS]
 _DOUBLE_BUFFERING = "xla_gpu_enable_while_loop_double_buffering"
+_SLICE_FUSION = "xla_gpu_enable_dynamic_slice_fusion"  # it can make a loop run its GEMMs twice
 _OVERLAP_LIMIT = "xla_gpu_experimental_parallel_collective_overlap_limit"
 _SLOP_FACTOR = "xla_gpu_memory_limit_slop_factor"
 _DOMAINS = "xla_gpu_collective_domain_assignment"
@@ -28,6 +29,15 @@ _FENCES_BY_DEFAULT = (0, 12)  # the first JAX that does
 
 # XLA's own, so that no compile is spent on stating one.
 DEFAULTS: Flags = {_DOUBLE_BUFFERING: "false", _OVERLAP_LIMIT: "1", _SLOP_FACTOR: "95", _DOMAINS: ""}
+_SHORT_NAMES = {
+    **{name: f"{kind}-threshold" for kind, name in _THRESHOLDS.items()},
+    _DOUBLE_BUFFERING: "double-buffering",
+    _SLICE_FUSION: "slice-fusion",
+    _OVERLAP_LIMIT: "overlap-limit",
+    _SLOP_FACTOR: "slop-factor",
+    _DOMAINS: "domains",
+    _FENCING: "fencing",
+}
 
 
 class Choice(NamedTuple):
@@ -45,6 +55,7 @@ def choices(opcodes: Collection[str], spans_domains: bool, jax_version: tuple[in
         modes = ("on", "off") if kinds else ()
         pipelined = [dict.fromkeys(_PIPELINING, mode) for mode in modes] or [{}]
         found.append(Choice([each | {_DOUBLE_BUFFERING: state} for each in pipelined for state in ("false", "true")]))
+        found.append(Choice([{_SLICE_FUSION: "false"}]))
     if jax_version >= _FENCES_BY_DEFAULT:
         found.append(Choice([{_FENCING: "-1"}]))
     if not kinds:
@@ -71,13 +82,3 @@ def short_flags(flags: Flags) -> str:
         is_alike = name in family and all(flags.get(each) == value for each in family)
         short[label if is_alike else _SHORT_NAMES.get(name) or name.removeprefix("xla_").removeprefix("gpu_")] = value
     return " ".join(f"{name}={value}" for name, value in short.items())
-
-
-_SHORT_NAMES = {
-    **{name: f"{kind}-threshold" for kind, name in _THRESHOLDS.items()},
-    _DOUBLE_BUFFERING: "double-buffering",
-    _OVERLAP_LIMIT: "overlap-limit",
-    _SLOP_FACTOR: "slop-factor",
-    _DOMAINS: "domains",
-    _FENCING: "fencing",
-}

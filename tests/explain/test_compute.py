@@ -19,9 +19,9 @@ def gemm(name, operand, op_name):
 
 STEP = (
     f"HloModule step, is_scheduled=true, num_partitions=4\n\nENTRY main {{\n  p = {SQUARE} parameter(0)\n"
-    + gemm("plain", "p", "dot_general")
-    + gemm("scores", "plain", "dot_product_attention/dot_general")
-    + gemm("again", "scores", "checkpoint/rematted_computation/dot_product_attention/dot_general")
+    + gemm("plain", "p", "ebcd,edf->ebcf/dot_general")
+    + gemm("scores", "plain", "btnh,bsnh->bnts/dot_general")
+    + gemm("again", "scores", "checkpoint/rematted_computation/btnh,bsnh->bnts/dot_general")
     + gemm("plain.remat", "p", "dot_general")
     + f"  ROOT sum = {SQUARE} add(again, plain.remat)\n}}\n"
 )
@@ -47,6 +47,15 @@ def test_the_split_and_the_rates(given):
     assert vars(analysis.throughput) == pytest.approx(expected)
     result = autoreorder.optimize(analysis.source, **options)
     assert result.throughput == result.input_throughput == analysis.throughput
+
+
+def test_a_gemm_that_xla_repeats_in_a_fusion_is_recomputation():
+    fused = (
+        f"fused {{\n  p = {SQUARE} parameter(0)\n  q = {SQUARE} parameter(1)\n  ROOT{gemm('d', 'q', 'dot_general')}}}\n"
+    )
+    call = f"  twin = {SQUARE} fusion(p, p), kind=kCustom, calls=fused\n  ROOT sum"
+    step = STEP.replace("ENTRY", f"{fused}\nENTRY").replace("  ROOT sum", call).replace("add(again,", "add(twin,")
+    assert autoreorder.analyze(autoreorder.load(step)).compute.recomputed_flops == 4 * 3 * GEMM_FLOPS
 
 
 def test_a_sweep_gains_the_rates_without_a_new_search(given, tmp_path, monkeypatch, capsys):
