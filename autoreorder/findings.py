@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from autoreorder.explain.explanation import Explanation
     from autoreorder.explain.peak import Peak
     from autoreorder.explain.robustness import Robustness
+    from autoreorder.explain.terms import Term
     from autoreorder.explain.waits import Wait
     from autoreorder.hlo.module import Module
     from autoreorder.lowering.device_memory import DeviceMemory
@@ -31,6 +32,12 @@ class Figures:
     temporary_bytes: int  # what XLA will allocate, its `temp_size_in_bytes`; arguments and results are extra
     live_bytes: int = field(default=0, kw_only=True)  # the peak of the temporaries that are alive at once
     host_bytes: int = field(default=0, kw_only=True)  # temporaries in host memory
+    overlap_us: float = field(default=0.0, kw_only=True)  # that kernels lose, since collectives run beside them
+
+    @property
+    def kernels_us(self) -> float:
+        """The rest of the step: what the main stream's work takes with nothing beside it."""
+        return round(self.step_us - self.exposed_us - self.overlap_us, 3)
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,10 @@ class Findings:
     def peak(self) -> Peak:
         """The buffers that are alive where memory stands highest."""
         return self.explanations[-1].peak
+
+    def exposed_us_by(self, term: Term) -> dict[str, float]:
+        """By `mesh_axis`, `model_pass` or `layer`, the largest first. The empty name has what the dump leaves open."""
+        return self.explanations[-1].exposed_us_by(term)
 
     @property
     def devices(self) -> int:
@@ -129,5 +140,5 @@ class ResultData(Findings):
         """What is left of the gain when the durations are wrong."""
         from autoreorder.explain.robustness import assess
 
-        before, after = (each.schedule for each in self.explanations)
+        before, after = self.explanations
         return assess(before, after, self.input.step_us, self.options.cluster)

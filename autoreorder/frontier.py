@@ -16,7 +16,7 @@ from autoreorder.findings import Figures, FrontierPoint
 from autoreorder.options import Options, parse_memory_limit
 from autoreorder.results import Result
 from autoreorder.rewriting import search as rewriting
-from autoreorder.sizes import parse_size
+from autoreorder.sizes import format_size, parse_size
 
 _SEARCHES = 8  # for time, beside the one for the least memory
 _FOUR_DIGITS_UP = Context(prec=4, rounding=ROUND_CEILING)
@@ -52,7 +52,7 @@ def search_with_frontier(
     while len(found) < _SEARCHES and not stop.is_set() and (limit := _next_limit(found, least)):
         search(limit)
     points = (FrontierPoint(**vars(figures), memory_limit=limit) for limit, figures in found.items() if figures)
-    return replace(result, frontier=_undominated(points))
+    return replace(result, frontier=_apart(_undominated(points), result.output))
 
 
 def _next_limit(found: dict[str, Figures | None], least: Figures) -> str | None:
@@ -75,6 +75,16 @@ def _undominated(points: Iterable[FrontierPoint]) -> tuple[FrontierPoint, ...]:
         if not kept or point.step_us < kept[-1].step_us:
             kept.append(point)
     return tuple(kept)
+
+
+def _apart(points: tuple[FrontierPoint, ...], own: Figures) -> tuple[FrontierPoint, ...]:
+    """Without each point that the next one beats for all but the same memory. The result's own point stays."""
+    beaten = [
+        point
+        for point, faster in pairwise(points)
+        if format_size(point.temporary_bytes) == format_size(faster.temporary_bytes) and point.step_us != own.step_us
+    ]
+    return tuple(point for point in points if point not in beaten)
 
 
 def _rounded_up(size: int) -> int:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from autoreorder.errors import NoLegalOrderError
 from autoreorder.explain import memory_limit as messages
 from autoreorder.explain.peak import find_peak
+from autoreorder.explain.terms import Terms
 from autoreorder.findings import Figures
 from autoreorder.hlo.module import Module
 from autoreorder.lowering.allocator import Allocator, footprint_of
@@ -118,7 +119,7 @@ class Memory:
             f"{self.lowered.module.source}: {messages.limit_missed(limits.temporary_bytes, found.most_bytes)}",
             messages.device_arithmetic(self.device(options)) if options.memory_limit == "device" else "",
             messages.verdict(limits.temporary_bytes, floor),
-            messages.in_the_way(find_peak(self.lowered, best)),
+            messages.in_the_way(find_peak(self.lowered, best, Terms(self.lowered))),
         )
         raise NoLegalOrderError(". ".join(filter(None, sentences)), found.most_bytes, floor)
 

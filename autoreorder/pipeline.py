@@ -12,6 +12,7 @@ from autoreorder import verify
 from autoreorder.errors import NoLegalOrderError
 from autoreorder.explain.explanation import Explanation
 from autoreorder.explain.rewritten import rewrite_warnings
+from autoreorder.explain.stalls import slowed_ns
 from autoreorder.findings import Figures
 from autoreorder.hlo.loops import with_trip_counts
 from autoreorder.hlo.module import Module
@@ -80,7 +81,8 @@ class Start(NamedTuple):
 
 def figures(schedule: StepSchedule, footprint: Footprint) -> Figures:
     times = schedule.time / 1000, schedule.exposed / 1000
-    return Figures(*times, footprint.temporary_bytes, live_bytes=schedule.peak, host_bytes=footprint.host_bytes)
+    sizes = {"live_bytes": schedule.peak, "host_bytes": footprint.host_bytes}
+    return Figures(*times, footprint.temporary_bytes, **sizes, overlap_us=slowed_ns(schedule) / 1000)
 
 
 def prepare(module: Module, options: Options, as_written: bool = False) -> Baseline:

@@ -2,6 +2,8 @@ import threading
 
 import pytest
 
+from autoreorder.findings import FrontierPoint
+from autoreorder.frontier import _apart
 from tests import tiny
 from tests.explain import samples
 from tests.explain.samples import printed, printed_json
@@ -52,6 +54,12 @@ def test_the_curve_is_in_the_table_and_the_page(tmp_path, capsys):
     rows = [line.split() for line in text.split("--memory-limit")[1].split("\n\n")[0].splitlines()[1:]]
     assert rows == [["1282", "1.28", "kB", "23.0", "us"], ["none", "2.56", "kB", "+99.8%", "13.0", "us", "-43.5%"]]
     assert "<title>--memory-limit none: 2.56 kB, 13.0 us</title>" in page.read_text(encoding="utf-8")
+
+
+def test_of_two_points_with_all_but_the_same_peak_the_slower_is_dropped_unless_it_is_the_result():
+    slow, fast = FrontierPoint(30, 0, 2_000_100, "2000100"), FrontierPoint(20, 0, 2_000_600, "none")
+    assert _apart((slow, fast), fast) == (fast,)
+    assert _apart((slow, fast), slow) == (slow, fast)
 
 
 def test_with_nothing_to_trade_there_is_one_point(tmp_path, capsys):

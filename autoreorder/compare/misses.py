@@ -39,10 +39,10 @@ def misses(run: Traced, factors: Factors) -> list[Miss]:
     sources, found = Sources(run.module), []
     for (computation, name), measured_us in run.alone_us(factors).items():
         work, runs = run.modelled.works[computation, name], run.runs[computation, name]
-        source, op_name = sources.of(run.module.computations[computation].by_name[name])
+        source = sources.frame(run.module.computations[computation].by_name[name]).line
         modelled_us = work.duration_ns / 1000
         error_us = runs * (modelled_us - measured_us)
-        found.append(Miss(name, work.kind.value, runs, measured_us, modelled_us, error_us, source or op_name))
+        found.append(Miss(name, work.kind.value, runs, measured_us, modelled_us, error_us, source))
     return sorted(found, key=lambda miss: -abs(miss.error_us))
 
 

@@ -1,7 +1,8 @@
 """Shares a wait among its causes, by asking which work could have run beside the transfer.
 
-Work counts only while the transfer's stream is idle, and only for one wait. This is an attribution, not a proof: the
-lower bound is the proof, and what is blamed on the order never exceeds it.
+Work counts only while the transfer's stream is idle, and only for one wait. A kernel beside a collective is slowed, so
+a unit of its work hides more than a unit of the wait, and saves less. This is an attribution, not a proof: the lower
+bound is the proof, and what is blamed on the order would never save more than that allows.
 """
 
 from __future__ import annotations
@@ -11,16 +12,15 @@ from enum import StrEnum
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from autoreorder.explain.obstacles import FREE, Obstacles
 from autoreorder.explain.stalls import Stall, calls_on_main_stream, main_clock
 from autoreorder.lowering.edges import Reason
 from autoreorder.lowering.source_map import SourceMap
-from autoreorder.model.problem import KERNEL, NETWORK, NONE, Flags, Integers, Problem, positions
+from autoreorder.model.problem import KERNEL, NETWORK, NONE, Flags, Floats, Integers, Problem, Slowdown, positions
 from autoreorder.model.simulator import Schedule
 
-Floats = NDArray[np.float64]
+_NEGLIGIBLE_GAP = 0.02  # of a wait; a stream that pauses no longer than that is drawn as busy throughout
 
 
 class Cause(StrEnum):
@@ -30,6 +30,7 @@ class Cause(StrEnum):
     EDGE = "control edge or hazard"
     SYNCHRONOUS = "kept synchronous"
     SATURATED = "network saturated"
+    SCARCE = "too little work to hide all"
     DEPENDENT = "nothing independent to run"
 
 
@@ -55,6 +56,12 @@ class _Work(NamedTuple):
     obstacle: Integers
     free: Flags
     grouped: Flags
+    scale: float  # the work that hides a unit of the transfer
+
+
+def saved_share(slowdown: Slowdown) -> float:
+    """How much of a wait the step gains when kernels hide it."""
+    return max(slowdown.saving * slowdown.scale, 0.0)
 
 
 class Diagnosis:
@@ -74,30 +81,32 @@ class Diagnosis:
         self.queues = [order[arrays.stream[order] == stream] for stream in range(arrays.stream_count)]
         self.busy_curves = [self._busy_curve(queue) for queue in self.queues]
         self.spare = [self._spare_work(stream) for stream in range(arrays.stream_count)]
-        self.hiding = [np.maximum(self.kernel_ns - spare, 0) for spare in self.spare]
 
     def shares(self, stall: Stall, headroom: Headroom) -> list[Share]:
         """They add up to the wait."""
         start, found = stall.start, list[Share]()
-        work, spare = self._work_around(start), self.spare[self.problem.nodes[start].stream]
+        node, work = self.problem.nodes[start], self._work_around(start)
+        spare, saved = self.spare[node.stream], saved_share(node.slowdown) * stall.runs
+        spare_before = spare[work.near].copy()
 
         def rest() -> float:
             return round(stall.each_ns - sum(share.each_ns for share in found), 6) if found else stall.each_ns
 
         def gain(cause: Cause, near: _Work, usable: Flags, most: float, wording: str) -> None:
             allowed = min(headroom.unlimited, headroom.within_limit) if cause is Cause.ORDER else headroom.unlimited
-            ns, at = _claim(spare, near, usable, min(most, allowed / stall.runs))
+            ns, at = _claim(spare, near, usable, min(most, allowed / saved) if saved else 0.0)
             if ns:
                 found.append(Share(cause, ns, wording.replace("WORK", self._name_at(at), 1)))
-                headroom.unlimited -= ns * stall.runs
-                headroom.within_limit -= ns * stall.runs if cause is Cause.ORDER else 0
+                headroom.unlimited -= ns * saved
+                headroom.within_limit -= ns * saved if cause is Cause.ORDER else 0
 
         if start in self.loops:
             return [Share(Cause.SATURATED, rest(), "the loop needs the network, which is still in use")]
         if self.asked.nodes[start].blocks:
             ns, at = _claim(spare, work, work.free, rest())
             if ns:
-                found.append(Share(Cause.SYNCHRONOUS, ns, f"{self._name_at(at)} could run beside it otherwise"))
+                unless = " otherwise" if node.slowdown.pays else ", but both would slow down by more than that saves"
+                found.append(Share(Cause.SYNCHRONOUS, ns, f"{self._name_at(at)} could run beside it{unless}"))
         gain(Cause.ORDER, work, work.free & self._fits(start, work), rest(), "WORK could run beside it")
         if rest() > 0 and (ahead := self._needless_queue(start, work)) != NONE:
             other, most = self._work_around(ahead), min(rest(), self.problem.nodes[ahead].duration)
@@ -110,9 +119,10 @@ class Diagnosis:
             reason, earlier, later = self.obstacles.edge(int(work.obstacle[claimed[1] - work.near.start]))
             cause = Cause.GROUP if reason is Reason.GROUP_ORDER else Cause.EDGE
             found.append(Share(cause, claimed[0], f"{reason} keeps {earlier} before {later}"))
-        if rest() > 0 and (crowded := self._crowded_ns(start, work, rest())):
-            stream = self.source.streams[self.problem.nodes[start].stream]
-            found.append(Share(Cause.SATURATED, crowded, f"other transfers occupy its stream ({stream})"))
+        if rest() > 0 and (queued := self._queued(start, rest())):
+            found.append(queued)
+        if rest() > 0 and (scarce := self._wanted_elsewhere(start, work, spare_before - spare[work.near], rest())):
+            found.append(scarce)
         if rest() > 0:
             found.append(Share(Cause.DEPENDENT, rest(), "the work left either feeds it or needs its result"))
         return found
@@ -150,7 +160,8 @@ class Diagnosis:
             grouped = np.isin(group, group[(obstacle != FREE) & (group != NONE) & (group != own)])
         else:
             grouped = np.zeros(len(obstacle), np.bool_)
-        return _Work(near, start_at, obstacle, (obstacle == FREE) & ~grouped, (obstacle == FREE) & grouped)
+        is_free, scale = obstacle == FREE, self.problem.nodes[start].slowdown.scale
+        return _Work(near, start_at, obstacle, is_free & ~grouped, is_free & grouped, scale)
 
     def _fits(self, start: int, work: _Work) -> Flags:
         """Whether memory lets the window be stretched over each position, or its work be brought into the window."""
@@ -181,24 +192,46 @@ class Diagnosis:
             return f"group {ids[own]} does not admit {self._name_at(at)}"
         return f"{self._name_at(at)} is bound to group {ids[self.group[at]]}"
 
-    def _crowded_ns(self, start: int, work: _Work, most: float) -> float:
-        """How long others held the stream after the operands were ready, and the independent work that hides others."""
-        node = self.problem.nodes[start]
+    def _queued(self, start: int, most: float) -> Share | None:
+        """For how long other transfers held the stream without a break, from its operands' being ready to its begin."""
+        node, begin, end = self.problem.nodes[start], self.schedule.begin, self.schedule.end
         ready = max((self.clock[self.position[each] + 1] for each in node.predecessors), default=0)
-        since, until = np.rint(np.interp([ready, self.schedule.begin[start]], *self.busy_curves[node.stream]))
-        queued = min(float(until - since), most)
-        outside = work.free.copy()
-        outside[work.start_at - work.near.start : self._done_at(start) - work.near.start] = False
-        return queued + _claim(self.hiding[node.stream], work, outside, most - queued)[0]
+        queue = self.queues[node.stream]
+        since, held, longest = begin[start], 0.0, (0.0, NONE)
+        for ahead in queue[self.position[queue] < self.position[start]][::-1].tolist():
+            if since <= ready or held >= most or since - end[ahead] > _NEGLIGIBLE_GAP * most or ahead in self.loops:
+                break
+            own = float(max(end[ahead] - max(begin[ahead], ready), 0))
+            since, held, longest = begin[ahead], held + own, max(longest, (own, ahead))
+        if not held:
+            return None
+        name, stream = self.source.instruction(longest[1]).name, self.source.streams[node.stream]
+        return Share(Cause.SATURATED, min(held, most), f"it follows {name}, which occupies its stream ({stream})")
+
+    def _wanted_elsewhere(self, start: int, work: _Work, offered: Floats, most: float) -> Share | None:
+        """Independent work that hides another transfer, or will have to. `offered` is what this wait got of each."""
+        left = np.where(work.free, np.maximum(self.kernel_ns[work.near] - offered, 0), 0)
+        left[work.start_at - work.near.start : self._done_at(start) - work.near.start] = 0
+        if left.sum() < 1:
+            return None
+        at = int(left.argmax()) + work.near.start
+        queue = self.queues[self.problem.nodes[start].stream]
+        begin, end = self.schedule.begin[queue], self.schedule.end[queue]
+        shared = np.where(queue == start, 0, np.minimum(end, self.clock[at + 1]) - np.maximum(begin, self.clock[at]))
+        why = "then another transfer would wait"
+        if 2 * shared.max() > self.clock[at + 1] - self.clock[at]:
+            why = f"it already hides {self.source.instruction(int(queue[shared.argmax()])).name}"
+        detail = f"{self._name_at(at)} could run beside it, but {why}"
+        return Share(Cause.SCARCE, min(float(left.sum()) / work.scale, most), detail)
 
 
 def _claim(spare: Floats, work: _Work, usable: Flags, wanted: float) -> tuple[float, int]:
-    """Takes up to `wanted` from the nearest usable work. Returns how much, and the position that gave most."""
+    """Hides up to `wanted` with the nearest usable work. Returns how much, and the position that gave most."""
     found = np.flatnonzero(usable & (spare[work.near] > 0)) + work.near.start
     if wanted <= 0 or not len(found):
         return 0.0, NONE
     nearest = found[np.argsort(np.abs(found - work.start_at), kind="stable")]
-    total = np.minimum(np.cumsum(spare[nearest]), wanted)
+    total = np.minimum(np.cumsum(spare[nearest]), wanted * work.scale)
     taken = np.diff(total, prepend=0)
     spare[nearest] -= taken
-    return float(total[-1]), int(nearest[taken.argmax()])
+    return float(total[-1]) / work.scale, int(nearest[taken.argmax()])

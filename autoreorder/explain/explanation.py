@@ -11,6 +11,7 @@ from autoreorder.model.step import StepSchedule
 
 if TYPE_CHECKING:
     from autoreorder.explain.peak import Peak
+    from autoreorder.explain.terms import Term, Terms
     from autoreorder.explain.waits import Wait
 
 
@@ -26,13 +27,25 @@ class Explanation:
     unlimited_bound: int
 
     @cached_property
+    def terms(self) -> Terms:
+        from autoreorder.explain.terms import Terms
+
+        return Terms(self.lowered)
+
+    @cached_property
     def waits(self) -> list[Wait]:
         from autoreorder.explain.waits import rank_waits
 
-        return rank_waits(self.lowered, self.schedule, self.memory_limit, self.bound, self.unlimited_bound)
+        bounds = self.bound, self.unlimited_bound
+        return rank_waits(self.lowered, self.schedule, self.terms, self.memory_limit, *bounds)
 
     @cached_property
     def peak(self) -> Peak:
         from autoreorder.explain.peak import find_peak
 
-        return find_peak(self.lowered, self.schedule)
+        return find_peak(self.lowered, self.schedule, self.terms)
+
+    def exposed_us_by(self, term: Term) -> dict[str, float]:
+        from autoreorder.explain.waits import exposed_us_by
+
+        return exposed_us_by(term, self.lowered, self.schedule, self.terms)

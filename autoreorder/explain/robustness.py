@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
 
 import numpy as np
 
-from autoreorder.model.problem import START, Floats, Problem, Slowdown
+from autoreorder.explain.explanation import Explanation
+from autoreorder.model.problem import START, Floats, Integers, Problem, Slowdown, integers
 from autoreorder.model.simulator import times
 from autoreorder.model.step import StepSchedule
 from cost_models import Cluster
@@ -18,6 +19,8 @@ DURATION_ERROR = 0.15  # about the cost model's median error on one collective
 MILD, HARSH = Slowdown(1.1, 1.1), Slowdown(2.0, 1.3)
 REPORTED_SLOWDOWN = 1.6  # equal all-to-alls were measured at 2.2 ms alone and at 3.5 ms overlapped
 _DRAWS, _SEED = 16, 0
+
+_Errors = Sequence[Floats] | None  # factors by problem and node
 
 
 @dataclass(frozen=True)
@@ -35,33 +38,46 @@ class Robustness:
     gain_with_overlap_slowdown: float
 
 
-def assess(before: StepSchedule, after: StepSchedule, input_us: float, cluster: Cluster) -> Robustness:
-    inlining = input_us * 1000 / before.time if before.time else 1.0  # `before` has had that gain already
+def assess(before: Explanation, after: Explanation, input_us: float, cluster: Cluster) -> Robustness:
+    old_step, new_step = before.schedule, after.schedule
+    inlining = input_us * 1000 / old_step.time if old_step.time else 1.0  # `before` has had that gain already
 
-    def gain(errors: Sequence[Floats] | None = None, slowdown: Slowdown | None = None) -> float:
-        old = _step_time(before, errors, slowdown) * inlining
-        return round(1 - _step_time(after, errors, slowdown) / old, 6) + 0.0 if old else 0.0  # the sum has no sign
+    def gain(old_errors: _Errors = None, new_errors: _Errors = None, slowdown: Slowdown | None = None) -> float:
+        old, new = _step_time(old_step, old_errors, slowdown) * inlining, _step_time(new_step, new_errors, slowdown)
+        return round(1 - new / old, 6) + 0.0 if old else 0.0  # the sum has no sign
 
-    gains = [gain(errors) for errors in _errors(after)]
+    gains = [gain(*errors) for errors in _errors(before, after)]
     is_assumed = cluster.overlap_slowdown <= 1
     both = REPORTED_SLOWDOWN if is_assumed else cluster.overlap_slowdown
     mild, harsh, even = (gain(slowdown=each) for each in (MILD, HARSH, Slowdown(both, both)))
     return Robustness(DURATION_ERROR, min(gains), median(gains), max(gains), mild, harsh, both, is_assumed, even)
 
 
-def _errors(whole: StepSchedule) -> list[list[Floats]]:
-    """Factors by problem and node. Random errors mostly cancel, so two cases set all transfers against all kernels."""
+def _errors(before: Explanation, after: Explanation) -> Iterator[list[_Errors]]:
+    """For both orders. Random errors mostly cancel, so two cases set all transfers against all kernels."""
+    for way in (DURATION_ERROR, -DURATION_ERROR):
+        yield [[1 + np.where(p.arrays.role == START, way, -way) for p in e.schedule.step] for e in (before, after)]
+    numbers: dict[str, int] = {}
+    old = _numbered(before, numbers)
+    new = old if after.lowered is before.lowered else _numbered(after, numbers)
     random = np.random.default_rng(_SEED)
-    signs = [np.where(schedule.problem.arrays.role == START, 1.0, -1.0) for schedule in whole.schedules]
-    biased = [[1 + way * DURATION_ERROR * each for each in signs] for way in (1, -1)]
-    drawn = [[1 + DURATION_ERROR * random.choice((-1.0, 1.0), len(each)) for each in signs] for _ in range(_DRAWS)]
-    return biased + drawn
+    for _ in range(_DRAWS):
+        factors = 1 + DURATION_ERROR * random.choice((-1.0, 1.0), len(numbers))
+        yield [[factors[each] for each in side] for side in (old, new)]
 
 
-def _step_time(whole: StepSchedule, errors: Sequence[Floats] | None, slowdown: Slowdown | None) -> int:
+def _numbered(explanation: Explanation, numbers: dict[str, int]) -> list[Integers]:
+    """By name, since rewrites change the nodes, and an instruction must have the same error in both modules."""
+    return [
+        integers([numbers.setdefault(source.instructions[node].name, len(numbers)) for node in source.kept.tolist()])
+        for source in explanation.lowered.sources
+    ]
+
+
+def _step_time(step: StepSchedule, errors: _Errors, slowdown: Slowdown | None) -> int:
     """As `simulate_step` finds it, but on arrays alone: building problems anew for each draw would take seconds."""
     run_times: dict[int, int] = {}
-    for index, (problem, phases) in enumerate(zip(whole.step, whole.phases, strict=True)):
+    for index, (problem, phases) in enumerate(zip(step.step, step.phases, strict=True)):
         slowdowns, by_phase = _slowdowns(problem, slowdown), []
         for schedule in phases:
             durations = np.rint(schedule.problem.durations * (errors[index] if errors else 1)).astype(np.int64)

@@ -6,10 +6,11 @@ import json
 from dataclasses import asdict, fields
 from typing import Any
 
+from autoreorder.explain.terms import TERMS
 from autoreorder.findings import AnalysisData, Figures, ResultData
 
 JSON_VERSION = 1
-_PRIVATE_TO_A_WAIT = ("problem", "node")
+_PLACES_IN_THE_MODEL = ("problem", "node", "position", "first", "last")  # which mean nothing to a user
 
 
 def result_json(result: ResultData) -> str:
@@ -21,23 +22,35 @@ def result_json(result: ResultData) -> str:
         "interrupted": result.interrupted,
         "robustness": asdict(result.robustness),
         "frontier": [asdict(point) for point in result.frontier] or None,
+        "rewrites": [asdict(each) for each in result.rewrites],
+        "refusals": [each._asdict() for each in result.refusals],
+        "rounds": [asdict(each) for each in result.rounds],
     }
     return _with_common_keys(result, own)
 
 
 def analysis_json(analysis: AnalysisData) -> str:
     from autoreorder.explain.waits import time_by_cause
-    from autoreorder.report.summary import analysis_verdict
+    from autoreorder.report.verdicts import analysis_verdict
 
-    waits = analysis.waits
+    peak = analysis.peak
     own = {
         **{each.name: getattr(analysis, each.name) for each in fields(Figures)},
         "verdict": " ".join(analysis_verdict(analysis)),
-        "exposed_us_by_reason": time_by_cause(waits),
-        "waits": [{key: v for key, v in vars(wait).items() if key not in _PRIVATE_TO_A_WAIT} for wait in waits],
-        "peak": asdict(analysis.peak),
+        "has_sources": analysis.explanations[0].terms.sources.has_lines,
+        "exposed_us_by_reason": time_by_cause(analysis.waits),
+        "waits": list(map(_public, analysis.waits)),
+        "peak": {
+            **_public(peak),
+            "buffers": list(map(_public, peak.buffers)),
+            **{f"bytes_by_{term}": peak.bytes_by(term) for term in TERMS},
+        },
     }
     return _with_common_keys(analysis, own)
+
+
+def _public(record: object) -> dict[str, Any]:
+    return {key: value for key, value in vars(record).items() if key not in _PLACES_IN_THE_MODEL}
 
 
 def _with_common_keys(findings: ResultData | AnalysisData, own: dict[str, Any]) -> str:
@@ -50,5 +63,6 @@ def _with_common_keys(findings: ResultData | AnalysisData, own: dict[str, Any]) 
         "profile_coverage": findings.coverage and asdict(findings.coverage),
         "device": asdict(findings.device),
         "warnings": list(findings.warnings),
+        **{f"exposed_us_by_{term}": findings.exposed_us_by(term) for term in TERMS},
     }
     return json.dumps(common | own, indent=1)

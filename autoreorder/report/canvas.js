@@ -1,137 +1,227 @@
-// Draws what `view` shows. A pixel is painted about once, however many bars share it.
-const canvas = document.getElementById("timeline");
-const pen = canvas.getContext("2d");
-const view = { region: entry, from: 0, to: 1, chosen: null, isSearching: false, rows: [] };
-const [GUTTER, AXIS, TITLE, LANE, MEMORY, GAP] = [104, 20, 24, 28, 64, 4];
-const [INK, MUTED, WASH] = ["#1c2430", "#647084", "#f4f6f9"];
+// Draws each track on a canvas of its own. Bars narrower than a few pixels are blended, so each pixel is painted once.
+const [AXIS, LOOP, LANE, THIN_LANE, MEMORY, GAP] = [18, 20, 24, 18, 64, 3];
+const [INK, MUTED, WASH, BAND, AREA, ACCENT] = ["#1c2430", "#5b6779", "#f4f6f9", "#dde3ec", "#b9cbe6", "#2f6fde"];
+const [NARROWEST_BAR, NARROWEST_NAME, NARROW_WINDOW, DIMMED] = [4, 48, 640, 0.14];
+const [FAINTEST_BAR, FAINTEST_MARK] = [0.1, 0.3]; // as opacities: nothing may vanish, least of all a wait or a clone
+const LIGHT_COLOURS = ["other kernel", "reduce-scatter", "repeated by jax.checkpoint"];
+const CHANNELS = Object.fromEntries(Object.entries(COLOURS).map(([name, hex]) => [name, [1, 3, 5].map((at) => parseInt(hex.slice(at, at + 2), 16))]));
 
-let plotWidth = 1;
-const toX = (moment) => GUTTER + ((moment - view.from) / (view.to - view.from)) * plotWidth;
-const toMoment = (x) => view.from + ((x - GUTTER) / plotWidth) * (view.to - view.from);
-const runsInView = () => data.orders.map((order) => order.regions[view.region]);
+// All tracks show spans of one length. Each has its own start, so that the same instruction can be lined up in all.
+const view = { span: stepTime, starts: tracks.map(() => 0), chosen: null, query: "", listed: tracks.length - 1, matchAt: -1 };
+const plot = { left: 0, width: 1 };
+const startOf = (track) => view.starts[tracks.indexOf(track)];
+const toX = (track, moment) => plot.left + ((moment - startOf(track)) / view.span) * plot.width;
+const toMoment = (track, x) => startOf(track) + ((x - plot.left) / plot.width) * view.span;
+const isMark = (lane) => lane === WAITING || lane === RECOMPUTED;
 
-function layOut() {
-  let top = AXIS;
-  view.rows = [];
-  const add = (row, height) => {
-    view.rows.push({ ...row, top, height });
-    top += height + GAP;
-  };
-  runsInView().forEach((run, at) => {
-    add({ title: data.orders[at].label, run }, TITLE - GAP);
-    run.lanes.forEach((bars, lane) => {
-      const name = data.regions[view.region].lanes[lane];
-      if (bars.length || lane === 0) add({ name, bars, pauses: lane === 0 ? run.pauses : [] }, LANE);
-    });
-    add({ name: "memory", memory: run.memory }, MEMORY);
-    top += GAP;
-  });
-  canvas.style.height = `${top}px`;
-  [canvas.width, canvas.height] = [canvas.clientWidth * devicePixelRatio, top * devicePixelRatio];
-  plotWidth = canvas.clientWidth - GUTTER;
+// A far limit would flatten the curves.
+const mostBytes = Math.max(...tracks.flatMap(({ memory }) => (memory ? [memory.live, memory.allocated] : [])), 1);
+const drawnLimit = ({ limit }) => (limit !== null && limit < 2 * mostBytes ? limit : 0);
+const memoryScale = Math.max(mostBytes, ...tracks.map(({ memory }) => (memory ? drawnLimit(memory) : 0)));
+
+function addTrack(track) {
+  const [box, heading] = [element("div", "", "track"), element("h3", track.title)];
+  heading.append(element("span", track.summary));
+  track.canvas = element("canvas");
+  track.pen = track.canvas.getContext("2d");
+  box.append(heading, track.canvas);
+  if (track.memory) {
+    const { live, allocated, limit } = track.memory;
+    const keys = box.appendChild(element("div", "", "legend"));
+    keys.append(legendKey(`alive, at most ${formatSize(live)}`, AREA), legendKey(`XLA allocates ${formatSize(allocated)}`, ACCENT, "line"));
+    if (limit !== null) keys.append(legendKey(`limit ${formatSize(limit)}`, "none", drawnLimit(track.memory) ? "line dashed" : "line"));
+  }
+  byId("tracks").append(box);
+}
+
+function layOut(track) {
+  const { canvas, pen } = track;
+  track.rows = [
+    ...Array.from({ length: track.depth }, (_, depth) => ({ name: depth ? "" : "loops", depth, height: LOOP })),
+    ...track.lanes.map((lane) => ({ name: lane, lane, height: isMark(lane) ? THIN_LANE : LANE })),
+    ...(track.memory ? [{ name: "memory", isMemory: true, height: MEMORY }] : []),
+  ];
+  const height = track.rows.reduce((top, row) => (row.top = top) + row.height + GAP, AXIS);
+  canvas.style.height = `${height}px`;
+  [canvas.width, canvas.height] = [canvas.clientWidth * devicePixelRatio, height * devicePixelRatio];
+  plot.left = canvas.clientWidth < NARROW_WINDOW ? 60 : 84;
+  plot.width = Math.max(canvas.clientWidth - plot.left, 1);
   pen.scale(devicePixelRatio, devicePixelRatio);
   pen.textBaseline = "middle";
 }
 
-function write(text, x, y, colour, style = "12px") {
+function fill(pen, colour, ...box) {
+  pen.fillStyle = colour;
+  pen.fillRect(...box);
+}
+
+function write(pen, text, x, y, width, colour, style = "11px") {
+  const room = Math.floor(width / 6.2);
   pen.font = `${style} system-ui, sans-serif`;
   pen.fillStyle = colour;
-  pen.fillText(text, x, y);
+  pen.fillText(text.length > room ? `${text.slice(0, Math.max(room - 1, 0))}…` : text, x, y, width);
 }
 
-function draw() {
+// The pixels between two moments, cut to the plot.
+function pixels(track, begin, end) {
+  return [begin, end].map((moment) => clamp(toX(track, moment), plot.left, plot.left + plot.width));
+}
+
+function drawTrack(track) {
+  const { pen, canvas } = track;
+  const [from, to] = [startOf(track), startOf(track) + view.span];
+  const runs = [...runsBetween(track.entry, STEP, from, to, view.span / plot.width)];
   pen.clearRect(0, 0, canvas.width, canvas.height);
-  drawAxis();
-  for (const row of view.rows) {
-    if (row.title) {
-      drawTitle(row);
-      continue;
-    }
-    write(row.name, 0, row.top + LANE / 2, MUTED);
-    pen.fillStyle = WASH;
-    pen.fillRect(GUTTER, row.top, plotWidth, row.height);
-    if (row.memory) drawMemory(row);
-    else [row.bars, row.pauses].forEach((bars) => drawBars(bars, row));
+  drawAxis(track);
+  for (const row of track.rows) {
+    pen.font = "12px system-ui, sans-serif";
+    pen.fillStyle = MUTED;
+    pen.fillText(row.name, 0, row.top + Math.min(row.height, LANE) / 2, plot.left - 6);
+    if (row.depth === undefined) fill(pen, WASH, plot.left, row.top, plot.width, row.height);
+    (row.isMemory ? drawMemory : row.lane ? drawLane : drawLoops)(track, row, runs, from, to);
   }
+  drawChosen(track);
 }
 
-function drawTitle({ title, run, top }) {
-  const waited = run.pauses.reduce((sum, pause) => sum + pause.end - pause.begin, 0);
-  const outside = Object.keys(run.bodies).length ? " outside loops" : "";
-  write(title, 0, top + 12, INK, "600 14px");
-  write(`${formatTime(run.time)} · waits ${formatTime(waited)}${outside} · peak ${formatSize(run.peak)}`, GUTTER, top + 12, INK);
-}
-
-function drawAxis() {
-  const rough = ((view.to - view.from) * 110) / plotWidth;
+function drawAxis(track) {
+  const rough = (view.span * 100) / plot.width;
   const power = 10 ** Math.floor(Math.log10(rough));
   const step = power * [1, 2, 5, 10].find((each) => each * power >= rough);
-  for (let tick = Math.ceil(view.from / step); tick * step <= view.to; tick++) {
-    const x = Math.round(toX(tick * step));
-    if (x < GUTTER + plotWidth - 60) write(tick ? formatTime(tick * step, 6) : "0", x + 4, 8, MUTED, "11px");
-    pen.fillRect(x, 2, 1, AXIS - 6);
+  for (let tick = Math.ceil(startOf(track) / step); tick * step <= startOf(track) + view.span; tick++) {
+    const x = Math.round(toX(track, tick * step));
+    if (x < plot.left + plot.width - 60) write(track.pen, tick ? formatTime(tick * step, 6) : "0", x + 4, 8, 96, MUTED);
+    fill(track.pen, MUTED, x, 2, 1, AXIS - 5);
   }
 }
 
-function drawBars(bars, { top, height }) {
-  let painted = -1;
-  for (let at = firstReaching(bars, view.from); at < bars.length && bars[at].begin <= view.to; at++) {
-    const bar = bars[at];
-    const [left, right] = [Math.max(toX(bar.begin), GUTTER), Math.min(toX(bar.end), GUTTER + plotWidth)];
-    const standsOut = bar.label === view.chosen || (view.isSearching && bar.label.matches);
-    if (right < painted + 0.25 && !standsOut) continue;
-    painted = right;
-    const width = right - left;
-    pen.globalAlpha = bar.label.matches ? 1 : 0.16;
-    pen.fillStyle = COLOURS[bar.category];
-    pen.fillRect(left, top, width > 5 ? width - 1 : Math.max(width, standsOut ? 1 : 0.25), height);
-    if (width > 44) drawName(bar, left, width, top + height / 2);
-    pen.globalAlpha = 1;
-    if (bar.label === view.chosen) {
-      [pen.strokeStyle, pen.lineWidth] = [INK, 2];
-      pen.strokeRect(left, top - 1, width, height + 2);
+function drawLoops(track, { depth, top, height }, runs, from, to) {
+  for (const [sequence, place] of runs.filter(([, { trips }]) => trips.length === depth)) {
+    for (const loop of between(sequence.loops, place, from, to)) {
+      const [begin, end] = extentOf(loop, place);
+      const [[left, right], length] = [pixels(track, begin, end), (end - begin) / loop.trips];
+      const [first, last] = [from, to].map((moment) => clamp(Math.floor((moment - begin) / length), 0, loop.trips - 1));
+      fill(track.pen, BAND, left, top, Math.max(right - left - 1, 0.5), height);
+      const areTripsApart = (length / view.span) * plot.width > NARROWEST_BAR;
+      for (let trip = first + 1; areTripsApart && trip <= last; trip++) fill(track.pen, MUTED, toX(track, begin + trip * length), top + height - 4, 1, 4);
+      const which = first === last ? `trip ${first + 1}` : `trips ${first + 1} to ${last + 1}`;
+      const title = listed(loop.title, last - first < loop.trips - 1 && which);
+      if (right - left > NARROWEST_NAME) write(track.pen, title, left + 5, top + height / 2 - 1, right - left - 10, INK, "600 11px");
     }
   }
 }
 
-function drawName({ label, wait, category }, left, width, middle) {
-  const name = wait ? wait.reason : label.callees ? `▸ ${label.name} × ${label.trips}` : label.name;
-  const room = Math.floor((width - 8) / 6.4);
-  const colour = ["other kernel", "reduce-scatter"].includes(category) ? INK : "#fff";
-  write(name.length > room ? `${name.slice(0, room - 1)}…` : name, left + 4, middle, colour, "11px");
+function drawLane(track, row, runs, from, to) {
+  const sums = new Float32Array(4 * Math.ceil(plot.width + 1)); // by pixel: red, green and blue, weighted by the last
+  const [perNs, wide] = [plot.width / view.span, []];
+  for (const [sequence, place] of runs) {
+    for (const bar of between(sequence.lanes.get(row.lane), place, from, to)) {
+      const left = clamp((momentOf(place, bar.begin) - from) * perNs, 0, plot.width);
+      const right = clamp((momentOf(place, bar.end) - from) * perNs, 0, plot.width);
+      if (right - left >= NARROWEST_BAR) wide.push([bar, plot.left + left, right - left]);
+      else blend(sums, bar, left, right);
+    }
+  }
+  for (let x = 0; x < plot.width; x++) {
+    const [red, green, blue, weight] = sums.subarray(4 * x, 4 * x + 4);
+    if (!weight) continue;
+    const opacity = clamp(weight, isDimming ? 0 : isMark(row.lane) ? FAINTEST_MARK : FAINTEST_BAR, 1);
+    fill(track.pen, `rgb(${red / weight} ${green / weight} ${blue / weight} / ${opacity})`, plot.left + x, row.top, 1, row.height);
+  }
+  for (const each of wide) drawBar(track.pen, row, ...each);
 }
 
-function drawMemory({ memory, top, height }) {
-  const peak = Math.max(...runsInView().map((run) => run.peak), 1);
-  const showsLimit = data.limit !== null && data.limit < 4 * peak; // a far limit would flatten the curve
-  const toY = (bytes) => top + height - (bytes / Math.max(peak, showsLimit ? data.limit : 0)) * (height - 4);
-  const highest = new Float64Array(Math.ceil(plotWidth));
-  for (let at = firstReaching(memory, view.from); at < memory.length && memory[at].begin <= view.to; at++) {
-    const { begin, end, bytes } = memory[at];
-    const last = Math.min(toX(end) - GUTTER, highest.length - 1);
-    for (let x = Math.max(Math.floor(toX(begin) - GUTTER), 0); x <= last; x++) highest[x] = Math.max(highest[x], bytes);
+// A match gets a whole pixel, however short it is.
+function blend(sums, bar, left, right) {
+  const [red, green, blue] = CHANNELS[bar.category];
+  for (let x = Math.floor(left); x <= right; x++) {
+    const covered = Math.min(right, x + 1) - Math.max(left, x);
+    const weight = !isDimming ? covered : bar.isLit ? 1 : covered * DIMMED;
+    sums[4 * x] += red * weight;
+    sums[4 * x + 1] += green * weight;
+    sums[4 * x + 2] += blue * weight;
+    sums[4 * x + 3] += weight;
+  }
+}
+
+function drawBar(pen, { top, height }, bar, left, width) {
+  pen.globalAlpha = bar.isLit ? 1 : DIMMED;
+  fill(pen, COLOURS[bar.category], left, top, width > 3 * NARROWEST_BAR ? width - 1 : width, height);
+  pen.globalAlpha = 1;
+  if (width < NARROWEST_NAME) return;
+  const name = bar.transfer?.wait?.reason ?? (bar.label.axis ? listed(bar.label.kind, bar.label.axis, bar.label.layer) : bar.name);
+  const colour = !bar.isLit ? MUTED : LIGHT_COLOURS.includes(bar.category) ? INK : "#fff";
+  write(pen, name, left + 4, top + height / 2, width - 8, colour);
+}
+
+const memoryHeight = (bytes) => (bytes / memoryScale) * (MEMORY - 8);
+
+function drawMemory(track, { top }, runs, from, to) {
+  const { pen, memory } = track;
+  const [highest, bottom] = [new Float64Array(Math.ceil(plot.width)), top + MEMORY];
+  for (const [sequence, place] of runs) {
+    for (const step of between(sequence.memory, place, from, to)) {
+      for (const [begin, end] of outsideLoops(sequence, step)) {
+        const [left, right] = [begin, end].map((time) => toX(track, momentOf(place, time)) - plot.left);
+        for (let x = Math.max(Math.floor(left), 0); x <= right && x < plot.width; x++) highest[x] = Math.max(highest[x], place.held + step.bytes);
+      }
+    }
   }
   pen.beginPath();
-  pen.moveTo(GUTTER, top + height);
-  highest.forEach((bytes, x) => pen.lineTo(GUTTER + x, toY(bytes)));
-  pen.lineTo(GUTTER + plotWidth, top + height);
-  pen.fillStyle = "#b9cbe6";
+  pen.moveTo(plot.left, bottom);
+  highest.forEach((bytes, x) => [x, x + 1].forEach((edge) => pen.lineTo(plot.left + edge, bottom - memoryHeight(bytes))));
+  pen.lineTo(plot.left + plot.width, bottom);
+  pen.fillStyle = AREA;
   pen.fill();
-  if (data.limit === null) return;
-  pen.fillStyle = INK;
-  for (let x = 0; showsLimit && x < plotWidth - 4; x += 8) pen.fillRect(GUTTER + x, Math.round(toY(data.limit)), 4, 1);
-  write(`limit ${formatSize(data.limit)}`, 0, top + LANE / 2 + 16, MUTED, "11px");
+  fill(pen, ACCENT, plot.left, Math.round(bottom - memoryHeight(memory.allocated)), plot.width, 1);
+  for (let x = 0; drawnLimit(memory) && x < plot.width - 4; x += 8) fill(pen, INK, plot.left + x, Math.round(bottom - memoryHeight(memory.limit)), 4, 1);
+  const x = toX(track, momentOf(placeOf(track.sequences[memory.peak[0]]), memory.peak[1]));
+  if (x >= plot.left && memory.live) write(pen, "▼", x - 4, bottom - memoryHeight(memory.live) - 4, 12, INK, "9px");
 }
 
-// The bar or the step of memory under a point, with two pixels of tolerance.
-function spanAt(x, y) {
-  const row = view.rows.find(({ top, height }) => y >= top && y < top + height);
-  if (!row || row.title || x < GUTTER) return null;
-  const moment = toMoment(x);
-  const distance = (span) => Math.max(span.begin - moment, moment - span.end, 0);
-  const near = (row.memory ? [row.memory] : [row.pauses, row.bars]).flatMap((spans) => {
-    const at = firstReaching(spans, moment);
-    return spans.slice(Math.max(at - 1, 0), at + 1);
-  });
-  return near.filter((span) => distance(span) <= toMoment(x + 2) - moment).sort((a, b) => distance(a) - distance(b))[0] ?? null;
+// During a loop the caller's curve stands at the body's peak, and the body's own curve is drawn in its place.
+function outsideLoops(sequence, { begin, end }) {
+  const parts = [];
+  for (const loop of sequence.loops.filter((each) => each.callees.length && each.begin < end && each.end > begin)) {
+    if (loop.begin > begin) parts.push([begin, loop.begin]);
+    if (loop.end >= end) return parts;
+    begin = loop.end;
+  }
+  return [...parts, [begin, end]];
+}
+
+// The chosen bar gets a frame, and so does the same instruction in the other tracks. An array is drawn over its lifetime.
+function drawChosen(track) {
+  const { pen, rows } = track;
+  const [item, place] = counterpart(track, ...chosen()) ?? [];
+  if (!item) return;
+  const [begin, end] = extentOf(item, place);
+  if (end < startOf(track) || begin > startOf(track) + view.span) return;
+  const [left, right] = pixels(track, begin, end);
+  [pen.strokeStyle, pen.lineWidth] = [INK, 2];
+  if (item.lane) {
+    const row = rows.find((each) => (item.type === "loop" ? each.depth === item.sequence.depth : each.lane === item.lane));
+    pen.strokeRect(left, row.top - 1, right - left, row.height + 2);
+    return;
+  }
+  const [height, bottom] = [Math.max(memoryHeight(item.bytes), 16), rows.at(-1).top + MEMORY];
+  fill(pen, item.type === "buffer" ? ACCENT : INK, left, bottom - height, Math.max(right - left, 2), height);
+  const text = listed(formatSize(item.bytes), item.detail ?? item.name);
+  if (right - left > NARROWEST_NAME) write(pen, text, left + 4, bottom - height / 2, right - left - 8, "#fff");
+}
+
+// What lies under a point of a canvas, with its place. A bar may be two pixels away.
+function itemAt(track, x, y) {
+  const row = track.rows.find(({ top, height }) => y >= top && y < top + height);
+  if (!row || x < plot.left) return null;
+  const [moment, grain] = [toMoment(track, x), view.span / plot.width];
+  const [from, to] = row.lane ? [moment - 2 * grain, moment + 2 * grain] : [moment, moment];
+  const spansOf = (sequence) => (row.isMemory ? sequence.memory : row.lane ? sequence.lanes.get(row.lane) : sequence.depth === row.depth ? sequence.loops : []);
+  let [found, least] = [null, Infinity];
+  for (const [sequence, place] of runsBetween(track.entry, STEP, from, to, row.lane ? grain / 8 : 1)) {
+    for (const span of between(spansOf(sequence), place, from, to)) {
+      const distance = Math.max(momentOf(place, span.begin) - moment, moment - momentOf(place, span.end), 0);
+      if (distance <= least) [found, least] = [[span, place], distance];
+    }
+  }
+  return found;
 }

@@ -1,4 +1,4 @@
-"""A line chart as inline SVG."""
+"""Charts: lines along numbers as inline SVG, and bars for names."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import NamedTuple
 from autoreorder.report import markup
 
 COLOURS = ("#2f6fde", "#e08a00", "#12936a", "#c2379b", "#6b4fd8", "#8a6a3b")
+_PALE = "#c3cddc"
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 620, 360, 64, 36, 24, 46
 _INSET = 12
 _WIDE_RATIO = 5  # over a wider range of values, a linear axis hides where a curve flattens
@@ -21,7 +22,7 @@ class Dot(NamedTuple):
     x: float
     y: float
     hint: str  # shown on hover
-    is_ringed: bool = False
+    note: str = ""  # written beside it, which also rings it
 
 
 class Line(NamedTuple):
@@ -31,12 +32,19 @@ class Line(NamedTuple):
     is_dashed: bool = False
 
 
+class Bar(NamedTuple):
+    name: str
+    value: float
+    reference: float  # drawn pale, above it
+    text: str
+
+
 def line_chart(lines: Sequence[Line], x_title: str, y_title: str, x_ticks: Mapping[float, str] | None = None) -> str:
     dots = [dot for line in lines for dot in line.dots]
     x_ticks, heights = x_ticks or _ticks([dot.x for dot in dots]), [dot.y for dot in dots]
     is_logarithmic = 0 < _WIDE_RATIO * min(heights) < max(heights)
     y_ticks = _logarithmic_ticks(heights) if is_logarithmic else _ticks(heights)
-    y_title += " (log scale)" * is_logarithmic
+    y_title += " (log scale)" if is_logarithmic else ""
     to_x = _scale(x_ticks, _LEFT + _INSET, _WIDTH - _RIGHT, float)
     to_y = _scale(y_ticks, _HEIGHT - _BOTTOM, _TOP, math.log if is_logarithmic else float)
     parts = [_label(x_title, (_LEFT + _WIDTH - _RIGHT) / 2, _HEIGHT - 6, "middle"), _label(y_title, 0, 11, "start")]
@@ -50,11 +58,31 @@ def line_chart(lines: Sequence[Line], x_title: str, y_title: str, x_ticks: Mappi
         parts.append(f'<g class="{style}" color="{line.colour}"><polyline points="{corners}"/>')
         for dot in line.dots:
             at = f'cx="{to_x(dot.x):.1f}" cy="{to_y(dot.y):.1f}"'
-            parts.append(f'<circle class="ring" {at} r="8"/>' * dot.is_ringed)
+            if dot.note:
+                side, offset = ("end", -10) if to_x(dot.x) > _WIDTH / 2 else ("start", 10)
+                parts.append(f'<circle class="ring" {at} r="8"/>')
+                parts.append(_label(dot.note, to_x(dot.x) + offset, to_y(dot.y) - 12, side))
             parts.append(f'<circle {at} r="3.5">{markup.tag("title", dot.hint)}</circle>')
         parts.append("</g>")
-    keys = (f'<span><i style="background:{e.colour}"></i>{markup.text(e.label)}</span>' for e in lines if e.label)
-    return f'<svg class="chart" viewBox="0 0 {_WIDTH} {_HEIGHT}">{"".join(parts)}</svg>{markup.box("legend", *keys)}'
+    title = markup.text(f"{y_title} against {x_title}")
+    opening = f'<svg class="chart" role="img" aria-label="{title}"'
+    legend = _legend({each.label: each.colour for each in lines if each.label})
+    return f'{opening} viewBox="0 0 {_WIDTH} {_HEIGHT}">{"".join(parts)}</svg>{legend}'
+
+
+def bar_chart(bars: Sequence[Bar], title: str, reference_title: str) -> str:
+    """Names have no order and nothing lies between them, so no line may join them."""
+    longest, rows = max(max(bar.value, bar.reference) for bar in bars) or 1, []
+    for bar in bars:
+        lengths = ((bar.reference, _PALE), (bar.value, COLOURS[0]))
+        drawn = (f'<i style="width:{value / longest:.2%};background:{colour}"></i>' for value, colour in lengths)
+        rows += [markup.tag("div", bar.name), markup.box("lengths", *drawn), markup.tag("div", bar.text, "number")]
+    return markup.box("bars", *rows) + _legend({title: COLOURS[0], reference_title: _PALE})
+
+
+def _legend(colours: Mapping[str, str]) -> str:
+    keys = (f'<span><i style="background:{colour}"></i>{markup.text(name)}</span>' for name, colour in colours.items())
+    return markup.box("legend", *keys)
 
 
 def _label(value: str, x: float, y: float, anchor: str) -> str:

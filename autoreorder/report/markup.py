@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import html
 import json
-from collections.abc import Iterable
+from collections.abc import Sequence
 from importlib import resources
 
 from autoreorder.report.text import Table, one_line
 
 # The page loads nothing, and the browser is told to hold it to that.
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
+_MOST_OPEN = 3
 
 
 def text(value: str) -> str:
@@ -34,9 +35,25 @@ def section(title: str, *parts: str) -> str:
     return f"<section>{tag('h2', title)}{''.join(parts)}</section>"
 
 
+def folded(title: str, *parts: str, is_open: bool = False) -> str:
+    return f"<details{' open' if is_open else ''}>{tag('summary', title)}{''.join(parts)}</details>"
+
+
+def notices(title: str, lines: Sequence[str]) -> str:
+    """For the top of a page. A long list is folded, so that it does not push the answer out of sight."""
+    listed = folded(f"{title} ({len(lines):,})", *(tag("p", line) for line in lines), is_open=len(lines) <= _MOST_OPEN)
+    return box("notices", listed) if lines else ""
+
+
+def listing(name: str) -> str:
+    """The place of a list that `lists.js` fills."""
+    return f'<div id="{name}" class="listing"></div>'
+
+
 def table(content: Table) -> str:
-    def row(name: str, cells: Iterable[str]) -> str:
-        styles = ("number" if side == ">" else "" for side in content.sides)
+    def row(name: str, cells: Sequence[str]) -> str:
+        styles = ["number" if side == ">" else "" for side in content.sides]
+        styles[0] = "part" if cells[0].startswith(" ") else styles[0]
         return f"<tr>{''.join(tag(name, cell, style) for cell, style in zip(cells, styles, strict=True))}</tr>"
 
     head = f"<thead>{row('th', content.header)}</thead>" if content.header else ""
@@ -66,5 +83,5 @@ def document(kind: str, title: str, *parts: str) -> str:
     return (
         f'{opening(kind)}<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         f'<meta name="viewport" content="width=device-width, initial-scale=1">{tag("title", title)}'
-        f"<style>\n{asset('page.css')}</style></head>\n<body>{''.join(parts)}</body></html>\n"
+        f"<style>\n{asset('page.css')}</style></head>\n<body><main>{''.join(parts)}</main></body></html>\n"
     )

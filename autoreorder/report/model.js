@@ -1,69 +1,168 @@
-// The data of page_data.py, unpacked. Times are nanoseconds.
-const data = JSON.parse(document.getElementById("data").textContent);
-const entry = data.regions.length - 1;
+// The data of explorer.py, unpacked. Times are nanoseconds.
+// A sequence is stored once, however often it runs. A place says where one of its runs lies in the step.
+const data = JSON.parse(byId("data").textContent);
+const texts = (numbers) => numbers.map((number) => data.strings[number]);
+const [COMPUTE, WAITING, RECOMPUTED] = ["compute", "waiting", "recomputed"];
+const STEP = { origin: 0, scale: 1, held: 0, trips: [] };
 
 const COLOURS = {
-  "library call": "#3d5a8a", "other kernel": "#8fa6c9", "loop or call": "#5f6b7d", "all-gather": "#12936a",
-  "reduce-scatter": "#e0a100", "all-reduce": "#8259d9", "all-to-all": "#c95fb0", "other transfer": "#2aa7c9",
+  "library call": "#3d5a8a", "other kernel": "#93a9cc", "repeated by jax.checkpoint": "#b3a6d1",
+  "all-gather": "#12936a", "reduce-scatter": "#e0a100", "all-reduce": "#8259d9", "all-to-all": "#c95fb0",
+  "other transfer": "#2aa7c9", "offloaded by a rewrite": "#a8642a", "recomputed by a rewrite": "#f2760c",
   "exposed wait": "#e5383b",
 };
 
-function category(label, lane) {
-  if (label.callees) return "loop or call";
-  if (lane === 0) return label.kind === "custom-call" ? "library call" : "other kernel";
-  return Object.hasOwn(COLOURS, label.kind) ? label.kind : "other transfer";
+const labels = data.labels.map((numbers) => {
+  const [name, kind, detail, source, opName, axis, pass, layer, done] = texts(numbers);
+  return { name, kind, detail, source, opName, axis, pass, layer, done, words: texts(numbers).join("\n") };
+});
+
+// All that can be chosen: bars, loops, waits, buffers and rewrites. The browser's history refers to them by number.
+const items = [];
+
+function addItem(type, fields) {
+  items.push({ type, id: items.length, isLit: true, ...fields });
+  return items.at(-1);
 }
 
-for (const region of data.regions) {
-  for (const [node, numbers] of Object.entries(region.labels)) {
-    const [name, kind, detail, source, opName] = numbers.map((number) => data.strings[number]);
-    const words = [name, kind, detail, source, opName].join("\n").toLowerCase();
-    const [callees, trips] = [region.callees[node], region.trips[node]];
-    region.labels[node] = { name, kind, detail, source, opName, words, callees, trips, matches: true };
-  }
+function category(label, lane, rewrite) {
+  if (rewrite?.kind === "recompute") return "recomputed by a rewrite";
+  if (rewrite?.kind === "offload") return "offloaded by a rewrite";
+  if (lane !== COMPUTE) return Object.hasOwn(COLOURS, label.kind) ? label.kind : "other transfer";
+  if (label.opName.includes("rematted_computation")) return "repeated by jax.checkpoint";
+  return label.kind === "custom-call" ? "library call" : "other kernel";
 }
 
-for (const order of data.orders) {
-  order.waits = order.waits.map(([region, node, cost, runs, ...numbers]) => {
-    const [reason, detail, source] = numbers.map((number) => data.strings[number]);
-    return { region, label: data.regions[region].labels[node], cost, runs, reason, detail, source };
-  });
-  const waitOf = new Map(order.waits.map((wait) => [wait.label, wait]));
-  order.regions.forEach((run, index) => {
-    const { labels, lanes } = data.regions[index];
-    run.lanes = lanes.map(() => []);
-    for (const [node, lane, begin, length] of run.bars) {
-      const label = labels[node];
-      run.lanes[lane].push({ label, begin, end: begin + length, category: category(label, lane), body: run.bodies[node] });
-    }
-    run.pauses = run.pauses.map(([node, begin, length]) => {
-      const label = labels[node];
-      return { label, begin, end: begin + length, category: "exposed wait", wait: waitOf.get(label) };
-    });
-    run.memory = run.memory.map(([begin, bytes], at, all) => ({ begin, end: all[at + 1]?.[0] ?? run.time, bytes }));
-    run.peak = run.memory.reduce((most, step) => Math.max(most, step.bytes), 0);
-  });
+// With `reach`, the latest end so far, spans can be searched even where they overlap.
+function indexed(spans) {
+  let reach = 0;
+  for (const span of spans.sort((a, b) => a.begin - b.begin)) span.reach = reach = Math.max(reach, span.end);
+  return spans;
 }
 
-// As in the tables around it; or with up to `most` decimals, and no trailing zeros.
-function formatTime(ns, most) {
-  const [scale, unit, usual] = ns >= 1e6 ? [1e6, "ms", 2] : [1e3, "us", 1];
-  const digits = { minimumFractionDigits: most ? 0 : usual, maximumFractionDigits: most ?? usual };
-  return `${(ns / scale).toLocaleString("en", digits)} ${unit}`;
-}
-
-function formatSize(bytes) {
-  const power = Math.min(Math.floor(Math.log10(Math.max(bytes, 1)) / 3), 4);
-  return power ? `${(bytes / 1000 ** power).toFixed(2)} ${" kMGT"[power]}B` : `${bytes} B`;
-}
-
-// The first of these sorted spans that ends at or after the moment.
-function firstReaching(spans, moment) {
+// The spans of one run that lie between two moments of the step.
+function* between(spans = [], { origin, scale }, from, to) {
+  const [first, last] = [(from - origin) / scale, (to - origin) / scale];
   let [low, high] = [0, spans.length];
   while (low < high) {
     const middle = (low + high) >> 1;
-    if (spans[middle].end < moment) low = middle + 1;
+    if (spans[middle].reach < first) low = middle + 1;
     else high = middle;
   }
-  return low;
+  for (let at = low; at < spans.length && spans[at].begin <= last; at++) if (spans[at].end >= first) yield spans[at];
+}
+
+const momentOf = ({ origin, scale }, time) => origin + time * scale;
+const tripTime = (loop) => (loop.end - loop.begin) / loop.trips;
+
+// The place of each of a loop's callees in one trip, stretched over `count` trips.
+// Trips may differ, and the busiest is what is stored, so it may have to shrink to the mean.
+function enter(loop, place, trip, count = 1) {
+  const needed = loop.callees.reduce((sum, callee) => sum + callee.time, 0);
+  const scale = place.scale * count * Math.min(tripTime(loop) / needed || 1, 1);
+  const [held, trips] = [place.held + loop.held, [...place.trips, trip]];
+  let origin = momentOf(place, loop.begin + trip * tripTime(loop));
+  return loop.callees.map((callee) => {
+    origin += callee.time * scale;
+    return [callee, { origin: origin - callee.time * scale, scale, held, trips }];
+  });
+}
+
+// Every run of every sequence between two moments. Trips shorter than `grain` are taken several at a time.
+function* runsBetween(sequence, place, from, to, grain) {
+  yield [sequence, place];
+  for (const loop of between(sequence.loops, place, from, to)) {
+    const [begin, length] = [momentOf(place, loop.begin), tripTime(loop) * place.scale];
+    if (!length) continue;
+    const count = Math.ceil(grain / length);
+    let trip = Math.max(Math.floor((from - begin) / length), 0);
+    for (; trip < loop.trips && begin + trip * length <= to; trip += count) {
+      for (const run of enter(loop, place, trip, Math.min(count, loop.trips - trip))) yield* runsBetween(...run, from, to, grain);
+    }
+  }
+}
+
+// Where a sequence runs in these trips of the loops around it, the outermost first. Infinity is the last trip.
+function placeOf(sequence, trips = []) {
+  const loop = sequence.caller;
+  if (!loop) return STEP;
+  const outer = placeOf(loop.sequence, trips);
+  const trip = Math.min(trips[outer.trips.length] ?? 0, loop.trips - 1);
+  return enter(loop, outer, trip).find(([callee]) => callee === sequence)[1];
+}
+
+function unpackSequence(track, sequence, rewriteOf) {
+  const spans = sequence.bars.map(([number, laneNumber, begin, length]) => {
+    const [label, lane] = [labels[number], data.strings[laneNumber]];
+    const rewrite = rewriteOf.get(label.name);
+    const bar = addItem("bar", { track, sequence, label, name: label.name, lane, begin, end: begin + length, rewrite });
+    rewrite?.bars.push(bar);
+    return Object.assign(bar, { category: category(label, lane, rewrite) });
+  });
+  const loops = sequence.loops.map(([at, trips, callees, held]) => {
+    const called = callees.map((index) => track.sequences[index]);
+    return Object.assign(spans[at], { type: "loop", trips, held, callees: called, title: called.at(-1)?.title ?? "loop, 0 trips" });
+  });
+  const pauses = sequence.pauses.map(([at, begin, length]) => {
+    const [transfer, { label, name }] = [spans[at], spans[at]];
+    const fields = { track, sequence, label, name, transfer, lane: WAITING, category: "exposed wait", begin, end: begin + length };
+    return (transfer.pause = addItem("pause", fields));
+  });
+  const clones = spans.filter((bar) => bar.rewrite?.kind === "recompute");
+  const bars = [...spans.filter((bar) => bar.type === "bar"), ...pauses, ...clones.map((bar) => addItem("bar", { ...bar, id: items.length, lane: RECOMPUTED }))];
+  sequence.lanes = new Map([...Map.groupBy(bars, (bar) => bar.lane)].map(([lane, own]) => [lane, indexed(own)]));
+  sequence.memory = indexed(sequence.memory.map(([begin, bytes], at, all) => ({ begin, end: all[at + 1]?.[0] ?? sequence.time, bytes })));
+  Object.assign(sequence, { bars: spans, loops: indexed(loops), inTurn: [...spans, ...pauses].sort((a, b) => a.begin - b.begin) });
+}
+
+function unpackLists(track) {
+  track.waits = track.waits.map(([index, node, cost, runs, shares, ...numbers]) => {
+    const [reason, detail, source, inFunction, sourceNote] = texts(numbers);
+    const transfer = track.sequences[index].bars[track.sequences[index].waited[node]];
+    return (transfer.wait = { transfer, cost, runs, shares, reason, detail, source, inFunction, sourceNote });
+  });
+  track.buffers = track.buffers.map(([index, begin, end, bytes, ...numbers]) => {
+    const [name, shape, lastUser, source, axis, pass, layer] = texts(numbers);
+    const fields = { name, shape, lastUser, source, axis, pass, layer, words: [name, shape, source, axis, pass, layer].join("\n") };
+    return addItem("buffer", { track, sequence: track.sequences[index], begin, end, bytes, ...fields });
+  });
+}
+
+function unpackTrack(track) {
+  const rewriteOf = new Map();
+  track.rewrites = track.rewrites.map(([bytes, cost, added, ...numbers]) => {
+    const [kind, name, detail, source] = texts(numbers);
+    const rewrite = addItem("rewrite", { track, kind, name, detail, source, bytes, cost, bars: [], words: texts(numbers).join("\n") });
+    for (const each of added) rewriteOf.set(each, rewrite);
+    return rewrite;
+  });
+  for (const sequence of track.sequences) unpackSequence(track, sequence, rewriteOf);
+  unpackLists(track);
+  track.entry = Object.assign(track.sequences.at(-1), { depth: 0 });
+  // A branch that is not taken, or a call on a side stream, is not drawn from the inside.
+  const drawn = [track.entry];
+  for (const sequence of drawn) {
+    for (const loop of sequence.loops) {
+      const unseen = loop.callees.filter((callee) => !callee.caller);
+      drawn.push(...unseen.map((callee) => Object.assign(callee, { caller: loop, depth: sequence.depth + 1 })));
+    }
+  }
+  const lanes = new Set([COMPUTE, ...(track.memory ? [WAITING] : []), ...drawn.flatMap((each) => [...each.lanes.keys()]).sort()]);
+  const loops = drawn.flatMap((each) => each.loops);
+  const depth = loops.reduce((most, loop) => Math.max(most, loop.sequence.depth + 1), 0);
+  const byName = new Map(drawn.flatMap((each) => each.bars).reverse().map((bar) => [bar.name, bar]));
+  return Object.assign(track, { drawn, lanes: [...lanes], loops, depth, byName });
+}
+
+const tracks = data.tracks.map(unpackTrack);
+const SHORTEST_SPAN = 200;
+const stepTime = Math.max(...tracks.map((track) => track.entry.time), SHORTEST_SPAN);
+
+// From when to when something lasts. A rewrite lasts from its first instruction to its last, over all trips of a stack.
+function extentOf(item, place) {
+  if (item.type !== "rewrite") return [momentOf(place, item.begin), momentOf(place, item.end)];
+  const bars = item.bars.length ? item.bars : [item.track.byName.get(item.name) ?? { sequence: item.track.entry, begin: 0, end: stepTime }];
+  const last = bars.some((bar) => bar.sequence !== bars[0].sequence) ? Array(item.track.depth).fill(Infinity) : [];
+  const begin = Math.min(...bars.map((bar) => momentOf(placeOf(bar.sequence), bar.begin)));
+  return [begin, Math.max(...bars.map((bar) => momentOf(placeOf(bar.sequence, last), bar.end)))];
 }

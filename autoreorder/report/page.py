@@ -2,73 +2,91 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
-from autoreorder.explain.explanation import Explanation
-from autoreorder.explain.waits import time_by_cause
-from autoreorder.findings import AnalysisData, Figures, Findings, ResultData
-from autoreorder.report import markup, summary
+from autoreorder.findings import AnalysisData, Figures, ResultData
+from autoreorder.hlo.writer import output_warnings
+from autoreorder.report import breakdown, markup, summary, verdicts, wording
 from autoreorder.report.chart import COLOURS, Dot, Line, line_chart
-from autoreorder.report.page_data import page_data
+from autoreorder.report.explorer import Explorer
 from autoreorder.report.text import Table, format_time
 from autoreorder.sizes import format_size
 
-_MOST_BUFFERS = 15
+KIND = "autoreorder report"
+_MOST_GROUPS = 8  # rows of a table of sums; a search gives the sum for any other name
 
 
 def analysis_page(analysis: AnalysisData) -> str:
-    verdict = " ".join(summary.analysis_verdict(analysis))
-    return _page(analysis, verdict, [summary.analysis_table(analysis), _causes(analysis.explanations)], "")
+    explorer, limit = Explorer(), analysis.options.memory_limit
+    explorer.add_simulated("Input", analysis.explanations[0], analysis, limit if isinstance(limit, int) else None)
+    return _page(analysis, " ".join(verdicts.analysis_verdict(analysis)), explorer, [])
 
 
 def result_page(result: ResultData) -> str:
-    tables = [summary.result_table(result), _causes(result.explanations)]
-    if result.output != result.input:
-        tables.append(summary.robustness_table(result.robustness))
-    curve = _frontier(result) if result.frontier else ""
-    return _page(result, summary.result_verdict(result), tables, curve)
+    explorer, (before, after) = Explorer(), result.explanations
+    explorer.add_simulated(before.label, before, result.input, result.memory_limit_bytes)
+    explorer.add_simulated(after.label, after, result.output, result.memory_limit_bytes, result.rewrites)
+    trust = [summary.robustness_table(result.robustness)] if result.output != result.input else []
+    return _page(result, f"{_changes(result)} {verdicts.result_verdict(result)}".strip(), explorer, trust)
 
 
-def _page(findings: Findings, verdict: str, tables: list[Table], curve: str) -> str:
-    peaks = [
-        markup.tag("h3", f"{each.label}: {summary.peak_heading(each.peak)}")
-        + markup.table(summary.peak_table(each.peak, _MOST_BUFFERS))
-        for each in findings.explanations
-        if each.peak.buffers
-    ]
-    warnings = [markup.tag("p", warning) for warning in findings.warnings]
+def _page(findings: AnalysisData | ResultData, verdict: str, explorer: Explorer, tables: list[Table]) -> str:
+    orders = findings.explanations
+    waits = [breakdown.reason_table(orders), *breakdown.wait_tables(orders, _MOST_GROUPS)]
+    memory = breakdown.memory_tables(orders, _MOST_GROUPS)
+    about_files = output_warnings(findings.source)
     return markup.document(
-        "autoreorder report",
+        KIND,
         f"{findings.source.name} · autoreorder",
         markup.header(findings.source.name, summary.setting(findings)),
         markup.tag("p", verdict.replace("`", ""), "verdict"),
-        markup.box("figures", *(markup.table(table) for table in tables if table.rows)),
-        markup.asset("explorer.html"),
-        curve,
-        markup.section("Memory peak", *peaks) if peaks else "",
-        markup.section("Warnings", *warnings) if warnings else "",
-        markup.data_block(page_data(findings.explanations)),
-        markup.script("model.js", "canvas.js", "explorer.js"),
+        markup.notices("Warnings", [each for each in findings.warnings if each not in about_files]),
+        _side_by_side([summary.time_table(findings), summary.memory_table(findings), *tables]),
+        markup.asset("timeline.html"),
+        "" if orders[0].terms.sources.has_lines else markup.tag("p", wording.NO_SOURCES, "muted"),
+        markup.section("Waits", _side_by_side(waits), markup.listing("waits")),
+        markup.section("Memory at the peak", _side_by_side(memory), markup.listing("buffers")),
+        *([_rewrites(findings), _frontier(findings)] if isinstance(findings, ResultData) else []),
+        explorer.scripts(),
     )
 
 
-def _causes(explanations: Sequence[Explanation]) -> Table:
-    totals = [time_by_cause(each.waits) for each in explanations]
-    causes = dict.fromkeys(cause for each in totals for cause in each)
-    rows = [(cause, *(format_time(each[cause]) if cause in each else "" for each in totals)) for cause in causes]
-    header = ("Reason for waiting", *(each.label for each in explanations))
-    return Table(header, "<" + ">" * len(totals), rows)
+def _side_by_side(tables: Iterable[Table]) -> str:
+    return markup.box("figures", *(markup.table(table) for table in tables if table.rows))
+
+
+def _changes(result: ResultData) -> str:
+    def change(old: float, new: float, less: str, more: str) -> str:
+        share = new / old - 1 if old else 0.0
+        return f"{abs(share):.1%} {less if share < 0 else more}" if f"{abs(share):.1%}" != "0.0%" else ""
+
+    time = change(result.input.step_us, result.output.step_us, "less time", "more time")
+    memory = change(
+        result.input.temporary_bytes, result.output.temporary_bytes, "less temporary memory", "more temporary memory"
+    )
+    return f"The step takes {' and '.join(filter(None, (time, memory)))}." if time or memory else ""
+
+
+def _rewrites(result: ResultData) -> str:
+    totals = markup.box("fitted", markup.table(summary.rewrite_totals(result)))
+    chosen = totals + markup.listing("rewrites") if result.rewrites else ""
+    refused = markup.table(summary.refusal_table(result)) if result.refusals else ""
+    folded = markup.folded(f"{len(result.refusals):,} left alone, as they could not be proven safe", refused)
+    return markup.section("Rewrites", chosen, folded if refused else "") if chosen or refused else ""
 
 
 def _frontier(result: ResultData) -> str:
-    def dot(name: str, figures: Figures) -> Dot:
+    def dot(name: str, figures: Figures, note: str = "") -> Dot:
         hint = f"{name}: {format_size(figures.temporary_bytes)}, {format_time(figures.step_us)}"
-        return Dot(figures.temporary_bytes / 1e9, figures.step_us / 1000, hint)
+        return Dot(figures.temporary_bytes / 1e9, figures.step_us / 1000, hint, note)
 
+    if not result.frontier:
+        return ""
     lines = [
         Line("reordered", COLOURS[0], [dot(f"--memory-limit {each.memory_limit}", each) for each in result.frontier]),
         Line("input", COLOURS[1], [dot("input", result.input)]),
+        Line("", COLOURS[0], [dot(summary.THIS_RESULT, result.output, summary.THIS_RESULT)]),
     ]
-    chart = markup.box("column", line_chart(lines, "Peak temporary memory, GB", "Step time, ms"))
+    chart = markup.box("column", line_chart(lines, "Temporaries that XLA allocates, GB", "Step time, ms"))
     points = markup.box("column", markup.table(summary.frontier_table(result)))
     return markup.section("Step time against memory", markup.box("columns", chart, points))

@@ -7,50 +7,42 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from autoreorder.explain.explanation import Explanation
-from autoreorder.explain.sources import Sources
-from autoreorder.report.timeline import MAIN_LANE, Label, labels, lane_names, timelines
+from autoreorder.report.timeline import MAIN_LANE, labels, timeline
 
 Event = dict[str, Any]
 _WAITS = "exposed waits"
 
 
 def format_trace(explanations: Sequence[Explanation]) -> str:
-    lowered = explanations[-1].lowered
-    sources = Sources(lowered.module)
-    named = [labels(lowered, index, sources) for index in range(len(lowered.step))]
-    events = [
-        event | {"pid": process}
-        for process, explanation in enumerate(explanations, 1)
-        for event in _events(explanation, named)
-    ]
+    events = [event | {"pid": process} for process, each in enumerate(explanations, 1) for event in _events(each)]
     return json.dumps({"displayTimeUnit": "ms", "traceEvents": events}, separators=(",", ":"))
 
 
-def _events(explanation: Explanation, named: list[dict[int, Label]]) -> Iterator[Event]:
+def _events(explanation: Explanation) -> Iterator[Event]:
     """A loop's first iteration is drawn inside the loop's own slice."""
-    whole, drawn = explanation.schedule, timelines(explanation.schedule)
+    drawn = [timeline(explanation, index) for index in range(len(explanation.lowered.step))]
     reasons = {(wait.problem, wait.node): f"{wait.reason}: {wait.detail}" for wait in explanation.waits}
-    threads = {"compute": 1, _WAITS: 2}
+    threads = {MAIN_LANE: 1, _WAITS: 2}
     origins = {len(drawn) - 1: 0}
     for index in reversed(range(len(drawn))):
         if index not in origins:
             continue
-        origin, lanes = origins[index], lane_names(explanation.lowered, index)
-        calls = {call.node: call for call in whole.step[index].calls}
+        origin, named = origins[index], labels(explanation, index)
+        trips = {loop.node: loop.trips for loop in drawn[index].loops}
         for node, lane, begin, end in drawn[index].bars:
-            label, thread = named[index][node], threads.setdefault(lanes[lane], len(threads) + 1)
-            details = {key: value for key, value in label._asdict().items() if value and key != "name"}
-            if node in calls:
-                details["iterations"] = calls[node].trips
-                inner = origin + begin
-                for callee in whole.taken_callees(calls[node]) if lane == MAIN_LANE else ():
-                    if inner + drawn[callee].time <= origin + end:
-                        origins.setdefault(callee, inner)
-                    inner += drawn[callee].time
-            yield _slice(label.name, thread, origin + begin, end - begin, details)
+            details = {key: value for key, value in named[node]._asdict().items() if value and key != "name"}
+            details |= {"iterations": trips[node]} if node in trips else {}
+            thread = threads.setdefault(lane, len(threads) + 1)
+            yield _slice(named[node].name, thread, origin + begin, end - begin, details)
+        for loop in drawn[index].loops:
+            begin = loop.begin
+            for callee in loop.callees:
+                if begin + drawn[callee].time <= loop.end:
+                    origins.setdefault(callee, origin + begin)
+                begin += drawn[callee].time
         for node, begin, end in drawn[index].pauses:
             details = {"reason": reasons.get((index, node), "")}
-            yield _slice(named[index][node].name, threads[_WAITS], origin + begin, end - begin, details)
+            yield _slice(named[node].name, threads[_WAITS], origin + begin, end - begin, details)
     for moment, size in drawn[-1].memory:
         yield {"ph": "C", "name": "temporary memory", "ts": moment / 1000, "args": {"bytes": size}}
     yield {

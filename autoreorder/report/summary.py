@@ -1,25 +1,20 @@
-"""A result in brief: the tables and sentences that the terminal and the page share."""
+"""A result in brief: the tables that the terminal and the page share."""
 
 from __future__ import annotations
 
-from autoreorder.explain.causes import Cause
-from autoreorder.explain.peak import Peak
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from typing import Any
+
 from autoreorder.explain.robustness import HARSH, MILD, Robustness
-from autoreorder.explain.waits import Wait, time_by_cause
-from autoreorder.findings import AnalysisData, Figures, Findings, ResultData
-from autoreorder.lowering.device_memory import DeviceMemory
+from autoreorder.findings import AnalysisData, Figures, Findings, FrontierPoint, ResultData
 from autoreorder.report.text import Table, counted, format_change, format_time
+from autoreorder.rewrites.candidates import OFFLOAD, RECOMPUTE
 from autoreorder.sizes import format_size
 
-_NEGLIGIBLE_GAP = 0.0005
-_NOTABLE_SHARE = 0.005  # of the step
-_NO_ORDER_HELPS = "No order can make this step faster: the input is at the lower bound."
-_REMEDIES = {
-    Cause.MEMORY: "The memory limit accounts for {}: see `optimize --frontier`.",
-    Cause.GROUP: "Scheduling groups account for {}: see `optimize --ignore-groups`.",
-    Cause.EDGE: "Control edges and hazards account for {}: no order may break them.",
-    Cause.SYNCHRONOUS: "Collectives that must stay synchronous account for {}.",
-}
+THIS_RESULT = "this result"
+_BUSY = {OFFLOAD: "of the host link", RECOMPUTE: "of repeated work"}  # a split takes more launches
 
 
 def heading(findings: Findings) -> str:
@@ -38,82 +33,54 @@ def setting(findings: Findings) -> str:
     return f"{counted(devices, 'GPU')} of {findings.options.cluster.name}, simulated{machine}; {source}"
 
 
-def result_table(result: ResultData) -> Table:
-    before, after = _cells(result.input), _cells(result.output)
-    rows: list[tuple[str, ...]] = [
-        (label, before[label][1], text, format_change(before[label][0], v)) for label, (v, text) in after.items()
+def orders_of(findings: AnalysisData | ResultData) -> list[Figures]:
+    """They run in step with its explanations."""
+    return [findings.input, findings.output] if isinstance(findings, ResultData) else [findings]
+
+
+def time_table(findings: AnalysisData | ResultData) -> Table:
+    """The indented rows add up to the one above them."""
+    orders = orders_of(findings)
+    lost = [each.overlap_us for each in orders]
+    rows = [
+        _row("Step time", [each.step_us for each in orders], format_time),
+        _row("  Kernels alone", [each.kernels_us for each in orders], format_time),
+        *([_row("  Lost to overlap", lost, format_time)] if any(lost) else []),
+        _row("  Exposed communication", [each.exposed_us for each in orders], format_time),
+        _last("Lower bound", orders, format_time(findings.lower_bound_us), f"gap {findings.gap:.2%}"),
     ]
-    rows += _memory_rows(result.device, result.input, result.output)
-    rows.append(("Lower bound", "", format_time(result.lower_bound_us), f"gap {result.gap:.2%}"))
-    if (floor := result.lower_bound_bytes) is not None:
-        gap = f"gap {result.output.temporary_bytes / floor - 1:.2%}" if floor else ""
-        rows.append(("Lower bound on memory", "", format_size(floor), gap))
-    return Table(("", "Before", "After", "Change"), "<>>>", rows)
+    return _by_order(orders, rows)
 
 
-def analysis_table(analysis: AnalysisData) -> Table:
-    rows: list[tuple[str, ...]] = [(label, text, "") for label, (_, text) in _cells(analysis).items()]
-    rows += _memory_rows(analysis.device, analysis)
-    rows.append(("Lower bound", format_time(analysis.lower_bound_us), f"gap {analysis.gap:.2%}"))
-    return Table((), "<>>", rows)
-
-
-def _cells(figures: Figures) -> dict[str, tuple[float, str]]:
-    return {
-        "Step time": (figures.step_us, format_time(figures.step_us)),
-        "Exposed communication": (figures.exposed_us, format_time(figures.exposed_us)),
-        "Peak temporary memory": (figures.temporary_bytes, format_size(figures.temporary_bytes)),
-    }
-
-
-def _memory_rows(device: DeviceMemory, *orders: Figures) -> list[tuple[str, ...]]:
-    """With a column for each order. They add up to what a GPU must hold."""
-    rows = [("Host temporaries", *(format_size(each.host_bytes) for each in orders), "")]
-    needed = (format_size(device.needed_bytes(each.temporary_bytes)) for each in orders)
-    return [
-        *(rows if any(each.host_bytes for each in orders) else ()),
-        ("Arguments", *[format_size(device.argument_bytes)] * len(orders), ""),
-        ("Results, not donated", *[format_size(device.result_bytes)] * len(orders), ""),
-        ("On each GPU", *needed, f"of {format_size(device.capacity_bytes)}"),
+def memory_table(findings: AnalysisData | ResultData) -> Table:
+    orders, device = orders_of(findings), findings.device
+    allocated, on_host = [each.temporary_bytes for each in orders], [each.host_bytes for each in orders]
+    needed = (format_size(device.needed_bytes(each)) for each in allocated)
+    rows = [
+        ("Memory on each GPU", *needed, f"of {format_size(device.capacity_bytes)}"),
+        _row("  Temporaries, allocated", allocated, format_size),
+        _row("  Arguments", [device.argument_bytes] * len(orders), format_size),
+        _row("  Results, not donated", [device.result_bytes] * len(orders), format_size),
+        _row("Temporaries alive at once", [each.live_bytes for each in orders], format_size),
+        *([_row("Temporaries on the host", on_host, format_size)] if any(on_host) else []),
     ]
+    if isinstance(findings, ResultData) and (floor := findings.lower_bound_bytes) is not None:
+        gap = f"gap {allocated[-1] / floor - 1:.2%}" if floor else ""
+        rows.append(_last("Lower bound on memory", orders, format_size(floor), gap))
+    return _by_order(orders, rows)
 
 
-def result_verdict(result: ResultData) -> str:
-    if result.interrupted:
-        return "The search was stopped early; this is the best order so far."
-    if (floor := result.lower_bound_bytes) is not None:
-        least = format_size(floor) if floor < result.output.temporary_bytes else "this one"
-        return f"No order, however slow, needs less memory than {least}."
-    unlimited_us = result.unlimited_bound_us
-    if unlimited_us >= (1 - _NOTABLE_SHARE) * result.lower_bound_us:
-        return _time_verdict(result)
-    most = 1 - unlimited_us / result.output.step_us
-    return f"{_time_verdict(result)} More memory could gain up to {most:.1%}: try --memory-limit none."
+def _row(label: str, values: Sequence[float], spelled: Callable[[Any], str]) -> tuple[str, ...]:
+    texts = list(map(spelled, values))
+    return label, *texts, format_change(values[0], values[-1]) if texts[0] != texts[-1] else ""
 
 
-def _time_verdict(result: ResultData) -> str:
-    within = "" if result.memory_limit_bytes is None else " within the memory limit"
-    if result.gap > _NEGLIGIBLE_GAP:
-        most = 1 - result.lower_bound_us / result.output.step_us
-        return f"No order{within} is more than {most:.2%} faster than this one."
-    if result.output.step_us == result.input.step_us:
-        return _NO_ORDER_HELPS.replace("No order", f"No order{within}")
-    return f"This order is optimal{within}" + (f", to {_NEGLIGIBLE_GAP:.2%}." if result.gap else ".")
+def _last(label: str, orders: Sequence[Figures], text: str, note: str) -> tuple[str, ...]:
+    return label, *[""] * (len(orders) - 1), text, note
 
 
-def analysis_verdict(analysis: AnalysisData) -> list[str]:
-    gain_us, notable_us = analysis.step_us - analysis.lower_bound_us, _NOTABLE_SHARE * analysis.step_us
-    can_gain, by_cause = analysis.gap > _NEGLIGIBLE_GAP, time_by_cause(analysis.waits)
-    found = [_NO_ORDER_HELPS]
-    if can_gain:
-        found = [f"Reordering can gain at most {gain_us / analysis.step_us:.1%} ({format_time(gain_us)})."]
-    inherent_us = by_cause.get(Cause.SATURATED, 0.0) + by_cause.get(Cause.DEPENDENT, 0.0)
-    if (stuck_us := min(analysis.exposed_us - gain_us, inherent_us)) > notable_us:
-        found.append(
-            f"Only another sharding, pipelining or a faster link can remove {format_time(stuck_us)} of waiting."
-        )
-    notable = [cause for cause in _REMEDIES if by_cause.get(cause, 0.0) > notable_us]
-    return found + [_REMEDIES[cause].format(format_time(by_cause[cause])) for cause in notable]
+def _by_order(orders: Sequence[Figures], rows: list[tuple[str, ...]]) -> Table:
+    return Table(("", "Before", "After", "Change"), "<>>>", rows) if len(orders) > 1 else Table((), "<>>", rows)
 
 
 def robustness_table(robustness: Robustness) -> Table:
@@ -127,41 +94,43 @@ def robustness_table(robustness: Robustness) -> Table:
     return Table(("How far to trust it", "Gain", ""), "<><", rows)
 
 
+def rewrite_totals(result: ResultData) -> Table:
+    rows = []
+    for kind, count in Counter(each.kind for each in result.rewrites).items():
+        own = [each for each in result.rewrites if each.kind == kind]
+        busy = f"{format_time(sum(each.cost_us for each in own))} {_BUSY.get(kind, 'of more launches')}"
+        rows.append((kind, f"{count:,}", format_size(sum(each.size_bytes for each in own)), busy))
+    return Table(("Rewrite", "Count", "Size", "Takes in each step"), "<>><", rows)
+
+
+def refusal_table(result: ResultData, most: int | None = None) -> Table:
+    rows = [(e.instruction, e.kind, format_size(e.size_bytes), e.reason) for e in result.refusals[:most]]
+    if others := result.refusals[len(rows) :]:
+        rows.append((f"{len(others):,} more", "", format_size(sum(each.size_bytes for each in others)), ""))
+    return Table(("Left alone", "Rewrite", "Size", "Because"), "<<><", rows)
+
+
+def frontier_points(result: ResultData) -> list[tuple[FrontierPoint, bool]]:
+    """With whether each is the result. One that other points beat is listed too, with no limit."""
+    own = {each.name: getattr(result.output, each.name) for each in fields(Figures)}
+    points = [(each, each == FrontierPoint(**own, memory_limit=each.memory_limit)) for each in result.frontier]
+    if not any(is_result for _, is_result in points):
+        points.append((FrontierPoint(**own, memory_limit=""), True))
+    return sorted(points, key=lambda each: each[0].temporary_bytes)
+
+
 def frontier_table(result: ResultData) -> Table:
+    points = frontier_points(result)
+    alike = Counter(format_size(each.temporary_bytes) for each, _ in points)
     rows = [
         (
             each.memory_limit,
-            format_size(each.temporary_bytes),
+            size if alike[size := format_size(each.temporary_bytes)] == 1 else f"{each.temporary_bytes:,} B",
             format_change(result.input.temporary_bytes, each.temporary_bytes),
             format_time(each.step_us),
             format_change(result.input.step_us, each.step_us),
+            THIS_RESULT if is_result else "",
         )
-        for each in result.frontier
+        for each, is_result in points
     ]
-    return Table(("--memory-limit", "Peak", "Change", "Step time", "Change"), "<>>>>", rows)
-
-
-def cause_table(waits: list[Wait]) -> Table:
-    by_cause = time_by_cause(waits)
-    total = sum(by_cause.values())
-    rows = [(cause, format_time(us), f"{us / total:.0%}") for cause, us in by_cause.items()]
-    return Table(("Reason for waiting", "Each step", "Share"), "<>>", rows)
-
-
-def transfer_of(wait: Wait) -> str:
-    size = "" if wait.size_bytes is None else f" of {format_size(wait.size_bytes)}"
-    return ", ".join(filter(None, (wait.kind + size, wait.group, f"limited by {wait.limiting_link}")))
-
-
-def peak_heading(peak: Peak) -> str:
-    return f"{counted(len(peak.buffers), 'buffer')} alive at the peak, during {peak.instruction} in {peak.computation}"
-
-
-def peak_table(peak: Peak, most: int) -> Table:
-    rows = [
-        (format_size(each.size_bytes), each.name, each.shape, each.last_user, each.source)
-        for each in peak.buffers[:most]
-    ]
-    if others := peak.buffers[most:]:
-        rows.append((format_size(sum(each.size_bytes for each in others)), f"{len(others):,} more", "", "", ""))
-    return Table(("Size", "Made by", "Shape", "Last used by", "Source"), "><<<<", rows)
+    return Table(("--memory-limit", "Temporaries", "Change", "Step time", "Change", ""), "<>>>><", rows)

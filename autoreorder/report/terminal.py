@@ -2,42 +2,73 @@
 
 from __future__ import annotations
 
+from autoreorder.explain.layers import joined
+from autoreorder.explain.peak import Peak
 from autoreorder.explain.waits import Wait
 from autoreorder.findings import AnalysisData, ResultData
-from autoreorder.report import summary
-from autoreorder.report.text import aligned, counted, format_time, one_line
+from autoreorder.report import breakdown, summary, verdicts, wording
+from autoreorder.report.text import Table, aligned, counted, format_time, one_line
+from autoreorder.sizes import format_size
+
+_MOST_ROWS = 5  # of each of the lists that `optimize` prints; the page and the JSON have them all
 
 
 def format_result(result: ResultData) -> str:
-    blocks = [[summary.heading(result)], aligned(summary.result_table(result))]
+    tables = [_figures(result), *breakdown.wait_tables(result.explanations, _MOST_ROWS, ("mesh_axis", "model_pass"))]
+    tables[1:] = [each for each in tables[1:] if len(each.rows) > 1]  # a single row would repeat the exposed time
+    tables += [summary.rewrite_totals(result), _rewrites(result), summary.refusal_table(result, _MOST_ROWS)]
     if result.output != result.input:
-        blocks.append(aligned(summary.robustness_table(result.robustness)))
+        tables.append(summary.robustness_table(result.robustness))
     if result.frontier:
-        blocks.append(aligned(summary.frontier_table(result)))
-    return _joined([*blocks, [summary.result_verdict(result)]])
+        tables.append(summary.frontier_table(result))
+    blocks = (aligned(each) for each in tables if each.rows)
+    return _joined([[summary.heading(result)], *blocks, [verdicts.result_verdict(result)]])
 
 
 def format_analysis(analysis: AnalysisData, top: int) -> str:
-    """`top` is how many waits and buffers to list."""
-    waits, peak = analysis.waits, analysis.peak
-    blocks = [[summary.heading(analysis)], aligned(summary.analysis_table(analysis))]
+    """`top` is how many waits, buffers and rows of each group to list."""
+    waits, peak, orders = analysis.waits, analysis.peak, analysis.explanations
+    blocks = [[summary.heading(analysis)], aligned(_figures(analysis))]
     if waits:
-        blocks.append(aligned(summary.cause_table(waits)))
+        blocks.append(aligned(breakdown.reason_table(orders)))
     if waits and top:
-        title = (
-            f"The costliest {top:,} of " if top < len(waits) else ""
-        ) + f"{counted(len(waits), 'wait')}, for each step"
+        blocks += map(aligned, breakdown.wait_tables(orders, top))
+        part = f"The costliest {top:,} of " if top < len(waits) else ""
+        title = f"{part}{counted(len(waits), 'wait')}, for each step"
         blocks.append([title, *(line for wait in waits[:top] for line in _wait_lines(wait))])
     if peak.buffers and top:
-        blocks.append([summary.peak_heading(peak), *aligned(summary.peak_table(peak, top))])
-    return _joined([*blocks, summary.analysis_verdict(analysis)])
+        blocks.append([wording.peak_heading(peak), *aligned(_buffers(peak, top))])
+        blocks += map(aligned, breakdown.memory_tables(orders, top))
+    if top and not orders[0].terms.sources.has_lines:
+        blocks.append([wording.NO_SOURCES])
+    return _joined([*blocks, verdicts.analysis_verdict(analysis)])
+
+
+def _figures(findings: AnalysisData | ResultData) -> Table:
+    time, memory = summary.time_table(findings), summary.memory_table(findings)
+    return time._replace(rows=[*time.rows, *memory.rows])
 
 
 def _wait_lines(wait: Wait) -> list[str]:
-    loop = f" ({wait.runs:,} times, in {wait.computation})" if wait.runs > 1 else ""
-    lines = [wait.name + loop, summary.transfer_of(wait), f"{wait.reason}: {wait.detail}"]
-    lines[0] += f", from {wait.source or wait.op_name}" if wait.source or wait.op_name else ""
-    return [f"{format_time(wait.cost_us) if line is lines[0] else '':>12}   {line}" for line in lines]
+    loop = f" ({counted(wait.runs, 'time')}, in the {wording.without_trips(wait.loop)})" if wait.loop else ""
+    rest = filter(None, (wording.origin_of(wait), wording.transfer_of(wait), f"{wait.reason}: {wait.detail}"))
+    return [f"{format_time(wait.cost_us):>12}   {wait.name}{loop}", *(f"{'':15}{line}" for line in rest)]
+
+
+def _buffers(peak: Peak, most: int) -> Table:
+    rows = [
+        (format_size(e.size_bytes), e.name, e.shape, e.model_pass, joined(e.layers), wording.short_source(e.source))
+        for e in peak.buffers[:most]
+    ]
+    if others := peak.buffers[most:]:
+        rows.append((format_size(sum(each.size_bytes for each in others)), f"{len(others):,} more", "", "", "", ""))
+    return Table(("Size", "Made by", "Shape", "Pass", "Layer", "Source"), "><<<<<", rows).without_empty_columns()
+
+
+def _rewrites(result: ResultData) -> Table:
+    largest = sorted(result.rewrites, key=lambda each: -each.size_bytes)[:_MOST_ROWS]
+    rows = [(e.instruction, e.kind, format_size(e.size_bytes), wording.short_source(e.source)) for e in largest]
+    return Table(("The largest", "Rewrite", "Size", "Source"), "<<><", rows).without_empty_columns()
 
 
 def _joined(blocks: list[list[str]]) -> str:

@@ -14,6 +14,11 @@ class Table(NamedTuple):
     sides: str
     rows: Sequence[Sequence[str]]
 
+    def without_empty_columns(self) -> Table:
+        kept = [at for at in range(len(self.sides)) if any(row[at] for row in self.rows)]
+        header, *rows = ([row[at] for at in kept] for row in (self.header, *self.rows))
+        return Table(header, "".join(self.sides[at] for at in kept), rows)
+
 
 def printable(text: str) -> str:
     """Control characters are spelled out, so that none reaches a terminal. Line breaks stay."""
@@ -33,7 +38,7 @@ def format_change(before: float, after: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def aligned(table: Table) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from autoreorder.report.text import Table
+from autoreorder.report.text import Table, counted, format_time
 from autoreorder.sweep.rows import Row, place, spelled, varying
 
 FLAT_SHARE = 0.02  # of the step time; above the search's own scatter at low effort
@@ -60,7 +60,21 @@ def findings_table(rows: Sequence[Row]) -> Table:
     """With two values, no flat end can be told from a slope."""
     numeric = (curve for axis in varying(rows) if is_numeric(rows, axis) for curve in curves(rows, axis))
     found = [(curve.axis, curve.finding, curve.label) for curve in numeric if len(curve.rows) > 2]
-    return Table(("Key", f"To within {FLAT_SHARE:.0%} of the step", "With" * any(r[2] for r in found)), "<<<", found)
+    others = "With" if any(label for _, _, label in found) else ""
+    return Table(("Key", f"To within {FLAT_SHARE:.0%} of the step", others), "<<<", found)
+
+
+def fastest(rows: Sequence[Row]) -> str:
+    """The sweep's answer, as a sentence."""
+    finished = sorted((row for row in rows if row.outcome.output), key=_step)
+    if not finished:
+        return "Every point failed."
+    best, keys = finished[0], varying(rows) or ["module"]
+    found = f"The fastest point is {place(best, keys)}, at {format_time(_step(best))} a step."
+    alike = [row for row in finished[1:] if _step(row) <= (1 + FLAT_SHARE) * _step(best)]
+    if alike:
+        found += f" It has {counted(len(alike), 'other')} within {FLAT_SHARE:.0%} of it."
+    return found + (f" The slowest takes {format_time(_step(finished[-1]))}." if finished[len(alike) + 1 :] else "")
 
 
 def _step(row: Row) -> float:

@@ -15,11 +15,12 @@ class Sample(NamedTuple):
     entry: str
     costs: dict[str, float]
     others: str = ""
+    devices: int = 2
 
     def save(self, folder, name="step"):
         """Returns the arguments that name the module and its profile, on the machine where overlap is free."""
         module, profile = folder / f"{name}.hlo", folder / f"{name}.pbtxt"
-        module.write_text(tiny.text(self.entry, self.others))
+        module.write_text(tiny.text(self.entry, self.others).replace("partitions=2", f"partitions={self.devices}"))
         profile.write_text(tiny.profile_text(self.costs))
         return [str(module), "--profile", str(profile), "--overlap", "free"]
 
@@ -66,6 +67,20 @@ SATURATED = Sample(
     ROOT join = A work(first_done, move_done, side)
     """,
     {"first": 10, "move": 10, "side": 10, "join": 1},
+)
+
+# `side` hides `first`. The network then stands idle until `late` has fed `move`.
+SCARCE = Sample(
+    """
+    p = A parameter(0)
+    first = (A, A) begin(p)
+    side = A work(p)
+    first_done = A finish(first)
+    late = A work(first_done)
+    move = A gather(late)
+    ROOT join = A work(move, side)
+    """,
+    {"first": 10, "side": 10, "late": 5, "move": 10, "join": 1},
 )
 
 CONTROL_EDGE = POOR_ORDER._replace(entry=POOR_ORDER.entry.replace("work(p)", "work(p), control-predecessors={move}"))
@@ -129,4 +144,60 @@ LOOP = Sample(
       ROOT join = A work(inner, side)
     }
     """,
+)
+
+
+_STACK = "u16[4,20,25]{2,1,0}"
+_STATE = f"(A, u16[10,25]{{1,0}}, {_STACK})"
+_FSDP = "channel_id=1, replica_groups={{0,2},{1,3}}, dimensions={0}"
+_TP = "channel_id=2, replica_groups=mesh['fsdp'=2,'tp'=2] {'tp'}, dimensions={0}"
+
+
+def _scan(name, transform):
+    def at(scope, line):
+        op_name = f"jit(step)/{transform}/while/body/{scope}"
+        return f'metadata={{op_name="{op_name}" source_file="src/model.py" source_line={line}}}'
+
+    return f"""
+    {name}_body {{
+      {name}_state = {_STATE} parameter(0)
+      {name}_x = A get-tuple-element({name}_state), index=0
+      {name}_w = u16[10,25]{{1,0}} get-tuple-element({name}_state), index=1
+      {name}_stack = {_STACK} get-tuple-element({name}_state), index=2
+      {name}_weight = A all-gather({name}_w), {_FSDP}
+      {name}_dot = A work({name}_x, {name}_weight), {at("mlp/dot_general", 7)}
+      {name}_sum = A all-to-all({name}_dot), {_TP}, {at("attention/dot_general", 70)}
+      {name}_side = A work({name}_x), {at("norm/mul", 9)}
+      {name} = A work({name}_sum, {name}_side), {at("add", 11)}
+      ROOT {name}_next = {_STATE} tuple({name}, {name}_w, {name}_stack)
+    }}
+    {name}_test {{
+      {name}_tested = {_STATE} parameter(0)
+      ROOT {name}_go = pred[] constant(true)
+    }}
+    """
+
+
+# A scanned model on a mesh of 2 by 2. After 10 us come four forward trips of 10 us: each waits 2 for its weight along
+# `fsdp`, computes for 3, waits 1 along `tp`, and computes for 4. Four backward trips take twice as long, and then 10.
+_TRIP = {"_weight": 2, "_dot": 3, "_sum": 1, "_side": 3, "": 1}
+SCANNED = Sample(
+    f"""
+    x = A parameter(0)
+    w = u16[10,25]{{1,0}} parameter(1), metadata={{op_name="state['params']['mlp']['up']['kernel']"}}
+    seed = A work(x)
+    saved = {_STACK} work(x)
+    begun = {_STATE} tuple(seed, w, saved)
+    while.1 = {_STATE} while(begun), condition=f_test, body=f_body, trips=4
+    y = A get-tuple-element(while.1), index=0
+    filled = {_STACK} get-tuple-element(while.1), index=2
+    turned = {_STATE} tuple(y, w, filled)
+    while.2 = {_STATE} while(turned), condition=b_test, body=b_body, trips=4
+    z = A get-tuple-element(while.2), index=0
+    ROOT update = A work(z), metadata={{op_name="jit(step)/sub"}}
+    """,
+    {"seed": 5, "saved": 5, "update": 10}
+    | {name + part: factor * us for name, factor in (("f", 1), ("b", 2)) for part, us in _TRIP.items()},
+    _scan("f", "jvp(Model)") + _scan("b", "transpose(jvp(Model))"),
+    devices=4,
 )

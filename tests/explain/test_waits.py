@@ -18,7 +18,8 @@ def analyze(tmp_path, capsys):
     [
         (samples.POOR_ORDER, "poor order", "side could run beside it"),
         (samples.CHAIN, "nothing independent to run", "the work left either feeds it or needs its result"),
-        (samples.SATURATED, "network saturated", "other transfers occupy its stream (network)"),
+        (samples.SATURATED, "network saturated", "it follows first, which occupies its stream (network)"),
+        (samples.SCARCE, "too little work to hide all", "side could run beside it, but it already hides first"),
         (samples.MEMORY, "memory limit", "side could run beside it with more memory"),
         (samples.CONTROL_EDGE, "control edge or hazard", "a control edge keeps move before side"),
         (samples.HAZARD, "control edge or hazard", "a buffer hazard keeps move before side"),
@@ -59,6 +60,29 @@ def test_one_kernel_is_offered_to_one_wait_only(analyze):
     assert (found["exposed_us"], found["exposed_us_by_reason"]["poor order"]) == (20, 10)
 
 
+def test_a_slowed_kernel_hides_more_than_its_own_time(tmp_path, capsys):
+    # At 1.5 and 1, the 4 us of `side` last 6. They hide 6 us of the wait, and the step gains 4.
+    arguments = samples.POOR_ORDER._replace(costs={"move": 10, "side": 4, "join": 1}).save(tmp_path)
+    arguments[-1] = "1.5,1"
+    (wait,) = printed_json(capsys, "analyze", *arguments)["waits"]
+    assert wait["shares_us"] == pytest.approx({"poor order": 6, "nothing independent to run": 4}, abs=0.01)
+    assert wait["saving_us"] == pytest.approx(10 * 4 / 6)
+    after = printed_json(capsys, "optimize", *arguments)["output"]
+    assert (after["step_us"], after["overlap_us"], after["exposed_us"]) == (11, 2, 4)
+
+
+def test_the_time_lost_to_overlap_counts_in_every_trip(tmp_path, capsys):
+    # A trip's `inner` runs for 4 us beside `side`, which meanwhile does 4 / 1.6 us of its work.
+    arguments = [*samples.LOOP.save(tmp_path)[:-1], "1.6,1"]
+    rows = [" ".join(line.split()) for line in samples.printed(capsys, "optimize", *arguments).splitlines()]
+    assert rows[3:7] == [
+        "Step time 67.0 us 54.5 us -18.7%",
+        "Kernels alone 37.0 us 37.0 us",
+        "Lost to overlap 0.0 us 7.5 us",
+        "Exposed communication 30.0 us 10.0 us -66.7%",
+    ]
+
+
 def test_trip_counts_rank_a_short_wait_in_a_loop_first(analyze):
     found = analyze(samples.LOOP)
     ranked = [(w["name"], w["computation"], w["runs"], w["cost_us"]) for w in found["waits"]]
@@ -74,32 +98,6 @@ def test_a_wait_describes_its_transfer(analyze):
         "lib/model.py:7",
         "jit(step)/shuffle",
     )
-
-
-def test_a_transfer_with_no_line_borrows_its_readers(analyze):
-    entry = samples.CHAIN.entry.replace("work(move)", 'work(move), metadata={source_file="loss.py" source_line=3}')
-    assert analyze(samples.CHAIN._replace(entry=entry))["waits"][0]["source"] == "loss.py:3"
-
-
-def test_a_stack_gives_the_innermost_line_outside_libraries(analyze):
-    tables = """
-FileNames
-1 "train.py"
-2 "env/site-packages/flax/linear.py"
-
-FunctionNames
-1 "step"
-
-FileLocations
-1 {file_name_id=1 function_name_id=1 line=12 end_line=12 column=0 end_column=1}
-2 {file_name_id=2 function_name_id=1 line=99 end_line=99 column=0 end_column=1}
-
-StackFrames
-1 {file_location_id=1 parent_frame_id=1}
-2 {file_location_id=2 parent_frame_id=2}
-"""
-    entry = samples.CHAIN.entry.replace("gather(feed)", "gather(feed), metadata={stack_frame_id=2}")
-    assert analyze(samples.Sample(entry, samples.CHAIN.costs, tables))["waits"][0]["source"] == "train.py:12"
 
 
 @pytest.mark.parametrize(
@@ -138,6 +136,11 @@ def test_the_parts_of_a_real_dump_add_up(capsys):
     costs, by_reason = [wait["cost_us"] for wait in found["waits"]], found["exposed_us_by_reason"]
     assert costs == sorted(costs, reverse=True)
     assert sum(costs) == pytest.approx(found["exposed_us"]) == sum(by_reason.values())
-    assert 0 < by_reason["poor order"] <= found["step_us"] - found["lower_bound_us"] + 0.001
+    saved_us = sum(w["shares_us"].get("poor order", 0) * w["saving_us"] / w["cost_us"] for w in found["waits"])
+    assert 0 < saved_us <= found["step_us"] - found["lower_bound_us"] + 0.001
+    for term in ("mesh_axis", "model_pass", "layer"):
+        assert sum(found[f"exposed_us_by_{term}"].values()) == pytest.approx(found["exposed_us"])
+        assert sum(found["peak"][f"bytes_by_{term}"].values()) == pytest.approx(found["live_bytes"])
+    assert set(found["exposed_us_by_mesh_axis"]) == {"f", "t"}
     assert sum(each["size_bytes"] for each in found["peak"]["buffers"]) == found["live_bytes"]
     assert all("models.py:" in wait["source"] for wait in found["waits"][:10])

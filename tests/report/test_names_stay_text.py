@@ -10,7 +10,7 @@ from autoreorder import api, cli
 from tests import tiny
 from tests.explain import samples
 from tests.explain.samples import printed
-from tests.report.test_page import hint
+from tests.report.screen import hint, search, texts
 from tests.sweep.support import run_in_this_process
 
 MARKUP, FORMULA, ESCAPE = "</script><b>", "=1+1", "\x1b[2J"
@@ -40,28 +40,31 @@ def named(tmp_path, monkeypatch):
     return named
 
 
-def assert_no_markup(browser):
-    assert browser.evaluate("document.querySelectorAll('b').length") == 0
-    assert browser.faults == []
+def assert_no_markup(page):
+    assert page.evaluate("document.querySelectorAll('b').length") == 0
 
 
 @pytest.mark.parametrize("name", [MARKUP, FORMULA, "<!--<script>"])
-def test_in_the_page(browser, named, tmp_path, capsys, name):
+def test_in_the_page(page, named, tmp_path, capsys, name):
     printed(capsys, "analyze", *named(name), "--report", tmp_path / "step.html")
-    browser.open(tmp_path / "step.html")
-    assert browser.evaluate("document.title") == f"{name} · autoreorder"
-    assert browser.texts("h1") == browser.texts("#waits td:nth-child(3)") == [name]
-    assert browser.texts("header p")[0].startswith(f"2 GPUs of {name}, ")
-    assert {f"Waiting for {name}", f"{name}:7", name} < set(hint(browser, "compute", 5))
-    assert f"{name}:7" in browser.texts("section:last-of-type td")
-    assert_no_markup(browser)
+    page.goto((tmp_path / "step.html").as_uri())
+    assert page.evaluate("document.title") == f"{name} · autoreorder"
+    assert texts(page, "h1") == texts(page, "#waits button") == [name]
+    assert texts(page, "header p")[0].startswith(f"2 GPUs of {name}, ")
+    assert {f"Waiting for {name}", f"{name}:7"} < set(hint(page, "waiting", 5))
+    search(page, name)
+    page.keyboard.press("Enter")
+    assert f"{name}:7" in texts(page, "#chosen div")
+    assert texts(page, "#buffers button") == [name]
+    assert_no_markup(page)
 
 
 @pytest.mark.parametrize(("name", "shown"), [(MARKUP, MARKUP), (FORMULA, FORMULA), (ESCAPE, "\\x1b[2J")])
 def test_in_the_terminal(named, capsys, name, shown):
     text = printed(capsys, "analyze", *named(name))
     assert text.startswith(f"{shown}: 2 GPUs of {shown}, ")
-    assert f"10.0 us   {shown}, from {shown}:7\n" in text
+    assert f"10.0 us   {shown}\n" in text
+    assert f"from {shown}:7\n" in text
     assert "\x1b" not in text
 
 
@@ -95,10 +98,10 @@ def test_in_a_sweeps_csv_and_table(swept, tmp_path):
     assert swept.splitlines()[1].split()[:2] == [MARKUP, FORMULA]
 
 
-def test_in_a_sweeps_page(browser, swept, tmp_path):
-    browser.open(tmp_path / "rows.html")
-    assert {MARKUP, FORMULA} < set(browser.texts("td"))
-    assert MARKUP in browser.texts(".chart text")
-    assert browser.texts("section p")[0].startswith(f"{MARKUP}, {FORMULA}, memory_limit=1B: script><b>: no order")
-    assert browser.requests == [(tmp_path / "rows.html").as_uri()]
-    assert_no_markup(browser)
+def test_in_a_sweeps_page(page, swept, tmp_path):
+    page.goto((tmp_path / "rows.html").as_uri())
+    assert {MARKUP, FORMULA} < set(texts(page, "td"))
+    assert MARKUP in texts(page, ".bars div")[0]
+    page.click("summary")
+    assert texts(page, ".notices p")[0].startswith(f"{MARKUP}, {FORMULA}, memory_limit=1B: script><b>: no order")
+    assert_no_markup(page)

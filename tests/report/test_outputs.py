@@ -5,9 +5,11 @@ import shlex
 import pytest
 
 from autoreorder.report.chart import Dot, Line, line_chart
+from autoreorder.report.terminal import format_result
 from tests.explain import samples
 from tests.explain.samples import printed, printed_json
 from tests.manual import examples, manual
+from tests.rewrites.test_rewrite_option import idle, smallest
 
 
 def slices(path, process):
@@ -57,6 +59,13 @@ def test_top_limits_the_lists(tmp_path, capsys):
     assert re.search(r"2.00 kB +2 more", text)
 
 
+def test_rewrites_are_printed():
+    text = " ".join(format_result(smallest(idle())).split())
+    assert "Temporaries on the host 0 B 50.00 MB" in text
+    assert re.search(r"Takes in each step offload 1 50.00 MB 2.0\d ms of the host link", text)
+    assert "The largest Rewrite Size Source kept offload 50.00 MB model.py:7" in text
+
+
 def test_an_exported_profile_gives_the_same_step(tmp_path, capsys):
     module, exported = samples.LOOP.save(tmp_path)[0], tmp_path / "ours.pbtxt"
     modelled = printed_json(capsys, "analyze", module, "--export-profile", exported)
@@ -79,7 +88,7 @@ def test_a_wide_range_gets_a_logarithmic_axis(heights, title, ticks):
 
 def test_the_manuals_examples(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    samples.LOOP.save(tmp_path)
+    samples.SCANNED.save(tmp_path)
     for line in "".join(examples("explain.md", "sh")).splitlines():
         printed(capsys, *shlex.split(line, comments=True)[1:])
     for session in examples("explain.md", "console"):
@@ -90,11 +99,15 @@ def test_the_manuals_examples(tmp_path, monkeypatch, capsys):
 def keys(value):
     if isinstance(value, list):
         return {key for each in value for key in keys(each)}
-    return {*value, *keys(list(value.values()))} if isinstance(value, dict) else set()
+    if not isinstance(value, dict):
+        return set()
+    by_name = re.compile(r"_by_(?!reason)|^layers$")  # their keys are the user's
+    return {*value, *keys([each for key, each in value.items() if not by_name.search(key)])}
 
 
 def test_the_manual_has_every_key_of_the_json(tmp_path, capsys):
     arguments = samples.LOOP.save(tmp_path)
     outputs = [printed_json(capsys, "analyze", *arguments), printed_json(capsys, "optimize", *arguments, "--frontier")]
+    outputs.append(json.loads(smallest(idle()).to_json()))
     assert keys(outputs) - set(re.findall(r"`([\w ]+)`", manual("explain.md"))) == set()
-    assert [each["version"] for each in outputs] == [1, 1]
+    assert [each["version"] for each in outputs] == [1, 1, 1]

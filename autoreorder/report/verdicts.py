@@ -1,0 +1,65 @@
+"""What a result or an analysis comes to, in a few sentences."""
+
+from __future__ import annotations
+
+from autoreorder.explain.causes import Cause
+from autoreorder.explain.waits import time_by_cause
+from autoreorder.findings import AnalysisData, ResultData
+from autoreorder.report.text import format_time
+from autoreorder.sizes import format_size
+
+_NEGLIGIBLE_GAP = 0.0005
+_NOTABLE_SHARE = 0.005  # of the step
+_INHERENT = (Cause.SATURATED, Cause.SCARCE, Cause.DEPENDENT)
+_REMEDIES = {
+    Cause.MEMORY: "The memory limit accounts for {}: see `optimize --frontier`.",
+    Cause.GROUP: "Scheduling groups account for {}: see `optimize --ignore-groups`.",
+    Cause.EDGE: "Control edges and hazards account for {}: no order may break them.",
+    Cause.SYNCHRONOUS: "Collectives that must stay synchronous account for {}.",
+}
+
+
+def result_verdict(result: ResultData) -> str:
+    """With rewrites, the bounds hold for the rewritten module: other rewrites might do better."""
+    if result.interrupted:
+        return "The search was stopped early; this is the best order so far."
+    order = "order of the rewritten module" if result.rewrites else "order"
+    if (floor := result.lower_bound_bytes) is not None:
+        least = format_size(floor) if floor < result.output.temporary_bytes else "this one"
+        return f"No {order}, however slow, needs less memory than {least}."
+    if result.unlimited_bound_us >= (1 - _NOTABLE_SHARE) * result.lower_bound_us:
+        return _time_verdict(result, order)
+    most = 1 - result.unlimited_bound_us / result.output.step_us
+    return f"{_time_verdict(result, order)} More memory could gain up to {most:.1%}: try --memory-limit none."
+
+
+def _time_verdict(result: ResultData, order: str) -> str:
+    within = "" if result.memory_limit_bytes is None else " within the memory limit"
+    if result.gap > _NEGLIGIBLE_GAP:
+        most = 1 - result.lower_bound_us / result.output.step_us
+        return f"No {order}{within} is more than {most:.2%} faster than this one."
+    if result.output.step_us == result.input.step_us:
+        return _at_the_bound(order + within)
+    return f"This {order} is optimal{within}" + (f", to {_NEGLIGIBLE_GAP:.2%}." if result.gap else ".")
+
+
+def _at_the_bound(order: str) -> str:
+    return f"No {order} can make this step faster: the input is at the lower bound."
+
+
+def analysis_verdict(analysis: AnalysisData) -> list[str]:
+    gain_us, notable_us = analysis.step_us - analysis.lower_bound_us, _NOTABLE_SHARE * analysis.step_us
+    by_cause, found = time_by_cause(analysis.waits), [_at_the_bound("order")]
+    waited_us, saving_us = sum(by_cause.values()), sum(wait.saving_us for wait in analysis.waits)
+    if analysis.gap > _NEGLIGIBLE_GAP:
+        found = [f"Reordering can gain at most {gain_us / analysis.step_us:.1%} ({format_time(gain_us)})."]
+        if waited_us - saving_us > notable_us:
+            found.append(f"Hiding a wait saves about {saving_us / waited_us:.0%} of it, since overlap slows kernels.")
+    hideable_us = gain_us * waited_us / saving_us if saving_us else 0.0
+    inherent_us = sum(by_cause.get(cause, 0.0) for cause in _INHERENT)
+    if (stuck_us := min(analysis.exposed_us - hideable_us, inherent_us)) > notable_us:
+        found.append(
+            f"Only another sharding, pipelining or a faster link can remove {format_time(stuck_us)} of waiting."
+        )
+    notable = [cause for cause in _REMEDIES if by_cause.get(cause, 0.0) > notable_us]
+    return found + [_REMEDIES[cause].format(format_time(by_cause[cause])) for cause in notable]
