@@ -8,6 +8,7 @@ from typing import Any
 
 from autoreorder.explain.terms import TERMS
 from autoreorder.findings import AnalysisData, Figures, ResultData
+from autoreorder.report.compute import compute_keys
 
 JSON_VERSION = 1
 _PLACES_IN_THE_MODEL = ("problem", "node", "position", "first", "last")  # which mean nothing to a user
@@ -64,5 +65,6 @@ def _with_common_keys(findings: ResultData | AnalysisData, own: dict[str, Any]) 
         "device": asdict(findings.device),
         "warnings": list(findings.warnings),
         **{f"exposed_us_by_{term}": findings.exposed_us_by(term) for term in TERMS},
+        **compute_keys(findings),
     }
     return json.dumps(common | own, indent=1)

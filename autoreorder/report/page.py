@@ -8,6 +8,7 @@ from autoreorder.findings import AnalysisData, Figures, ResultData
 from autoreorder.hlo.writer import output_warnings
 from autoreorder.report import breakdown, markup, summary, verdicts, wording
 from autoreorder.report.chart import COLOURS, Dot, Line, line_chart
+from autoreorder.report.compute import compute_table
 from autoreorder.report.explorer import Explorer
 from autoreorder.report.text import Table, format_time
 from autoreorder.sizes import format_size
@@ -19,15 +20,16 @@ _MOST_GROUPS = 8  # rows of a table of sums; a search gives the sum for any othe
 def analysis_page(analysis: AnalysisData) -> str:
     explorer, limit = Explorer(), analysis.options.memory_limit
     explorer.add_simulated("Input", analysis.explanations[0], analysis, limit if isinstance(limit, int) else None)
-    return _page(analysis, " ".join(verdicts.analysis_verdict(analysis)), explorer, [])
+    return _page(analysis, " ".join(verdicts.analysis_verdict(analysis)), explorer, [compute_table(analysis)])
 
 
 def result_page(result: ResultData) -> str:
     explorer, (before, after) = Explorer(), result.explanations
     explorer.add_simulated(before.label, before, result.input, result.memory_limit_bytes)
     explorer.add_simulated(after.label, after, result.output, result.memory_limit_bytes, result.rewrites)
-    trust = [summary.robustness_table(result.robustness)] if result.output != result.input else []
-    return _page(result, f"{_changes(result)} {verdicts.result_verdict(result)}".strip(), explorer, trust)
+    tables = [summary.robustness_table(result.robustness)] if result.output != result.input else []
+    verdict = f"{_changes(result)} {verdicts.result_verdict(result)}".strip()
+    return _page(result, verdict, explorer, [*tables, compute_table(result)])
 
 
 def _page(findings: AnalysisData | ResultData, verdict: str, explorer: Explorer, tables: list[Table]) -> str:

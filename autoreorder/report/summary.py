@@ -9,6 +9,7 @@ from typing import Any
 
 from autoreorder.explain.robustness import HARSH, MILD, Robustness
 from autoreorder.findings import AnalysisData, Figures, Findings, FrontierPoint, ResultData
+from autoreorder.report.compute import throughput_cells
 from autoreorder.report.text import Table, counted, format_change, format_time
 from autoreorder.rewrites.candidates import OFFLOAD, RECOMPUTE
 from autoreorder.sizes import format_size
@@ -49,6 +50,11 @@ def time_table(findings: AnalysisData | ResultData) -> Table:
         _row("  Exposed communication", [each.exposed_us for each in orders], format_time),
         _last("Lower bound", orders, format_time(findings.lower_bound_us), f"gap {findings.gap:.2%}"),
     ]
+    rates = [findings.input_throughput] if isinstance(findings, ResultData) else []
+    cells = list(map(throughput_cells, [*rates, findings.throughput]))
+    for label in cells[0]:
+        values, texts = zip(*(each[label] for each in cells), strict=True)
+        rows.append((label, *texts, format_change(values[0], values[-1])))
     return _by_order(orders, rows)
 
 

@@ -7,6 +7,7 @@ from autoreorder.explain.peak import Peak
 from autoreorder.explain.waits import Wait
 from autoreorder.findings import AnalysisData, ResultData
 from autoreorder.report import breakdown, summary, verdicts, wording
+from autoreorder.report.compute import compute_table
 from autoreorder.report.text import Table, aligned, counted, format_time, one_line
 from autoreorder.sizes import format_size
 
@@ -16,7 +17,8 @@ _MOST_ROWS = 5  # of each of the lists that `optimize` prints; the page and the 
 def format_result(result: ResultData) -> str:
     tables = [_figures(result), *breakdown.wait_tables(result.explanations, _MOST_ROWS, ("mesh_axis", "model_pass"))]
     tables[1:] = [each for each in tables[1:] if len(each.rows) > 1]  # a single row would repeat the exposed time
-    tables += [summary.rewrite_totals(result), _rewrites(result), summary.refusal_table(result, _MOST_ROWS)]
+    tables += [compute_table(result), summary.rewrite_totals(result), _rewrites(result)]
+    tables.append(summary.refusal_table(result, _MOST_ROWS))
     if result.output != result.input:
         tables.append(summary.robustness_table(result.robustness))
     if result.frontier:
@@ -29,6 +31,8 @@ def format_analysis(analysis: AnalysisData, top: int) -> str:
     """`top` is how many waits, buffers and rows of each group to list."""
     waits, peak, orders = analysis.waits, analysis.peak, analysis.explanations
     blocks = [[summary.heading(analysis)], aligned(_figures(analysis))]
+    if (compute := compute_table(analysis)).rows:
+        blocks.append(aligned(compute))
     if waits:
         blocks.append(aligned(breakdown.reason_table(orders)))
     if waits and top:

@@ -27,10 +27,17 @@ def result_verdict(result: ResultData) -> str:
     if (floor := result.lower_bound_bytes) is not None:
         least = format_size(floor) if floor < result.output.temporary_bytes else "this one"
         return f"No {order}, however slow, needs less memory than {least}."
-    if result.unlimited_bound_us >= (1 - _NOTABLE_SHARE) * result.lower_bound_us:
-        return _time_verdict(result, order)
-    most = 1 - result.unlimited_bound_us / result.output.step_us
-    return f"{_time_verdict(result, order)} More memory could gain up to {most:.1%}: try --memory-limit none."
+    return " ".join(filter(None, (_time_verdict(result, order), _with_more_memory(result))))
+
+
+def _with_more_memory(result: ResultData) -> str:
+    """Where the bounds with and without the limit are alike, it is not proven that the limit is what costs time."""
+    unlimited_us, step_us = result.unlimited_bound_us, result.output.step_us
+    if result.memory_limit_bytes is None or unlimited_us >= (1 - _NOTABLE_SHARE) * step_us:
+        return ""
+    if unlimited_us >= (1 - _NOTABLE_SHARE) * result.lower_bound_us:
+        return "More memory could gain a part of that: try --memory-limit none."
+    return f"More memory could gain up to {1 - unlimited_us / step_us:.1%}: try --memory-limit none."
 
 
 def _time_verdict(result: ResultData, order: str) -> str:

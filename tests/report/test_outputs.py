@@ -109,5 +109,7 @@ def test_the_manual_has_every_key_of_the_json(tmp_path, capsys):
     arguments = samples.LOOP.save(tmp_path)
     outputs = [printed_json(capsys, "analyze", *arguments), printed_json(capsys, "optimize", *arguments, "--frontier")]
     outputs.append(json.loads(smallest(idle()).to_json()))
-    assert keys(outputs) - set(re.findall(r"`([\w ]+)`", manual("explain.md"))) == set()
+    assert (
+        keys(outputs) - set(re.findall(r"[`.]([\w ]+)(?=`)", manual("explain.md") + manual("throughput.md"))) == set()
+    )
     assert [each["version"] for each in outputs] == [1, 1, 1]

@@ -265,7 +265,11 @@ def test_rewrites_are_listed_and_drawn(page, tmp_path, kind, lane, expected):
     result = smallest(idle("gemm(p, p)"), rewrite=kind, max_slowdown="3%")
     result.save_report(tmp_path / "step.html")
     page.goto((tmp_path / "step.html").as_uri())
-    assert texts(page, "#rewrites td")[:2] + texts(page, "#rewrites td:last-child") == ["50.00 MB", "kept", "model.py:7"]
+    assert texts(page, "#rewrites td")[:2] + texts(page, "#rewrites td:last-child") == [
+        "50.00 MB",
+        "kept",
+        "model.py:7",
+    ]
     search(page, f"{result.rewrites[0].added[0]}")
     page.keyboard.press("Enter")
     assert f"added by the {kind} of kept" in texts(page, "#chosen div")
