@@ -1,9 +1,10 @@
 """Runs a folder of modules through our solvers and through baselines, one whole process at a time.
 
-    python -m benchmarks.scoreboard FOLDER [--method NAME]... [--module NAME]... [--referee SCRIPT]
+    python -m benchmarks.scoreboard FOLDER [--method NAME]... [--module NAME]... [--overlap ...] [--referee SCRIPT]
 
-FOLDER holds NAME.hlo or NAME.hlo.xz, with durations in NAME.pbtxt if there are any, and optionally reference figures in
-scores.tsv. Time and memory are shown as shares of the input order's.
+FOLDER holds NAME.hlo or NAME.hlo.xz, with durations in NAME.pbtxt if there are any. It may also hold the step times of
+XLA's own scheduler, given a profile (scores.tsv) and under other flags (flags.tsv). Time and memory are shown as shares
+of the input order's, and memory is XLA's allocation.
 """
 
 from __future__ import annotations
@@ -11,10 +12,10 @@ from __future__ import annotations
 import argparse
 import csv
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import geometric_mean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.processes import Measured, measure_python
 
@@ -30,8 +31,8 @@ OURS = {
     "milp": ("--solver", "milp"),
 }
 BASELINES = ("post-order", "list", "whole-graph")
-REFERENCES = ("tuned_lhs_us", "best_known_us", "lower_bound_us", "best_known_bytes", "xla_temp_bytes")
 NOISE = 0.15
+JUDGED = ("Free", "At 1.7,1.1", "At 2,1.3", "Noisy")  # the referee's step times; the last has free overlap too
 
 
 class Case(NamedTuple):
@@ -45,17 +46,12 @@ class Case(NamedTuple):
         return ("--profile", self.profile) if self.profile else ()
 
 
-class Score(NamedTuple):
-    time: float
-    memory: float
-    noisy_time: float | None = None
-    faults: int | None = None
-
-
 def cases_in(folder: Path, overlap: str | None = None) -> list[Case]:
     found = []
     for path in sorted(folder.glob("*.hlo*")):
         name = path.name.partition(".hlo")[0]
+        if "." in name:  # another form of a module, such as NAME.reordered.hlo
+            continue
         profile = folder / f"{name}.pbtxt"
         found.append(Case(name, path, profile if profile.exists() else None, ("--overlap", overlap) if overlap else ()))
     return found
@@ -72,17 +68,27 @@ def run(case: Case, method: str, output: Path, our_seconds: float) -> Measured:
     )
 
 
-def score(case: Case, output: Path, referee: Path | None) -> Score:
-    if referee and case.profile:
-        report = measure_python(referee, case.path, case.profile, output, "--noise", NOISE).report
-        before, after = report["input"], report["reordered"]
-        time, memory, noisy = (after[key] / before[key] for key in ("step_us", "temporary_bytes", "noisy_step_us"))
-        return Score(time, memory, noisy, len(report["faults"]))
+def score(case: Case, output: Path, report: dict[str, Any] | None) -> list[float]:
+    """Step time and memory. A `report` of ours stands if it had the profile; any other order is priced afresh."""
     before, after = (
-        measure_python("-m", "autoreorder", "analyze", path, *case.profile_flags, *case.machine_flags, "--json").report
-        for path in (case.path, output)
+        report[side]
+        if report
+        else measure_python("-m", "autoreorder", "analyze", path, *case.profile_flags, *case.machine_flags, "--json")[0]
+        for side, path in (("input", case.path), ("output", output))
     )
-    return Score(after["step_us"] / before["step_us"], after["temporary_bytes"] / before["temporary_bytes"])
+    return [after[key] / before[key] for key in ("step_us", "temporary_bytes")]
+
+
+def judge(case: Case, output: Path, referee: Path) -> list[float]:
+    """The shares of `JUDGED`. An illegal order ends the benchmark."""
+    usual, harsh = (
+        measure_python(referee, case.path, case.profile, output, *flags).report
+        for flags in (("--overlap", "1.7,1.1", "--noise", NOISE), ("--overlap", "2,1.3"))
+    )
+    if usual["faults"]:
+        raise SystemExit(f"{case.name}: {usual['faults'][0]}")
+    columns = (usual, "step_us"), (usual, "contended_step_us"), (harsh, "contended_step_us"), (usual, "noisy_step_us")
+    return [report["reordered"][key] / report["input"][key] for report, key in columns]
 
 
 def print_row(*cells: object) -> None:
@@ -95,38 +101,52 @@ def print_header(*cells: str) -> None:
     print("|---" * len(cells) + "|")
 
 
-def print_references(path: Path, names: Iterable[str]) -> None:
+def print_means(label: str, rows: Iterable[Sequence[float]]) -> None:
+    print_row(label, *(f"{geometric_mean(column):.4f}" for column in zip(*rows, strict=True)))
+
+
+def read_table(path: Path) -> list[dict[str, str]]:
     with path.open(newline="") as file:
-        rows = [row for row in csv.DictReader(file, delimiter="\t") if row["module"] in names]
-    print_header("Module", "instructions", "lhs_us", "lhs_bytes", *REFERENCES)
-    for row in rows:
-        shares = (float(row[key]) / float(row["lhs_us" if key.endswith("_us") else "lhs_bytes"]) for key in REFERENCES)
-        print_row(row["module"], row["instructions"], row["lhs_us"], row["lhs_bytes"], *(f"{s:.4f}" for s in shares))
+        return list(csv.DictReader(file, delimiter="\t"))
+
+
+def print_tuned_xla(folder: Path, names: Iterable[str]) -> None:
+    """The best that XLA's scheduler reaches for each module alone, whatever memory that takes."""
+    scores = {row["module"]: row for row in read_table(folder / "scores.tsv")}
+    flagged = read_table(folder / "flags.tsv")
+    best = {}
+    for name in names:
+        rows = [row for row in flagged if row["module"] == name]
+        with_profile = float(scores[name]["tuned_lhs_us"]) / float(scores[name]["lhs_us"])
+        free = min([with_profile, *(float(row["xla_free"]) for row in rows)])
+        best[name] = free, min([1, *(float(row["xla_contended"]) for row in rows)])
+    print_header("XLA, tuned", *JUDGED[:2])
+    for name, shares in best.items():
+        print_means(name, [shares])
+    print_means("Geometric mean", best.values())
 
 
 def print_results(cases: list[Case], methods: list[str], referee: Path | None, output: Path) -> None:
-    scores: dict[str, list[Score]] = {method: [] for method in methods}
-    print_header("Module", "Method", "Time", "Memory", "Bound", "Gap", "Noisy time", "Faults", "Wall", "RSS")
+    scores: dict[str, list[list[float]]] = {method: [] for method in methods}
+    columns = ("Time", "Memory", *(JUDGED if referee else ()))
+    print_header("Module", "Method", *columns, "Gap", "Wall", "RSS")
     for case in cases:
         our_seconds = 0.0
         for method in methods:
             report, seconds, rss_bytes = run(case, method, output, our_seconds)
             our_seconds = seconds if method == "default" else our_seconds
             if not report:
-                print_row(case.name, method, "failed", *[""] * 7)
+                print_row(case.name, method, "failed")
                 continue
-            scores[method].append(found := score(case, output, None if method == "rewrite" else referee))
-            proof = ("", "")
-            if "gap" in report and method != "blind":
-                proof = f"{report['lower_bound_us'] / report['input']['step_us']:.4f}", f"{report['gap']:.2%}"
-            judged = ("", "") if found.faults is None else (f"{found.noisy_time:.4f}", found.faults)
-            cost = f"{seconds:.1f} s", f"{rss_bytes / 1e6:.0f} MB"
-            print_row(case.name, method, f"{found.time:.4f}", f"{found.memory:.3f}", *proof, *judged, *cost)
-    print_header("Geometric mean", "Modules", "Time", "Memory")
-    for method, listed in scores.items():
-        if listed:
-            time, memory = geometric_mean(s.time for s in listed), geometric_mean(s.memory for s in listed)
-            print_row(method, len(listed), f"{time:.4f}", f"{memory:.3f}")
+            is_priced = method in OURS and method != "blind"
+            shares = score(case, output, report if is_priced else None)
+            shares += judge(case, output, referee) if referee else []
+            scores[method].append(shares)
+            gap, cost = f"{report['gap']:.2%}" if is_priced else "", (f"{seconds:.1f} s", f"{rss_bytes / 1e6:.0f} MB")
+            print_row(case.name, method, *(f"{share:.4f}" for share in shares), gap, *cost)
+    print_header("Geometric mean", *columns)
+    for method, rows in scores.items():
+        print_means(f"{method}, {len(rows)} modules", rows)
 
 
 def main() -> None:
@@ -134,9 +154,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--method", choices=[*OURS, *BASELINES], action="append", help="default: all but high")
     parser.add_argument("--module", action="append", help="default: all")
-    parser.add_argument(
-        "--referee", type=Path, help="an independent judge, to score the orders in our place; not rewrites"
-    )
+    parser.add_argument("--referee", type=Path, help="an independent judge of orders; it needs their profiles")
     parser.add_argument("--overlap", help="as for the command; by default, the cluster's machine")
     arguments = parser.parse_args()
     cases = [
@@ -147,8 +165,10 @@ def main() -> None:
     asked = set(arguments.method or {*OURS, *BASELINES} - {"high"})
     if "whole-graph" in asked:  # it gets the default's wall time
         asked.add("default")
-    if (references := arguments.folder / "scores.tsv").exists():
-        print_references(references, [case.name for case in cases])
+    if arguments.referee and ("rewrite" in asked or not all(case.profile for case in cases)):
+        parser.error("the referee judges orders with a profile: leave out the method rewrite, and modules with none")
+    if all((arguments.folder / name).exists() for name in ("scores.tsv", "flags.tsv")):
+        print_tuned_xla(arguments.folder, [case.name for case in cases])
     with tempfile.TemporaryDirectory() as folder:
         methods = [method for method in (*OURS, *BASELINES) if method in asked]
         print_results(cases, methods, arguments.referee, Path(folder, "reordered.hlo"))
