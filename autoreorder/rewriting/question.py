@@ -68,7 +68,8 @@ class StepSurvey:
                 if inside := [callee for callee in call.callees if callee in self.problems]:
                     memory[position] -= problem.buffers[call.buffer].size
                     calls += [(int(position), self.problems.index(callee)) for callee in inside]
-            idle, booked = zip(to_host[index], from_host[index], strict=True)
+            (idle_out, booked_out), (idle_in, booked_in) = to_host[index], from_host[index]
+            idle, booked = (idle_out, idle_in), (booked_out, booked_in)
             arrays, works = tuple(survey.arrays), tuple(survey.works)
             found.append(Timeline(memory, places.clock, idle, booked, tuple(calls), problem.runs, arrays, works))
         return tuple(found)
