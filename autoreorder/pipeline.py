@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from autoreorder import verify
 from autoreorder.errors import NoLegalOrderError
 from autoreorder.explain.explanation import Explanation
-from autoreorder.explain.rewritten import rewrite_warnings
 from autoreorder.explain.stalls import slowed_ns
 from autoreorder.findings import Figures
 from autoreorder.hlo.loops import with_trip_counts
@@ -26,6 +25,7 @@ from autoreorder.model.overlap import step_bound
 from autoreorder.model.problem import UNLIMITED, Order
 from autoreorder.model.step import StepSchedule, simulate_step
 from autoreorder.options import Options
+from autoreorder.report.rewritten import rewrite_warnings
 from autoreorder.results import Analysis, Result
 from autoreorder.rewrites.barriers import lift_barriers
 from autoreorder.rewrites.inlining import inline_calls

@@ -41,7 +41,7 @@ def array_of(instruction: Instruction) -> Array:
 
 def slice_writers(module: Module, computation: Computation) -> dict[Array, tuple[Computation, Instruction]]:
     """For each array that a loop here updates slice by slice: the body, and the instruction that does."""
-    found = {}
+    found: dict[Array, tuple[Computation, Instruction]] = {}
     for loop in (each for each in computation.callers if each.opcode == "while"):
         body = module.callees(loop)[1]
         results = body.operands_of(body.root) if body.root.opcode == "tuple" else []

@@ -72,7 +72,7 @@ class Passes:
         loops = [(computation, each) for computation, each in self._callers if each.opcode == "while"]
         if self._names_passes:
             return {loop.called[1]: self._prevailing(self._module.callees(loop)[1]) for _, loop in loops}
-        found = {}
+        found: dict[str, str] = {}
         for computation, loop in loops:
             if writer := self._stack_writer(computation, loop):
                 found |= {writer.called[1]: FORWARD, loop.called[1]: BACKWARD}

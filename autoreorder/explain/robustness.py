@@ -46,7 +46,7 @@ def assess(before: Explanation, after: Explanation, input_us: float, cluster: Cl
         old, new = _step_time(old_step, old_errors, slowdown) * inlining, _step_time(new_step, new_errors, slowdown)
         return round(1 - new / old, 6) + 0.0 if old else 0.0  # the sum has no sign
 
-    gains = [gain(*errors) for errors in _errors(before, after)]
+    gains = [gain(old, new) for old, new in _errors(before, after)]
     is_assumed = cluster.overlap_slowdown <= 1
     both = REPORTED_SLOWDOWN if is_assumed else cluster.overlap_slowdown
     mild, harsh, even = (gain(slowdown=each) for each in (MILD, HARSH, Slowdown(both, both)))
