@@ -45,15 +45,14 @@ def _charts(rows: Sequence[Row]) -> Iterator[str]:
     """Numeric axes come first, since they can show a knee."""
     for axis in sorted(varying(rows), key=lambda key: not is_numeric(rows, key)):
         found, title = curves(rows, axis), markup.tag("h3", f"Step time against {axis}")
-        if is_numeric(rows, axis):
-            draw, count = _lines, len(COLOURS)
-        else:
-            draw, count = _bars, max(_MOST_BARS // len({row.coordinates[axis] for row in rows}), 1)
+        has_lines, values = is_numeric(rows, axis), {row.coordinates[axis] for row in rows}
+        count = len(COLOURS) if has_lines else max(_MOST_BARS // len(values), 1)
         for first in range(0, len(found), count):
-            yield markup.box("column", title, draw(rows, found[first : first + count]))
+            shown = found[first : first + count]
+            yield markup.box("column", title, _lines(rows, shown) if has_lines else _bars(shown))
 
 
-def _bars(_rows: Sequence[Row], shown: Sequence[Curve]) -> str:
+def _bars(shown: Sequence[Curve]) -> str:
     bars = []
     for curve in shown:
         for row in curve.rows:

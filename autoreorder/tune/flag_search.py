@@ -6,7 +6,6 @@ depends on no timing and on no number of workers.
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Sequence
 
@@ -41,10 +40,12 @@ def _round(tuner: Tuner, is_fine: bool) -> None:
     tuner.evaluate(
         _moved(leaders[order], each) for order in leaders for choice in offered[order] for each in choice.alternatives
     )
-    piles = []
+    piles: list[Point] = []
     for order, leader in leaders.items():
-        gains = _gains(tuner, leader, offered[order], order)
-        piles += [_moved(leader, flags) for flags in itertools.accumulate(gains, lambda a, b: {**a, **b})]
+        piled: Flags = {}
+        for flags in _gains(tuner, leader, offered[order], order):
+            piled = {**piled, **flags}
+            piles.append(_moved(leader, piled))
     tuner.evaluate(piles)
 
 

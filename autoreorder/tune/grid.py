@@ -33,14 +33,16 @@ def grid_of(
     knobs, flag_axes, counts = _knobs(vary), _flags(flags), parse_nodes(nodes)
     if knobs and not program.function:
         raise InputError(f"{step}: StableHLO has no knobs, so only --flag varies; --vary needs FILE.py:FUNCTION")
-    if (count := math.prod(map(len, (counts or [1], *knobs.values(), *flag_axes.values())))) > MAX_POINTS:
+    count = max(len(counts), 1) * math.prod(map(len, knobs.values())) * math.prod(map(len, flag_axes.values()))
+    if count > MAX_POINTS:
         raise InputError(f"the tune has {count:,} points, more than the limit of {MAX_POINTS:,}")
     for each in counts:
         topology(cluster, each)  # for its message, before any work
     described, environment = target_config(cluster, target), jax_environment()
+    by_default: list[int | None] = [1 if program.function else None]
     builds = [
         Build(program, cluster, described, environment, each, values)
-        for each in counts or [1 if program.function else None]
+        for each in counts or by_default
         for values in combinations(knobs)
     ]
     own = {name: value for name, value in flags_from_environment().items() if not name.startswith("xla_dump_")}
