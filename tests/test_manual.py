@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import autoreorder
 from tests.cost_models.samples import TABLE, nccl_log
 from tests.durations.traces import plane, xspace
 from tests.explain.samples import POOR_ORDER, printed
@@ -37,10 +38,10 @@ def files_of_the_examples(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("files_of_the_examples")
 @pytest.mark.parametrize(
-    "page", ["clusters.md", "cost-models.md", "dumps.md", "jax.md", "profiles.md", "check.md", "search.md", "usage.md"]
+    "page", ["check", "clusters", "cost-models", "dumps", "faster", "jax", "machine", "profiles", "search", "usage"]
 )
 def test_commands_succeed(page, capsys):
-    lines = re.findall(r"(?m)^autoreorder ([^>\n]*)", "".join(examples(page, "sh")))
+    lines = re.findall(r"(?m)^autoreorder ([^>\n]*)", "".join(examples(f"{page}.md", "sh")))
     assert lines
     for line in lines:
         assert printed(capsys, *shlex.split(line))
@@ -52,6 +53,13 @@ def test_the_library_example(capsys):
     exec(example("usage.md", "autoreorder.load"), names)
     assert names["result"].output.step_us < names["result"].input.step_us
     assert printed(capsys, "check", "step.hlo", "faster.hlo")
+
+
+def test_the_architectures_example(tmp_path):
+    _, _, profile, *_ = POOR_ORDER.save(tmp_path)
+    module = autoreorder.load(*examples("architecture.md", "hlo"))
+    result = autoreorder.optimize(module, profile=profile, overlap="free")
+    assert (result.input.step_us, result.output.step_us, result.lower_bound_us) == (21, 11, 11)
 
 
 def test_the_cost_model_example():
