@@ -58,10 +58,12 @@ def solvable_problem(graph: Graph, groups: Groups, warnings: list[str]) -> tuple
 
 def _clashes_as_written(module: Module, problem: Problem, source: SourceMap) -> list[str]:
     """XLA itself lets a fused all-reduce run beside others, so that is mended without a word."""
+    if not problem.has_lanes:
+        return []
     queued = {
         i: node._replace(lane=NONE, clashes=0) for i, node in enumerate(problem.nodes) if node.clashes and node.is_work
     }
-    found = faults(problem.with_nodes(queued), source.input_order) & Fault.CLASH if problem.has_lanes else []
+    found = faults(problem.with_nodes(queued), source.input_order) & Fault.CLASH
     return [
         f"{module.place(first)}: {first.name} is in flight with a collective on another stream that shares more than "
         "one of its ranks, which can deadlock. A reorder keeps such collectives apart, even where that costs time"
