@@ -57,14 +57,16 @@ def optimize(
     from autoreorder import pipeline
     from autoreorder.frontier import search_with_frontier
     from autoreorder.rewriting.search import search, with_rewriting_hint
+    from autoreorder.solvers.anneal.precompile import annealer_compiled_meanwhile
 
     _require_modules(module)
     chosen = Options.of(Use.OPTIMIZE, options)
-    baseline = pipeline.prepare(module, chosen)
-    try:
-        return (search_with_frontier if frontier else search)(baseline, chosen, progress, stop)
-    except NoLegalOrderError as error:
-        raise with_rewriting_hint(error, baseline, chosen, stop) from None
+    with annealer_compiled_meanwhile():
+        baseline = pipeline.prepare(module, chosen)
+        try:
+            return (search_with_frontier if frontier else search)(baseline, chosen, progress, stop)
+        except NoLegalOrderError as error:
+            raise with_rewriting_hint(error, baseline, chosen, stop) from None
 
 
 @takes_options(Use.ANALYZE)

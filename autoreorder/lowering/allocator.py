@@ -27,6 +27,7 @@ from autoreorder.options import Options
 # tests/compiler/test_allocation.py compares with the real compiler. Run it before adding a release.
 CHECKED_JAX_RELEASES = ("0.11", "0.12")
 _RELEASES_WITH_OLDER_RULES = ("0.10.", "0.11.")
+_KEPT_ALLOCATIONS = 3
 
 
 class ModuleAllocator:
@@ -99,6 +100,7 @@ class Allocator(ModuleAllocator):
         self._lowered = lowered
         super().__init__(lowered.module, options, agreed_workspaces, slots)
         self._unfolded: dict[int, tuple[Order, Order, set[str]]] = {}
+        self._recent: dict[bytes, Allocation] = {}
 
     @property
     def real(self) -> Allocator:
@@ -117,6 +119,14 @@ class Allocator(ModuleAllocator):
         return frame.sequence, int(numbers[slot]) if slot < len(numbers) else NONE
 
     def allocation(self, orders: Sequence[Order]) -> Allocation:
+        """The input and the result are each asked about several times, so the last few answers are kept."""
+        key = np.concatenate(orders).tobytes()
+        self._recent[key] = self._recent.pop(key, None) or self._allocation_in(orders)
+        if len(self._recent) > _KEPT_ALLOCATIONS:
+            del self._recent[next(iter(self._recent))]
+        return self._recent[key]
+
+    def _allocation_in(self, orders: Sequence[Order]) -> Allocation:
         unfolded = [self._unfold(index, order) for index, order in enumerate(orders)]
         opened = {source.computation: names for source, (_, names) in zip(self._lowered.sources, unfolded, strict=True)}
         is_opened = np.array([each.name in opened[site.computation] for site, each in self._sites.collectives], bool)

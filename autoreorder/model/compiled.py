@@ -10,6 +10,8 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import register_jitable
 
@@ -18,7 +20,7 @@ from autoreorder.model import problem
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Without numba's runtime a function cannot allocate, and pays no reference counting on the arrays that it takes.
-_OPTIONS = {"_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy"}
+_OPTIONS = {"_nrt": False, "no_cfunc_wrapper": True, "no_rewrites": True, "error_model": "numpy"}
 
 
 def compiled(function: Function) -> Function:
@@ -32,7 +34,33 @@ def compiled(function: Function) -> Function:
 
 def compiled_helper(function: Function) -> Function:
     """It is merged into the compiled code that calls it. Called from Python, it stays Python."""
-    return cast(Function, register_jitable(forceinline=True, **_OPTIONS)(function))
+    return cast(Function, register_jitable(forceinline=True, pipeline_class=_HelperCompiler, **_OPTIONS)(function))
+
+
+def is_missing_from_cache(function: Any) -> bool:
+    """Whether a `compiled` function has a cache, and is neither there nor loaded."""
+    return not function.overloads and isinstance(function._cache, _Cache) and function._cache.is_empty()
+
+
+class _HelperCompiler(Compiler):  # type: ignore[misc]
+    def compile_extra(self, function: Any) -> Any:
+        self.state.library = _HelperLibrary(self.state.targetctx.codegen(), function.__qualname__)
+        return super().compile_extra(function)
+
+
+class _HelperLibrary(JITCodeLibrary):  # type: ignore[misc]
+    """numba would optimize a helper and emit its machine code once for each level of callers, and use only the last."""
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_specific(self) -> None:
+        self._finalized = True
+        self._get_module_for_linking()  # the copy that callers get
+        for function in self._final_module.functions:
+            if not function.is_declaration:
+                function.linkage = "available_externally"
+        super()._finalize_specific()
 
 
 @contextmanager
@@ -49,6 +77,12 @@ def _lightly_optimized() -> Iterator[None]:
 
 class _Cache(FunctionCache):  # type: ignore[misc]
     """numba's own fails on a damaged or read-only file, and misses a change to a helper in another file."""
+
+    def is_empty(self) -> bool:
+        try:
+            return not self._cache_file._load_index()
+        except Exception:  # damaged or unreadable, which `load_overload` deals with
+            return False
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:

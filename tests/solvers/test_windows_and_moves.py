@@ -6,7 +6,7 @@ from autoreorder.model.construct import construct
 from autoreorder.model.legality import broken_edges, is_legal
 from autoreorder.model.problem import UNLIMITED, identity, integers, zeros
 from autoreorder.model.simulator import simulate
-from autoreorder.solvers.anneal.annealing import Objective, Run, anneal, new_state, rule_scratch
+from autoreorder.solvers.anneal.annealing import Objective, Run, anneal, new_state
 from autoreorder.solvers.anneal.incremental import CURRENT
 from autoreorder.solvers.anneal.justification import justified
 from autoreorder.solvers.exact.windows import excerpt, joinable
@@ -69,7 +69,7 @@ def test_annealing_keeps_exact_books_and_stays_legal(annotated, is_large):
         objective = Objective((1.0, 0.5), (UNLIMITED, UNLIMITED), 0.0, 20, 0.1, 10.0, False, 0.01, good_enough=0)
         run, odds = Run(seed % 7, 40 - seed % 5, 20_000, 30.0, 1.0, 4, is_large), integers([256] * 40)
         for _ in range(2):
-            anneal(problem.arrays, state, rule_scratch(), odds, objective, run, zeros(1), order)
+            anneal(problem.arrays, state, True, odds, objective, run, zeros(1), order)
         last = simulate(problem, order)
         assert list(state.orders.current) == list(order)
         assert [times.total[CURRENT] for times in state.times] == [last.time, task.stressed_time(order)]

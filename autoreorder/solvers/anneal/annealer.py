@@ -11,7 +11,8 @@ import numpy as np
 
 from autoreorder.model.problem import KERNEL, UNLIMITED, Integers, Order, identity, integers, positions, zeros
 from autoreorder.model.simulator import Schedule, simulate
-from autoreorder.solvers.anneal.annealing import ODDS_BITS, Objective, Run, anneal, new_state, rule_scratch
+from autoreorder.solvers.anneal.annealing import ODDS_BITS, Objective, Run, anneal, new_state
+from autoreorder.solvers.anneal.precompile import wait_for_annealer
 from autoreorder.solvers.task import LEAST_LANES, MOST_LANES, SPECK, Rank, Runner, Task, Window, merged, typical
 
 _SPECK_ODDS = 24  # a speck is picked for a move about a tenth as often
@@ -116,9 +117,9 @@ class Annealer:
         self, start: Schedule, stressed: Schedule, objective: Objective, odds: Integers, runs: list[Run], seed: int
     ) -> Order:
         state, order = new_state(start, stressed, seed), start.order.copy()
-        in_flight = rule_scratch() if self.checks_rules else None
+        wait_for_annealer()
         for run in runs:
-            anneal(start.problem.arrays, state, in_flight, odds, objective, run, self.halt, order)
+            anneal(start.problem.arrays, state, self.checks_rules, odds, objective, run, self.halt, order)
         return order
 
 

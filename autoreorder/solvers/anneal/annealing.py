@@ -73,6 +73,7 @@ class State(NamedTuple):
     memory: Memory
     marks: Integers
     moving: Integers
+    in_flight: Integers
     packing: Packing
     random: RandomState
 
@@ -82,19 +83,15 @@ def new_state(nominal: Schedule, stressed: Schedule, seed: int) -> State:
     arrays, count = nominal.problem.arrays, len(nominal.order)
     orders = new_orders(nominal)
     times = new_times(nominal), new_times(stressed)
-    scratch = zeros(count + 1), zeros(count), new_packing(arrays)
+    scratch = zeros(count + 1), zeros(count), zeros(IN_FLIGHT_COUNTS), new_packing(arrays)
     return State(orders, times, new_memory(nominal), *scratch, np.array([seed], np.uint64))
-
-
-def rule_scratch() -> Integers:
-    return zeros(IN_FLIGHT_COUNTS)
 
 
 @compiled
 def anneal(
     arrays: Arrays,
     state: State,
-    in_flight: Integers | None,
+    checks_rules: bool,
     odds: Integers,
     objective: Objective,
     run: Run,
@@ -103,7 +100,7 @@ def anneal(
 ) -> None:
     """`state` holds the order `best`, and both end as the best one seen. Another thread may set `halt`.
 
-    Moves keep the rules of `legality` only if `in_flight` is a `rule_scratch`. If not, that code is not even compiled.
+    Moves keep the rules of `legality` only if `checks_rules`.
     Each large helper is called in one place only, which halves the time to compile.
     """
     nodes, orders, memory, level = arrays.nodes, state.orders, state.memory, objective.memory_level
@@ -131,7 +128,7 @@ def anneal(
             low, high = propose_large(arrays, orders, nominal, state.packing, state.random, at, window, run.reach_bits)
             work += _PACKING_WORK * (high - low)
         else:
-            move = draw_move(word, run.reach_bits, in_flight is not None)
+            move = draw_move(word, run.reach_bits, checks_rules)
             low, high = propose(arrays, orders, move, at, run.low, run.high, state.marks, state.moving)
         work += _MOVE_OVERHEAD + high - low
         if low >= high:
@@ -152,7 +149,7 @@ def anneal(
         change += pressure + objective.area_weight * area
         if change > allowance:
             continue
-        if in_flight is not None and not is_last and _breaks_rules(arrays, orders, low, high, in_flight, state.moving):
+        if checks_rules and not is_last and _breaks_rules(arrays, orders, low, high, state.in_flight, state.moving):
             continue
         commit(arrays, orders, memory, low, high)
         commit_times(nominal, low, high)
