@@ -44,7 +44,7 @@ def test_commands_succeed(page, capsys):
     lines = re.findall(r"(?m)^autoreorder ([^>\n]*)", "".join(examples(f"{page}.md", "sh")))
     assert lines
     for line in lines:
-        assert printed(capsys, *shlex.split(line))
+        assert printed(capsys, *shlex.split(line, comments=True))
 
 
 @pytest.mark.usefixtures("files_of_the_examples")

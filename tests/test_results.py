@@ -42,17 +42,18 @@ def test_an_analysis_has_the_waits_and_the_json_of_the_command(tmp_path, capsys)
 
 
 def test_a_limit_out_of_reach_carries_the_lowest_peak_and_the_floor():
-    least = solved(samples.CHAIN).output.temporary_bytes
+    """Two arrays of 1,000 bytes are alive at once, and one of them fits in the result's buffer."""
     with pytest.raises(autoreorder.NoLegalOrderError) as caught:
-        solved(samples.CHAIN, memory_limit=1500)
+        solved(samples.CHAIN, memory_limit=900)
     error = pickle.loads(pickle.dumps(caught.value))
-    assert 1500 < error.lower_bound_bytes <= error.lowest_bytes == least
+    assert error.lower_bound_bytes == error.lowest_bytes == 1000
 
 
 def test_each_door_takes_the_same_options():
     for door, use in ((autoreorder.optimize, Use.OPTIMIZE), (autoreorder.ReorderPass, Use.PASS)):
         assert keywords(use).keys() <= inspect.signature(door).parameters.keys()
-    assert keywords(Use.OPTIMIZE).keys() - keywords(Use.PASS).keys() == {"time_limit", "ignore_groups"}
+    offline_only = {"time_limit", "ignore_groups", "tokens_per_step", "model_flops"}
+    assert keywords(Use.OPTIMIZE).keys() - keywords(Use.PASS).keys() == offline_only
     with pytest.raises(TypeError, match="'time_limit'"):
         autoreorder.ReorderPass(time_limit=1)
 
