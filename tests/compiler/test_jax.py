@@ -199,11 +199,10 @@ array = jax.ShapeDtypeStruct((8192, 1024), "float32", sharding=jax.NamedSharding
 sharded = jax.jit(jax.shard_map(step, mesh=mesh, in_specs=spec, out_specs=spec))
 with autoreorder.jax.install():
     final = parse_module(compile_workload(Workload(sharded, (array, array))).as_text())
-ordered = autoreorder.optimize(final).module.entry.instructions
-print(json.dumps([opcodes.is_start(each) for each in ordered if opcodes.is_start(each) or opcodes.is_done(each)]))
+print(json.dumps([each.opcode for each in final.entry.instructions if each.opcode not in opcodes.VIEWS]))
 """
-    are_starts, _ = finish(start_python("-c", example("rules.md", "compute_on") + script))
-    assert are_starts == [True, True, False, False]
+    kinds, _ = finish(start_python("-c", example("rules.md", "compute_on") + script))
+    assert [kind.replace("async-", "call-") for kind in kinds] == ["call-start", "all-gather", "call-done"]
 
 
 @needs_gpu_compiler

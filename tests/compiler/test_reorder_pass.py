@@ -138,7 +138,7 @@ def test_an_error_that_one_host_could_meet_alone_is_raised(monkeypatch, tmp_path
     with pytest.raises(InputError, match="cannot be created"):
         ReorderPass(dump_to=tmp_path / "file" / "folder")(DATA_PARALLEL)
 
-    def exhaust(*_):
+    def exhaust(*_, **__):
         raise MemoryError
 
     monkeypatch.setattr(pipeline, "search", exhaust)
