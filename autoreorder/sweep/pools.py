@@ -124,7 +124,7 @@ class DaskPool:
     def should_retry(self, error: BaseException, tries: int) -> bool:
         if isinstance(error, CancelledError) or self._client.status != "running":
             logging.getLogger("distributed.client").setLevel(logging.CRITICAL)  # closing would log a long traceback
-            raise InputError(f"{self._address}: the scheduler is lost. Finished points are saved; run the sweep again")
+            raise InputError(f"{self._address}: the scheduler is lost. Finished points are saved; run it again")
         return False
 
     def fit(self, worker_bytes: int) -> None:

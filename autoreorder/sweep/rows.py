@@ -50,7 +50,7 @@ def varying(rows: Sequence[Row]) -> list[str]:
 
 
 def format_csv(rows: Sequence[Row]) -> str:
-    return format_records([row.coordinates | figures_record(row) for row in rows])
+    return format_records([row.coordinates | figures_record(row) | {"format_version": CSV_VERSION} for row in rows])
 
 
 def format_records(records: Sequence[Record]) -> str:
@@ -72,7 +72,6 @@ def figures_record(row: Row) -> Record:
         **{f"{side}_{name}": getattr(each, name, None) for name in _RATES for side, each in rates.items()},
         **{name: getattr(outcome.compute, name, None) for name in _COMPUTE},
         "error": outcome.error,
-        "format_version": CSV_VERSION,
     }
 
 

@@ -39,5 +39,5 @@ def key_of(*parts: object) -> str:
 
 def run_task(packed: bytes, task: Task, warm_start: list[list[int]], sender_release: str) -> Any:
     if sender_release != release():
-        raise RuntimeError(f"the worker has autoreorder {release()}, and the sweep {sender_release}")
+        raise RuntimeError(f"the worker has autoreorder {release()}, and the command {sender_release}")
     return task.run(packed, warm_start)

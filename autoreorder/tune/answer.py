@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,6 +22,7 @@ CAVEAT = (
     "Times are simulated, and nothing was autotuned. Flags that differ from your job's can change the last digits of "
     "its results."
 )
+_JOB = "python", "train.py"  # stands for the user's own command
 _JAX_POOL_SHARE = 0.75  # of a GPU's memory, unless XLA_PYTHON_CLIENT_MEM_FRACTION says more
 _MOST_POOL_PERCENT = 97  # the CUDA context and NCCL need the rest
 
@@ -95,9 +95,8 @@ class Tuned:
         if (share := _pool_share(best, order)) > _JAX_POOL_SHARE:
             lines.append(f"export XLA_PYTHON_CLIENT_MEM_FRACTION={share:.2f}")
         if order is Order.OURS:
-            program, only = best.setting.build.program, f"^{re.escape(best.compiled.name)}$"
-            job = os.path.basename(program.path) if program.function else "train.py"
-            lines.append(shlex.join(["autoreorder", "run", *_words(self.given), "--only", only, "--", "python", job]))
+            only = f"^{re.escape(best.compiled.name)}$"
+            lines.append(shlex.join(["autoreorder", "run", *_words(self.given), "--only", only, "--", *_JOB]))
         return lines
 
     @property
@@ -123,6 +122,11 @@ class Tuned:
             found.append(
                 f"{settings[0].build.program.name} sets XLA_FLAGS. That had no effect here, but in the job it may "
                 "replace the flags that were found: export them instead"
+            )
+        if mixed := [each for each in self.trials if each.setting.lowering.mixes_domains]:
+            found.append(
+                f"{setting_of(mixed[0])}: the mesh takes the devices out of their order, but is priced as if it did "
+                "not, so its times may be far off. Only reshape the devices, and put the axis that stays on NVLink last"
             )
         if len(settings) > 1 and not all(each.lowering.tokens for each in settings):
             found.append(

@@ -97,7 +97,7 @@ def _step_of_stablehlo(build: Build, data: bytes) -> _Step:
     return _Step(step, None, nodes)
 
 
-def _describe(step: _Step, flags_before: str) -> Reply:
+def _describe(step: _Step, flags_before: str, domain_gpus: int) -> Reply:
     """The digest also has what `jit` keeps beside the module: its compiler options, and the order of its devices."""
     import jax
 
@@ -110,7 +110,14 @@ def _describe(step: _Step, flags_before: str) -> Reply:
         "nodes": step.nodes,
         "jax_version": jax.__version__,
         "sets_flags": os.environ.get("XLA_FLAGS", "") != flags_before,
+        "mixes_domains": _mixes_domains(order, domain_gpus),
     }
+
+
+def _mixes_domains(order: list[int], domain_gpus: int) -> bool:
+    """A module numbers its GPUs by their places in the mesh, and the cost model takes neighbours to share NVLink."""
+    runs = (order[first : first + domain_gpus] for first in range(0, len(order), domain_gpus))
+    return any(len({device // domain_gpus for device in run}) > 1 for run in runs)
 
 
 class _Stop(Dispatcher):
@@ -149,7 +156,7 @@ def _answer(request: Request, reply: Callable[[Reply], NoReturn]) -> Reply:
     step = _step_of_function(build) if build.program.function else _step_of_stablehlo(build, request.stablehlo)
     jax.config.update("jax_enable_compilation_cache", False)
     if request.stage == LOWER:
-        return _describe(step, flags)
+        return _describe(step, flags, build.cluster.domain_gpus)
     if request.stage == IN_FULL:
         return _compile_in_full(step, request.options)
     jax_hook.attach(jax_hook.Hook(_Stop(reply), False, InputError))

@@ -51,6 +51,7 @@ class Lowering(_ChildOutcome):
     nodes: int = 0
     jax_version: str = ""
     sets_flags: bool = False  # the user's file has changed `XLA_FLAGS`
+    mixes_domains: bool = False  # neighbours in its mesh are in different NVLink domains
 
     @property
     def is_lasting(self) -> bool:

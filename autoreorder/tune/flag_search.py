@@ -20,7 +20,8 @@ def search_flags(tuner: Tuner, settings: Sequence[Setting]) -> None:
     """Flags are searched on the best setting. Those of the first round go to all settings, as another may then lead."""
     tuner.evaluate((setting, {}) for setting in settings)
     _round(tuner, is_fine=False)
-    tuner.evaluate((setting, leader.flags) for leader in _leaders(tuner).values() for setting in settings)
+    lowered = [each for each in settings if not each.lowering.error]
+    tuner.evaluate((setting, leader.flags) for leader in _leaders(tuner).values() for setting in lowered)
     _round(tuner, is_fine=True)
 
 

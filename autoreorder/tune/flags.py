@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 Flags = Mapping[str, str]  # names with no hyphens, and values as `XLA_FLAGS` spells them
 
-# Beneath the user's own. docs/tuning.md says why.
+# Beneath the user's own. docs/tune.md says why.
 BASE: Flags = {
     "xla_gpu_enable_latency_hiding_scheduler": "true",
     "xla_gpu_enable_triton_gemm": "false",

@@ -85,6 +85,8 @@ def _axes(option: str, words: Iterable[str], example: str) -> dict[str, list[str
         name = spelling.strip().replace("-", "_")
         if not name.isidentifier() or not (values or option == "--flag"):
             raise InputError(f"{option} {word}: write NAME=V1,V2, such as {example}")
+        if any(len(re.findall(r"[(\[{]", each)) != len(re.findall(r"[)\]}]", each)) for each in values):
+            raise InputError(f"{option} {word}: commas part the values, so write no brackets: 1,2 or 4x8,8x4")
         if name in axes:
             raise InputError(f"{option}: {name} is varied twice")
         axes[name] = [each.strip() for each in values]

@@ -12,9 +12,10 @@ from autoreorder.tune.flags import DEFAULTS, Flags, short_flags, spelled_flags
 from autoreorder.tune.program import knob_value
 from autoreorder.tune.trials import Order, Trial
 
+CSV_VERSION = 1
 OWN_COLUMNS = (
     "fits", "tokens_per_second", "mfu", "temporary_bytes", "confirmed_bytes", "room_bytes", "input_fits", "xla_flags",
-    *figures_record(Row({}, Outcome())),
+    *figures_record(Row({}, Outcome())), "format_version",
 )  # fmt: skip
 
 
@@ -38,6 +39,7 @@ def _record(trial: Trial, base: Flags, flag_names: Iterable[str]) -> Record:
         "input_fits": trial.fits(Order.XLA),
         "xla_flags": " " + spelled_flags(flags),  # the blank keeps a spreadsheet from reading a formula
         **figures,
+        "format_version": CSV_VERSION,
     }
 
 

@@ -89,7 +89,7 @@ def test_a_killed_local_worker_is_replaced(given, local_rows, tmp_path, monkeypa
 
 
 def test_a_worker_of_another_release_refuses():
-    with pytest.raises(RuntimeError, match=r"and the sweep 0\.0\.0"):
+    with pytest.raises(RuntimeError, match=r"and the command 0\.0\.0"):
         run_task(b"", None, [], "0.0.0")
 
 
