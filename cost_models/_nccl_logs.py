@@ -92,6 +92,7 @@ def parse_log(
 
 
 def _json_runs(text: str, source: str) -> list[_Run]:
+    place = source
     try:
         report = json.loads(text)
         program, config = _PROGRAM.search(report["args"][0]), report["config"]
@@ -100,7 +101,8 @@ def _json_runs(text: str, source: str) -> list[_Run]:
             count = min(int(config["nthreads"]) * int(config["ngpus"]), MAX_DEVICES + 1 - len(run.hosts))
             run.hosts |= dict.fromkeys(range(len(run.hosts), len(run.hosts) + count), str(process["hostname"]))
             run.gpu = process["device_info"].strip().lower()
-        for result in report["results"]:
+        for number, result in enumerate(report["results"], 1):
+            place = f"{source}: result {number}"
             timed = result["out_of_place"] or result["in_place"]
             figures = timed["time" if "time" in timed else "cpu_time"], timed["alg_bw"], timed["bus_bw"]
             _add_row(run, int(result["size"]), result["redop"], [f"{float(each):f}" for each in figures], 1)
@@ -108,9 +110,9 @@ def _json_runs(text: str, source: str) -> list[_Run]:
         raise CostModelError(f"{source}:{error.lineno}: the JSON is damaged or truncated: {error.msg}") from None
     except (LookupError, TypeError, AttributeError, RecursionError, OverflowError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else "a value is of the wrong kind"
-        raise CostModelError(f"{source}: JSON, but not as nccl-tests writes it with -J: {cause}") from None
+        raise CostModelError(f"{place}: JSON, but not as nccl-tests writes it with -J: {cause}") from None
     except ValueError as error:
-        raise CostModelError(f"{source}: {error}") from None
+        raise CostModelError(f"{place}: {error}") from None
     return [run] if run.rows else []
 
 

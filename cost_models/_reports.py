@@ -44,7 +44,7 @@ def calibrate(
     ]
     if count := sum(beats_the_links(base, rows)):
         warnings.append(
-            f"{count} rows are faster than the links of {base.name} allow; check its gpu and nic_gbit_per_gpu"
+            f"{count} of the rows beat what the links of {base.name} allow; check its gpu and nic_gbit_per_gpu"
         )
     return Report(format_cluster(fitted), summary, warnings)
 

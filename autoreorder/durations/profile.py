@@ -12,11 +12,16 @@ from autoreorder import files
 from autoreorder.durations import pgle
 from autoreorder.durations.recording import Recording
 from autoreorder.errors import InputError
-from autoreorder.hlo.archives import find_archives
+from autoreorder.hlo.archives import find_archives, refuse_packed
 from autoreorder.hlo.syntax import quote
 
 _NAMED_BY_FINGERPRINT = re.compile(r"[0-9a-f]{32}\.pb(?:txt)?(?:\.[gx]z)?")
 _TIMES_ALONE = "# times alone"
+_MISTAKEN = {  # what the same profilers write beside the files that are read
+    r"trace\.json(?:\.gz)?$": "the trace for a viewer; name the .xplane.pb beside it",
+    r"\.nsys-rep$": "the report of Nsight Systems; record with nsys-jax, and name its archive",
+    r"\.parquet$": "one table of an nsys-jax archive; name the whole archive, zipped or unpacked",
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,6 +51,9 @@ def read_profile(path: files.PathLike) -> Profile:
         traces = traces_of_one_run(Path(path))
         return _from_xplanes({str(each): files.read_bytes(each) for each in traces})
     data = files.read_bytes(path)
+    refuse_packed(data, source)
+    if mistaken := next((what for name, what in _MISTAKEN.items() if re.search(name, source)), None):
+        raise InputError(f"{source}: this is {mistaken}")
     if not files.is_proto(data):
         text = files.decode(data, source)
         return _from_entries(pgle.text_entries(text, source), source, are_alone=_TIMES_ALONE in text)

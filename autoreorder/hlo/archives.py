@@ -14,6 +14,7 @@ from autoreorder import files
 from autoreorder.errors import InputError
 
 TRACE_FOLDER = "nvtx_gpu_proj_trace"
+_ZIP_START = b"PK\x03\x04"
 # Where the archives of several processes differ in a file, `nsys-jax-combine` makes it a folder of their versions.
 _FINAL_MODULE = r"(?:^|/)[^/.]*module_0*{number}\.[^/]*after_optimizations\.(?:hlo\.pb|txt)(?:\.[gx]z)?(?:/[^/]+)?$"
 
@@ -70,10 +71,17 @@ def find_archives(path: files.PathLike) -> list[Archive]:
     return [each for each in zipped if each.members(TRACE_FOLDER)]
 
 
+def refuse_packed(data: bytes, source: str) -> None:
+    """For contents that are already decompressed, and that `find_archives` has not taken."""
+    if data.startswith(_ZIP_START) or data[257:263] in (b"ustar\0", b"ustar "):  # where a tar file has its mark
+        kind = "zip" if data.startswith(_ZIP_START) else "tar"
+        raise InputError(f"{source}: this is a {kind} archive; unpack it, and name the file or the folder in it")
+
+
 def _begins_as_zip(path: Path) -> bool:
     try:
         with path.open("rb") as file:
-            return file.read(4) == b"PK\x03\x04"
+            return file.read(4) == _ZIP_START
     except OSError:  # the reader that comes next reports it
         return False
 

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from autoreorder import files
 from autoreorder.errors import InputError
+from autoreorder.hlo.archives import Archive
 from autoreorder.hlo.streams import MULTI_STREAMING_FLAG
 
 DUMP_ADVICE = "run with XLA_FLAGS=--xla_dump_to=FOLDER and pass that folder, or its *after_optimizations.txt"
 HOOK_SUFFIX = ".hook.pb"  # of what the compiler pass saves
 
+_MULTI_STREAMING = f"{MULTI_STREAMING_FLAG}: true"
 _ALLOCATION = re.compile(rb"^allocation \d+: size (\d{1,19})(.*)", re.MULTILINE)
 
 # From the most wanted to the least. Only text states the device count.
@@ -61,7 +63,13 @@ def has_multi_streaming(path: Path) -> bool:
     """Whether the compile that wrote this file had XLA's flag for it. A dump lists the flags that were set."""
     number = re.match(r"module_\d+\.", path.name)
     listed = path.parent.glob(f"{number[0]}*.debug_options") if number else ()
-    return any(f"{MULTI_STREAMING_FLAG}: true" in files.read_text(each) for each in listed)
+    return any(_MULTI_STREAMING in files.read_text(each) for each in listed)
+
+
+def archive_has_multi_streaming(archive: Archive, member: str) -> bool:
+    number = re.findall(r"module_\d+\.", member)[-1]
+    listed = archive.members(rf"{re.escape(number)}[^/]*\.debug_options")
+    return any(_MULTI_STREAMING.encode() in archive.read(each) for each in listed)
 
 
 def stated_temporary_bytes(path: Path) -> int | None:

@@ -11,9 +11,10 @@ from typing import Protocol
 from autoreorder import files
 from autoreorder.errors import InputError
 from autoreorder.hlo import wrong_files
-from autoreorder.hlo.archives import Archive, find_archives
+from autoreorder.hlo.archives import Archive, find_archives, refuse_packed
 from autoreorder.hlo.dump_folder import (
     DUMP_ADVICE,
+    archive_has_multi_streaming,
     final_module_beside,
     has_multi_streaming,
     pick_module,
@@ -58,7 +59,8 @@ def read_archived_module(archive: Archive, program_id: str = "") -> Module:
     """The program with this number in an archive of nsys-jax, or else its largest."""
     member = archive.final_module(program_id)
     notes = [] if program_id else [f"{archive.path}: reading {member}, its largest final module"]
-    return _checked(_parse(archive.read(member), archive.place(member)), *notes)
+    module = _parse(archive.read(member), archive.place(member))
+    return _checked(replace(module, multi_streaming=archive_has_multi_streaming(archive, member)), *notes)
 
 
 def _compiled_text(function: Compiled) -> str:
@@ -82,6 +84,7 @@ def _checked(module: Module, *notes: str) -> Module:
 
 
 def _parse(data: bytes, name: str) -> Module:
+    refuse_packed(data, name)
     if not files.is_proto(data) or b"HloModule " in data[:4096]:
         return _parse_text(files.decode(data, name), name)
     from autoreorder.hlo.proto_reader import parse_proto

@@ -1,4 +1,5 @@
 import json
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -6,6 +7,8 @@ import pytest
 
 import autoreorder
 from autoreorder.cli import run
+from autoreorder.compare.inputs import read_pairs
+from autoreorder.hlo.streams import MULTI_STREAMING_FLAG
 from cost_models import load_cluster
 from tests.compare import job
 from tests.compare.job import steps
@@ -195,6 +198,9 @@ def test_a_trace_shows_the_trip_count_that_the_module_does_not(compared):
         (["short.zip"], "short.zip: the archive is truncated"),
         (["empty.zip"], "not an archive of nsys-jax"),
         (["damaged.zip"], "trace.parquet: the Parquet table is truncated or damaged"),
+        (["step.hlo", "job.tar.gz"], "job.tar.gz: this is a tar archive; unpack it"),
+        (["job.tar.gz", "job.zip"], "job.tar.gz: this is a tar archive; unpack it"),
+        (["step.hlo", "host.trace.json"], "name the .xplane.pb beside it"),
         (["job.zip", "-o", "job.zip"], "job.zip: cannot be written"),
         ([".", "--report", "job.zip"], "job.zip: cannot be written"),
         (["-"], "needs its module before it"),
@@ -206,6 +212,16 @@ def test_faults_are_named(capsys, arguments, message):
     Path("other.hlo").write_text("HloModule step\nENTRY e { p = f32[4] parameter(0)\n ROOT x = f32[4] abs(p) }")
     Path("short.zip").write_bytes(Path("job.zip").read_bytes()[:-40])
     job.archive("empty.zip", {})
+    Path("host.trace.json").write_text('{"traceEvents": []}')
+    with tarfile.open("job.tar.gz", "w:gz") as packed:
+        packed.add("t.xplane.pb")
     job.archive("damaged.zip", {"": job.table(*BOTH)[:-9]})
     assert run(["compare", *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("number", "expected"), [("0003", True), ("0001", False)])
+def test_an_archive_tells_whether_its_module_was_compiled_for_multi_streaming(number, expected):
+    with zipfile.ZipFile("job.zip", "a") as archive:
+        archive.writestr(f"dump/module_{number}.step.debug_options", f"{MULTI_STREAMING_FLAG}: true\n")
+    assert read_pairs(["job.zip"])[0].module.multi_streaming == expected

@@ -85,6 +85,7 @@ def test_what_a_log_does_not_show_is_asked_for():
         (nccl_log().replace("all_reduce", "all_gather"), "not those of all-gather on 16 ranks"),
         (nccl_json()[:-9], "run.log:1: the JSON is damaged or truncated"),
         (nccl_json().replace("results", "rows"), "it has no 'results'"),
+        (nccl_json().replace("90.25", "NaN"), r"run.log: result \d: the time nan is NaN"),
         ("hello\n", "neither an nccl-tests log"),
     ],
 )

@@ -37,7 +37,10 @@ def recordings(archives: Sequence[Archive]) -> list[Recording]:
     for archive in archives:
         tables = archive.members(rf"{TRACE_FOLDER}/(?:[^/]+/)*trace\.parquet(?:/[^/]+)?$")
         if not tables:
-            raise InputError(f"{archive.path}: not an archive of nsys-jax: it has no {TRACE_FOLDER}/trace.parquet")
+            raise InputError(
+                f"{archive.path}: not an archive of nsys-jax: it has no {TRACE_FOLDER}/trace.parquet. "
+                "If it holds another kind of trace, unpack it"
+            )
         for ranges in (ranges for table in tables for ranges in _threads(archive.read(table), archive.place(table))):
             for program, steps in _steps(ranges).items():
                 tracks[program].append(Track(tuple(steps), is_split=True))
