@@ -218,7 +218,8 @@ def _result(
     lowered, output = memory.lowered, figures(schedule, footprint)
     orders = {
         "Before": (baseline.lowered, baseline.schedule, live_limit(limit, baseline.figures)),
-        "After": (lowered, schedule, live_limit(limit, output)),
+        # Where memory is the aim, a wait that more of it would hide is not a fault of the order.
+        "After": (lowered, schedule, output.live_bytes if options.minimize == "memory" else live_limit(limit, output)),
     }
     memory_warnings = (
         *memory.warnings(options, baseline.source, output.temporary_bytes, limit),

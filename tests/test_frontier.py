@@ -52,7 +52,10 @@ def test_the_curve_is_in_the_table_and_the_page(tmp_path, capsys):
     page = tmp_path / "step.html"
     text = printed(capsys, "optimize", *samples.MEMORY.save(tmp_path), "--frontier", "--report", page)
     rows = [line.split() for line in text.split("--memory-limit")[1].split("\n\n")[0].splitlines()[1:]]
-    assert rows == [["1282", "1.28", "kB", "23.0", "us"], ["none", "2.56", "kB", "+99.8%", "13.0", "us", "-43.5%"]]
+    assert rows == [
+        ["1282", "1.28", "kB", "23.0", "us", "this", "result"],
+        ["none", "2.56", "kB", "+99.8%", "13.0", "us", "-43.5%"],
+    ]
     assert "<title>--memory-limit none: 2.56 kB, 13.0 us</title>" in page.read_text(encoding="utf-8")
 
 

@@ -44,6 +44,10 @@ def _columns(explanations: Sequence[Explanation], single: str) -> list[str]:
     return [each.label for each in explanations] if len(explanations) > 1 else [single]
 
 
+def _share(share: float) -> str:
+    return "<1%" if 0 < share <= 0.005 else f"{share:.0%}"
+
+
 def _size(size: float) -> str:
     return format_size(round(size))
 
@@ -65,5 +69,5 @@ def _table(
     rows = [[name or unnamed, *(spelled(value) if value else "" for value in values)] for name, values in ranked]
     if len(totals) == 1:
         columns, total = [*columns, "Share"], sum(totals[0].values())
-        rows = [[*row, f"{values[0] / total:.0%}"] for row, (_, values) in zip(rows, ranked, strict=True)]
+        rows = [[*row, _share(values[0] / total)] for row, (_, values) in zip(rows, ranked, strict=True)]
     return Table((title, *columns), "<" + ">" * len(columns), rows)

@@ -44,7 +44,7 @@ function layOut(track) {
   const height = track.rows.reduce((top, row) => (row.top = top) + row.height + GAP, AXIS);
   canvas.style.height = `${height}px`;
   [canvas.width, canvas.height] = [canvas.clientWidth * devicePixelRatio, height * devicePixelRatio];
-  plot.left = canvas.clientWidth < NARROW_WINDOW ? 60 : 84;
+  plot.left = canvas.clientWidth < NARROW_WINDOW ? 64 : 96;
   plot.width = Math.max(canvas.clientWidth - plot.left, 1);
   pen.scale(devicePixelRatio, devicePixelRatio);
   pen.textBaseline = "middle";
@@ -99,7 +99,8 @@ function drawLoops(track, { depth, top, height }, runs, from, to) {
     for (const loop of between(sequence.loops, place, from, to)) {
       const [begin, end] = extentOf(loop, place);
       const [[left, right], length] = [pixels(track, begin, end), (end - begin) / loop.trips];
-      const [first, last] = [from, to].map((moment) => clamp(Math.floor((moment - begin) / length), 0, loop.trips - 1));
+      const pixel = view.span / plot.width; // less than one of a trip does not count
+      const [first, last] = [from + pixel, to - pixel].map((moment) => clamp(Math.floor((moment - begin) / length), 0, loop.trips - 1));
       fill(track.pen, BAND, left, top, Math.max(right - left - 1, 0.5), height);
       const areTripsApart = (length / view.span) * plot.width > NARROWEST_BAR;
       for (let trip = first + 1; areTripsApart && trip <= last; trip++) fill(track.pen, MUTED, toX(track, begin + trip * length), top + height - 4, 1, 4);

@@ -131,6 +131,20 @@ function addButtons() {
   }
 }
 
+// A name in a table of sums searches for what makes up the sum. The lists change height, so the name is kept in view.
+function linkSums() {
+  for (const cell of document.querySelectorAll(".sums td:first-child")) {
+    const query = cell.textContent;
+    if (/^\(|^[\d,]+ more$/.test(query)) continue;
+    const find = () => {
+      const top = cell.getBoundingClientRect().top;
+      jump(() => changeSearch({ query: (byId("search").value = query) }));
+      scrollBy(0, cell.getBoundingClientRect().top - top);
+    };
+    cell.replaceChildren(button(query, find, "link"));
+  }
+}
+
 function resize() {
   document.documentElement.style.scrollPaddingTop = `${byId("bar").offsetHeight + 6}px`;
   tracks.forEach(layOut);
@@ -141,6 +155,7 @@ byId("legend").append(...Object.keys(COLOURS).filter((name) => used.has(name)).m
 tracks.forEach(addTrack);
 tracks.forEach(listen);
 addButtons();
+linkSums();
 onKeys(byId("tracks"), TIMELINE_KEYS);
 onKeys(byId("search"), { Enter: (event) => nextMatch(event.shiftKey ? -1 : 1) });
 onKeys(document, { "/": () => byId("search").select() });

@@ -41,13 +41,15 @@ class Explorer:
         drawn = [timeline(explanation, index) for index in range(len(lowered.step))]
         waits = [
             (each.problem, each.node, round(each.cost_us * 1000), each.runs, self._shares(each.shares_us),
+             self._layers(each.layers),
              *self._texts(each.reason, each.detail, each.source, each.function, wording.reader_note(each)))
             for each in explanation.waits
         ]  # fmt: skip
         buffers = [
             (each.problem, drawn[each.problem].clock[each.first], drawn[each.problem].clock[each.last + 1],
-             each.size_bytes, *self._texts(each.name, each.shape, each.last_user, each.source, each.mesh_axis,
-                                           each.model_pass, joined(each.layers)))
+             each.size_bytes, self._layers(each.layers),
+             *self._texts(each.name, each.shape, each.last_user, each.source, each.mesh_axis, each.model_pass,
+                          joined(each.layers)))
             for each in peak.buffers
         ]  # fmt: skip
         self._tracks.append(
@@ -115,6 +117,9 @@ class Explorer:
 
     def _shares(self, shares_us: dict[Any, float]) -> dict[str, int]:
         return {cause: round(us * 1000) for cause, us in shares_us.items()}
+
+    def _layers(self, shares: dict[str, float]) -> list[tuple[int, float]]:
+        return list(zip(self._texts(*shares), (round(share, 6) for share in shares.values()), strict=True))
 
     def _label(self, label: Label) -> int:
         return self._labels.setdefault(label, len(self._labels))

@@ -6,6 +6,9 @@ const sum = (values) => values.reduce((total, value) => total + value, 0);
 // A cell is its text, a smaller note under it, and what hovering shows.
 const sourceCell = (source, note = "", before = "") => [`${before} ${withoutFolders(source)}`.trim(), note, source];
 
+// The part of a sum that the tables above give for the same words, where that is less.
+const ofWhich = (part, total, format, what) => (part && format(part) !== format(total) ? `, of which ${format(part)} for this ${what}` : "");
+
 const LISTS = {
   waits: {
     columns: ["Each step", "Transfer", "In the model", "Reason", "Source"],
@@ -23,9 +26,11 @@ const LISTS = {
     },
     heading(found) {
       const waits = found.map((item) => (item.transfer ?? item).wait);
-      const total = `${counted(waits.length, wanted() ? "matching wait" : "wait")}, ${formatTime(sum(waits.map((each) => each.cost)))} each step`;
+      const total = sum(waits.map((each) => each.cost));
       const forReason = sum(waits.map(({ shares }) => (Object.hasOwn(shares, wanted()) ? shares[wanted()] : 0)));
-      return forReason ? `${total}, of which ${formatTime(forReason)} for this reason` : total;
+      const forLayer = sum(waits.map((each) => each.cost * shareOfLayer(each)));
+      const part = ofWhich(forReason, total, formatTime, "reason") + ofWhich(forLayer, total, formatTime, "name");
+      return `${counted(waits.length, wanted() ? "matching wait" : "wait")}, ${formatTime(total)} each step${part}`;
     },
   },
   buffers: {
@@ -38,7 +43,11 @@ const LISTS = {
       [each.lastUser],
       sourceCell(each.source),
     ],
-    heading: (found, track) => (wanted() ? `${counted(found.length, "matching buffer")} of ${formatSize(sum(found.map((each) => each.bytes)))}` : track.memory.heading),
+    heading(found, track) {
+      if (!wanted()) return track.memory.heading;
+      const [total, forLayer] = [sum(found.map((each) => each.bytes)), Math.round(sum(found.map((each) => each.bytes * shareOfLayer(each))))];
+      return `${counted(found.length, "matching buffer")} of ${formatSize(total)}${ofWhich(forLayer, total, formatSize, "name")}`;
+    },
   },
   rewrites: {
     columns: ["Size", "Array or collective", "Rewrite", "Takes in each step", "Source"],

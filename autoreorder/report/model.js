@@ -3,6 +3,7 @@
 const data = JSON.parse(byId("data").textContent);
 const texts = (numbers) => numbers.map((number) => data.strings[number]);
 const [COMPUTE, WAITING, RECOMPUTED] = ["compute", "waiting", "recomputed"];
+const FIRST_LANES = [RECOMPUTED, WAITING, "network", "to host", "from host"];
 const STEP = { origin: 0, scale: 1, held: 0, trips: [] };
 
 const COLOURS = {
@@ -116,15 +117,16 @@ function unpackSequence(track, sequence, rewriteOf) {
 }
 
 function unpackLists(track) {
-  track.waits = track.waits.map(([index, node, cost, runs, shares, ...numbers]) => {
+  const named = (layers) => layers.map(([number, share]) => [data.strings[number], share]);
+  track.waits = track.waits.map(([index, node, cost, runs, shares, layers, ...numbers]) => {
     const [reason, detail, source, inFunction, sourceNote] = texts(numbers);
     const transfer = track.sequences[index].bars[track.sequences[index].waited[node]];
-    return (transfer.wait = { transfer, cost, runs, shares, reason, detail, source, inFunction, sourceNote });
+    return (transfer.wait = { transfer, cost, runs, shares, layers: named(layers), reason, detail, source, inFunction, sourceNote });
   });
-  track.buffers = track.buffers.map(([index, begin, end, bytes, ...numbers]) => {
+  track.buffers = track.buffers.map(([index, begin, end, bytes, layers, ...numbers]) => {
     const [name, shape, lastUser, source, axis, pass, layer] = texts(numbers);
     const fields = { name, shape, lastUser, source, axis, pass, layer, words: [name, shape, source, axis, pass, layer].join("\n") };
-    return addItem("buffer", { track, sequence: track.sequences[index], begin, end, bytes, ...fields });
+    return addItem("buffer", { track, sequence: track.sequences[index], begin, end, bytes, layers: named(layers), ...fields });
   });
 }
 
@@ -132,7 +134,7 @@ function unpackTrack(track) {
   const rewriteOf = new Map();
   track.rewrites = track.rewrites.map(([bytes, cost, added, ...numbers]) => {
     const [kind, name, detail, source] = texts(numbers);
-    const rewrite = addItem("rewrite", { track, kind, name, detail, source, bytes, cost, bars: [], words: texts(numbers).join("\n") });
+    const rewrite = addItem("rewrite", { track, kind, name, detail, source, bytes, cost, bars: [], words: [...texts(numbers), ...added].join("\n") });
     for (const each of added) rewriteOf.set(each, rewrite);
     return rewrite;
   });
@@ -147,7 +149,8 @@ function unpackTrack(track) {
       drawn.push(...unseen.map((callee) => Object.assign(callee, { caller: loop, depth: sequence.depth + 1 })));
     }
   }
-  const lanes = new Set([COMPUTE, ...(track.memory ? [WAITING] : []), ...drawn.flatMap((each) => [...each.lanes.keys()]).sort()]);
+  const used = drawn.flatMap((each) => [...each.lanes.keys()]).sort();
+  const lanes = new Set([COMPUTE, ...FIRST_LANES.filter((lane) => used.includes(lane) || (lane === WAITING && track.memory)), ...used]);
   const loops = drawn.flatMap((each) => each.loops);
   const depth = loops.reduce((most, loop) => Math.max(most, loop.sequence.depth + 1), 0);
   const byName = new Map(drawn.flatMap((each) => each.bars).reverse().map((bar) => [bar.name, bar]));

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from autoreorder.findings import AnalysisData, Figures, ResultData
 from autoreorder.hlo.writer import output_warnings
@@ -14,7 +14,7 @@ from autoreorder.report.text import Table, format_time
 from autoreorder.sizes import format_size
 
 KIND = "autoreorder report"
-_MOST_GROUPS = 8  # rows of a table of sums; a search gives the sum for any other name
+_MOST_GROUPS = 8  # rows of a table of sums, until it is opened
 
 
 def analysis_page(analysis: AnalysisData) -> str:
@@ -34,27 +34,38 @@ def result_page(result: ResultData) -> str:
 
 def _page(findings: AnalysisData | ResultData, verdict: str, explorer: Explorer, tables: list[Table]) -> str:
     orders = findings.explanations
-    waits = [breakdown.reason_table(orders), *breakdown.wait_tables(orders, _MOST_GROUPS)]
-    memory = breakdown.memory_tables(orders, _MOST_GROUPS)
-    about_files = output_warnings(findings.source)
+    waits = _sums(lambda most: [breakdown.reason_table(orders), *breakdown.wait_tables(orders, most)])
+    memory = _sums(lambda most: breakdown.memory_tables(orders, most))
+    about_files, file = output_warnings(findings.source), f"{findings.source.source}: "
+    warnings = [each.removeprefix(file) for each in findings.warnings if each not in about_files]
     return markup.document(
         KIND,
         f"{findings.source.name} · autoreorder",
         markup.header(findings.source.name, summary.setting(findings)),
         markup.tag("p", verdict.replace("`", ""), "verdict"),
-        markup.notices("Warnings", [each for each in findings.warnings if each not in about_files]),
+        markup.notices("Warnings", warnings),
         _side_by_side([summary.time_table(findings), summary.memory_table(findings), *tables]),
         markup.asset("timeline.html"),
         "" if orders[0].terms.sources.has_lines else markup.tag("p", wording.NO_SOURCES, "muted"),
-        markup.section("Waits", _side_by_side(waits), markup.listing("waits")),
-        markup.section("Memory at the peak", _side_by_side(memory), markup.listing("buffers")),
-        *([_rewrites(findings), _frontier(findings)] if isinstance(findings, ResultData) else []),
+        *([_frontier(findings), _rewrites(findings)] if isinstance(findings, ResultData) else []),
+        markup.section("Waits", waits, markup.listing("waits")),
+        markup.section("Memory at the peak", memory, markup.listing("buffers")),
         explorer.scripts(),
     )
 
 
 def _side_by_side(tables: Iterable[Table]) -> str:
     return markup.box("figures", *(markup.table(table) for table in tables if table.rows))
+
+
+def _sums(tables: Callable[[int | None], list[Table]]) -> str:
+    """`tables` takes the most rows to list."""
+
+    def opening(short: Table, whole: Table) -> str:
+        rest = "" if short == whole else markup.folded(f"All {len(whole.rows):,}", markup.table(whole))
+        return markup.box("sums", markup.table(short), rest) if short.rows else ""
+
+    return markup.box("figures", *map(opening, tables(_MOST_GROUPS), tables(None)))
 
 
 def _changes(result: ResultData) -> str:

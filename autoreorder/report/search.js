@@ -7,16 +7,28 @@ const wanted = () => view.query.trim().toLowerCase().replace(/^%/, "");
 
 // A transfer and the wait for it are found by the same words, so that the list of waits and the timeline agree.
 function wordsOf(item) {
-  const { label, wait, rewrite, title, words } = item.transfer ?? item;
+  const { label, wait, rewrite, title, words, layers = wait?.layers ?? [] } = item.transfer ?? item;
   const waited = wait ? [...Object.keys(wait.shares), wait.detail, wait.source, wait.inFunction] : [];
-  return (item.searched ??= [words, label?.words, title, rewrite?.kind, ...waited].join("\n").toLowerCase());
+  return (item.searched ??= [words, label?.words, title, rewrite?.kind, ...waited, ...layers.map(([name]) => name)].join("\n").toLowerCase());
 }
 
-// `model.py:7` is not a part of `model.py:70`.
+// A star stands for a number, as in the tables' `layer_*/mlp`.
+const asPattern = (text) => text.replace(/[\\^$.+?()[\]{}|]/g, "\\$&").replaceAll("*", "(?:\\d+|\\*)");
+const termsOf = (item) => [(item.label ?? item).axis, (item.label ?? item).pass].map((term) => term?.toLowerCase());
+const TERMS = new Set(items.flatMap(termsOf));
+
+// The axis `tp` is not a part of `output`, nor is `model.py:7` a part of `model.py:70`.
 function matcher(text) {
-  const escaped = text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
-  const pattern = new RegExp(/:\d+$/.test(text) ? `${escaped}(?!\\d)` : escaped);
-  return text ? (item) => pattern.test(wordsOf(item)) : () => true;
+  if (!text) return () => true;
+  if (TERMS.has(text)) return (item) => termsOf(item).includes(text) || item.name.toLowerCase() === text;
+  const pattern = new RegExp(asPattern(text) + (/:\d+$/.test(text) ? "(?!\\d)" : ""));
+  return (item) => pattern.test(wordsOf(item));
+}
+
+// How much of a wait or a buffer belongs to the parameter or layer that is searched for.
+function shareOfLayer({ layers }) {
+  const whole = new RegExp(`^${asPattern(wanted())}$`, "i");
+  return layers.reduce((total, [name, share]) => total + (whole.test(name) ? share : 0), 0);
 }
 
 // An exact name comes first, and the rest in the order of time. A name that is there several times counts once.

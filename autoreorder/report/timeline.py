@@ -10,6 +10,7 @@ from autoreorder.explain.stalls import Pause, calls_on_main_stream, main_clock, 
 from autoreorder.hlo import opcodes
 from autoreorder.model.problem import KERNEL, NONE, START, Call
 from autoreorder.model.step import StepSchedule
+from autoreorder.report.wording import route
 from autoreorder.sizes import format_size
 
 MAIN_LANE = "compute"
@@ -65,7 +66,7 @@ def labels(explanation: Explanation, index: int) -> dict[int, Label]:
         kind, detail, axis, layers = opcodes.kind(lowered.module, instruction), "", "", None
         if node.role == START and (transfer := lowered.durations.transfer(*place)):
             kind, axis, layers = transfer.kind, terms.mesh_axis(*place), terms.layers.of(*place)
-            detail = f"{format_size(transfer.size_bytes)}, {transfer.group}, limited by {transfer.limiting_link}"
+            detail = f"{format_size(transfer.size_bytes)}, {route(transfer.group, transfer.limiting_link)}"
         elif kind == "custom-call":
             detail = opcodes.wrapped(lowered.module, instruction).attribute("custom_call_target")
         line, op_name = terms.sources.of(instruction)

@@ -24,9 +24,14 @@ def step_in_parts(figures: Figures) -> str:
 
 
 def transfer_of(wait: Wait) -> str:
-    size = "" if wait.size_bytes is None else f" of {format_size(wait.size_bytes)}"
+    if wait.size_bytes is None:
+        return f"{wait.kind} on a stream of its own ({wait.limiting_link})"
     axis = "" if wait.mesh_axis in ("", wait.group, wait.limiting_link) else f" along {wait.mesh_axis}"
-    return ", ".join(filter(None, (wait.kind + size + axis, wait.group, f"limited by {wait.limiting_link}")))
+    return f"{wait.kind} of {format_size(wait.size_bytes)}{axis}, {route(wait.group, wait.limiting_link)}"
+
+
+def route(group: str, limiting_link: str) -> str:
+    return f"limited by {limiting_link}" if group in ("", "host") else f"{group}, limited by {limiting_link}"
 
 
 def origin_of(wait: Wait) -> str:

@@ -65,6 +65,7 @@ def test_json_is_one_object_and_warnings_go_to_standard_error(command):
     assert result["input"] == {
         "step_us": 21,
         "exposed_us": 10,
+        "overlap_us": 0,
         "temporary_bytes": 2024,
         "live_bytes": 2000,
         "host_bytes": 0,
@@ -72,6 +73,7 @@ def test_json_is_one_object_and_warnings_go_to_standard_error(command):
     assert result["output"] == {
         "step_us": 11,
         "exposed_us": 0,
+        "overlap_us": 0,
         "temporary_bytes": 2536,
         "live_bytes": 2000,
         "host_bytes": 0,

@@ -54,7 +54,7 @@ def focused(page):
 
 
 def tab_to(page, name):
-    for _ in range(40):
+    for _ in range(60):
         page.keyboard.press("Tab")
         if focused(page) == name:
             return

@@ -95,7 +95,7 @@ def test_a_search_by_line_keeps_every_wait_of_that_line_and_no_other(page, show)
 def visited(page):
     found = []
     for _ in range(int(texts(page, "#matches")[0].split()[0])):
-        page.keyboard.press("Enter")
+        page.press("#search", "Enter")
         found.append(chosen(page))
     return found
 
@@ -108,10 +108,40 @@ def test_matches_are_in_the_order_of_time_after_an_exact_name(page, show):
     assert (texts(page, "#matches"), chosen(page)) == (["2 of 3"], "Waiting for f_sum")
 
 
+def test_each_sum_leads_to_the_waits_that_make_it_up(page, show):
+    show("analyze", SCANNED._replace(entry=SCANNED.entry.replace("update", "output")))
+    page.click(".sums >> text='tp'")
+    assert (page.input_value("#search"), texts(page, "#waits h3")) == ("tp", ["2 matching waits, 12.0 us each step"])
+    assert "output" not in visited(page)  # which holds the same letters
+
+
+def test_a_combined_collective_is_found_by_each_of_its_layers(page, show):
+    def gather(number):
+        scope = f"jit(step)/layer_{number}/(up/gather:down/gather)"
+        return f'g{number} = A gather({f"g{number - 1}" if number else "p"}), metadata={{op_name="{scope}"}}\n'
+
+    entry = f"p = A parameter(0)\n{''.join(map(gather, range(3)))}ROOT last = A work(g2)"
+    show("analyze", samples.Sample(entry, {"g0": 10, "g1": 10, "g2": 10, "last": 1}))
+    search(page, "layer_1/down")
+    assert texts(page, "#waits h3") == ["1 matching wait, 10.0 us each step, of which 5.0 us for this name"]
+    page.click(".sums >> text='layer_*/up'")
+    assert texts(page, "#waits h3") == ["3 matching waits, 30.0 us each step, of which 15.0 us for this name"]
+
+
+def test_a_long_table_of_sums_opens(page, show):
+    names = "abcdefghijkl"
+    arrays = "".join(f'{name} = A work(p), metadata={{op_name="jit(step)/{name}/add"}}\n' for name in names)
+    entry = f"\np = A parameter(0)\n{arrays}ROOT last = u16[] work({', '.join(names)})"
+    show("analyze", samples.Sample(entry, dict.fromkeys([*names, "last"], 1)))
+    assert texts(page, ".sums td:first-child") == [*names[:8], "4 more"]
+    page.press(".sums summary", "Enter")
+    assert texts(page, ".sums td:first-child") == list(names)
+
+
 def test_reasons_and_buffers_are_found(page, show):
     show("analyze", samples.LOOP)
     search(page, "nothing independent to run")
-    assert texts(page, "#waits h3") == ["1 matching wait, 10.0 us each step, of which 10.0 us for this reason"]
+    assert texts(page, "#waits h3") == ["1 matching wait, 10.0 us each step"]
     assert visited(page) == ["Waiting for outer"]
     search(page, "seed")
     assert texts(page, "#buffers h3, #buffers button") == ["1 matching buffer of 1.00 kB", "seed"]
@@ -238,10 +268,10 @@ def test_a_module_that_launches_nothing(page, show):
 
 
 def test_the_frontier_lists_each_peak_once_and_marks_the_result(page, show):
-    show("optimize", STAGES, "--frontier", "--effort", "low", "--memory-limit", "3.5kB")
+    show("optimize", STAGES, "--frontier", "--effort", "low", "--memory-limit", "4kB")
     rows = [row.split("\t") for row in texts(page, ".columns tbody tr")]
     assert [(row[1][0], row[3], row[-1]) for row in rows] == [
-        ("2", "36.0 us", ""), ("3", "26.0 us", "this result"), ("4", "21.0 us", ""),
+        ("2", "36.0 us", ""), ("3", "26.0 us", "this result"), ("5", "21.0 us", ""),
     ]  # fmt: skip
     assert page.locator(".chart .ring").count() == page.locator(".chart text:text('this result')").count() == 1
 
@@ -273,7 +303,7 @@ def test_rewrites_are_listed_and_drawn(page, tmp_path, kind, lane, expected):
     search(page, f"{result.rewrites[0].added[0]}")
     page.keyboard.press("Enter")
     assert f"added by the {kind} of kept" in texts(page, "#chosen div")
-    middle_us = page.evaluate("(view.starts[1] + view.span / 2) / 1000") if kind == "recompute" else 600
+    middle_us = page.evaluate("extentOf(...chosen()).reduce((begin, end) => (begin + end) / 2000)")
     assert colour(page, lane, middle_us, 1) == expected
     page.click("#rewrites button")
     assert chosen(page) == f"{kind} of kept"
