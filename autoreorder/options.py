@@ -205,8 +205,8 @@ class Options:
         _PREDICTION,
         str | None,
         None,
-        "KERNEL,COLLECTIVE: how many times as long each takes beside the other; or free. Nothing else is then added to "
-        "the durations. By default, the cluster's factors, gaps and waits apply.",
+        "How much a kernel and a collective slow each other down, such as 1.7,1.1, or free for not at all. It replaces "
+        "the cluster's own factors, and leaves out its gaps between kernels and waits for other GPUs.",
         _overlap,
     )
     trip_count: tuple[tuple[str, int], ...] = _option(
@@ -232,8 +232,8 @@ class Options:
         _SEARCH | Use.CHECK,
         list[str] | None,
         (),
-        "What may change beside the order: none, all, or some of offload, recompute, split and split-sums. All is the "
-        "first three, which keep every bit.",
+        "What may change beside the order: none, all, or some of offload, recompute, split and split-sums. all means "
+        "the first three, which do not change a bit of the results.",
         _rewrites,
     )
     host_memory_limit: int | None = _option(
@@ -265,7 +265,7 @@ class Options:
         _SEARCH | Use.ANALYZE | Use.CHECK,
         bool,
         False,
-        "The module runs under --xla_gpu_experimental_enable_collective_multi_streaming. A dump folder tells.",
+        "The job sets --xla_gpu_experimental_enable_collective_multi_streaming. In a dump folder, this is detected.",
     )
     collective_call: tuple[str, ...] = _option(
         _SEARCH | Use.ANALYZE | Use.CHECK,

@@ -27,7 +27,7 @@ def _version() -> str:
 def _app() -> App:
     app = App(
         name="autoreorder",
-        help="Find the best instruction order for an XLA:GPU program.",
+        help="Make an XLA:GPU step faster or smaller: reorder it, and choose what to offload, recompute and split.",
         version=_version,
         default_parameter=Parameter(negative=()),
     )

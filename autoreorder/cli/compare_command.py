@@ -26,6 +26,8 @@ def compare(
 ) -> None:
     """Check predictions against traces: did it help, and was the prediction right?
 
+    With no --cluster, a cluster with the trace's GPU is taken.
+
     Parameters
     ----------
     runs

@@ -41,7 +41,9 @@ def optimize(
     json: bool = False,
     **options: Any,
 ) -> None:
-    """Find a better order for a module. Ctrl-C stops the search and keeps the best order so far.
+    """Find a faster order for a module, or one that needs less memory.
+
+    With --rewrite, it also offloads, recomputes and splits. Ctrl-C stops the search and keeps the best order so far.
 
     Parameters
     ----------
@@ -118,7 +120,7 @@ def analyze(
     module
         HLO text or a proto, compressed or not; a dump folder; or - for standard input.
     top
-        How many waits and buffers to print. The JSON has them all.
+        How many rows of each list to print: waits, buffers and sums. The JSON has them all.
     report
         Where to write a page with timelines, memory and waits.
     trace
