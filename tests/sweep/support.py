@@ -1,10 +1,19 @@
 import csv
+import json
+import shlex
+import subprocess
+import sys
+import time
 from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+import pytest
 
 from autoreorder import cli
 from autoreorder.cli import sweep_commands
 from tests.explain import samples
+from tests.manual import examples
 
 # The transfer is of 100 MB. With one GPU a node, it crosses the network.
 STEP = samples.Sample(
@@ -56,3 +65,59 @@ def run_in_this_process(monkeypatch):
 
     monkeypatch.setattr(sweep_commands, "open_pool", lambda *_: Pool())
     return jobs
+
+
+def doomed(count):
+    """The command line as a program, killed outright as soon as it has saved that many files."""
+    return f"""
+import os, signal
+from autoreorder import cli
+from autoreorder.sweep.outcome import SavedPoints
+
+def put(self, *point, put=SavedPoints.put):
+    put(self, *point)
+    if len(os.listdir(self.folder)) == {count}:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+SavedPoints.put = put
+cli.main()
+"""
+
+
+def until(condition):
+    deadline = time.monotonic() + 300
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return found
+
+
+def documented(start):
+    (line,) = (line for line in "".join(examples("sweeps.md", "sh")).splitlines() if line.startswith(start))
+    return line
+
+
+@contextmanager
+def dask_cluster(folder, workers):
+    """The manual's commands, on a free port, in an empty folder. With no nanny, a killed worker stays dead."""
+    distributed = pytest.importorskip("distributed")
+    folder.mkdir()
+    with ExitStack() as stack:
+
+        def start(line, *more):
+            assert "--host 127.0.0.1" in line
+            process = subprocess.Popen([sys.executable, "-m", *shlex.split(line), *more], cwd=folder)
+            stack.callback(process.wait)
+            stack.callback(process.kill)
+
+        def address():
+            with suppress(OSError, ValueError):
+                return json.loads((folder / "scheduler.json").read_text())["address"]
+
+        start(documented("dask scheduler").replace("--port 8786", "--port 0"), "--scheduler-file", "scheduler.json")
+        worker = documented("dask worker").replace("tcp://127.0.0.1:8786", until(address))
+        for _ in range(workers):
+            start(worker, "--no-nanny", "--local-directory", ".")
+        client = stack.enter_context(distributed.Client(address(), set_as_default=False))
+        until(lambda: len(client.nthreads()) == workers)
+        yield client

@@ -1,41 +1,22 @@
 """Real processes, some of them killed: local workers, the sweep itself, and a Dask cluster on the loopback address."""
 
-import json
 import multiprocessing
 import os
 import pty
-import shlex
 import signal
 import socket
 import subprocess
 import sys
-import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import pytest
 
 from autoreorder import cli
 from autoreorder.sweep import pools, runner
 from autoreorder.sweep.tasks import run_task
-from tests.manual import examples
-from tests.sweep.support import arguments, run_in_this_process, sweep
+from tests.sweep.support import arguments, dask_cluster, doomed, run_in_this_process, sweep, until
 
 AXES = "--vary", "nic_gbit_per_gpu=50,100,200,400,800", "--memory-limit", "input,1MB"  # five of the ten points fail
-
-# The command line, killed outright as soon as it has saved four points.
-DOOMED = """
-import os, signal
-from autoreorder import cli
-from autoreorder.sweep.outcome import SavedPoints
-
-def put(self, *point, put=SavedPoints.put):
-    put(self, *point)
-    if len(os.listdir(self.folder)) == 4:
-        os.kill(os.getpid(), signal.SIGKILL)
-
-SavedPoints.put = put
-cli.main()
-"""
 
 
 @pytest.fixture(scope="module")
@@ -50,17 +31,9 @@ def local_rows(given, tmp_path_factory):
     return rows
 
 
-def until(condition):
-    deadline = time.monotonic() + 300
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
-    return found
-
-
 def test_a_killed_sweep_resumes(given, local_rows, tmp_path, monkeypatch):
     screen, terminal = pty.openpty()
-    command = [sys.executable, "-c", DOOMED, "sweep", *given, "--workers", "1", "-o", tmp_path / "rows.csv"]
+    command = [sys.executable, "-c", doomed(4), "sweep", *given, "--workers", "1", "-o", tmp_path / "rows.csv"]
     process = subprocess.Popen(command, stderr=terminal, env=os.environ | {"TERM": "xterm"})
     os.close(terminal)
     shown = b""
@@ -93,34 +66,9 @@ def test_a_worker_of_another_release_refuses():
         run_task(b"", None, [], "0.0.0")
 
 
-def documented(start):
-    (line,) = (line for line in "".join(examples("sweeps.md", "sh")).splitlines() if line.startswith(start))
-    return line
-
-
 @pytest.fixture
 def dask_client(tmp_path):
-    """The manual's commands, on a free port, in an empty folder. With no nanny, a killed worker stays dead."""
-    distributed = pytest.importorskip("distributed")
-    (folder := tmp_path / "elsewhere").mkdir()
-    with ExitStack() as stack:
-
-        def start(line, *more):
-            assert "--host 127.0.0.1" in line
-            process = subprocess.Popen([sys.executable, "-m", *shlex.split(line), *more], cwd=folder)
-            stack.callback(process.wait)
-            stack.callback(process.kill)
-
-        def address():
-            with suppress(OSError, ValueError):
-                return json.loads((folder / "scheduler.json").read_text())["address"]
-
-        start(documented("dask scheduler").replace("--port 8786", "--port 0"), "--scheduler-file", "scheduler.json")
-        worker = documented("dask worker").replace("tcp://127.0.0.1:8786", until(address))
-        for _ in range(2):
-            start(worker, "--no-nanny", "--local-directory", ".")
-        client = stack.enter_context(distributed.Client(address(), set_as_default=False))
-        until(lambda: len(client.nthreads()) == 2)
+    with dask_cluster(tmp_path / "elsewhere", workers=2) as client:
         yield client
 
 
