@@ -80,5 +80,11 @@ def short_flags(flags: Flags) -> str:
     for name, value in flags.items():
         family, label = (_PIPELINING, "pipelining") if name in _PIPELINING else (_THRESHOLDS.values(), "thresholds")
         is_alike = name in family and all(flags.get(each) == value for each in family)
-        short[label if is_alike else _SHORT_NAMES.get(name) or name.removeprefix("xla_").removeprefix("gpu_")] = value
+        own_label = _SHORT_NAMES.get(name) or name.removeprefix("xla_").removeprefix("gpu_")
+        short[label if is_alike else own_label] = _short_size(value) if name.endswith("_bytes") else value
     return " ".join(f"{name}={value}" for name, value in short.items())
+
+
+def _short_size(value: str) -> str:
+    mebibytes, rest = divmod(int(value), 1 << 20) if value.isdecimal() else (0, 0)
+    return f"{mebibytes}MiB" if mebibytes and not rest else value

@@ -20,7 +20,8 @@ _KEY = "Only points that fit are drawn. Solid lines are our order and dashed one
 def tune_page(tuned: Tuned) -> str:
     listed, name = distinct(tuned.trials), tuned.trials[0].setting.build.program.name
     fitting = [each for each in listed if each.fits(Order.OURS)]
-    commands = [markup.box("commands", *(markup.tag("pre", line) for line in tuned.commands(order))) for order in Order]
+    blocks = filter(None, map(tuned.commands, Order))
+    commands = [markup.box("commands", *(markup.tag("div", line) for line in each)) for each in blocks]
     lines = list(islice(_lines(tuned.trials), _MOST_CHARTS)) if fitting else []
     return markup.document(
         KIND,
@@ -39,7 +40,8 @@ def tune_page(tuned: Tuned) -> str:
 
 
 def _speed(trial: Trial, order: Order) -> float:
-    return 1e6 / cost if (cost := trial.cost(order)) else 0.0
+    """0 for an order that does not fit."""
+    return 1e6 / cost if trial.fits(order) and (cost := trial.cost(order)) else 0.0
 
 
 def _unit(trial: Trial) -> str:
@@ -55,7 +57,7 @@ def _bars(trials: Sequence[Trial]) -> str:
         Bar(label_of(each), _speed(each, Order.OURS), _speed(each, Order.XLA), _speed_text(each, Order.OURS))
         for each in trials
     ]
-    return bar_chart(bars, f"{_unit(trials[0])} in our order", "in XLA's")
+    return bar_chart(bars, f"{_unit(trials[0])} in our order", "in XLA's, where that fits")
 
 
 def _lines(trials: Sequence[Trial]) -> Iterator[str]:

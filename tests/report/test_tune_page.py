@@ -15,7 +15,7 @@ def test_the_answer_stands_first_and_lines_join_only_numbers(page, tmp_path, mon
 
     assert "49.0% more tokens a second" in page.inner_text(".verdict")  # 304 / 204
     commands, chart = page.locator(".commands").last, page.locator("svg.chart")
-    assert commands.inner_text().startswith("# With autoreorder: nodes=1 remat=dots batch=2")
+    assert commands.inner_text().startswith("# With autoreorder: nodes=1 remat=dots batch=2\nexport XLA_FLAGS=")
     assert commands.bounding_box()["y"] < page.locator(".bars").bounding_box()["y"] < chart.bounding_box()["y"]
     assert chart.get_attribute("aria-label") == "Tokens a second against batch"
     assert chart.locator("polyline").count() == 4  # two policies, in two orders
