@@ -22,18 +22,22 @@ def reason_table(explanations: Sequence[Explanation]) -> Table:
 def wait_tables(explanations: Sequence[Explanation], most: int | None, terms: Sequence[Term] = TERMS) -> list[Table]:
     columns = _columns(explanations, "Each step")
     totals = {term: [each.exposed_us_by(term) for each in explanations] for term in terms}
-    return [_table(f"Waits by {_TITLES[t]}", columns, totals[t], format_time, most) for t in terms if _tells(totals[t])]
+    told = (term for term in terms if _tells(totals[term]))
+    return [_table(f"Waits by {_TITLES[t]}", columns, totals[t], format_time, most, _unnamed(t)) for t in told]
 
 
 def memory_tables(explanations: Sequence[Explanation], most: int | None) -> list[Table]:
     tables = []
     for term in TERMS:
         totals = [each.peak.bytes_by(term) for each in explanations]
-        unnamed = "(no transfer)" if term == "mesh_axis" else _NO_NAME
         if _tells(totals):
             columns = _columns(explanations, "Alive")
-            tables.append(_table(f"Peak by {_TITLES[term]}", columns, totals, _size, most, unnamed))
+            tables.append(_table(f"Peak by {_TITLES[term]}", columns, totals, _size, most, _unnamed(term)))
     return tables
+
+
+def _unnamed(term: Term) -> str:
+    return "(no transfer)" if term == "mesh_axis" else _NO_NAME
 
 
 def _tells(totals: Sequence[Mapping[str, float]]) -> bool:

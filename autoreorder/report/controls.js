@@ -126,9 +126,10 @@ function addButtons() {
   if (tracks.length > 1) byId("orders").append(...tracks.map(({ title }, listed) => button(title, () => changeSearch({ listed }))));
   const longest = tracks.at(-1).loops.filter((loop) => loop.trips > 1).sort((a, b) => b.end - b.begin - (a.end - a.begin));
   for (const loop of longest.slice(0, MOST_LOOP_BUTTONS).sort((a, b) => a.sequence.depth - b.sequence.depth || a.begin - b.begin)) {
-    const made = button(`One trip of the ${withoutTrips(loop.title)}`, () => goTo(loop));
-    byId("loops").append(Object.assign(made, { id: `item-${loop.id}` }));
+    const made = button(withoutTrips(loop.title), () => goTo(loop));
+    byId("loops").append(Object.assign(made, { id: `item-${loop.id}`, ariaLabel: `One trip of the ${made.textContent}` }));
   }
+  if (longest.length) byId("loops").prepend(element("span", "Show one trip of the", "muted"));
 }
 
 // A name in a table of sums searches for what makes up the sum. The lists change height, so the name is kept in view.

@@ -173,7 +173,7 @@ def test_a_scanned_model_opens_on_the_inside_of_its_loops(page, show):
 def test_a_loop_of_a_million_trips_is_drawn(page, show):
     show("analyze", samples.LOOP._replace(entry=samples.LOOP.entry.replace('"5"', '"1000000"')))
     assert colour(page, "waiting", 5e6) not in (RED, WASH)  # blended, since 4 us of every 11 are waits
-    page.click("text=One trip of the loop")
+    page.click("[aria-label='One trip of the loop']")
     assert (shown_us(page), colour(page, "waiting", 3)) == ([1, 12], RED)
 
 
@@ -203,7 +203,7 @@ def test_coming_back_from_another_page_leaves_controls_and_drawing_in_agreement(
 
 def test_both_orders_show_the_same_trip(page, show):
     show("optimize", SCANNED, "--memory-limit", "none")
-    page.click("text=One trip of the backward loop")
+    page.click("[aria-label='One trip of the backward loop']")
     assert (shown_us(page, 0), shown_us(page, 1)) == ([50, 70], [42, 62])  # the forward trips have lost 2 us each
 
 
