@@ -15,9 +15,9 @@ from autoreorder.hlo.syntax import STRING, unquote
 _METADATA = re.compile(rf'(?<!\w)metadata=\{{((?:[^"{{}}]++|{STRING})*+)')
 _FIELD = re.compile(rf"(?<!\w)(\w++)=({STRING}|\d{{1,18}})")
 # Libraries that models are written with. Any other installed package, such as MaxText, may be the model itself.
-_FRAMEWORK = re.compile(
-    r"^<frozen |[/\\](?:site|dist)-packages[/\\](?:absl|einops|equinox|flax|haiku|jax|optax|transformer_engine)[/\\]"
-)
+_LIBRARIES = "absl|einops|equinox|flax|haiku|jax|optax|transformer_engine"
+# Installed, or run from a checkout, as `/opt/flax/flax/` in NVIDIA's containers.
+_FRAMEWORK = re.compile(rf"^<frozen |\b(?:site|dist)-packages[/\\](?:{_LIBRARIES})[/\\]|/({_LIBRARIES})/\1/")
 _MOST_FRAMES = 100  # JAX's own default for `jax_traceback_in_locations_limit`
 
 

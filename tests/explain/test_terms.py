@@ -129,8 +129,9 @@ def stack_tables(*stacks):
     return "\n" + "\n\n".join(rows) + "\n", leaves
 
 
-def test_the_line_is_the_one_that_tells_waits_apart(analyze):
-    launcher, dense = ("launch.py", "<module>", 33), ("env/site-packages/flax/linear.py", "Dense.__call__", 99)
+@pytest.mark.parametrize("flax", ["env/site-packages/flax", "/opt/flax/flax"])
+def test_the_line_is_the_one_that_tells_waits_apart(analyze, flax):
+    launcher, dense = ("launch.py", "<module>", 33), (f"{flax}/linear.py", "Dense.__call__", 99)
     helper = "env/site-packages/maxtext/sharding.py", "constrain", 5
     model = "env/site-packages/maxtext/llama.py"
     tables, leaves = stack_tables(
