@@ -165,7 +165,7 @@ class Memory:
             yield f"{source.source}: {messages.workspaces_differ(limit, temporary_bytes)}"
         elif options.memory_limit != "input" and temporary_bytes > limit:
             yield f"{source.source}: {messages.limit_missed(limit, temporary_bytes)}, and is used"
-        yield from messages.device_warnings(source, self.device(options), temporary_bytes)
+        yield from messages.device_warnings(source, self.device(options), temporary_bytes, options)
         yield from messages.prediction_warnings(source, options, self.input.temporary_bytes)
 
 

@@ -1,6 +1,6 @@
 """The memory promise through the real compiler: what XLA allocates with and without the pass, against our figures.
 
-    python -m benchmarks.allocation --seeds 200 --workloads
+    python -m benchmarks.allocation --seeds 200 --workloads fsdp_tp pipeline moe data_parallel offload
 
 It prints a JSON line for each program, and fails if one breaks the promise. Needs the `compiler` extra.
 """
@@ -12,7 +12,7 @@ import json
 import logging
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -76,20 +76,23 @@ def faults(row: Mapping[str, Any]) -> Iterator[str]:
             yield f"the prediction is off: {name}"
 
 
-def programs(seeds: range, with_workloads: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+def programs(seeds: range, workloads: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     for seed in seeds:
-        yield f"seed {seed}", measure(random_step(seed, absent_gpus(1)), _UNCOMBINED if seed % 2 else {})
-        if seed % 4 == 1:
-            yield f"seed {seed}, limited", measure(random_step(seed, absent_gpus(1)), _UNCOMBINED, with_limit=True)
-    for name, build in WORKLOADS.items() if with_workloads else ():
-        yield name, measure(build(absent_gpus(4)).lower(), {"optimization_level": "O1"})
+        with tempfile.TemporaryDirectory() as folder:  # the same kernels are compiled once, which saves much time
+            flags = {"xla_gpu_kernel_cache_file": f"{folder}/kernels", **(_UNCOMBINED if seed % 2 else {})}
+            lowered = random_step(seed, absent_gpus(1))
+            yield f"seed {seed}", measure(lowered, flags)
+            if seed % 4 == 1:
+                yield f"seed {seed}, limited", measure(lowered, flags, with_limit=True)
+    for name in workloads:
+        yield name, measure(WORKLOADS[name](absent_gpus(4)).lower(), {"optimization_level": "O1"})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", type=int, default=200, help="how many random programs")
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--workloads", action="store_true", help="also those of workloads.py, at their full size")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[], help="also these, at their full size")
     arguments = parser.parse_args()
     logging.getLogger("autoreorder").addHandler(logging.NullHandler())
     is_broken = False

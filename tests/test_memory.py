@@ -42,6 +42,12 @@ def test_a_step_that_needs_the_reserve_may_not_fit():
     assert any("may not fit" in warning for warning in autoreorder.analyze(chain(36, 36)).warnings)
 
 
+def test_the_device_as_a_limit_is_not_advised_to_one_who_has_set_it():
+    warnings = in_pass(chain(75, 2), memory_limit="device", rematerializes=False).warnings
+    assert any("does not fit" in warning for warning in warnings)
+    assert not any("try --memory-limit" in warning for warning in warnings)
+
+
 def test_a_limit_out_of_reach_gives_the_arithmetic_and_the_arrays_in_the_way():
     with pytest.raises(NoLegalOrderError) as raised:
         autoreorder.optimize(chain(75, 2), memory_limit="device", effort="low")
@@ -124,18 +130,25 @@ def test_a_dump_folder_with_xlas_own_figure_is_compared(tmp_path, factor):
 
 def with_workspace(target, size, is_fused):
     result, call = f"(f32[8]{{0}}, s8[{size}]{{0}})", f'custom_call_target="{target}"'
-    fused = f"fused {{\n p = f32[8]{{0}} parameter(0)\n ROOT r = {result} custom-call(p), {call}\n}}"
+    inside = f"ROOT r = {result} custom-call(p), {call}"
     work = "fusion(x), kind=kCustom, calls=fused" if is_fused else f"custom-call(x), {call}"
+    if target == "__cudnn$fusion":  # only the fusion's config names the library
+        inside = f"""n = f32[8]{{0}} negate(p)
+            w = s8[{size}]{{0}} custom-call(), custom_call_target="__nop"
+            ROOT r = {result} tuple(n, w)"""
+        work += ', backend_config={"fusion_backend_config":{"kind":"__cudnn$fusion"}}'
     entry = (
         f"\n x = f32[8]{{0}} parameter(0)\n c = {result} {work}\n ROOT g = f32[8]{{0}} get-tuple-element(c), index=0"
     )
-    return tiny.module(entry, fused if is_fused else "")
+    return tiny.module(entry, f"fused {{\n p = f32[8]{{0}} parameter(0)\n {inside}\n}}" if is_fused else "")
 
 
-@pytest.mark.parametrize("is_fused", [False, True])
-def test_hosts_decide_alike_whatever_workspace_they_autotuned_and_each_reports_its_own(is_fused):
+@pytest.mark.parametrize(
+    ("target", "is_fused"), [("__cublas$lt$matmul", False), ("__cublas$lt$matmul", True), ("__cudnn$fusion", True)]
+)
+def test_hosts_decide_alike_whatever_workspace_they_autotuned_and_each_reports_its_own(target, is_fused):
     options = Options(in_compiler=True)
-    small, large = (pipeline.prepare(with_workspace("__cublas$lt$matmul", n << 20, is_fused), options) for n in (4, 32))
+    small, large = (pipeline.prepare(with_workspace(target, n << 20, is_fused), options) for n in (4, 32))
     assert small.memory.limits(options) == large.memory.limits(options)
     assert small.lowered.step[-1].buffers == large.lowered.step[-1].buffers
     assert small.lowered.step[-1].nodes == large.lowered.step[-1].nodes

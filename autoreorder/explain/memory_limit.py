@@ -72,7 +72,7 @@ REMATERIALIZATION_REMEDY = (
 )
 
 
-def device_warnings(module: Module, device: DeviceMemory, temporary_bytes: int) -> Iterator[str]:
+def device_warnings(module: Module, device: DeviceMemory, temporary_bytes: int, options: Options) -> Iterator[str]:
     if device.fits(temporary_bytes):
         return
     needed, capacity = device.needed_bytes(temporary_bytes), format_size(device.capacity_bytes)
@@ -85,7 +85,8 @@ def device_warnings(module: Module, device: DeviceMemory, temporary_bytes: int) 
     else:
         reserve = format_size(device.reserve_bytes)
         finding = f"may not fit: it needs {format_size(needed)} of {capacity}, which cuts into a reserve of {reserve}"
-    yield f"{module.source}: the step {finding} ({parts}); try --memory-limit device"
+    advice = "" if options.memory_limit == "device" else "; try --memory-limit device"
+    yield f"{module.source}: the step {finding} ({parts}){advice}"
 
 
 def prediction_warnings(module: Module, options: Options, predicted_bytes: int) -> Iterator[str]:

@@ -37,7 +37,7 @@ def agreed_bytes(module: Module, maker: Instruction, array: Shape) -> int:
     targets = [each.attribute("custom_call_target") for each in calls]
     if any(target.startswith("__cublas") for target in targets):
         return _CUBLAS_BYTES
-    is_cudnn = any(target.startswith("__cudnn") for target in targets)
+    is_cudnn = any(target.startswith("__cudnn") for target in targets) or "__cudnn$fusion" in work.attribute_text
     return max(array.size_bytes, _CUBLAS_BYTES) if is_cudnn else array.size_bytes
 
 
