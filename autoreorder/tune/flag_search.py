@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from autoreorder.tune.flags import Choice, Flags, choices
+from autoreorder.tune.flags import Choice, Flags, choices, for_each_setting
 from autoreorder.tune.trials import Order, Setting, Trial, most_promising
 from autoreorder.tune.tuner import Point, Tuner
 
@@ -18,25 +18,27 @@ _LEAST_GAIN = 0.002  # of the step time. Less is the search's own scatter, and n
 
 def search_flags(tuner: Tuner, settings: Sequence[Setting]) -> None:
     """Flags are searched on the best setting. Those of the first round go to all settings, as another may then lead."""
-    tuner.evaluate((setting, {}) for setting in settings)
+    plain = tuner.evaluate((setting, {}) for setting in settings)
+    tuner.evaluate(_moved(trial, flags) for trial in plain for flags in for_each_setting(trial.compiled.opcodes))
+    starts = [_leaders([each for each in tuner.trials if each.setting is setting]) for setting in settings]
     _round(tuner, is_fine=False)
-    lowered = [each for each in settings if not each.lowering.error]
-    tuner.evaluate((setting, leader.flags) for leader in _leaders(tuner).values() for setting in lowered)
+    leaders = _leaders(tuner.trials)
+    tuner.evaluate(_moved(start, leaders[order].flags) for each in starts for order, start in each.items())
     _round(tuner, is_fine=True)
 
 
-def _leaders(tuner: Tuner) -> dict[Order, Trial]:
+def _leaders(trials: Sequence[Trial]) -> dict[Order, Trial]:
     """Of the points that are all but as good as the best, the one with the fewest flags."""
     leaders = {}
     for order in Order:
-        best = most_promising(tuner.trials, order)
+        best = most_promising(trials, order)
         if best.figures(order):
-            leaders[order] = min((t for t in tuner.trials if not _beats(best, t, order)), key=lambda t: len(t.flags))
+            leaders[order] = min((t for t in trials if not _beats(best, t, order)), key=lambda t: len(t.flags))
     return leaders
 
 
 def _round(tuner: Tuner, is_fine: bool) -> None:
-    leaders = _leaders(tuner)
+    leaders = _leaders(tuner.trials)
     offered = {order: _choices(leader, order, is_fine) for order, leader in leaders.items()}
     tuner.evaluate(
         _moved(leaders[order], each) for order in leaders for choice in offered[order] for each in choice.alternatives

@@ -20,7 +20,7 @@ _KINDS = ("all-gather", "reduce-scatter", "all-reduce")
 _THRESHOLDS = {kind: f"xla_gpu_{kind.replace('-', '_')}_combine_threshold_bytes" for kind in _KINDS}
 _PIPELINING = [f"xla_gpu_pipeline_{kind.replace('-', '_')}" for kind in _KINDS]
 _DOUBLE_BUFFERING = "xla_gpu_enable_while_loop_double_buffering"
-_SLICE_FUSION = "xla_gpu_enable_dynamic_slice_fusion"  # it can make a loop run its GEMMs twice
+_SLICE_FUSION = "xla_gpu_enable_dynamic_slice_fusion"
 _OVERLAP_LIMIT = "xla_gpu_experimental_parallel_collective_overlap_limit"
 _SLOP_FACTOR = "xla_gpu_memory_limit_slop_factor"
 _DOMAINS = "xla_gpu_collective_domain_assignment"
@@ -47,6 +47,15 @@ class Choice(NamedTuple):
     changes_only_order: bool = False  # which our search replaces, so it is tried only for XLA alone
 
 
+def for_each_setting(opcodes: Collection[str]) -> list[Flags]:
+    """Alternatives whose gain the best setting may not show.
+
+    With slice fusion, XLA runs a GEMM twice if a loop both uses and saves its result. That undoes a policy such as
+    `dots`, which then loses to one that saves nothing and to which the flag makes no difference.
+    """
+    return [{_SLICE_FUSION: "false"}] if "while" in opcodes else []
+
+
 def choices(opcodes: Collection[str], spans_domains: bool, jax_version: tuple[int, ...], is_fine: bool) -> list[Choice]:
     """Those that can matter to a module with these opcodes. The fine ones set each kind's threshold by itself."""
     found = [Choice([{_SLOP_FACTOR: factor} for factor in ("70", "95", "120")], changes_only_order=True)]
@@ -55,7 +64,6 @@ def choices(opcodes: Collection[str], spans_domains: bool, jax_version: tuple[in
         modes = ("on", "off") if kinds else ()
         pipelined = [dict.fromkeys(_PIPELINING, mode) for mode in modes] or [{}]
         found.append(Choice([each | {_DOUBLE_BUFFERING: state} for each in pipelined for state in ("false", "true")]))
-        found.append(Choice([{_SLICE_FUSION: "false"}]))
     if jax_version >= _FENCES_BY_DEFAULT:
         found.append(Choice([{_FENCING: "-1"}]))
     if not kinds:

@@ -89,6 +89,17 @@ def test_flags_are_searched_towards_fitting_and_then_tried_on_every_setting(outp
     assert (best["batch"], best[GATHERS], best["fits"]) == ("2", "0", "true")
 
 
+def test_a_policy_that_slice_fusion_undoes_is_not_overlooked(output, monkeypatch):
+    def price(knobs, flags):
+        saving = 300 * (flags.get("xla_gpu_enable_dynamic_slice_fusion") == "false") - 10
+        us = 1000 - saving * (knobs["remat"] == "dots") - 100 * (flags.get(GATHERS) == "0")
+        return priced(us, us)
+
+    Formula(monkeypatch, price)
+    best = tune(output, STEP, "--vary", "remat=full,dots")[0]
+    assert (best["remat"], best["output_step_us"]) == ("dots", "610")
+
+
 def test_where_nothing_fits_the_nearest_is_named(output, monkeypatch, capsys):
     pool = Formula(monkeypatch, by_batch)
     tune(output, STEP, "--vary", "batch=8,5", *FIXED)

@@ -107,6 +107,7 @@ def test_the_manuals_function_compiles_under_every_shipped_flag(tmp_path):
     (tmp_path / "train.py").write_text(example("tune.md", "def build"))
     opcodes, version = ("while", "all-gather", "reduce-scatter", "all-reduce"), (99, 0)
     offered = [each for choice in flags.choices(opcodes, True, version, False) for each in choice.alternatives]
+    offered += flags.for_each_setting(opcodes)
     task, lowering = lower(f"{tmp_path}/train.py:build", "remat=dots", "batch=2")
     assert (lowering.error, lowering.tokens, lowering.mixes_domains) == ("", 2 * 4096 * 16, False)
     every = tuple(pair for each in offered for pair in each.items())
