@@ -6,7 +6,7 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from autoreorder import verify
 from autoreorder.errors import NoLegalOrderError
@@ -34,7 +34,7 @@ from autoreorder.rewrites.streams import wrap_stream_calls
 
 if TYPE_CHECKING:
     from autoreorder.plans.plan import Plan
-    from autoreorder.solvers.request import Request
+    from autoreorder.solvers.request import Request, Solution
 
 Progress = Callable[[float], None]  # gets the share of the search's budget that is spent
 _WELL_MEASURED = 0.9  # of the time, covered by a profile
@@ -69,14 +69,6 @@ class Baseline:
         return (
             UNLIMITED if math.isinf(slowdown) else min(round(self.figures.step_us * 1000 * (1 + slowdown)), UNLIMITED)
         )
-
-
-class Start(NamedTuple):
-    """Where a search begins: the baseline's own module, or a rewritten one."""
-
-    lowered: Lowered
-    orders: Sequence[Order]
-    share: float = 1.0  # of the effort's budget
 
 
 def figures(schedule: StepSchedule, footprint: Footprint) -> Figures:
@@ -146,7 +138,6 @@ def search(
     progress: Progress | None = None,
     stop: threading.Event | None = None,
     warm_start: Sequence[Order] | None = None,
-    start: Start | None = None,
 ) -> Result:
     """For the order alone; `rewriting.search` is what callers want.
 
@@ -154,16 +145,20 @@ def search(
     """
     from autoreorder.solvers.fitting import solve_within
 
-    lowered, orders, share = start or Start(baseline.lowered, baseline.lowered.legal_orders())
-    memory = baseline.memory.after(lowered, options)
-    request = request_for(lowered, orders)
-    request = replace(request, warm_start=warm_start, input_time=baseline.deadline(options), share=share)
+    lowered, memory = baseline.lowered, baseline.memory
+    request = request_for(lowered, lowered.legal_orders())
+    request = replace(request, warm_start=warm_start, input_time=baseline.deadline(options))
     solution = solve_within(lowered.step, request, memory.limits(options), memory.allocator, options, progress, stop)
-    floor = 0 if start else solution.memory_floor or 0  # other rewrites have other floors
+    return replace(result_of(baseline, options, memory, solution), interrupted=stop is not None and stop.is_set())
+
+
+def result_of(baseline: Baseline, options: Options, memory: Memory, solution: Solution) -> Result:
+    """`memory` is that of the module that was solved. Raises unless the solution keeps the limits and is verified."""
+    floor = 0 if memory.is_rewritten else solution.memory_floor or 0  # other rewrites have other floors
     memory.check(options, solution.best, floor)
     limit = memory.limit_kept(options, solution.best.orders)
     result = _result(baseline, options, memory, solution.best, limit, solution.lower_bound, solution.unlimited_bound)
-    return replace(result, lower_bound_bytes=solution.memory_floor, interrupted=stop is not None and stop.is_set())
+    return replace(result, lower_bound_bytes=solution.memory_floor)
 
 
 def replay(baseline: Baseline, options: Options, plan: Plan) -> Result:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from autoreorder.lowering.lower import Lowered
@@ -19,6 +19,7 @@ _OPENING_SHARE, _ROUND_SHARE, _SQUEEZE_SHARE = 0.15, 0.1, 0.05
 _MOST_ROUNDS = {"low": 2, "normal": 3, "high": 8}  # for the least memory, beside that for stacks
 _MOST_ROUNDS_TO_FIT = 8
 _LEAST_GAIN, _LEAST_FURTHER_GAIN = 0.002, 0.015  # of the peak, for a first round and for each one after it
+_LEAST_SPLIT_GAIN = 0.0005  # of the step time; two searches of one module differ by as much
 _FIRST_MARGIN = 0.002  # under the limit, for what XLA's packing may add; it doubles with each miss
 _CAUTION = 0.85  # of the link's rate, after a round whose transfers did not hide
 
@@ -38,6 +39,30 @@ class Aim(NamedTuple):
     deadline: int | None = None
 
 
+class Deadline(NamedTuple):
+    """A step must be in time on the stated machine and on the cautious one, each against the input's time there."""
+
+    stated: int
+    cautious: int
+
+    @classmethod
+    def of(cls, given: Draft, stated: int) -> Deadline:
+        if stated == UNLIMITED:
+            return cls(stated, stated)
+        return cls(stated, given.cautious.time * stated // max(given.schedule.time, 1))
+
+    def spare(self, draft: Draft) -> int:
+        """Negative if it is late."""
+        if self.stated == UNLIMITED:
+            return UNLIMITED
+        return min(self.stated - draft.schedule.time, self.cautious - draft.cautious.time)
+
+    def tightest_first(self, draft: Draft) -> list[StepSchedule]:
+        """The draft on each machine."""
+        is_stated = self.stated - draft.schedule.time <= self.cautious - draft.cautious.time
+        return [draft.schedule, draft.cautious][:: 1 if is_stated else -1]
+
+
 class Orders(Protocol):
     """What the loop needs of the pipeline."""
 
@@ -54,13 +79,17 @@ class Orders(Protocol):
 @dataclass(eq=False)
 class Rewriter:
     options: Options
-    deadline: int  # with the least memory as the goal
+    deadline: Deadline  # with the least memory as the goal
     orders: Orders
     refusals: dict[tuple[str, str, str], Refusal] = field(default_factory=dict)
 
+    @property
+    def is_for_memory(self) -> bool:
+        return self.options.minimize == "memory"
+
     def run(self, draft: Draft) -> Draft:
         """A limit comes before the deadline, as it does without rewrites."""
-        if self.options.minimize == "time":
+        if not self.is_for_memory:
             return self.fitted(self.leaner(self.split(self.faster(draft, UNLIMITED, _OPENING_SHARE), UNLIMITED)))
         draft = self.faster(draft, draft.schedule.peak, _OPENING_SHARE)
         draft = self.split(draft, draft.schedule.peak)
@@ -68,15 +97,31 @@ class Rewriter:
         return self.fitted(self.smallest(self.leaner(draft, self.spare_time(draft) // 10)))
 
     def faster(self, draft: Draft, live_limit: int, share: float = _ROUND_SHARE) -> Draft:
+        """For the least memory, its use is to gain spare time. What one machine gains, the other may lose."""
         aim = Aim(share, max(live_limit, draft.schedule.peak))
-        return replace(draft, schedule=self.orders.reorder(draft.lowered, draft.schedule, aim))
+        for start in self.deadline.tightest_first(draft) if self.is_for_memory else [draft.schedule]:
+            found = draft.in_orders(self.orders.reorder(draft.lowered, start, aim).orders)
+            if not self.is_for_memory or self.deadline.spare(found) >= self.deadline.spare(draft):
+                return found
+        return draft
 
     def leaner(self, draft: Draft, spare_time: int = 0) -> Draft:
-        aim = Aim(_SQUEEZE_SHARE, deadline=min(draft.schedule.time + spare_time, UNLIMITED))
-        return replace(draft, schedule=self.orders.reorder(draft.lowered, draft.schedule, aim))
+        """The stated machine would let it give up slack that only the overlap factors provide."""
+        start = draft.cautious if self.is_for_memory else draft.schedule
+        aim = Aim(_SQUEEZE_SHARE, deadline=min(start.time + spare_time, UNLIMITED))
+        found = draft.in_orders(self.orders.reorder(draft.lowered, start, aim).orders)
+        if not self.is_for_memory:
+            return found
+        spent = self.deadline.spare(draft) - self.deadline.spare(found)
+        is_worthwhile = spent <= spare_time or found.schedule.peak < draft.schedule.peak * (1 - _LEAST_FURTHER_GAIN)
+        return found if is_worthwhile and not self.lateness(found, draft) else draft
 
     def spare_time(self, draft: Draft) -> int:
-        return UNLIMITED if self.deadline == UNLIMITED else max(self.deadline - draft.schedule.time, 0)
+        return max(self.deadline.spare(draft), 0)
+
+    def lateness(self, found: Draft, before: Draft) -> int:
+        """A draft that was late already may stay as late."""
+        return max(min(self.deadline.spare(before), 0) - self.deadline.spare(found), 0)
 
     def spendable_time(self, draft: Draft) -> int:
         """A round that overspends is lost, whereas what it leaves over goes to the next."""
@@ -88,18 +133,17 @@ class Rewriter:
         candidates = self.offered(find_splits(draft.lowered.module, self.options.rewrite))
         if not candidates or self.orders.is_stopped():
             return draft
-        is_for_time = self.options.minimize == "time"
-        terms = Terms(live_limit=draft.schedule.peak) if is_for_time else Terms(self.spare_time(draft))
+        terms = Terms(self.spare_time(draft)) if self.is_for_memory else Terms(live_limit=draft.schedule.peak)
         proposal = Proposal(draft, self.options, terms, candidates, with_arrays=False)
         if proposal.is_empty or not (found := self.carried_out(proposal)):
             return draft
         found = self.faster(found, live_limit, 2 * _OPENING_SHARE)
-        if found.schedule.time < draft.schedule.time:
+        if found.schedule.time < draft.schedule.time * (1 - _LEAST_SPLIT_GAIN):
             return found
-        if is_for_time or found.schedule.time > self.deadline:
+        if not self.is_for_memory or self.lateness(found, draft):
             return draft
-        found, draft = self.leaner(found), self.leaner(draft, found.schedule.time - draft.schedule.time)
-        return found if found.schedule.peak < draft.schedule.peak else draft
+        found, draft = self.leaner(found), self.leaner(draft, max(found.schedule.time - draft.schedule.time, 0))
+        return found if found.schedule.peak < draft.schedule.peak * (1 - _LEAST_GAIN) else draft
 
     def smallest(self, draft: Draft) -> Draft:
         """Each round spends the time that is left. One that overspends is dropped, and the next is given less."""
@@ -113,10 +157,11 @@ class Rewriter:
             if not (found := self.carried_out(proposal)):
                 stacks = self.stacks(draft)
                 continue
-            found, deadline = self.faster(found, 0), max(self.deadline, draft.schedule.time)
-            if found.schedule.time > deadline:  # give back some of the memory, which may be cheaper than a new round
+            found = self.faster(found, 0)
+            if self.lateness(found, draft):  # give back some of the memory, which may be cheaper than a new round
                 found = self.faster(found, (3 * found.schedule.peak + draft.schedule.peak) // 4)
-            is_kept = found.schedule.time <= deadline and found.schedule.peak < draft.schedule.peak
+            late = self.lateness(found, draft)
+            is_kept = not late and found.schedule.peak < draft.schedule.peak
             if is_kept and proposal.choice.switches:
                 draft, stacks = self.leaner(found), []
                 continue
@@ -124,7 +169,7 @@ class Rewriter:
             if is_kept:
                 draft, stacks, least_gain, held_back = self.leaner(found), [], _LEAST_FURTHER_GAIN, 0
             else:
-                held_back += 2 * max(found.schedule.time - deadline, 0)
+                held_back += 2 * late
                 terms = terms._replace(link_share=terms.link_share * _CAUTION)
                 stacks = stacks if rounds > 1 else []
         return draft

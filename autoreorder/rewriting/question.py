@@ -57,8 +57,10 @@ class StepSurvey:
         )
         return to_host, from_host
 
-    def timelines(self) -> tuple[Timeline, ...]:
-        to_host, from_host = map(self._link_use, _STREAMS)
+    def timelines(self, cautious: StepSchedule) -> tuple[Timeline, ...]:
+        """The host link is timed by `cautious`, which has the same orders."""
+        timed = list(map(Places, self.lowered.sources, cautious.schedules))
+        to_host, from_host = (_link_use(timed, stream) for stream in _STREAMS)
         found = []
         for index, survey in zip(self.problems, self.surveys, strict=True):
             places, problem = survey.places, self.schedule.schedules[index].problem
@@ -73,20 +75,6 @@ class StepSurvey:
             arrays, works = tuple(survey.arrays), tuple(survey.works)
             found.append(Timeline(memory, places.clock, idle, booked, tuple(calls), problem.runs, arrays, works))
         return tuple(found)
-
-    def _link_use(self, stream: str) -> list[tuple[Integers, Sequence[int]]]:
-        """By problem: the idle clock of one direction of the host link, less what callees use, and its bookings."""
-        found: list[tuple[Integers, Sequence[int]]] = []
-        totals: dict[int, int] = {}
-        for index, places in enumerate(self.places):
-            busy, begins = places.link_use(stream)
-            own_idle = places.clock - busy
-            for call in places.schedule.problem.calls:
-                busy[places.position[call.node] + 1 :] += replace(call, overhead=0).time(totals)
-            totals[index], idle = int(busy[-1]), np.maximum.accumulate(places.clock - busy)
-            before = np.searchsorted(own_idle, begins, "right") - 1
-            found.append((idle, (begins + (idle - own_idle)[before]).tolist()))
-        return found
 
     def copies(self, returns: Sequence[Return]) -> tuple[Copy, ...]:
         """One for each return that is no move."""
@@ -115,6 +103,21 @@ class StepSurvey:
             for name, is_done, wanted in _wanted_places(each, names):
                 found[survey.computation.name, name, is_done] = wanted
         return found
+
+
+def _link_use(timed: list[Places], stream: str) -> list[tuple[Integers, Sequence[int]]]:
+    """By problem: the idle clock of one direction of the host link, less what callees use, and its bookings."""
+    found: list[tuple[Integers, Sequence[int]]] = []
+    totals: dict[int, int] = {}
+    for index, places in enumerate(timed):
+        busy, begins = places.link_use(stream)
+        own_idle = places.clock - busy
+        for call in places.schedule.problem.calls:
+            busy[places.position[call.node] + 1 :] += replace(call, overhead=0).time(totals)
+        totals[index], idle = int(busy[-1]), np.maximum.accumulate(places.clock - busy)
+        before = np.searchsorted(own_idle, begins, "right") - 1
+        found.append((idle, (begins + (idle - own_idle)[before]).tolist()))
+    return found
 
 
 def _wanted_places(each: Return, names: Sequence[str]) -> Iterator[tuple[str, bool, float]]:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from autoreorder.lowering.lower import Lowered, lower
-from autoreorder.model.problem import UNLIMITED
-from autoreorder.model.step import StepSchedule, simulate_step
+from autoreorder.model.problem import UNLIMITED, Order
+from autoreorder.model.step import Step, StepSchedule, simulate_step
 from autoreorder.options import Options
 from autoreorder.rewrites.candidates import Candidate, Refusal
 from autoreorder.rewrites.records import Rewrite, Round
 from autoreorder.rewrites.stages import Stage
+from autoreorder.rewriting.caution import LINK_MARGIN, cautious
 from autoreorder.rewriting.listing import listed
 from autoreorder.rewriting.question import StepSurvey, orders_by
 from autoreorder.rewriting.switches import switch_of
@@ -33,9 +36,21 @@ class Draft:
 
     lowered: Lowered
     schedule: StepSchedule
+    cautious_step: Step
     stages: tuple[Stage, ...] = ()
     rewrites: tuple[Rewrite, ...] = ()
     rounds: tuple[Round, ...] = ()
+
+    @classmethod
+    def of(cls, lowered: Lowered, orders: Sequence[Order]) -> Draft:
+        return cls(lowered, simulate_step(lowered.step, orders), cautious(lowered.step))
+
+    @cached_property
+    def cautious(self) -> StepSchedule:
+        return simulate_step(self.cautious_step, self.schedule.orders)
+
+    def in_orders(self, orders: Sequence[Order]) -> Draft:
+        return replace(self, schedule=simulate_step(self.lowered.step, orders))
 
 
 class Terms(NamedTuple):
@@ -44,7 +59,7 @@ class Terms(NamedTuple):
     spare_time: int = UNLIMITED
     live_limit: int | None = None
     spare_host_bytes: int = UNLIMITED
-    link_share: float = 1.0  # of the host link's rate that it counts on
+    link_share: float = 1 / LINK_MARGIN  # of the host link's rate that it counts on
 
 
 class Proposal:
@@ -55,7 +70,9 @@ class Proposal:
     ) -> None:
         self.draft, self.options, self.terms, self.candidates = draft, options, terms, candidates
         self.survey = survey = StepSurvey(draft.lowered, draft.schedule, options)
-        timelines = tuple(each if with_arrays else replace(each, arrays=(), works=()) for each in survey.timelines())
+        timelines = tuple(
+            each if with_arrays else replace(each, arrays=(), works=()) for each in survey.timelines(draft.cautious)
+        )
         to_host, from_host = (each._replace(bytes_per_ns=each.bytes_per_ns * terms.link_share) for each in survey.links)
         switches = tuple(switch_of(candidate, survey) for candidate in candidates)
         question = Question(
@@ -77,11 +94,15 @@ class Proposal:
         stage = Stage(tuple(self.candidates[number] for number in choice.switches), survey.copies(returns))
         module, added = stage.applied_to(draft.lowered.module, self.options.jax_version)
         lowered = draft.lowered if module is draft.lowered.module else lower(module, self.options)
-        schedule = simulate_step(lowered.step, orders_by(survey.priorities(returns, added), lowered))
+        orders = orders_by(survey.priorities(returns, added), lowered)
         if lowered is draft.lowered:  # instructions only moved
-            return replace(draft, schedule=schedule)
-        rewrites = (*draft.rewrites, *listed(stage, added, survey))
-        return Draft(lowered, schedule, (*draft.stages, stage), rewrites, (*draft.rounds, self._round()))
+            return draft.in_orders(orders)
+        return replace(
+            Draft.of(lowered, orders),
+            stages=(*draft.stages, stage),
+            rewrites=(*draft.rewrites, *listed(stage, added, survey)),
+            rounds=(*draft.rounds, self._round()),
+        )
 
     def _round(self) -> Round:
         forecast, greedy, bound = self.choice.forecast, self.choice.greedy, self.choice.bound

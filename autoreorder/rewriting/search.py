@@ -12,8 +12,10 @@ from autoreorder import pipeline, verify
 from autoreorder.errors import NoLegalOrderError
 from autoreorder.lowering.apply import apply_orders
 from autoreorder.lowering.lower import Lowered, lower
+from autoreorder.memory import Memory
+from autoreorder.model.overlap import step_bound
 from autoreorder.model.problem import UNLIMITED, Order
-from autoreorder.model.step import StepSchedule, simulate_step
+from autoreorder.model.step import StepSchedule
 from autoreorder.options import Options
 from autoreorder.results import Result
 from autoreorder.rewrites.barriers import without_barriers
@@ -23,6 +25,7 @@ from autoreorder.sizes import format_size
 if TYPE_CHECKING:
     from autoreorder.rewriting.loop import Aim, Judgement
     from autoreorder.rewriting.rounds import Draft
+    from autoreorder.solvers.request import Solution
 
 _LAST_SHARES = {"memory": 0.3, "time": 0.5}  # of the budget, for the order of the finished module
 _USUAL_SHARES = 1.5  # all that one search with rewrites spends; only the progress bar needs it
@@ -76,11 +79,13 @@ class _Search:
     def __init__(
         self, baseline: pipeline.Baseline, options: Options, progress: pipeline.Progress, stop: threading.Event
     ) -> None:
-        from autoreorder.rewriting.loop import Rewriter
+        from autoreorder.rewriting.loop import Deadline, Rewriter
+        from autoreorder.rewriting.rounds import Draft
 
         self.baseline, self.options, self.progress, self.stop = baseline, options, progress, stop
         self.began, self.spent = time.monotonic(), 0.0
-        self.rewriter = Rewriter(options, baseline.deadline(options), self)
+        given = Draft.of(baseline.lowered, baseline.schedule.orders)
+        self.rewriter = Rewriter(options, Deadline.of(given, baseline.deadline(options)), self)
 
     def run(self) -> Result:
         """For the least time, rewrites have to beat the order alone. For the least memory, they begin with it."""
@@ -114,10 +119,9 @@ class _Search:
         after = result.explanations[-1]
         return max(self.judge(after.lowered, after.schedule).excess_bytes, 0) if self.options.in_compiler else 0
 
-    def ordered(self, start: pipeline.Start | None = None) -> _Outcome:
+    def ordered(self) -> _Outcome:
         try:
-            progress = self.part(start.share if start else 1.0)
-            return pipeline.search(self.baseline, self.in_time(), progress, self.stop, start=start)
+            return pipeline.search(self.baseline, self.in_time(), self.part(1.0), self.stop)
         except NoLegalOrderError as error:
             return error
 
@@ -135,13 +139,41 @@ class _Search:
         lowered = self.baseline.lowered
         if (opened := without_barriers(lowered.module)) is not lowered.module:
             lowered = lower(opened, self.options)
-        return Draft(lowered, simulate_step(lowered.step, lowered.legal_orders()))
+        return Draft.of(lowered, lowered.legal_orders())
 
     def finished(self, draft: Draft) -> _Outcome:
-        found = self.ordered(pipeline.Start(draft.lowered, draft.schedule.orders, _LAST_SHARES[self.options.minimize]))
-        if isinstance(found, NoLegalOrderError):
-            return found
+        memory = self.baseline.memory.after(draft.lowered, self.options)
+        if self.options.minimize == "memory":
+            solution = self.smallest(draft, memory)
+        else:
+            solution = self.solved(draft.schedule, self.baseline.deadline(self.options), memory, _LAST_SHARES["time"])
+        try:
+            found = pipeline.result_of(self.baseline, self.in_time(), memory, solution)
+        except NoLegalOrderError as error:
+            return error
         return pipeline.with_stages(replace(found, rewrites=draft.rewrites, rounds=draft.rounds), draft.stages)
+
+    def smallest(self, draft: Draft, memory: Memory) -> Solution:
+        """A search sees one machine. If each makes the step late on the other, the stated one counts."""
+        solutions, share = {}, _LAST_SHARES["memory"]
+        for start in self.rewriter.deadline.tightest_first(draft):
+            solution = self.solved(start, min(start.time + self.rewriter.spare_time(draft), UNLIMITED), memory, share)
+            found, share = draft.in_orders(solution.best.orders), share / 3
+            if start is draft.cautious:
+                bound = min(step_bound(found.schedule.step), found.schedule.time)
+                solution = replace(solution, best=found.schedule, lower_bound=bound, unlimited_bound=bound)
+            if not self.rewriter.lateness(found, draft):
+                return solution
+            solutions[start] = solution
+        return solutions[draft.schedule]
+
+    def solved(self, start: StepSchedule, deadline: int, memory: Memory, share: float) -> Solution:
+        from autoreorder.solvers.fitting import solve_within
+
+        options = self.in_time()
+        request = replace(pipeline.request_for(memory.lowered, start.orders), input_time=deadline, share=share)
+        limits = memory.limits(options)
+        return solve_within(start.step, request, limits, memory.allocator, options, self.part(share), self.stop)
 
     def reorder(self, lowered: Lowered, schedule: StepSchedule, aim: Aim) -> StepSchedule:
         from autoreorder.solvers.solve import solve
@@ -154,7 +186,7 @@ class _Search:
             is_final=False,
         )
         options = replace(self.in_time(), minimize="time" if aim.deadline is None else "memory")
-        return solve(lowered.step, request, options, self.part(aim.share), self.stop).best
+        return solve(schedule.step, request, options, self.part(aim.share), self.stop).best
 
     def judge(self, lowered: Lowered, schedule: StepSchedule) -> Judgement:
         from autoreorder.rewriting.loop import Judgement
