@@ -90,7 +90,9 @@ def main() -> int:
         if error.errno == errno.EPIPE:
             return _BROKEN_PIPE
         place = error.filename or "standard output: cannot be written"
-        if status != 2:  # else the command has said so already
+        if error.errno is None:  # from no system call: a library says why it cannot be loaded
+            complain("error", str(error))
+        elif status != 2:  # else the command has said so already
             complain("error", f"{place}: {error.strerror or error}")
         return 2
     gc.freeze()  # nor is a last collection worth its time

@@ -105,6 +105,15 @@ def test_a_closed_stream_is_named(descriptor, line, message):
     assert (status, err.count("\n"), message in err) == (2, 1, True)
 
 
+@pytest.mark.parametrize(
+    ("error", "message"), [("MemoryError", "error: out of memory"), ("OSError('no library')", "error: no library\n")]
+)
+def test_a_lack_of_memory_or_of_a_library_is_named(error, message):
+    failing = f"from autoreorder import api\ndef load(_): raise {error}\napi.load = load"
+    status, _, err = finished(child(failing, "analyze m.hlo"))
+    assert (status, err[: len(message)], err.count("\n")) == (2, message, 1)
+
+
 @pytest.mark.parametrize("first", ["highspy, pulp", "ortools.sat.python.cp_model"])
 def test_both_exact_solvers_work_in_one_process_whichever_is_imported_first(folder, first):
     """Some releases of the two ship clashing copies of libhighs."""

@@ -41,6 +41,12 @@ def test_with_the_obstacle_lifted_the_order_is_to_blame(analyze, sample, flags):
     assert analyze(sample, *flags)["exposed_us_by_reason"] == {"poor order": 10}
 
 
+def test_where_memory_is_the_aim_it_is_to_blame_for_the_waits_that_it_costs():
+    module, costs = tiny.module(samples.MEMORY.entry), samples.MEMORY.costs
+    result = tiny.optimize(module, costs, minimize="memory", memory_limit="none")
+    assert [wait.shares_us for wait in result.waits] == [{"memory limit": 10}]
+
+
 def test_a_collective_that_is_kept_synchronous():
     result = tiny.optimize(tiny.module(samples.POOR_ORDER.entry), samples.POOR_ORDER.costs, force_sync=["all-to-all"])
     assert [wait.shares_us for wait in result.waits] == [{"kept synchronous": 10}]
