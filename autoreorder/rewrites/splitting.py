@@ -22,7 +22,7 @@ _KINDS = {"all-gather": SPLIT, "collective-permute": SPLIT, "all-reduce": SPLIT_
 # Smaller arrays stay together in one part: alone, each would cost a launch that is longer than its transfer.
 LEAST_PART_BYTES = 1 << 20
 _ALIASING = "output_to_operand_aliasing"
-_TAKE_ONE_ARRAY_BARE = ("all-gather-start", "collective-permute-start")  # as `(in, out)`, not as `((in), out)`
+_TAKE_ONE_ARRAY_BARE = frozenset({"all-gather-start", "collective-permute-start"})  # as `(in, out)`
 _ANNOTATIONS = (opcodes.GROUP_ATTRIBUTE, opcodes.LATENCY_ATTRIBUTE, "_collectives_group")
 
 
@@ -55,9 +55,12 @@ def split_collectives(module: Module, chosen: Sequence[Candidate], least_bytes: 
     wanted, editor = {(each.computation, each.instruction) for each in chosen}, Editor(module)
     everything = (each for computation in module.computations.values() for each in computation.instructions)
     channels = count(1 + max((n for each in everything for n in integers(each.attribute("channel_id"))), default=0))
+    # Text with XLA's shorthand for async instructions has the same opcodes, but spells them `((in), out)`.
+    starts = (each for c in opcodes.sequences(module) for each in c.instructions if each.opcode in _TAKE_ONE_ARRAY_BARE)
+    bare = _TAKE_ONE_ARRAY_BARE - {each.opcode for each in starts if len(each.shape.at((0,)).elements) == 1}
     for each in _combined(module, least_bytes):
         if (each.computation.name, each.first.name) in wanted:
-            _Splitter(editor, each, channels).split()
+            _Splitter(editor, each, channels, each.first.opcode in bare).split()
     return editor.finish()
 
 
@@ -110,8 +113,8 @@ def _picked(shape: Shape, part: list[int]) -> Shape:
 
 
 class _Splitter:
-    def __init__(self, editor: Editor, whole: _Combined, channels: Iterator[int]) -> None:
-        self.editor, self.whole, self.channels = editor, whole, channels
+    def __init__(self, editor: Editor, whole: _Combined, channels: Iterator[int], is_bare: bool) -> None:
+        self.editor, self.whole, self.channels, self.is_bare = editor, whole, channels, is_bare
         self.draft = editor[whole.computation.name]
 
     def split(self) -> None:
@@ -173,7 +176,7 @@ class _Splitter:
         shapes = [self.draft[name].shape for name in operands]
         shape = result = _picked(self.whole.last.shape, part)
         if opcodes.result_index(first):
-            given = shapes[0] if first.opcode in _TAKE_ONE_ARRAY_BARE and not part[1:] else tuple_of(*shapes)
+            given = shapes[0] if self.is_bare and not part[1:] else tuple_of(*shapes)
             shape = tuple_of(given, result, *first.shape.elements[2:])
         start = self.clone(first, part, shape, operands)
         if first.opcode != "async-start":

@@ -123,3 +123,12 @@ def test_parts_share_a_profiled_time_as_the_model_does(form, tmp_path):
     modelled, profiled = (price(split(module), cluster, each) for each in (None, read_profile(tmp_path / "p.pbtxt")))
     for part in (("main", f"start.part{number}") for number in (0, 1, 2)):
         assert profiled.works[part].duration_ns == pytest.approx(3 * modelled.works[part].duration_ns, rel=1e-3)
+
+
+@pytest.mark.parametrize("operand", [BIG, f"({BIG})"], ids=["dedicated", "shorthand for async-start"])
+def test_a_part_spells_its_one_operand_as_the_module_does(operand):
+    other = (
+        f"one = ({operand}, {BIG}) collective-permute-start(e), {PERMUTE}  sent = {BIG} collective-permute-done(one)"
+    )
+    parts = split(module_of(f"{other}  {FORMS['permute']}")).entry.by_name
+    assert parts["start.part0"].shape.text == f"({operand}, {BIG})"
