@@ -19,6 +19,11 @@ from autoreorder.verify.rules import Rules
 from autoreorder.verify.runs import Run, Runner, Stacks, TooLongError, new_stack_sizes
 from autoreorder.verify.signatures import Shared, Signatures, unchanged_computations
 
+_MIXED_FORMS = (
+    "one module is a proto and the other is text. They spell constants and attributes differently, so what follows "
+    "may be no real fault; compare two protos, or two texts"
+)
+
 
 def find_faults(before: Module, after: Module, rules: Rules | None = None) -> list[str]:
     """Each fault as a sentence. With none, `after` may run in place of `before`."""
@@ -26,6 +31,8 @@ def find_faults(before: Module, after: Module, rules: Rules | None = None) -> li
     found = _compare(before, after, rules or Rules(), stacks)
     if found and stacks.sizes:  # either way is a proof, and this one takes as many times longer as they have trips
         found = _compare(before, after, rules or Rules(), stacks._replace(unrolls_outer_loops=True))
+    if found and (before.origin is None) != (after.origin is None):
+        found.insert(0, _MIXED_FORMS)
     return list(dict.fromkeys([*_interface_faults(before, after), *found]))
 
 

@@ -10,6 +10,7 @@ from autoreorder.hlo.streams import MULTI_STREAMING_FLAG
 from autoreorder.options import Options
 from autoreorder.plans.plan import make_plan
 from tests import tiny
+from tests.compiler.support import final_dump, hook_bytes
 
 CASES = Path(__file__).parent / "cases"
 DEADLOCK = "may be in flight on different streams, and share more than one rank: such collectives can deadlock"
@@ -167,6 +168,11 @@ def test_a_change_is_seen_in_protos_as_in_text(before, after, fault, form):
     source = form(case("layout_a.hlo", *before))
     assert autoreorder.check(source, form(case("layout_a.hlo", *before))) == []
     assert autoreorder.check(source, form(case("layout_a.hlo", *after))) == [fault]
+
+
+def test_a_proto_against_text_names_the_forms_as_the_likely_cause():
+    proto, text = autoreorder.load(hook_bytes("pipeline")), autoreorder.load(final_dump("pipeline"))
+    assert autoreorder.check(proto, text)[0].startswith("one module is a proto and the other is text")
 
 
 def test_a_gemm_whose_own_user_reads_the_addend_holds_nothing_back():
