@@ -14,7 +14,7 @@ from autoreorder.explain.explanation import Explanation
 from autoreorder.explain.stalls import slowed_ns
 from autoreorder.findings import Figures
 from autoreorder.hlo.loops import with_trip_counts
-from autoreorder.hlo.module import Module
+from autoreorder.hlo.module import Module, collector_paused
 from autoreorder.hlo.writer import output_warnings
 from autoreorder.lowering.annotations import annotation_faults
 from autoreorder.lowering.apply import apply_orders
@@ -77,6 +77,7 @@ def figures(schedule: StepSchedule, footprint: Footprint) -> Figures:
     return Figures(*times, footprint.temporary_bytes, **sizes, overlap_us=slowed_ns(schedule) / 1000)
 
 
+@collector_paused()
 def prepare(module: Module, options: Options, as_written: bool = False) -> Baseline:
     """The input is taken with its groups and hints applied, unless `as_written`."""
     counted = with_trip_counts(module, dict(options.trip_count), must_match=not options.in_compiler)

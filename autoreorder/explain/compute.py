@@ -81,7 +81,7 @@ def _kernels(lowered: Lowered) -> Iterator[tuple[str, Work, int]]:
                 continue
             # To write a GEMM's result straight into a stack, XLA runs it once more, in a fusion.
             is_repeat = each.opcode == "fusion" and gemms.get(each) in unfused
-            op_name = sources.of(_gemm_in(module, each) if each in gemms else each)[1]
+            op_name = sources.op_name(_gemm_in(module, each) if each in gemms else each)
             part = _RECOMPUTATION if is_repeat or _CLONE.search(each.name) else _part(work.kind, op_name)
             yield part, work, durations.runs.get(computation.name, 0)
 

@@ -103,7 +103,8 @@ class Computation:
 
     @property
     def root(self) -> Instruction:
-        return self.by_name[self.root_name]
+        last = self.instructions[-1]  # it nearly always is, which spares most fusions their `by_name`
+        return last if last.name == self.root_name else self.by_name[self.root_name]
 
     @cached_property
     def parameters(self) -> list[Instruction]:
@@ -112,6 +113,14 @@ class Computation:
     @cached_property
     def callers(self) -> list[Instruction]:
         return [each for each in self.instructions if each.called]
+
+    @cached_property
+    def callers_but_fusions(self) -> list[Instruction]:
+        return [each for each in self.callers if each.opcode != "fusion"]
+
+    @cached_property
+    def dones(self) -> list[Instruction]:
+        return [each for each in self.instructions if each.opcode.endswith("-done")]
 
     @cached_property
     def opcodes(self) -> frozenset[str]:

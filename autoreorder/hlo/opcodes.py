@@ -75,7 +75,7 @@ def result_shape(instruction: Instruction) -> Shape:
 
 def sequences_run_by(module: Module, instruction: Instruction) -> list[Computation]:
     """The computations that it runs instruction by instruction, on whichever stream."""
-    if not instruction.called:
+    if not instruction.called or instruction.opcode == "fusion":
         return []
     work = wrapped(module, instruction)
     return module.callees(work) if work.opcode.removesuffix("-start") in CONTROL_FLOW else []
@@ -86,7 +86,7 @@ def sequences(module: Module) -> list[Computation]:
     reached = {module.entry_name}
     for computation in reversed(module.computations.values()):
         if computation.name in reached:
-            for caller in (each for each in computation.callers if each.opcode != "fusion"):
+            for caller in computation.callers_but_fusions:
                 reached.update(callee.name for callee in sequences_run_by(module, caller))
     return [computation for name, computation in module.computations.items() if name in reached]
 
@@ -94,13 +94,12 @@ def sequences(module: Module) -> list[Computation]:
 def dones_by_start(computation: Computation) -> dict[str, Instruction]:
     """Each start's done, where both are in this computation. A pipelined send or recv has none."""
     found = {}
-    for instruction in computation.instructions:
-        if is_done(instruction):
-            start = computation.by_name[instruction.operands[0]]
-            while is_update(start):
-                start = computation.by_name[start.operands[0]]
-            if is_start(start):
-                found[start.name] = instruction
+    for done in computation.dones:
+        start = computation.by_name[done.operands[0]]
+        while is_update(start):
+            start = computation.by_name[start.operands[0]]
+        if is_start(start):
+            found[start.name] = done
     return found
 
 

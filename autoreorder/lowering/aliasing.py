@@ -10,6 +10,8 @@ Slot = tuple[int, Index]  # an operand's or a parameter's number, and an array i
 Sharing = dict[Index, Slot]  # by index in the result
 
 _UPDATE_EACH_OPERAND = ("all-reduce", "dynamic-update-slice", "scatter", "set-dimension-size")
+_MAY_SHARE = frozenset({*_UPDATE_EACH_OPERAND, "collective-permute", "ragged-all-to-all", "while"})
+_MAY_LEAD_TO_SHARING = _MAY_SHARE | {"call", "custom-call", "fusion"}  # the others cannot state any
 _TRACED_IN_FUSIONS = ("bitcast", "reshape")
 
 
@@ -35,9 +37,11 @@ def is_optionally_in_place(module: Module, instruction: Instruction) -> bool:
 
 def _implied(module: Module, instruction: Instruction) -> Sharing:
     kind = instruction.opcode.removesuffix("-start")
-    leaves = (index for index, _ in opcodes.result_shape(instruction).leaves())
     if kind == "fusion" and instruction.called:
         return _through_callee(module, instruction)
+    if kind not in _MAY_SHARE:
+        return {}
+    leaves = (index for index, _ in opcodes.result_shape(instruction).leaves())
     if kind in _UPDATE_EACH_OPERAND:
         return {index: (index[0] if index else 0, ()) for index in leaves}
     if kind == "ragged-all-to-all" or (kind == "collective-permute" and instruction.attribute("slice_sizes")):
@@ -50,6 +54,8 @@ def _implied(module: Module, instruction: Instruction) -> Sharing:
 def _through_callee(module: Module, caller: Instruction) -> Sharing:
     """Of a fusion, or of an async start, which may wrap a whole group of collectives."""
     body = module.computations[caller.called[0]]
+    if caller.opcode == "fusion" and _MAY_LEAD_TO_SHARING.isdisjoint(body.opcodes):
+        return {}
     leaves = (index for index, _ in opcodes.result_shape(caller).leaves())
     return {index: slot for index in leaves if (slot := _overwritten_parameter(module, body, index))}
 

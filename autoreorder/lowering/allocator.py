@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -34,8 +34,9 @@ class ModuleAllocator:
     """With `agreed_workspaces`, autotuned workspaces have the size on which all hosts agree, not their real one."""
 
     def __init__(
-        self, module: Module, options: Options, agreed_workspaces: bool, slots: Mapping[str, Slots] | None = None
+        self, module: Module, options: Options, agreed_workspaces: bool, lowered: Lowered | None = None
     ) -> None:
+        slots = {source.computation.name: _slots(source) for source in lowered.sources} if lowered else None
         self._options, self.agreed_workspaces = options, agreed_workspaces
         self._has_older_rules = options.jax_version.startswith(_RELEASES_WITH_OLDER_RULES)
         self._sites = sites = CallSites(module, slots)
@@ -45,7 +46,9 @@ class ModuleAllocator:
         self._work = sites.work(self._is_marked)
         self._is_final = not options.in_compiler and self._has_passed_the_hook(module)
         flow = Dataflow(
-            sites, folds_tuples=not (self._has_older_rules or self._is_final), is_in_place=splits_in_place(module)
+            sites,
+            folds_tuples=not (self._has_older_rules or self._is_final),
+            is_in_place=splits_in_place(lowered or module),
         )
         self.reusable_bytes = reusable_bytes(flow, sites.sites[0])
         self.has_real_sizes = not agreed_workspaces or all(
@@ -96,9 +99,8 @@ class Allocator(ModuleAllocator):
     """For the search. It gives the figures of the module that `apply_orders` would make, without making it."""
 
     def __init__(self, lowered: Lowered, options: Options, agreed_workspaces: bool) -> None:
-        slots = {source.computation.name: _slots(source) for source in lowered.sources}
         self._lowered = lowered
-        super().__init__(lowered.module, options, agreed_workspaces, slots)
+        super().__init__(lowered.module, options, agreed_workspaces, lowered)
         self._unfolded: dict[int, tuple[Order, Order, set[str]]] = {}
         self._recent: dict[bytes, Allocation] = {}
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache
 
 from autoreorder.hlo import opcodes
-from autoreorder.hlo.module import Computation, Instruction, Module
+from autoreorder.hlo.module import Instruction, Module
 from autoreorder.lowering.lower import Lowered
 from autoreorder.lowering.source_map import SourceMap
 from autoreorder.lowering.storage import analyze_storage
@@ -33,7 +33,7 @@ def apply_orders(lowered: Lowered, orders: Sequence[Order]) -> Module:
     module = split(
         module,
         lambda computation, each: not opcodes.is_start(each) and each.name in opened.get(computation.name, ()),
-        splits_in_place(module),
+        splits_in_place(lowered),
     )
     computations = dict(module.computations)
     for name, (source, order) in changed.items():
@@ -43,18 +43,12 @@ def apply_orders(lowered: Lowered, orders: Sequence[Order]) -> Module:
     return module if module.is_scheduled else _marked_scheduled(module)
 
 
-def splits_in_place(module: Module) -> Choice:
-    """Only an all-reduce that XLA itself made synchronous is known to have been given its operand to overwrite.
-
-    Since then, rematerialization may have given that operand a later reader.
-    """
-    storages = cache(lambda: analyze_storage(module))
-
-    def is_in_place(computation: Computation, each: Instruction) -> bool:
-        was_in_place = each.opcode == "all-reduce" and opcodes.is_marked_sync(each)
-        return was_in_place and storages()[computation.name].may_be_split_in_place(each)
-
-    return is_in_place
+def splits_in_place(source: Module | Lowered) -> Choice:
+    """Whether a bare all-reduce, once split, overwrites its operand. Lowering has found that out already."""
+    if isinstance(source, Lowered):
+        return lambda _, each: each in source.split_in_place
+    known = cache(lambda: {each for found in analyze_storage(source).values() for each in found.split_in_place()})
+    return lambda _, each: opcodes.is_marked_sync(each) and each in known()
 
 
 def is_as_written(problem: Problem, source: SourceMap, order: Order) -> bool:

@@ -11,7 +11,7 @@ from autoreorder.durations.table import Durations
 from autoreorder.errors import InputError
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.loops import run_counts, trip_count
-from autoreorder.hlo.module import Module
+from autoreorder.hlo.module import Instruction, Module
 from autoreorder.lowering import groups, iterations
 from autoreorder.lowering.edges import Dependencies
 from autoreorder.lowering.graph import Graph, build_graph
@@ -37,6 +37,7 @@ class Lowered:
     step: Step
     sources: list[SourceMap]
     warnings: list[str]
+    split_in_place: set[Instruction]  # the bare all-reduces that overwrite their operands if they turn asynchronous
 
     @cached_property
     def _step_as_written(self) -> Step:
@@ -68,7 +69,7 @@ def lower(module: Module, options: Options) -> Lowered:
     durations = durations_of(module, options)
     machine, warnings = machine_of(options, durations), list[str]()
     step, sources, runs = list[Problem](), list[SourceMap](), run_counts(module)
-    index: dict[str, int] = {}
+    index, in_place = dict[str, int](), set[Instruction]()
     for graph, members in grouped_graphs(module, options, warnings):
         graph.nodes = timed_nodes(graph, durations, machine)
         if sum(node.duration for node in graph.nodes) > MAX_STEP_NS:
@@ -82,9 +83,10 @@ def lower(module: Module, options: Options) -> Lowered:
         index[name] = len(step)
         step.append(replace(problem, name=name, calls=calls, runs=runs[name], phases=phases))
         sources.append(source)
+        in_place |= graph.dependencies.storages.split_in_place()
     if sum(problem.runs * sum(node.duration for node in problem.nodes) for problem in step) > MAX_STEP_NS:
         raise _too_long(module)
-    return Lowered(module, durations, tuple(step), sources, warnings)
+    return Lowered(module, durations, tuple(step), sources, warnings, in_place)
 
 
 def grouped_graphs(module: Module, options: Options, warnings: list[str]) -> Iterator[tuple[Graph, groups.Groups]]:

@@ -60,8 +60,16 @@ class Storages:
     may_overwrite: set[Instruction] = field(default_factory=set)
     read_later: set[Instruction] = field(default_factory=set)
 
-    def may_be_split_in_place(self, all_reduce: Instruction) -> bool:
-        """Whether its operands are temporaries of their own, which nothing needs afterwards."""
+    def split_in_place(self) -> set[Instruction]:
+        """Only an all-reduce that XLA itself made synchronous is known to have been given its operand to overwrite.
+
+        Since then, rematerialization may have given that operand a later reader.
+        """
+        marked = (each for each in self.may_overwrite if each.opcode == "all-reduce" and opcodes.is_marked_sync(each))
+        return set(filter(self._owns_operands, marked))
+
+    def _owns_operands(self, all_reduce: Instruction) -> bool:
+        """Whether they are temporaries of their own, which nothing needs afterwards."""
         arrays = [storage for name in all_reduce.operands for _, storage in leaves(self.values[name])]
         is_own = all(each.maker.opcode not in ("parameter", "constant") and not each.homes for each in arrays)
         return is_own and all_reduce not in self.read_later
@@ -177,25 +185,19 @@ class _Tracer:
     def computed(self, instruction: Instruction, operands: list[Value]) -> Value:
         last = self.dones.get(instruction.name, instruction)
         sharing, written = self.effects(instruction)
+        read = Touch(instruction, last, False)
         for number, operand in enumerate(operands):
             for index, storage in leaves(operand):
-                storage.touches.append(Touch(instruction, last, (number, index) in written))
-
-        def build(shape: Shape, index: Index | None) -> Value:
-            if shape.is_tuple:
-                return tuple(build(s, None if index is None else (*index, i)) for i, s in enumerate(shape.elements))
-            if index is not None and index in sharing:
-                return _at(operands[sharing[index][0]], sharing[index][1])
-            return self.allocate(instruction, last, shape)
-
+                storage.touches.append(Touch(instruction, last, True) if (number, index) in written else read)
+        shared = {index: _at(operands[number], inner) for index, (number, inner) in sharing.items()}
         at = opcodes.result_index(instruction)
         if not at:
-            return build(instruction.shape, ())
+            return self.build(instruction, last, instruction.shape, (), shared)
         # A start's shape names its operands beside its result; any further element is a small context.
         parts = []
         for step, shape in enumerate(instruction.shape.elements):
             if step != 1 - at[0]:
-                parts.append(build(shape, () if step == at[0] else None))
+                parts.append(self.build(instruction, last, shape, (), shared if step == at[0] else {}))
             elif instruction.opcode == "send":
                 parts.append(operands[0])
             elif last is instruction and instruction.opcode != "recv":  # carried through a loop, to its done
@@ -203,6 +205,13 @@ class _Tracer:
             else:
                 parts.append(Storage(instruction, shape, 0, False))
         return tuple(parts)
+
+    def build(
+        self, maker: Instruction, last: Instruction, shape: Shape, index: Index, shared: dict[Index, Value]
+    ) -> Value:
+        if shape.is_tuple:
+            return tuple([self.build(maker, last, each, (*index, i), shared) for i, each in enumerate(shape.elements)])
+        return shared[index] if index in shared else self.allocate(maker, last, shape)
 
     def allocate(self, maker: Instruction, last: Instruction, shape: Shape) -> Storage:
         is_given = maker.opcode in ("parameter", "constant")

@@ -7,8 +7,9 @@ instruction, and a buffer is the values that must have one address.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ DEVICE_SPACE, COLLECTIVE_SPACE, HOST_SPACES = 0, 1, (5, 6)
 
 _NEARLY_FULL_PERCENT = 98  # a step has many moments almost as full as its fullest, and all must go down
 _NEGLIGIBLE_PARTS = 1000  # an array under one part in so many of the heap is not worth a move
+_WORTH_A_THREAD = 1000  # blocks, whose packing then takes some milliseconds
 
 # What a value makes of its buffer. The highest decides. The first three are `fill_results`'s kinds.
 TEMPORARY, RESULT, DONATED, FIXED = range(4)  # FIXED: a constant, or an argument that is only read
@@ -286,10 +288,11 @@ def _packed(table: Integers, victims: Integers, number: Integers, members: Integ
     first_life = ticks[LAST, founders] - ticks[FIRST, founders]
     whole_life = _most(ticks[LAST, grouped], bounds) - ticks[FIRST, founders]
     blocks = _merged(_Blocks(ticks[:, grouped], bounds, sizes))
-    packings = [
-        _pack(blocks, np.lexsort((number[founders], *keys)), zeros(4, 0), UNLIMITED)
-        for keys in ((-first_life, -sizes), (-sizes, -whole_life))
-    ]
+    turns = [np.lexsort((number[founders], *keys)) for keys in ((-first_life, -sizes), (-sizes, -whole_life))]
+    with ThreadPoolExecutor(1) as pool:
+        mapped = pool.map if len(sizes) > _WORTH_A_THREAD else map
+        second = mapped(partial(_pack, blocks), turns[1:])
+        packings = [_pack(blocks, turns[0]), *second]
     best = min(packings, key=lambda offsets: int((offsets + sizes).max()))
     return int((best + sizes).max()), best[np.searchsorted(block[founders], block[members])]
 
@@ -303,7 +306,8 @@ def _merged(blocks: _Blocks) -> _Blocks:
     return _Blocks(np.stack((first[kept[:-1]], _most(last, kept))), np.searchsorted(kept, bounds), sizes)
 
 
-def _pack(blocks: _Blocks, turns: Integers, taken: Integers, ceiling: int) -> Integers:
+def _pack(blocks: _Blocks, turns: Integers, taken: Integers | None = None, ceiling: int = UNLIMITED) -> Integers:
+    taken = zeros(4, 0) if taken is None else taken
     placed = np.ascontiguousarray(np.concatenate((taken, zeros(4, blocks.ranges.shape[1])), axis=1))
     offsets = zeros(len(turns))
     loops.pack(np.ascontiguousarray(blocks.ranges), *blocks[1:], turns, placed, taken.shape[1], ceiling, offsets)

@@ -208,10 +208,11 @@ class Problem:
     @cached_property
     def arrays(self) -> Arrays:
         nodes = _records(self.nodes)
+        allocated, released = [0] * len(self), [0] * len(self)
         for size, maker, users in self.buffers:
-            nodes["allocated"][maker] += size
-            if len(users) == 1:
-                nodes["released"][users[0]] += size
+            allocated[maker] += size
+            released[users[0]] += size if len(users) == 1 else 0
+        nodes["allocated"], nodes["released"] = allocated, released
         shared = _inverted((users if len(users) > 1 else () for _, _, users in self.buffers), len(self))
         edges = _rows([node.predecessors for node in self.nodes]), _rows(self.successors)
         sizes = integers([buffer.size for buffer in self.buffers])

@@ -20,7 +20,7 @@ from autoreorder.solvers.task import Runner, Task
 _TINY, _TINY_STEP = 30, 64
 _TINY_EFFORT, _MOST_TINY_SOLVES = 2.0, 40  # a module with more of them repeats itself, or would take minutes
 _MOST_SCALE = 30  # of the budget, however large the module
-_WORTHWHILE_GAP = 0.01  # of the time; below it, an exact solver beside the local search does not repay its start-up
+_WORTHWHILE_GAP = 0.02  # of the time; below it, an exact solver beside the local search does not repay its start-up
 
 
 class ProblemSearch:

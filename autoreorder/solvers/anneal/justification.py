@@ -28,13 +28,14 @@ class Packing(NamedTuple):
     """Scratch."""
 
     key: Integers  # by node: what the span is sorted by
+    spare: Integers
     gaps: Integers  # [stream, gap, _FROM or _UNTIL], in order of time; the last one has no end
     last_gap: Integers  # by stream
 
 
 def new_packing(arrays: Arrays) -> Packing:
     count, streams = len(arrays.nodes), arrays.stream_count + 1
-    return Packing(zeros(count), zeros(streams, count + 1, 2), zeros(streams))
+    return Packing(zeros(count), zeros(count), zeros(streams, count + 1, 2), zeros(streams))
 
 
 def justified(schedule: Schedule, steps: Sequence[int]) -> Order:
@@ -67,7 +68,7 @@ def propose_large(
     high = min(window[1], at + width * (_SHIFT + (1 << scale_after % _SPAN_SCALES)))
     reach(arrays.nodes, orders, times, low, high)
     _disturb(arrays, orders, packing.key, random, low, high, at, width, 1 if goes_later else -1)
-    _sort(orders.trial, packing.key, low, high)
+    _sort(orders.trial, packing.key, packing.spare, low, high)
     for step in (-1, 1) if ends_at_front else (1, -1):
         _justify(arrays, orders, times, packing, low, high, step)
     return low, high
@@ -126,7 +127,7 @@ def _justify(arrays: Arrays, orders: Orders, times: Times, packing: Packing, low
         i = trial[at]
         end = key[i] if step == 1 else times.durations[i] - key[i]
         key[i] = end - times.durations[i] if nodes[i].role == START else end
-    _sort(trial, key, low, high)
+    _sort(trial, key, packing.spare, low, high)
     _delay_dones(arrays, trial, key, times.durations, low, high)
 
 
@@ -155,14 +156,24 @@ def _take_gap(packing: Packing, stream: int, ready: int, length: int) -> int:
 
 
 @compiled_helper
-def _sort(order: Order, key: Integers, low: int, high: int) -> None:
-    """By insertion: it is stable, which keeps edges between equal keys, and quick where little moves."""
-    for at in range(low + 1, high):
-        node, place = order[at], at
-        while place > low and key[order[place - 1]] > key[node]:
-            order[place] = order[place - 1]
-            place -= 1
-        order[place] = node
+def _sort(order: Order, key: Integers, spare: Integers, low: int, high: int) -> None:
+    """By merging, of only what is out of place. It is stable, which keeps edges between equal keys."""
+    width = 1
+    while width < high - low:
+        for first in range(low, high - width, 2 * width):
+            left, count = first + width - 1, 0
+            most, last_key = min(width, high - left - 1), key[order[left]]
+            while count < most and key[order[left + 1 + count]] < last_key:
+                spare[count] = order[left + 1 + count]
+                count += 1
+            while count:
+                node = spare[count - 1]
+                while left >= first and key[order[left]] > key[node]:
+                    order[left + count] = order[left]
+                    left -= 1
+                order[left + count] = node
+                count -= 1
+        width *= 2
 
 
 @compiled_helper
