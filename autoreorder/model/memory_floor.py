@@ -28,6 +28,7 @@ class MemoryFloor:
         self.is_use = identity(len(self.heads)) < len(self.heads) - len(later)
         self.sink = count + len(problem.buffers)
         self.uncuttable = int(arrays.buffer_size.sum()) + 1
+        self._cuts: dict[int, int] = {}
 
     def at(self, node: int, counts: Flags | None = None) -> int:
         """The bytes alive while `node` runs, in the order that has fewest. `counts` may leave buffers out."""
@@ -51,5 +52,7 @@ class MemoryFloor:
         floor = 0
         for at in np.argsort(-schedule.memory, kind="stable")[:tries].tolist():
             if schedule.memory[at] > floor:
-                floor = max(floor, self.at(int(schedule.order[at])))
+                node = int(schedule.order[at])
+                self._cuts[node] = self._cuts.get(node) or self.at(node)
+                floor = max(floor, self._cuts[node])
         return floor

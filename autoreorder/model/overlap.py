@@ -8,10 +8,12 @@ overlaps then saves 1 + k / c - k of real time, against running everything in se
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from dataclasses import replace
 
 from autoreorder.model import relaxation
-from autoreorder.model.problem import FREE, NETWORK, NONE, Call, Node, Problem, Slowdown
+from autoreorder.model.bounds import lower_bound
+from autoreorder.model.problem import FREE, NETWORK, NONE, Call, Node, Phase, Problem, Slowdown
 from autoreorder.model.step import Step
 from autoreorder.model.step_bounds import Bounds
 
@@ -38,14 +40,31 @@ def _scaled(node: Node) -> Node:
 
 
 def step_bound(step: Step, scaled_bound: int = 0) -> int:
-    """A time that no orders beat. `scaled_bound` is one for `scaled(step)`, if a solver has proven one.
-
-    It is the time in series, less what the most overlap that the scaled step allows could save.
-    """
+    """A time that no orders beat. `scaled_bound` is one for `scaled(step)`, if a solver has proven one."""
     step = relaxation.relaxed(step)
-    free_bound = Bounds(step).step_time()  # it sees only durations, and a slowdown never makes anything faster
     if not is_contended(step):
-        return free_bound
+        return Bounds(step).step_time()
+    return max(_by_problem(step), _series_less_savings(step, scaled_bound))
+
+
+def _by_problem(step: Step) -> int:
+    """One loop may wait for its copies, and another lose time to overlap. Each takes the bound that suits it."""
+    has_copies = len(step) > 1 and any(problem.arrays.stream_count > NETWORK + 1 for problem in step)
+
+    def bound(problem: Problem) -> int:
+        free = lower_bound(problem)  # it sees only durations, and a slowdown never makes anything faster
+        if not (has_copies and problem.is_contended):
+            return free
+        return max(free, _series_less_savings((replace(problem, calls=(), phases=(Phase(),)),)))
+
+    times: dict[int, int] = {}
+    for index, problem in enumerate(step):
+        times[index] = problem.mean([bound(each) for each in problem.resolved(times, defaultdict(int))])
+    return times[len(step) - 1]
+
+
+def _series_less_savings(step: Step, scaled_bound: int = 0) -> int:
+    """The time in series, less what the most overlap that the scaled step allows could save."""
     relaxed = _relaxed(step)
     unpaying = [{i: 0 for i in each.collectives if not each.nodes[i].slowdown.pays} for each in relaxed]
     paying = scaled(tuple(map(Problem.with_durations, relaxed, unpaying)))
@@ -59,7 +78,7 @@ def step_bound(step: Step, scaled_bound: int = 0) -> int:
         hidden = max(min(overlap_left, count * node.duration * node.slowdown.scale), 0)
         overlap_left -= hidden
         bound -= hidden * node.slowdown.saving + count  # each run's scaled duration is rounded to a nanosecond
-    return max(free_bound, math.floor(bound))
+    return math.floor(bound)
 
 
 def _relaxed(step: Step) -> Step:

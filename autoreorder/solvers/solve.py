@@ -197,7 +197,7 @@ class _Solver:
             self.task(index),
             minimize_memory=True,
             deadline=UNLIMITED if slack == UNLIMITED else schedule.time + slack // max(self.step[index].runs, 1),
-            good_enough=max(target, self.bounds.peak_floor(schedule.problem, schedule)),
+            good_enough=max(target, self.bounds.peak_floor(schedule.problem, schedule, 1 if is_cautious else 4)),
         )
         if is_cautious and not self.search.is_tiny(schedule.problem):
             task = replace(task, stressed_deadline=self.stressed_deadline(index, task))

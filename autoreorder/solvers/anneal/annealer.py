@@ -22,6 +22,7 @@ _EXCESS_DOUBLES_AT = 10.0  # typical buffers above the limit, so that a search d
 _LATENESS_WEIGHT = 10.0  # low enough that a search can cross a stretch of late orders
 _LANE_OVERHEAD = 12  # work for each node of the whole order, to load it and to check the result
 _LEAST_LANE_WORK = 30_000  # what starting a lane costs
+_WORTH_THREADS = 50_000  # work: about a millisecond
 
 
 class Level(NamedTuple):
@@ -88,7 +89,8 @@ class Annealer:
         jobs = [
             partial(self._lane, start, stressed, objective, odds, each, self.random.getrandbits(60)) for each in runs
         ]
-        orders = self.runner.run(jobs, partial(self.halt.fill, 1))
+        is_brief = work * len(windows) < _WORTH_THREADS
+        orders = [job() for job in jobs] if is_brief else self.runner.run(jobs, partial(self.halt.fill, 1))
         spans = [Window(lane[0].low, lane[-1].high) for lane in lanes]
         best, has_failed = merged(self.task, start, list(zip(spans, orders, strict=True)), rank)
         self.checks_rules |= has_failed

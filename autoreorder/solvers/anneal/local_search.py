@@ -20,21 +20,23 @@ from autoreorder.solvers.task import Runner, Task
 # Cheap passes come first: they end an easy problem, and free memory for the large moves of a hard one.
 _FIRST, _FIRST_PASSES, _FIRST_SHARE = Level(200, 600, 0.05, 7), 6, 0.015
 # Wide passes share the work among the layers, and narrow ones pack it. They take turns.
+_WIDE = Level(4000, 1200, 0.06, 8, is_large=True, cooling=0.9)
 _TURNS = (
-    Level(4000, 1200, 0.06, 8, is_large=True, cooling=0.9),
-    Level(1200, 2500, 0.2, 6, is_large=True, cooling=0.9),
     Level(450, 1500, 0.1, 5, is_large=True, cooling=0.9),
+    _WIDE,
+    Level(1200, 1500, 0.2, 6, is_large=True, cooling=0.9),
     Level(500, 1000, 0.03, 8),
+    _WIDE,
 )
 # Where memory or groups forbid most large moves, the gain is from a long, hot pass of small ones.
 _LONG = Level(2000, 2500, 0.25, 9)
-_FOR_SLACK = (Level(300, 400, 0.005, 7), Level(600, 2500, 0.02, 8), Level(2000, 15_000, 0.05, 9))
+_FOR_SLACK = (Level(300, 400, 0.005, 7), Level(600, 2500, 0.02, 8), Level(2000, 5000, 0.05, 9))
 # How far under the peak the level lies, the window's width, and the pressure on what stands above the level.
 _FOR_MEMORY = ((0.1, 1000, 0.3), (0.03, 400, 1.0), (0.3, 3000, 0.1), (0.01, 2000, 3.0))
 _FIRST_MEMORY_WORK = 500  # for each node; it doubles after a pass with no gain
 _STRESS_WEIGHT = 0.1  # enough to give slack a slope, too little to buy it with time
 _GAP_WORTH_ALL_WORK = 0.02  # of the time; a smaller gap gets a smaller share of the budget without a gain
-_LEAST_PATIENCE = 0.1  # of the budget; about one turn for each kind of pass
+_LEAST_PATIENCE = 0.15  # of the budget; at least one turn for each kind of pass
 _PROGRESS = 50  # to close less than one part in so many of the gap counts as no gain
 _WORTH_PATIENCE = 4000  # and so does less than one part in so many of the time
 _QUICK_PROGRESS = 5  # the widest pass is repeated at first, while it closes as much
@@ -81,11 +83,11 @@ class _SpeedUp:
         for _ in range(_FIRST_PASSES):
             if self.gap > 0 and self.annealer.spent < self.annealer.budget * _FIRST_SHARE:
                 self.sweep(self.exploring, _FIRST)
-        while self.gap > 0 and not self.annealer.is_spent and self.sweep(self.packing, _TURNS[0], _QUICK_PROGRESS):
+        while self.gap > 0 and not self.annealer.is_spent and self.sweep(self.packing, _WIDE, _QUICK_PROGRESS):
             pass
         idle_rounds, long_work = 0, _LONG.work_per_node
         while idle_rounds < _MOST_IDLE_ROUNDS and self.patience() > 0:
-            has_gained = [self.sweep(self.packing, level) for level in (*_TURNS[1:], _TURNS[0]) if self.patience() > 0]
+            has_gained = [self.sweep(self.packing, level) for level in _TURNS if self.patience() > 0]
             if not any(has_gained) and self.patience() > 0:
                 work = min(long_work, _most_work_per_node(self.best), self.patience() // len(self.best.order) // 2 + 1)
                 has_gained.append(self.sweep(self.exploring, _LONG._replace(work_per_node=work)))
@@ -146,7 +148,8 @@ def _lower_stepwise(annealer: Annealer, floor: MemoryFloor, best: Schedule) -> S
     task, current = annealer.task, best
     work_per_node, idle_rounds = _FIRST_MEMORY_WORK, 0
     # Where the peak only breaks a tie, each kind of pass gets one chance.
-    most_idle_rounds = _MOST_IDLE_ROUNDS if task.stressed_deadline == UNLIMITED else len(_FOR_MEMORY)
+    is_tie = task.stressed_deadline != UNLIMITED
+    most_idle_rounds = len(_FOR_MEMORY) if is_tie else _MOST_IDLE_ROUNDS
     for depth, width, pressure in cycle(_FOR_MEMORY):
         if idle_rounds >= most_idle_rounds or annealer.is_spent or task.is_done(best):
             break
@@ -164,9 +167,11 @@ def _lower_stepwise(annealer: Annealer, floor: MemoryFloor, best: Schedule) -> S
         best = min([best, current], key=task.rank)
         idle_rounds = 0 if before - best.peak > before // _NOTABLE else idle_rounds + 1
         # With a limit to meet, the last bytes count.
-        if idle_rounds == 1 and best.peak <= floor.of_peak(best) * (1 if task.deadline == UNLIMITED else _NEAR_FLOOR):
+        near = 1 if task.deadline == UNLIMITED else _NEAR_FLOOR
+        if idle_rounds == 1 and best.peak <= floor.of_peak(best, tries=1 if is_tie else 4) * near:
             break
-        work_per_node = min(work_per_node * 2 if idle_rounds else work_per_node * 6 // 5, _most_work_per_node(best))
+        work_per_node = work_per_node * 2 if idle_rounds and not is_tie else work_per_node * 6 // 5
+        work_per_node = min(work_per_node, _most_work_per_node(best))
     return best
 
 
