@@ -77,7 +77,7 @@ def main() -> None:
             stages = measure_python("-m", "benchmarks.growth", "--steps", count, "--write", path).report
             command = "-m", "autoreorder", "optimize", path, "--effort", arguments.effort, "-o", path, "--json"
             size = path.stat().st_size
-            report, seconds, rss_bytes = measure_python(*command)
+            report, seconds, rss_bytes, _ = measure_python(*command)
         print(
             f"| {stages['instructions']:,} | {size / 1e6:.0f} MB | {stages['read']:.1f} s | {stages['lower']:.1f} s "
             f"| {stages['write']:.1f} s | {seconds:.0f} s | {rss_bytes / 1e9:.2f} GB "

@@ -133,7 +133,7 @@ def print_results(cases: list[Case], methods: list[str], referee: Path | None, o
     for case in cases:
         our_seconds = 0.0
         for method in methods:
-            report, seconds, rss_bytes = run(case, method, output, our_seconds)
+            report, seconds, rss_bytes, _ = run(case, method, output, our_seconds)
             our_seconds = seconds if method == "default" else our_seconds
             if not report:
                 print_row(case.name, method, "failed")

@@ -14,7 +14,7 @@ class Effort(NamedTuple):
 
 EFFORT_SIZE = 4000
 EFFORTS = {
-    "low": Effort(30_000_000, 0.0, 5.0, 1e-3),
-    "normal": Effort(120_000_000, 0.6, 25.0, 1e-4),
+    "low": Effort(30_000_000, 0.0, 2.0, 1e-3),
+    "normal": Effort(120_000_000, 0.6, 10.0, 1e-4),
     "high": Effort(3_000_000_000, 20.0, 200.0, 0.0),
 }
