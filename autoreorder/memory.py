@@ -56,7 +56,7 @@ class Memory:
         return replace(self, lowered=lowered, allocator=allocator, is_rewritten=True)
 
     def device(self, options: Options) -> DeviceMemory:
-        return device_memory(self.lowered.module, usable_bytes(options.cluster))
+        return device_memory(self.lowered.module, usable_bytes(options.cluster), options.pool_percent)
 
     def stated_limit(self, options: Options) -> int:
         """In bytes. A module with no schedule has no allocation of its own."""

@@ -294,6 +294,7 @@ class Options:
     rematerializes: bool = True
     slop_factor: int = 95  # `xla_gpu_memory_limit_slop_factor`
     device_memory_size: int | None = None  # None: XLA takes it from the GPU
+    pool_percent: int = 100  # of the GPU's memory: the most that JAX's allocator hands out
     # For sweeps: collectives come from the model even where they were measured, and kernels that were measured on
     # `profile_cluster` are scaled as the model's times are.
     reprice_collectives: bool = False

@@ -42,6 +42,12 @@ def test_a_step_that_needs_the_reserve_may_not_fit():
     assert any("may not fit" in warning for warning in autoreorder.analyze(chain(36, 36)).warnings)
 
 
+def test_the_device_as_a_limit_leaves_out_what_jaxs_pool_does_not_hold():
+    result = in_pass(chain(30, 30), memory_limit="device", rematerializes=False, pool_percent=75)
+    assert result.memory_limit_bytes == H100 - H100 // 4 - 11 * GB
+    assert result.output.temporary_bytes == 30 * GB
+
+
 def test_the_device_as_a_limit_is_not_advised_to_one_who_has_set_it():
     warnings = in_pass(chain(75, 2), memory_limit="device", rematerializes=False).warnings
     assert any("does not fit" in warning for warning in warnings)

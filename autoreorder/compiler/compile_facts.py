@@ -16,6 +16,7 @@ from .wire import Message
 _BUILD_OPTIONS, _DEBUG_OPTIONS, _DEVICE_MEMORY_SIZE = 3, 3, 15
 _DISABLED_PASSES, _SLOP_FACTOR, _MULTI_STREAMING = 30, 260, 470
 
+_FIXED_POOL_PERCENT = 75  # the default of JAX 0.11. From 0.12 on, the default pool can grow.
 _REMATERIALIZATION = "rematerialization"  # the name of the pass
 _FLAG = re.compile(r"""--(\w+)(=?)("[^"]*"|'[^']*'|\S*)""")
 
@@ -30,6 +31,20 @@ class Facts:
     slop_factor: int | None = None  # None: XLA's default
     rematerializes: bool = True
     device_memory_size: int | None = None  # None: XLA takes it from the GPU
+    pool_percent: int = 100  # of the GPU's memory: the most that JAX's allocator hands out
+
+
+def pool_percent(backend: Any) -> int:
+    """From the environment, as JAX reads it. Hosts might differ in the last bytes of the pool's real size."""
+    from jaxlib import xla_client
+
+    options: Any = xla_client.generate_pjrt_gpu_plugin_options() if backend.platform == "gpu" else {}
+    if options.get("allocator") not in ("default", "bfc"):
+        return 100
+    if "memory_fraction" in options:
+        return min(int(round(100 * options["memory_fraction"], 6)), 100)
+    has_no_pool = type(backend).__name__ == "CompileOnlyPyClient"
+    return 100 if has_no_pool or "memory_fraction_policy" in options else _FIXED_POOL_PERCENT
 
 
 def read_facts(platform: str, jax_version: str, compile_options: Any) -> Facts:

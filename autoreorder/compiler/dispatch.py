@@ -38,6 +38,8 @@ class Settings:
     minimizes_memory: bool
     splits: bool  # a collective may be split, which can gain even in a module with one order
     ample_bytes: int | None  # with more temporaries than this, a module may need a search for memory's sake
+    gpu: str = ""  # the cluster's
+    fits_device: bool = False  # the memory limit is the device, so the size of JAX's pool decides orders too
 
     def has_choices(self, outline: Outline, is_for_cpu: bool) -> bool:
         """Time is won only by overlap. The answer is the same on every host, as it rests on structure alone."""
@@ -111,6 +113,16 @@ class Dispatcher:
                 "JAX_ENABLE_COMPILATION_CACHE=false on all hosts for one run",
             )
         self._record(name, Answer(REPLAYED, reason))
+
+    def note_gpu(self, kind: str) -> None:
+        """Our A100-40GB is JAX's "NVIDIA A100-SXM4-40GB", and our RTXPRO6000 has blanks there."""
+        spelled = kind.upper().replace(" ", "")
+        if self.settings.gpu and not all(part in spelled for part in self.settings.gpu.upper().split("-")):
+            self.say_once(
+                logging.WARNING,
+                f"the program is compiled for {kind!r}, but the cluster's GPU is the {self.settings.gpu}. Step times, "
+                "the GPU's memory and whether XLA rematerializes are predicted for that one; set the option `cluster`",
+            )
 
     def say_once(self, level: int, message: str) -> None:
         if message not in self._said:

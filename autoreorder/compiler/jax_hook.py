@@ -17,11 +17,11 @@ import re
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial, wraps
 from typing import Any
 
-from .compile_facts import Facts, read_facts
+from .compile_facts import Facts, pool_percent, read_facts
 from .dispatch import KEPT, Answer, Dispatcher
 from .host_check import COMPILED, FAILED, PRECOMPILED, HostCheck, Report, identify
 from .outline import outline_of
@@ -144,8 +144,13 @@ class Hook:
             self._plugins.append(plugin)
 
     def _cache_key(self, inner: Callable[[], str]) -> str:
-        key, ours = inner(), f" autoreorder {self.dispatcher.settings.digest}"
+        key, ours = inner(), f" autoreorder {self._digest()}"
         return key if ours in key else key + ours
+
+    def _digest(self) -> str:
+        """Of all that decides the order of the program that this thread is getting, and is not in JAX's own key."""
+        settings = self.dispatcher.settings
+        return settings.digest + (f" {getattr(self._thread, 'pool_percent', '')}%" if settings.fits_device else "")
 
     def _get_program(self, inner: Any, backend: Any, program: Any, devices: Any, *further: Any, **named: Any) -> Any:
         """Around `compile_or_get_cached`."""
@@ -153,7 +158,8 @@ class Hook:
 
         if self.on_program:
             self.on_program()
-        settings, name = self.dispatcher.settings.digest, _name_of(program)
+        self._thread.pool_percent = pool_percent(backend)
+        settings, name = self._digest(), _name_of(program)
         if settings not in cache_key.custom_hook():  # the job has put its own function there
             self._wrap(cache_key, "custom_hook", self._cache_key)
         check, processes = _host_check_for(devices) if self._check_hosts else (None, set())
@@ -195,7 +201,8 @@ class Hook:
 
         if backend.platform == "gpu" and not self._plugins:
             self._register_with_gpu_plugins()  # the job has loaded the plugin by hand
-        compile_ = _Compile(_name_of(program), read_facts(backend.platform, jax.__version__, options))
+        facts = replace(read_facts(backend.platform, jax.__version__, options), pool_percent=pool_percent(backend))
+        compile_ = _Compile(_name_of(program), facts)
         self._compiles.append(compile_)
         try:
             executable = inner(backend, program, devices, options, *further, **named)
@@ -211,6 +218,8 @@ class Hook:
                 f"XLA compiled a program for the platform {backend.platform} without calling the pass. It runs only "
                 "for GPUs and CPUs, and not under xla_disable_all_hlo_passes or xla_enable_hlo_passes_only",
             )
+        elif backend.platform == "gpu":
+            self.dispatcher.note_gpu(devices[0].device_kind)
         self._thread.answer = compile_.answer or Answer(KEPT, "XLA did not call the pass")
         return executable
 

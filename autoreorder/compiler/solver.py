@@ -76,6 +76,8 @@ class Solver:
             minimizes_memory=searches and self.options.minimize == "memory",
             splits=searches and any(kind.startswith("split") for kind in self.options.rewrite),
             ample_bytes=self._ample_bytes() if searches else None,
+            gpu=self.options.cluster.gpu,
+            fits_device=self.options.memory_limit == "device",
         )
 
     def _ample_bytes(self) -> int | None:
@@ -118,6 +120,7 @@ def for_compile(options: Options, facts: Facts) -> Options:
         rematerializes=facts.rematerializes and facts.platform != "cpu",
         slop_factor=options.slop_factor if facts.slop_factor is None else facts.slop_factor,
         device_memory_size=facts.device_memory_size,
+        pool_percent=facts.pool_percent,
     )
 
 

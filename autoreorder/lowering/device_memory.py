@@ -8,7 +8,7 @@ from autoreorder.hlo.module import Module
 from autoreorder.hlo.shapes import Shape
 from cost_models import Cluster
 
-# For the CUDA context, NCCL's buffers, kernels and constants. JAX's pool is commonly given the other 95%.
+# For the CUDA context, NCCL's buffers, kernels and constants.
 RESERVE_PERCENT = 5
 _USABLE_BYTES, _NOMINAL_BYTES = 85_017_493_504, 80 << 30  # an H100 as XLA sees it, and as it is sold
 
@@ -40,11 +40,12 @@ def usable_bytes(cluster: Cluster) -> int:
     return cluster.device_memory_bytes * _USABLE_BYTES // _NOMINAL_BYTES
 
 
-def device_memory(module: Module, capacity_bytes: int) -> DeviceMemory:
+def device_memory(module: Module, capacity_bytes: int, pool_percent: int = 100) -> DeviceMemory:
+    """What lies outside JAX's pool is reserve too."""
     donated = module.donated
     arguments = (leaf for each in module.entry.parameters for _, leaf in each.shape.leaves())
     results = (leaf for index, leaf in module.entry.root.shape.leaves() if index not in donated)
-    reserve = capacity_bytes * RESERVE_PERCENT // 100
+    reserve = capacity_bytes * max(RESERVE_PERCENT, 100 - pool_percent) // 100
     return DeviceMemory(capacity_bytes, sum(map(_on_device, arguments)), sum(map(_on_device, results)), reserve)
 
 

@@ -1,5 +1,6 @@
 import re
 import sys
+import types
 from types import ModuleType
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 import autoreorder.jax
 from autoreorder import AutoreorderError
 from autoreorder.compiler import jax_hook, search
-from autoreorder.compiler.compile_facts import Facts, read_facts
+from autoreorder.compiler.compile_facts import Facts, pool_percent, read_facts
 from autoreorder.compiler.dispatch import Answer
 from autoreorder.hlo.streams import MULTI_STREAMING_FLAG
 from tests.compiler.support import TARGET, finish, hook_bytes, needs_gpu_compiler, needs_hook, start_python
@@ -216,6 +217,35 @@ def test_each_compile_is_searched_under_its_own_flags(jax, monkeypatch):
         gpu_job.lowered(TARGET).compile(gpu_job.FLAGS | flags)
     assert [(each.multi_streaming, each.slop_factor) for each in seen] == [(False, 95), (True, 80)]
     assert seen[0].jax_version == jax.__version__
+
+
+@needs_gpu_compiler
+def test_a_smaller_pool_and_another_gpu_than_the_clusters_are_noticed(jax, monkeypatch, caplog):
+    from jax._src import cache_key
+
+    from tests.compiler import gpu_job
+
+    seen, keys = [], set()
+    monkeypatch.setattr(search, "solve", lambda *given: seen.append(given[2]) or (Answer("kept", ""), None))
+    for cluster, fraction in (("dgx-h100", ""), ("dgx-h100", "0.29"), ("dgx-a100", "0.29")):
+        assert "the cluster's GPU" not in caplog.text
+        monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", fraction)
+        autoreorder.jax.install(cluster=cluster, memory_limit="device")
+        gpu_job.lowered(TARGET).compile(gpu_job.FLAGS)
+        keys.add(cache_key.custom_hook())
+    assert [each.pool_percent for each in seen] == [100, 29, 29]
+    assert len(keys) == 3
+    assert "compiled for 'NVIDIA H100 80GB HBM3', but the cluster's GPU is the A100" in caplog.text
+
+
+@needs_hook
+@pytest.mark.parametrize(("allocator", "percent"), [("default", 90), ("platform", 100)])
+def test_the_pool_of_a_real_gpu(jax, monkeypatch, allocator, percent):
+    backend = types.SimpleNamespace(platform="gpu")
+    assert pool_percent(backend) == (75 if jax.__version_info__ < (0, 12) else 100)
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", ".9")
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_ALLOCATOR", allocator)
+    assert pool_percent(backend) == percent
 
 
 @needs_hook
