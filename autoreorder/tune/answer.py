@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from autoreorder.explain.memory_limit import AGREEMENT
+from autoreorder.lowering.device_memory import RESERVE_PERCENT
 from autoreorder.options import Use, keywords
 from autoreorder.report.text import Table, counted, format_time
 from autoreorder.sizes import format_size
@@ -23,8 +23,6 @@ CAVEAT = (
     "its results."
 )
 _JOB = "python", "train.py"  # stands for the user's own command
-_JAX_POOL_SHARE = 0.75  # of a GPU's memory, unless XLA_PYTHON_CLIENT_MEM_FRACTION says more
-_MOST_POOL_PERCENT = 97  # the CUDA context and NCCL need the rest
 
 
 @dataclass(frozen=True)
@@ -92,8 +90,8 @@ class Tuned:
         lines = [f"# {order.value}: {setting_of(best)}"]
         lines.append(f"export XLA_FLAGS={shlex.quote(spelled_flags({**self.base, **best.flags}))}")
         lines += [f"export {name}={shlex.quote(value)}" for name, value in best.setting.build.environment]
-        if (share := _pool_share(best, order)) > _JAX_POOL_SHARE:
-            lines.append(f"export XLA_PYTHON_CLIENT_MEM_FRACTION={share:.2f}")
+        if not best.setting.lowering.has_pool:  # JAX's default is less than what the point was fitted to
+            lines.append(f"export XLA_CLIENT_MEM_FRACTION={1 - RESERVE_PERCENT / 100}")
         if order is Order.OURS:
             only = f"^{re.escape(best.compiled.name)}$"
             lines.append(shlex.join(["autoreorder", "run", *_words(self.given), "--only", only, "--", *_JOB]))
@@ -134,16 +132,6 @@ class Tuned:
                 "the batch, have the function return the lowered step and its tokens"
             )
         return found
-
-
-def _pool_share(trial: Trial, order: Order) -> float:
-    """Of the GPU's real memory, which is a little less than its data sheet's. In hundredths, with one to spare."""
-    figures, build = trial.figures(order), trial.setting.build
-    assert figures
-    described = re.search(r"device_memory_size: (\d+)", build.target)
-    capacity = int(described[1]) if described else build.cluster.device_memory_bytes
-    percent = math.ceil(100 * (trial.outcome.fixed_bytes + figures.temporary_bytes) / capacity) + 1
-    return min(percent, _MOST_POOL_PERCENT) / 100
 
 
 def _words(given: Mapping[str, Any]) -> Iterator[str]:

@@ -26,7 +26,7 @@ from autoreorder.compiler.mock_devices import devices_of, topology
 from autoreorder.compiler.outline import Outline
 from autoreorder.errors import InputError
 from autoreorder.options import parse_tokens
-from autoreorder.tune.program import Build, Program
+from autoreorder.tune.program import POOL_VARIABLES, Build, Program
 from autoreorder.tune.stablehlo import StableHlo
 
 LOWER, TO_THE_HOOK, IN_FULL = "lower", "to the hook", "in full"
@@ -104,8 +104,10 @@ def _describe(step: _Step, flags_before: str, domain_gpus: int) -> Reply:
     inner = getattr(step.lowered, "_lowering", None)
     order = [device.id for device in getattr(inner, "_device_list", None) or ()]
     beside = jax.__version__, jax.config.jax_optimization_level, order, getattr(inner, "_compiler_options_kvs", ())
+    pool = "".join(os.environ.get(name, "") for name in POOL_VARIABLES)
     return {
-        "digest": hashlib.sha256(f"{beside!r} {step.lowered.as_text()}".encode()).hexdigest(),
+        "digest": hashlib.sha256(f"{beside!r}{pool} {step.lowered.as_text()}".encode()).hexdigest(),
+        "has_pool": bool(pool),
         "tokens": step.tokens,
         "nodes": step.nodes,
         "jax_version": jax.__version__,

@@ -24,7 +24,7 @@ from autoreorder.options import Options, Use, keywords
 from autoreorder.sweep.tasks import key_of
 from autoreorder.tune.child import IN_FULL, LOWER, TO_THE_HOOK, Reply, Request
 from autoreorder.tune.flags import WITHOUT_A_GPU, spelled_flags
-from autoreorder.tune.program import Build
+from autoreorder.tune.program import JAX_VARIABLES, Build
 
 STABLEHLO = "stablehlo"  # the subject of these tasks; it has no bytes where a function builds the step
 _CHILD = "from autoreorder.tune.child import main; main()"
@@ -51,6 +51,7 @@ class Lowering(_ChildOutcome):
     nodes: int = 0
     jax_version: str = ""
     sets_flags: bool = False  # the user's file has changed `XLA_FLAGS`
+    has_pool: bool = False  # the environment or the user's file sets the share of the GPU that JAX may use
     mixes_domains: bool = False  # neighbours in its mesh are in different NVLink domains
 
     @property
@@ -89,7 +90,8 @@ class _ChildTask:
     anchor = None
 
     def _ask(self, stage: str, stablehlo: bytes, options: dict[str, Any]) -> Reply:
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", OFF_SWITCH))}
+        replaced = *JAX_VARIABLES, OFF_SWITCH
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(replaced)}
         flags = spelled_flags({**dict(self.flags), **WITHOUT_A_GPU})
         environment = inherited | dict(self.build.environment) | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": flags}
         return _ask_child(Request(stage, self.build, stablehlo, options), environment)

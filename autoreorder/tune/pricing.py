@@ -24,7 +24,6 @@ from cost_models import CostModelError
 class Priced(Outcome):
     is_rematerialized: bool = False  # XLA would change its own order after the hook, so `input` is not what it runs
     room_bytes: int | None = None  # for temporaries: what the GPU leaves, or a lower limit that was stated
-    fixed_bytes: int = 0  # the arguments and results on each GPU
 
 
 @dataclass(frozen=True)
@@ -59,6 +58,5 @@ def _as_it_came(baseline: pipeline.Baseline, options: Options) -> Priced:
         warnings=baseline.warnings,
         compute=find_compute(baseline.lowered, options.cluster),
         room_bytes=min(room_bytes, stated) if isinstance(stated, int) else room_bytes,
-        fixed_bytes=memory.device(options).needed_bytes(0),
         is_rematerialized=memory.agreed_input.counted_bytes > memory.limits(options).counted_bytes,
     )

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 Knob = str | int | float | bool
 MLIR_BYTECODE = b"ML\xefR"
+POOL_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+JAX_VARIABLES = "JAX_", "XLA_PYTHON_CLIENT_ALLOCATOR", *POOL_VARIABLES  # how their names begin
 
 
 @dataclass(frozen=True)
@@ -73,9 +75,8 @@ def read_program(given: str) -> tuple[Program, bytes]:
 def jax_environment() -> tuple[tuple[str, str], ...]:
     """Without those that would send a compile to a real device, to a cache or to a dump."""
     others = ("JAX_PLATFORM", "JAX_DUMP_", "JAX_COMPILATION_CACHE")
-    return tuple(
-        sorted(each for each in os.environ.items() if each[0][:4] == "JAX_" and not each[0].startswith(others))
-    )
+    found = (each for each in os.environ.items() if each[0].startswith(JAX_VARIABLES))
+    return tuple(sorted(each for each in found if not each[0].startswith(others)))
 
 
 def knob_value(word: str) -> Knob:

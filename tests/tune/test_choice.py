@@ -119,14 +119,14 @@ def test_a_winner_that_a_full_compile_does_not_bear_out_gives_way(output, monkey
 
 
 def test_the_answer_can_be_pasted(output, monkeypatch, capsys):
-    Formula(monkeypatch, lambda *_: priced(2, 1, fixed_bytes=68 * 10**9))  # 79.98% of the H100
+    Formula(monkeypatch, lambda *_: priced(2, 1))
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_autotune_level=3 --xla_dump_to=dump")
     tune(output, STEP, *FIXED, "--rewrite", "all", "--overlap", "free", "--tokens-per-step", 5)
     shown = capsys.readouterr().out
     lines = shown[shown.index("# With autoreorder") :].split("\n\n")[0].splitlines()
     flags, *_, share, command = (shlex.split(line) for line in lines[1:])
     assert flags[1].removeprefix("XLA_FLAGS=").split()[3:] == ["--xla_gpu_autotune_level=3", f"--{GATHERS}=0"]
-    assert share == ["export", "XLA_PYTHON_CLIENT_MEM_FRACTION=0.81"]
+    assert share == ["export", "XLA_CLIENT_MEM_FRACTION=0.95"]
     assert " ".join(command) == (
         "autoreorder run --overlap free --memory-limit device --rewrite all --only ^jit_step$ -- python train.py"
     )

@@ -52,10 +52,10 @@ def local(tmp_path_factory):
 def job(local, tmp_path_factory):
     """Runs the answer's lines. Gives what XLA allocated in the job, and the job's StableHLO."""
     folder = tmp_path_factory.mktemp("dump")
-    _, export, run = re.search(r"(?s)# With autoreorder.*?\n\n", local[1])[0].strip().splitlines()
-    name, _, value = shlex.split(export)[1].partition("=")
+    _, *exports, run = re.search(r"(?s)# With autoreorder.*?\n\n", local[1])[0].strip().splitlines()
+    variables = dict(shlex.split(line)[1].split("=", 1) for line in exports)
     command = "-m", *shlex.split(run)[:-2], sys.executable, "-c", JOB
-    allocated, _ = finish(start_python(*command, JAX_DUMP_IR_TO=str(folder), **{name: value}))
+    allocated, _ = finish(start_python(*command, JAX_DUMP_IR_TO=str(folder), **variables))
     return allocated, *folder.glob("*jit_step_compile.mlir")
 
 
@@ -76,10 +76,15 @@ def test_the_winners_allocation_is_xlas_also_in_the_job(local, job):
     assert int(winner["confirmed_bytes"]) == job[0] == pytest.approx(int(winner["temporary_bytes"]), rel=0.001)
 
 
-def test_the_jobs_stablehlo_gives_the_functions_figures(local, job, tmp_path):
+def test_the_jobs_stablehlo_gives_the_functions_figures(local, job, tmp_path, monkeypatch, capsys):
+    """Also, a smaller pool leaves less room."""
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
     given = "--flag", f"{GATHERS}=1000000000", "--tokens-per-step", 16 * 1024
     (row,) = tune(tmp_path / "rows.csv", job[1], *given, *OPTIONS)
-    assert row | {"fault": "none"} == local[0][0]
+    winner = local[0][0]
+    assert row | {"fault": "none", "room_bytes": winner["room_bytes"]} == winner
+    assert int(winner["room_bytes"]) - int(row["room_bytes"]) == pytest.approx(0.05 * 85.02e9, rel=0.001)
+    assert set(re.findall(r"\w+FRACTION.*", capsys.readouterr().out)) == {"XLA_PYTHON_CLIENT_MEM_FRACTION=0.9"}
 
 
 def test_dask_gives_the_local_rows(local, tmp_path):
