@@ -24,10 +24,11 @@ def result_verdict(result: ResultData) -> str:
     if result.interrupted:
         return "The search was stopped early; this is the best order so far."
     order = "order of the rewritten module" if result.rewrites else "order"
+    unused = "No rewrite was found to help. " if result.options.rewrite and not result.rewrites else ""
     if (floor := result.lower_bound_bytes) is not None:
         least = format_size(floor) if floor < result.output.temporary_bytes else "this one"
-        return f"No {order}, however slow, needs less memory than {least}."
-    return " ".join(filter(None, (_time_verdict(result, order), _with_more_memory(result))))
+        return f"{unused}No {order}, however slow, needs less memory than {least}."
+    return unused + " ".join(filter(None, (_time_verdict(result, order), _with_more_memory(result))))
 
 
 def _with_more_memory(result: ResultData) -> str:

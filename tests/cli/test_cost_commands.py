@@ -53,7 +53,7 @@ def test_calibrate_doubts_a_log_that_beats_the_links(capsys, write, tmp_path):
     calibrate(write("run.log", nccl_log()), cluster="aws-p4de", output=tmp_path / "ours.toml")
     err = capsys.readouterr().err
     assert "measured on H100, which differs from aws-p4de" in err
-    assert "faster than the links of aws-p4de allow" in err
+    assert "1 of the rows beat what the links of aws-p4de allow" in err
 
 
 def test_calibrate_writes_nothing_from_bad_input(write, tmp_path):

@@ -113,3 +113,9 @@ def test_the_manual_has_every_key_of_the_json(tmp_path, capsys):
         keys(outputs) - set(re.findall(r"[`.]([\w ]+)(?=`)", manual("explain.md") + manual("throughput.md"))) == set()
     )
     assert [each["version"] for each in outputs] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(("rewrite", "is_said"), [("all", True), ("none", False)])
+def test_it_is_said_when_rewrites_were_allowed_and_none_was_made(tmp_path, capsys, rewrite, is_said):
+    text = printed(capsys, "optimize", *samples.CHAIN.save(tmp_path), "--rewrite", rewrite)
+    assert ("No rewrite was found to help." in text) == is_said
