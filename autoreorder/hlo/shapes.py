@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from autoreorder.hlo.limits import MAX_ARRAY_BYTES, MAX_BRACKET_DEPTH, MAX_RANK
@@ -28,10 +28,10 @@ class Shape:
     elements: tuple[Shape, ...] = ()
     size_bytes: int = 0  # of a tuple: of all its arrays
     on_host: bool = False  # of a tuple: whether any of its arrays is
+    is_tuple: bool = field(init=False, repr=False, compare=False)  # every pass asks, so it is no property
 
-    @property
-    def is_tuple(self) -> bool:
-        return self.element_type == "tuple"
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "is_tuple", self.element_type == "tuple")
 
     @property
     def element_count(self) -> int:

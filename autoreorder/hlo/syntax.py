@@ -45,7 +45,7 @@ def unquote(value: str) -> str:
     """A quoted value without its quotes and C escapes. Any other is returned as it is."""
     if not value.startswith('"'):
         return value
-    return _ESCAPE.sub(_unescaped, value[1:-1])
+    return _ESCAPE.sub(_unescaped, value[1:-1]) if "\\" in value else value[1:-1]
 
 
 def _unescaped(escape: re.Match[str]) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from autoreorder.model.legality import Fault, faults
+from autoreorder.model.legality import Fault, broken_edges, faults
 from autoreorder.model.problem import (
     EARLY,
     LATE,
@@ -43,6 +43,9 @@ def construct(problem: Problem, priority: Sequence[float] | None = None) -> Orde
 
 def with_annotations(problem: Problem, priority: Sequence[float]) -> Order:
     """Obeys the edges, the groups and the hints."""
+    wished = integers(np.argsort(priority, kind="stable"))
+    if not (problem.is_annotated or broken_edges(problem, wished)):
+        return wished
     order = _topological(problem, priority)
     if problem.is_annotated:
         predecessors = [node.predecessors for node in problem.nodes]

@@ -197,10 +197,12 @@ class _Solver:
             self.task(index),
             minimize_memory=True,
             deadline=UNLIMITED if slack == UNLIMITED else schedule.time + slack // max(self.step[index].runs, 1),
-            good_enough=max(target, self.bounds.peak_floor(schedule.problem, schedule, 1 if is_cautious else 4)),
+            good_enough=target,
         )
-        if is_cautious and not self.search.is_tiny(schedule.problem):
+        if is_cautious and not self.search.is_tiny(schedule.problem):  # its few passes cost less than a floor would
             task = replace(task, stressed_deadline=self.stressed_deadline(index, task))
+        else:
+            task = replace(task, good_enough=max(target, self.bounds.peak_floor(schedule.problem, schedule)))
         return self.search.improve(task, schedule, share).order
 
     def stressed_deadline(self, index: int, task: Task) -> int:

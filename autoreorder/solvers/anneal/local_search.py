@@ -168,7 +168,7 @@ def _lower_stepwise(annealer: Annealer, floor: MemoryFloor, best: Schedule) -> S
         idle_rounds = 0 if before - best.peak > before // _NOTABLE else idle_rounds + 1
         # With a limit to meet, the last bytes count.
         near = 1 if task.deadline == UNLIMITED else _NEAR_FLOOR
-        if idle_rounds == 1 and best.peak <= floor.of_peak(best, tries=1 if is_tie else 4) * near:
+        if idle_rounds == 1 and not is_tie and best.peak <= floor.of_peak(best) * near:
             break
         work_per_node = work_per_node * 2 if idle_rounds and not is_tie else work_per_node * 6 // 5
         work_per_node = min(work_per_node, _most_work_per_node(best))
