@@ -6,12 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from autoreorder.hlo.module import Instruction, Module
-from autoreorder.hlo.proto_schema import MESSAGES
-from autoreorder.hlo.proto_shapes import decode_shape
 from autoreorder.hlo.shapes import parse_shape, tuple_of
-from autoreorder.protobuf import message_classes
 
-_LAYOUT = message_classes({"EntryLayout": "bytes host_program_shape = 4"})["EntryLayout"]
 _ABOUT_ORIGINS = ("metadata", "sharding")  # they say where an instruction came from, not what it does
 
 
@@ -23,6 +19,8 @@ class UnreadFields:
 
     @cached_property
     def _computations(self) -> Any:
+        from autoreorder.hlo.proto_schema import MESSAGES  # a module in text needs no protobuf
+
         return MESSAGES["Module"].FromString(self._data).computations
 
     def of(self, instruction: Instruction) -> bytes:
@@ -46,12 +44,21 @@ def _unknown(message: Any) -> bytes:
 def entry_layout(module: Module) -> str:
     """`entry_computation_layout`, as `(arguments)->result` with no comments. Empty if the module states none."""
     if module.origin:
-        stated = MESSAGES["ProgramShape"].FromString(_LAYOUT.FromString(module.origin.data).host_program_shape)
-        if not stated.result:
-            return ""
-        return f"{tuple_of(*map(decode_shape, stated.parameters)).text}->{decode_shape(stated.result).text}"
+        return _layout_in_proto(module.origin.data)
     stated = module.attributes.get("entry_computation_layout", "")[1:-1]
     try:
         return "->".join(parse_shape(side).text for side in stated.split("->"))
     except ValueError:
         return str(stated)
+
+
+def _layout_in_proto(data: bytes) -> str:
+    from autoreorder.hlo.proto_schema import MESSAGES
+    from autoreorder.hlo.proto_shapes import decode_shape
+    from autoreorder.protobuf import message_classes
+
+    layout = message_classes({"EntryLayout": "bytes host_program_shape = 4"})["EntryLayout"]
+    stated = MESSAGES["ProgramShape"].FromString(layout.FromString(data).host_program_shape)
+    if not stated.result:
+        return ""
+    return f"{tuple_of(*map(decode_shape, stated.parameters)).text}->{decode_shape(stated.result).text}"

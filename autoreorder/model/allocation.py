@@ -306,11 +306,16 @@ def _merged(blocks: _Blocks) -> _Blocks:
     return _Blocks(np.stack((first[kept[:-1]], _most(last, kept))), np.searchsorted(kept, bounds), sizes)
 
 
-def _pack(blocks: _Blocks, turns: Integers, taken: Integers | None = None, ceiling: int = UNLIMITED) -> Integers:
-    taken = zeros(4, 0) if taken is None else taken
-    placed = np.ascontiguousarray(np.concatenate((taken, zeros(4, blocks.ranges.shape[1])), axis=1))
-    offsets = zeros(len(turns))
-    loops.pack(np.ascontiguousarray(blocks.ranges), *blocks[1:], turns, placed, taken.shape[1], ceiling, offsets)
+def _pack(blocks: _Blocks, turns: Integers, fixed: Integers | None = None, ceiling: int = UNLIMITED) -> Integers:
+    """Each block's offset. Those of the first blocks may be `fixed`."""
+    (first, last), offsets = blocks.ranges, np.full(len(turns), NONE)
+    if fixed is not None:
+        offsets[: len(fixed)] = fixed
+    born = np.argsort(first, kind="stable")
+    ranges = np.stack((first, last, positions(born), np.searchsorted(first[born], last, "right") - 1))
+    by_birth = zeros(4, len(born))
+    by_birth[loops.DEATH] = last[born]
+    loops.pack(ranges, *blocks[1:], turns, by_birth, zeros(3, len(turns) + 1), ceiling, offsets)
     return offsets
 
 
@@ -320,12 +325,12 @@ def _fill_gaps(
     """The guests that find room between the hosts. This goes by instructions, not by the heap's ticks."""
     if not len(guests):
         return guests
-    taken = np.stack((table[START, hosts], table[END, hosts], offsets, offsets + _aligned(table[SIZE, hosts])))
-    bounds = _bounds(table[BUFFER, guests])
+    bounds, count = _bounds(table[BUFFER, guests]), len(hosts)
     sizes = table[SIZE, guests[bounds[:-1]]]
-    blocks = _Blocks(table[[START, END]][:, guests], bounds, sizes)
+    ranges = table[[START, END]][:, np.append(hosts, guests)]
+    blocks = _Blocks(ranges, np.append(identity(count), count + bounds), np.append(table[SIZE, hosts], sizes))
     turns = np.lexsort((_least(number[guests], bounds), -sizes))
-    found = _pack(blocks, turns, taken[:, np.argsort(offsets, kind="stable")], height)
+    found = _pack(blocks, np.append(identity(count), count + turns), offsets, height)[count:]
     return integers(guests[np.repeat(found != NONE, np.diff(bounds))])
 
 

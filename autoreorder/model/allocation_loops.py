@@ -11,8 +11,12 @@ ALIGNMENT = 256  # XLA's kXlaAllocatedBufferAlignBytes
 START, END, BUFFER, SIZE, SPACE, OPERANDS_FROM, OPERANDS_TO, VICTIMS_FROM, VICTIMS_TO = range(9)
 # Rows of the table of result allocations.
 HEAD, ROOM, POOL, FREE_FROM, FREE_TO = range(5)
-# Rows of the table of placed ranges, which is sorted by offset.
-FIRST, LAST, LOW, HIGH = range(4)
+# Rows of the table of ranges: their ticks, their rank by birth, and the rank of the last range born before they end.
+FIRST, LAST, RANK, LATEST_BORN = range(4)
+# Rows of the table of ranges by birth. The second is the nearest earlier one that dies later.
+DEATH, OUTLIVED_BY, FLOOR, TOP = range(4)
+# Rows of the table of floors. The first two are in order of offset, and the last is by number.
+OFFSET, NUMBER, FILLED_TO = range(3)
 
 
 @compiled
@@ -131,47 +135,55 @@ def pack(
     bounds: Integers,
     sizes: Integers,
     turns: Integers,
-    placed: Integers,
-    count: int,
+    by_birth: Integers,
+    floors: Integers,
     ceiling: int,
     offsets: Integers,
 ) -> None:
     """Gives each block in turn the smallest gap that is free in all its ranges, or NONE if none is under `ceiling`.
 
-    Block b has the ranges `bounds[b]` to `bounds[b + 1]`, in order of time. `placed` begins with `count` ranges.
+    Block b has the ranges `bounds[b]` to `bounds[b + 1]`. One that comes with an offset keeps it. A floor is an offset
+    at which something lies; there are far fewer of them than ranges. Floor 0 stands for the ranges not yet placed.
     """
+    for rank in range(by_birth.shape[1]):
+        earlier = rank - 1
+        while earlier >= 0 and by_birth[DEATH, earlier] <= by_birth[DEATH, rank]:
+            earlier = by_birth[OUTLIVED_BY, earlier]
+        by_birth[OUTLIVED_BY, rank] = earlier
+    count = 0
     for turn in range(len(turns)):
         block = turns[turn]
-        first, stop, size = bounds[block], bounds[block + 1], sizes[block]
-        born, dead = ranges[FIRST, first], ranges[LAST, stop - 1]
-        best, best_gap, free = NONE, UNLIMITED + 1, 0
-        for other in range(count):
-            if (placed[FIRST, other] > dead) | (placed[LAST, other] < born):
-                continue
-            own = first
-            while ranges[LAST, own] < placed[FIRST, other]:
-                own += 1
-            if ranges[FIRST, own] > placed[LAST, other]:
-                continue
-            gap = placed[LOW, other] - free
-            if size <= gap < best_gap:
-                best, best_gap = free, gap
-                if gap == size:
-                    break
-            if placed[HIGH, other] > free:
-                free = placed[HIGH, other]
-        if best_gap != size and size <= ceiling - free < best_gap:
-            best = free
-        offsets[block] = best
+        first, stop, size, best = bounds[block], bounds[block + 1], sizes[block], offsets[block]
+        if best == NONE:
+            for own in range(first, stop):
+                rank, born = ranges[LATEST_BORN, own], ranges[FIRST, own]
+                while rank >= 0:
+                    if by_birth[DEATH, rank] < born:
+                        rank = by_birth[OUTLIVED_BY, rank]
+                        continue
+                    if by_birth[TOP, rank] > floors[FILLED_TO, by_birth[FLOOR, rank]]:
+                        floors[FILLED_TO, by_birth[FLOOR, rank]] = by_birth[TOP, rank]
+                    rank -= 1
+            best_gap, free = UNLIMITED + 1, 0
+            for at in range(count):
+                top, gap = floors[FILLED_TO, floors[NUMBER, at]], floors[OFFSET, at] - free
+                floors[FILLED_TO, floors[NUMBER, at]] = 0
+                if (top > 0) & (size <= gap) & (gap < best_gap):
+                    best, best_gap = free, gap
+                free = top if top > free else free
+            if size <= ceiling - free < best_gap:
+                best = free
+            offsets[block] = best
         if best == NONE:
             continue
-        at, added = count, stop - first
-        while at > 0 and placed[LOW, at - 1] > best:
+        at = count
+        while at > 0 and floors[OFFSET, at - 1] >= best:
             at -= 1
-            for row in range(4):
-                placed[row, at + added] = placed[row, at]
+        if at == count or floors[OFFSET, at] != best:
+            for higher in range(count, at, -1):
+                floors[OFFSET, higher], floors[NUMBER, higher] = floors[OFFSET, higher - 1], floors[NUMBER, higher - 1]
+            count += 1
+            floors[OFFSET, at], floors[NUMBER, at] = best, count
         for own in range(first, stop):
-            placed[FIRST, at], placed[LAST, at] = ranges[FIRST, own], ranges[LAST, own]
-            placed[LOW, at], placed[HIGH, at] = best, best + (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
-            at += 1
-        count += added
+            by_birth[FLOOR, ranges[RANK, own]] = floors[NUMBER, at]
+            by_birth[TOP, ranges[RANK, own]] = best + (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT

@@ -9,7 +9,7 @@ from autoreorder.model.problem import EARLY, NONE, Order, positions
 from autoreorder.model.simulator import Schedule, simulate
 from autoreorder.solvers.task import Task
 
-_MOST_WORK = 60_000_000  # nodes simulated in all: about a second
+_MOST_WORK = 20_000_000  # nodes simulated in all: about a second
 
 
 def break_ties(task: Task, best: Schedule) -> Schedule:
