@@ -22,8 +22,8 @@ from autoreorder.solvers.request import Request, Solution
 from autoreorder.solvers.task import Runner, Task
 from autoreorder.solvers.tie_breaks import break_ties
 
-# Shares of the budget, beside the 1.0 of the main goal. Together they add about a quarter to the time.
-_TIE_SHARE, _ROBUSTNESS_SHARE, _CALLER_SHARE, _SLACK_SHARE = 0.1, 0.15, 0.1, 0.2
+# Shares of the budget, beside the 1.0 of the main goal. Together they add about a fifth to the time.
+_TIE_SHARE, _ROBUSTNESS_SHARE, _CALLER_SHARE, _SLACK_SHARE = 0.1, 0.08, 0.1, 0.2
 _MOST_CALLS = 8  # for which a caller makes room; each takes a search of the whole caller
 _NOTABLY_MORE = 1.01  # room; less would not hold one more buffer that matters
 _PEAK_ROUNDS = 3  # as the peak moves from one chain of calls to another
