@@ -11,7 +11,8 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint
 
 demo: $(VENV)/.has-base
-	$(BIN)/autoreorder optimize benchmarks/modules/gpt_fsdp_tp_32.hlo.xz -o $(VENV)/demo.hlo --report $(VENV)/demo.html
+	$(BIN)/autoreorder optimize benchmarks/modules/flax_llama70b_128.hlo.xz --rewrite all --minimize memory \
+		-o $(VENV)/demo.hlo --report $(VENV)/demo.html
 	@echo "Timelines: $(VENV)/demo.html"
 
 test: $(addprefix $(VENV)/.has-,$(EXTRAS))

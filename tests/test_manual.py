@@ -12,7 +12,7 @@ from tests.durations.traces import plane, xspace
 from tests.explain.samples import POOR_ORDER, printed
 from tests.manual import PAGES, REPOSITORY, example, examples, manual
 
-NUMBER = r"\d+\.\d+"
+NUMBER = r"[\d,]+\.\d+"
 
 
 @pytest.fixture
@@ -74,16 +74,22 @@ def test_the_cluster_file_example(tmp_path, capsys):
     assert {'gpu = "H200"', 'nic = "RoCE"'} <= set(printed(capsys, "clusters", tmp_path / "ours.toml").splitlines())
 
 
-def test_the_readme_shows_a_real_result(tmp_path, monkeypatch, capsys):
-    """Another release of OR-Tools may end at a slightly different order."""
-    monkeypatch.chdir(tmp_path)
-    Path("benchmarks").symlink_to(REPOSITORY / "benchmarks")
-    command, _, shown = examples("README.md", "console")[0].partition("\n")
-    found = printed(capsys, *command.split()[2:])
-    assert re.sub(NUMBER, "", found).split() == re.sub(NUMBER, "", shown).split()
-    for row in ("Step time", "Lower bound"):
-        found_ms, shown_ms = (re.findall(rf"({NUMBER}) ms", re.search(f"{row}.*", text)[0]) for text in (found, shown))
-        assert list(map(float, found_ms)) == pytest.approx(list(map(float, shown_ms)), rel=0.01)
+def test_the_readme_shows_a_real_result(monkeypatch, capsys):
+    """It shows some of the lines. Another release of OR-Tools may end at a slightly different choice."""
+    monkeypatch.chdir(REPOSITORY)
+    command, *shown, _ = examples("README.md", "console")[0].splitlines()
+    assert command.removeprefix("$ ") in (REPOSITORY / "Makefile").read_text()
+    found = {words(line): sizes(line) for line in printed(capsys, *command.split()[2:]).splitlines()}
+    for line in shown:
+        assert found[words(line)] == pytest.approx(sizes(line), rel=0.05), line
+
+
+def words(line):
+    return tuple(re.sub(f"[-+]?{NUMBER}", "", line).split())
+
+
+def sizes(line):
+    return [float(number.replace(",", "")) for number in re.findall(f"({NUMBER}) (?:ms|GB)", line)]
 
 
 @pytest.mark.parametrize("page", PAGES)
