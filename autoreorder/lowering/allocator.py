@@ -123,7 +123,7 @@ class Allocator(ModuleAllocator):
     def allocation(self, orders: Sequence[Order]) -> Allocation:
         """The input and the result are each asked about several times, so the last few answers are kept."""
         key = np.concatenate(orders).tobytes()
-        self._recent[key] = self._recent.pop(key, None) or self._allocation_in(orders)
+        self._recent[key] = self._recent.pop(key) if key in self._recent else self._allocation_in(orders)
         if len(self._recent) > _KEPT_ALLOCATIONS:
             del self._recent[next(iter(self._recent))]
         return self._recent[key]
