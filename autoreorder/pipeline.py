@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -66,9 +65,10 @@ class Baseline:
     def deadline(self, options: Options) -> int:
         """In nanoseconds: the most time that a smaller peak may take."""
         slowdown = options.max_slowdown if options.minimize == "memory" else 0.0
-        return (
-            UNLIMITED if math.isinf(slowdown) else min(round(self.figures.step_us * 1000 * (1 + slowdown)), UNLIMITED)
-        )
+        return round(min(UNLIMITED, self.figures.step_us * 1000 * (1 + slowdown)))
+
+    def is_late(self, output: Figures, options: Options) -> bool:
+        return round(output.step_us * 1000) > self.deadline(options)
 
 
 def figures(schedule: StepSchedule, footprint: Footprint) -> Figures:
@@ -243,7 +243,9 @@ def _result_warnings(baseline: Baseline, options: Options, output: Figures) -> l
     found = output_warnings(source)
     if options.time_limit is not None:
         found.append("a time limit gives up determinism: another run, or another host, may reach another order")
-    if round(output.step_us * 1000) > baseline.deadline(options):
+    if options.max_slowdown and options.minimize != "memory":
+        found.append("max-slowdown has no effect unless memory is what is minimized")
+    if baseline.is_late(output, options):
         found.append(
             f"{source.source}: the input breaks the limits that were set, so the result is slower than the input"
         )

@@ -88,13 +88,16 @@ class _Search:
         self.rewriter = Rewriter(options, Deadline.of(given, baseline.deadline(options)), self)
 
     def run(self) -> Result:
-        """For the least time, rewrites have to beat the order alone. For the least memory, they begin with it."""
+        """For the least time, rewrites have to beat the order alone.
+
+        For the least memory they begin with it, and have to beat it only if meeting the limit has made them late.
+        """
         plain = self.ordered() if self.options.minimize == "time" else None
         if isinstance(plain, Result) and (plain.interrupted or not (self.excess(plain) or self.may_beat(plain))):
             return plain
         draft = self.rewriter.run(self.first_draft())
         found = self.finished(draft) if draft.stages else None
-        if plain is None and not isinstance(found, Result):
+        if plain is None and (not isinstance(found, Result) or self.baseline.is_late(found.output, self.options)):
             plain = self.ordered()
         best = self.better(plain, found)
         refusals = sorted(self.rewriter.refusals.values(), key=lambda each: -each.size_bytes)

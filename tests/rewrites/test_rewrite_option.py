@@ -10,9 +10,12 @@ from autoreorder import pipeline
 from autoreorder.errors import InputError, NoLegalOrderError
 from autoreorder.hlo.text_reader import parse_module
 from autoreorder.hlo.text_writer import format_module
+from autoreorder.model.problem import UNLIMITED
 from autoreorder.options import Options
 from autoreorder.plans.matching import choose_plan
 from autoreorder.plans.plan import read_plans
+from autoreorder.rewriting.loop import Judgement
+from autoreorder.rewriting.search import _Search
 from cost_models import load_cluster
 from tests import tiny
 from tests.random_modules import random_module
@@ -73,6 +76,16 @@ def test_a_step_that_fits_and_cannot_be_faster_is_left_alone():
 def test_a_link_that_all_gpus_share_may_be_too_slow():
     crowded = CLUSTER.with_values({"host_shared_efficiency": 0.25})
     assert smallest(idle(), cluster=crowded).rewrites == ()
+
+
+def test_an_order_that_packs_a_little_worse_than_the_input_is_no_reason_to_be_late(monkeypatch):
+    monkeypatch.setattr(
+        _Search,
+        "judge",
+        lambda self, lowered, _: Judgement(256 * (len(lowered.module.entry.instructions) <= 8), UNLIMITED),
+    )
+    result = smallest(idle(), cluster=CLUSTER.with_values({"host_shared_efficiency": 0.25}))
+    assert (result.rewrites, result.output.step_us) == ((), 4500)
 
 
 def test_each_direction_of_the_link_has_its_own_rate():
