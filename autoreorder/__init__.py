@@ -3,6 +3,7 @@
 The names in `__all__` and the module `autoreorder.jax` are the public API. Everything else is private.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from autoreorder.api import analyze, check, load, optimize, save
@@ -34,7 +35,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """These two are slow to get."""
+    """These are slow to get."""
+    if name == "jax":
+        return import_module("autoreorder.jax")
     if name == "__version__":
         from importlib.metadata import version
 

@@ -19,14 +19,18 @@ if TYPE_CHECKING:
 Path = str | os.PathLike[str]
 
 
-def load(path: Source) -> Module:
+def load(source: Source | None = None, *, path: Source | None = None) -> Module:
     """Reads HLO text or a proto, compressed or not, from a file, a dump folder or `-` for standard input.
 
-    It also takes the bytes of such a file, HLO text itself, or a compiled JAX function.
+    It also takes the bytes of such a file, HLO text itself, or a compiled JAX function. `path` is the first release's
+    name for `source`.
     """
     from autoreorder.hlo.reader import read_module
 
-    return read_module(path)
+    given = [each for each in (source, path) if each is not None]
+    if len(given) != 1:
+        raise TypeError("load takes one source: a path, bytes, HLO text or a compiled function")
+    return read_module(given[0])
 
 
 def save(module: Module, path: Path) -> None:

@@ -60,7 +60,13 @@ class Keyword(NamedTuple):
     parse: Callable[[Any], Any]  # checks a value; it also takes its own results
 
 
-def _option(uses: Use, flag_type: Any, default: Any, help: str, parse: Callable[[Any], Any] = bool) -> Any:
+def _switch(given: object) -> bool:
+    if isinstance(given, str):  # "false" would count as true
+        raise InputError(f"an option that is on or off must be True or False, not {given!r}")
+    return bool(given)
+
+
+def _option(uses: Use, flag_type: Any, default: Any, help: str, parse: Callable[[Any], Any] = _switch) -> Any:
     return field(default=default, metadata={"keyword": Keyword(uses, flag_type, default, help, parse)})
 
 
@@ -135,9 +141,17 @@ def parse_tokens(given: str | float | None) -> int | None:
     return None if amount is None else int(amount)
 
 
-def _words(given: str | Iterable[str] | None) -> tuple[str, ...]:
+def _listed(given: Any) -> list[Any]:
+    if isinstance(given, str):
+        return [given]
+    return list(given) if isinstance(given, Iterable) else [given] if given else []
+
+
+def _words(name: str, given: str | Iterable[str] | None) -> tuple[str, ...]:
     """A flag may be repeated, or list its values with commas."""
-    listed = [given] if isinstance(given, str) else given or ()
+    listed = _listed(given)
+    if not all(isinstance(each, str) for each in listed):
+        raise InputError(f"{name} must be a word or a list of words, not {given!r}")
     return tuple(sorted({word.strip() for each in listed for word in each.split(",")}))
 
 
@@ -154,25 +168,25 @@ def _overlap(given: str | Iterable[float] | None) -> tuple[float, float] | None:
 
 def _trip_counts(given: Any) -> tuple[tuple[str, int], ...]:
     """`LOOP=N`, a list of those, or a mapping."""
-    listed = [given] if isinstance(given, str) else given.items() if isinstance(given, Mapping) else given or ()
     counts = {}
-    for each in listed:
-        name, count = each.rpartition("=")[::2] if isinstance(each, str) else each
-        if not (name.strip() and re.fullmatch(r"\s*[0-9]{1,18}\s*", str(count)) and int(count) <= MAX_TRIP_COUNT):
+    for each in _listed(given.items() if isinstance(given, Mapping) else given):
+        is_pair = isinstance(each, tuple | list) and len(each) == 2
+        name, count = map(str, each) if is_pair else str(each).rpartition("=")[::2]
+        if not (name.strip() and re.fullmatch(r"\s*[0-9]{1,18}\s*", count) and int(count) <= MAX_TRIP_COUNT):
             raise InputError(f"trip-count must be LOOP=N, with N from 0 to {MAX_TRIP_COUNT:,}, not {each!r}")
         counts[name.strip()] = int(count)
     return tuple(sorted(counts.items()))
 
 
 def _collectives(given: str | Iterable[str] | None) -> tuple[str, ...]:
-    kinds = {word.lower().replace("_", "-") for word in _words(given)}
+    kinds = {word.lower().replace("_", "-") for word in _words("force-sync", given)}
     if unknown := sorted(kinds - COLLECTIVES):
         raise InputError(f"force-sync: {unknown[0]!r} is none of {', '.join(sorted(COLLECTIVES))}")
     return tuple(sorted(kinds))
 
 
 def _rewrites(given: str | Iterable[str] | None) -> tuple[str, ...]:
-    kinds = {word.lower().replace("_", "-") for word in _words(given)}
+    kinds = {word.lower().replace("_", "-") for word in _words("rewrite", given)}
     if unknown := sorted(kinds - {"none", "all", *KINDS}):
         raise InputError(f"rewrite: {unknown[0]!r} is none of none, all, {', '.join(KINDS)}")
     if "none" in kinds and len(kinds) > 1:
@@ -272,7 +286,7 @@ class Options:
         list[str] | None,
         (),
         "The target of a custom call that waits for other GPUs, and so counts as a collective. May be repeated.",
-        _words,
+        partial(_words, "collective-call"),
     )
     lift_barriers: bool = _option(Use.PASS, bool, False, "Remove `opt-barrier`s, so that work may cross them.")
     tokens_per_step: int | None = _option(

@@ -18,6 +18,7 @@ def test_the_public_names():
         *("Module", "Result", "Analysis", "Figures", "AutoreorderError", "InputError", "NoLegalOrderError"),
     }
     assert all(getattr(autoreorder, name) for name in autoreorder.__all__)
+    assert autoreorder.__getattr__("jax").__all__ == ["install", "mock_devices", "uninstall"]
 
 
 def test_load_optimize_save_and_check(tmp_path, capfd):
@@ -65,12 +66,28 @@ def test_a_search_that_is_stopped_at_once_gives_a_legal_order():
         {"time_limit": -1},
         {"max_in_flight": 1.5},
         {"force_sync": "gossip"},
+        {"rewrite": True},
+        {"trip_count": 80},
+        {"trip_count": [("while.1",)]},
+        {"keep_collective_order": "false"},
     ],
     ids=str,
 )
 def test_a_bad_option_is_an_input_error(option):
     with pytest.raises(autoreorder.InputError):
         autoreorder.optimize(tiny.module(ENTRY), **option)
+
+
+def test_a_slowdown_that_cannot_be_used_is_named():
+    unused = "max-slowdown has no effect unless memory is what is minimized"
+    assert unused in tiny.optimize(tiny.module(ENTRY), COSTS, max_slowdown=0.01).warnings
+    assert unused not in tiny.optimize(tiny.module(ENTRY), COSTS, max_slowdown=1e308, minimize="memory").warnings
+
+
+def test_load_takes_its_source_under_either_name():
+    assert autoreorder.load(source=tiny.text(ENTRY)).name == autoreorder.load(path=tiny.text(ENTRY)).name
+    with pytest.raises(autoreorder.InputError, match="cannot be read: File name too long"):
+        autoreorder.load("x" * 5000)
 
 
 def test_a_path_in_place_of_a_module_says_what_to_do():

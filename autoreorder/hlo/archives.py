@@ -60,9 +60,9 @@ def find_archives(path: files.PathLike) -> list[Archive]:
     place = Path(path)
     if os.fspath(path) == "-":
         return []
-    if place.is_file():
+    if os.path.isfile(place):
         return [_zipped(place)] if place.suffix.lower() == ".zip" or _begins_as_zip(place) else []
-    if not place.is_dir():
+    if not os.path.isdir(place):
         return []
     if (place / TRACE_FOLDER).is_dir():
         members = (each for each in place.rglob("*") if each.is_file())
