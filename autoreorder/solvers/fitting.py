@@ -24,6 +24,7 @@ _LATER_SHARE = 0.25  # of the budget, for each search after the first
 _SMALL_STEP = 200  # nodes; up to here a search is so quick that the guide can be bisected
 _SMALL_STEP_ROUNDS = 6
 _ROUNDS = {"low": 2, "normal": 3, "high": 5}  # searches, at most
+_REPAIR_PARTS = 3  # a first repair gets one part in so many of the tries, as a lower guide often costs no time
 _WORTHWHILE = 0.002  # of the step time: a smaller gain does not repay another search
 _LEAST_SHIFT = 0.02  # of the guide; packing alone moves the allocation by as much
 
@@ -141,7 +142,7 @@ class _Fitter:
     def speed_up(self, best: Judged) -> Judged:
         """`best` fits. The guide starts as far above its live bytes as its allocation is under the limit."""
         guide, low, high = best.schedule.peak + self.limits.headroom(best.allocation), best.schedule.peak, UNLIMITED
-        start, share = best, 1.0
+        start, share, misses = best, 1.0, []
         for _ in range(self.rounds):
             solution = self.search(
                 "time", start, UNLIMITED if guide > UNLIMITED // 2 else guide, share, self.request.input_time
@@ -149,6 +150,7 @@ class _Fitter:
             raw = self.judged(solution.best)
             found = self.repaired(raw, best)
             best = min(found, best, key=self.rank) if self.fits(found) else self.best_stage(solution, best)
+            misses += [] if self.fits(found) else [found]
             hoped = solution.unlimited_bound if self.fits(raw) else raw.schedule.time
             if self.runner.is_stopped or hoped >= best.schedule.time * (1 if self.is_small else 1 - _WORTHWHILE):
                 break
@@ -161,7 +163,16 @@ class _Fitter:
             if guide == low:
                 break
             start, share = (best if self.is_small else found), _LATER_SHARE
-        return best
+        return self.repaired_at_last(misses, best)
+
+    def repaired_at_last(self, misses: list[Judged], best: Judged) -> Judged:
+        """A lower guide can cost a whole buffer's overlap. Then the order that nearly fits is worth a longer repair."""
+        faster = [each for each in misses if each.schedule.time < best.schedule.time * (1 - _WORTHWHILE)]
+        if not faster:
+            return best
+        nearest = min(faster, key=self.size)
+        found = self.repacker.lower(nearest, (nearest.schedule.time + best.schedule.time) // 2, self.tries)
+        return min(best, found, key=self.rank)
 
     def loosened(self, solution: Solution, guide: int, shift: int, high: int) -> int:
         """Results and the gaps in carried arrays are free memory, so a search that is short of it may try more."""
@@ -178,8 +189,9 @@ class _Fitter:
     def repaired(self, found: Judged, best: Judged) -> Judged:
         """For at most a tenth of the time that it gains on `best`; but a small step has too few orders for that."""
         gain = best.schedule.time - found.schedule.time
+        tries = self.tries if self.is_small else max(self.tries // _REPAIR_PARTS, 4)
         for allowance in (gain // GAIN_PARTS, gain - 1) if self.is_small else (gain // GAIN_PARTS,):
-            found = self.repacker.lower(found, found.schedule.time + allowance, self.tries) if gain > 0 else found
+            found = self.repacker.lower(found, found.schedule.time + allowance, tries) if gain > 0 else found
         return found
 
     def best_stage(self, solution: Solution, best: Judged) -> Judged:

@@ -16,7 +16,7 @@ import numpy as np
 from autoreorder.model.allocation import Allocation, Limits
 from autoreorder.model.construct import settle
 from autoreorder.model.legality import faults, is_legal
-from autoreorder.model.problem import NONE, Order, Problem, integers, positions
+from autoreorder.model.problem import NONE, UNLIMITED, Order, Problem, integers, positions
 from autoreorder.model.simulator import Schedule, simulate
 from autoreorder.model.step import Step, StepSchedule, simulate_step
 
@@ -24,6 +24,7 @@ from autoreorder.model.step import Step, StepSchedule, simulate_step
 _MOST_MOVES, _DRAWS_FOR_A_MOVE = 12, 4
 _AIMED_SHARE = 0.9  # of the moves; the rest can find a result that should be written later
 _LENGTHENING_SHARE = 0.25  # a longer life moves an array forward in the order in which XLA packs
+_RISING_SHARE = 0.25  # of the judgements; in the others no move may raise the live bytes, which seldom packs better
 _OVERHANG_PARTS = 100  # so that it only breaks ties: repeated layers must all be mended before the heap gets lower
 _LEAST_GAIN_PARTS = 5000  # of the allocation: a smaller gain is not worth the time that its moves have cost
 _FURTHEST_MOVE = 512  # nodes
@@ -121,6 +122,7 @@ class Repacker:
 
     def shaken(self, schedule: Schedule, deadline: int, aims: list[_Aim]) -> Schedule:
         problem, wanted = schedule.problem, self.random.randint(1, _MOST_MOVES)
+        most_live = UNLIMITED if self.random.random() < _RISING_SHARE else schedule.peak
         for _ in range(wanted * _DRAWS_FOR_A_MOVE):
             if self.random.random() < _AIMED_SHARE:
                 _, _, node, direction = self.draw(aims)
@@ -133,7 +135,7 @@ class Repacker:
             if order is not None and faults(problem, order).any():
                 order = settle(problem, order)
                 order = order if is_legal(problem, order) else None
-            if order is not None and (moved := simulate(problem, order)).time <= deadline:
+            if order is not None and (moved := simulate(problem, order)).time <= deadline and moved.peak <= most_live:
                 schedule, wanted = moved, wanted - 1
             if not wanted:
                 break
