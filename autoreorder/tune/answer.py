@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from autoreorder.explain.memory_limit import AGREEMENT
-from autoreorder.lowering.device_memory import RESERVE_PERCENT
+from autoreorder.lowering.device_memory import RESERVE_PERCENT, usable_bytes
 from autoreorder.options import Use, keywords
 from autoreorder.report.text import Table, counted, format_time
 from autoreorder.sizes import format_size
@@ -22,6 +22,7 @@ CAVEAT = (
     "Times are simulated, and nothing was autotuned. Flags that differ from your job's can change the last digits of "
     "its results."
 )
+_SAME_GPU = 0.1  # of its memory: how far a description may be from the cluster's data sheet
 _JOB = "python", "train.py"  # stands for the user's own command
 
 
@@ -116,9 +117,16 @@ class Tuned:
         """Those of the search are the best point's alone."""
         settings = list({each.setting: None for each in self.trials if not each.setting.lowering.error})
         found = list(self.trials[0].outcome.warnings)
+        build = self.trials[0].setting.build
+        described, assumed = re.search(r"device_memory_size: *(\d+)", build.target), usable_bytes(build.cluster)
+        if described and abs(int(described[1]) - assumed) > _SAME_GPU * assumed:
+            found.append(
+                f"XLA compiled for a GPU with {format_size(int(described[1]))}, but points are priced on "
+                f"{build.cluster.name}, whose GPUs have {format_size(assumed)}. Name the right one with --cluster"
+            )
         if any(each.lowering.sets_flags for each in settings):
             found.append(
-                f"{settings[0].build.program.name} sets XLA_FLAGS. That had no effect here, but in the job it may "
+                f"{build.program.name} sets XLA_FLAGS. That had no effect here, but in the job it may "
                 "replace the flags that were found: export them instead"
             )
         if mixed := [each for each in self.trials if each.setting.lowering.mixes_domains]:

@@ -31,6 +31,7 @@ from autoreorder.tune.stablehlo import StableHlo
 
 LOWER, TO_THE_HOOK, IN_FULL = "lower", "to the hook", "in full"
 _MOST_LETTERS = 500  # of an error: XLA's can hold a whole module
+_NO_DATA = " The devices hold no data and run nothing: describe arrays with jax.ShapeDtypeStruct or jax.eval_shape"
 
 Reply = dict[str, Any]  # the fields of the task's outcome
 
@@ -170,7 +171,8 @@ def _cause(error: BaseException, program: Program) -> str:
     """With the last line of the user's file that led to it."""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == program.path]
     place = f"{os.path.basename(program.path)}:{lines[-1]}: " if lines else ""
-    return f"{place}{type(error).__name__}: {' '.join(str(error).split())[:_MOST_LETTERS]}"
+    hint = _NO_DATA if "compile-only client" in str(error) else ""
+    return f"{place}{type(error).__name__}: {' '.join(str(error).split())[:_MOST_LETTERS]}{hint}"
 
 
 def main() -> None:

@@ -14,6 +14,7 @@ from autoreorder.tune.trials import Order, Setting, Trial, most_promising
 from autoreorder.tune.tuner import Point, Tuner
 
 _LEAST_GAIN = 0.002  # of the step time. Less is the search's own scatter, and not worth a flag.
+_LEAST_WAITING = 0.01  # of the step time. These flags hide transfers, so less is not worth a second round of compiles.
 
 
 def search_flags(tuner: Tuner, settings: Sequence[Setting]) -> None:
@@ -38,7 +39,7 @@ def _leaders(trials: Sequence[Trial]) -> dict[Order, Trial]:
 
 
 def _round(tuner: Tuner, is_fine: bool) -> None:
-    leaders = _leaders(tuner.trials)
+    leaders = {order: each for order, each in _leaders(tuner.trials).items() if not (is_fine and _is_done(each, order))}
     offered = {order: _choices(leader, order, is_fine) for order, leader in leaders.items()}
     tuner.evaluate(
         _moved(leaders[order], each) for order in leaders for choice in offered[order] for each in choice.alternatives
@@ -50,6 +51,11 @@ def _round(tuner: Tuner, is_fine: bool) -> None:
             piled = {**piled, **flags}
             piles.append(_moved(leader, piled))
     tuner.evaluate(piles)
+
+
+def _is_done(leader: Trial, order: Order) -> bool:
+    figures = leader.figures(order)
+    return bool(figures and leader.fits(order) and figures.exposed_us < _LEAST_WAITING * figures.step_us)
 
 
 def _gains(tuner: Tuner, leader: Trial, offered: Sequence[Choice], order: Order) -> list[Flags]:

@@ -21,10 +21,10 @@ def tune(output, *flags, status=0):
     return read_rows(output) if status < 2 else None
 
 
-def priced(xla_us, our_us, xla_bytes=100, our_bytes=100):
+def priced(xla_us, our_us, xla_bytes=100, our_bytes=100, waiting=0.5):
     """The step has a million FLOPs, a fifth of them recomputed, and the GPUs do 10,000 in a microsecond."""
     compute = Compute(1e6, 2e5, 1e10, 0, 0, 0, 0)
-    before, after = Figures(xla_us, 0, xla_bytes), Figures(our_us, 0, our_bytes)
+    before, after = Figures(xla_us, waiting * xla_us, xla_bytes), Figures(our_us, waiting * our_us, our_bytes)
     return Priced(before, after, our_us, compute=compute, room_bytes=ROOM)
 
 

@@ -10,6 +10,7 @@ from autoreorder import cli
 from autoreorder.sweep import pools
 from autoreorder.tune.compiles import Compile, Confirm, Confirmation
 from autoreorder.tune.pricing import Search
+from tests.compiler.support import TARGET
 from tests.manual import manual
 from tests.sweep.support import column
 from tests.tune.support import GATHERS, ROOM, SCATTERS, STEP, Formula, priced, tune
@@ -79,6 +80,12 @@ def test_flags_that_cannot_matter_are_not_tried(output, monkeypatch):
     ]
 
 
+@pytest.mark.parametrize(("waiting", "has_second_round"), [(0.009, False), (0.011, True)])
+def test_a_step_that_hardly_waits_gets_no_second_round(output, monkeypatch, waiting, has_second_round):
+    Formula(monkeypatch, lambda *_: priced(100, 100, waiting=waiting))
+    assert any(row[GATHERS] != row[SCATTERS] for row in tune(output, STEP)) == has_second_round
+
+
 def test_flags_are_searched_towards_fitting_and_then_tried_on_every_setting(output, monkeypatch):
     def price(knobs, flags):
         size = ROOM + (0 if flags.get(GATHERS) == "0" else knobs["batch"])
@@ -132,6 +139,13 @@ def test_the_answer_can_be_pasted(output, monkeypatch, capsys):
     )
     assert "nothing was autotuned" in shown
     assert "last digits" in shown
+
+
+def test_a_description_of_another_gpu_than_the_clusters_is_noticed(output, monkeypatch, capsys):
+    Formula(monkeypatch, by_batch)
+    for cluster, warnings in (("dgx-h100", 0), ("dgx-b200", 1)):
+        tune(output, *BATCHES, "--cluster", cluster, "--gpu-target-config", TARGET)
+        assert capsys.readouterr().err.count("XLA compiled for a GPU with 85.02 GB, but") == warnings
 
 
 def test_a_step_that_cannot_be_lowered_is_one_row(output, monkeypatch):
