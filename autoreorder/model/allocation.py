@@ -7,9 +7,8 @@ instruction, and a buffer is the values that must have one address.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +21,6 @@ DEVICE_SPACE, COLLECTIVE_SPACE, HOST_SPACES = 0, 1, (5, 6)
 
 _NEARLY_FULL_PERCENT = 98  # a step has many moments almost as full as its fullest, and all must go down
 _NEGLIGIBLE_PARTS = 1000  # an array under one part in so many of the heap is not worth a move
-_WORTH_A_THREAD = 1000  # blocks, whose packing then takes some milliseconds
 
 # What a value makes of its buffer. The highest decides. The first three are `fill_results`'s kinds.
 TEMPORARY, RESULT, DONATED, FIXED = range(4)  # FIXED: a constant, or an argument that is only read
@@ -288,12 +286,10 @@ def _packed(table: Integers, victims: Integers, number: Integers, members: Integ
     first_life = ticks[LAST, founders] - ticks[FIRST, founders]
     whole_life = _most(ticks[LAST, grouped], bounds) - ticks[FIRST, founders]
     blocks = _merged(_Blocks(ticks[:, grouped], bounds, sizes))
-    turns = [np.lexsort((number[founders], *keys)) for keys in ((-first_life, -sizes), (-sizes, -whole_life))]
-    with ThreadPoolExecutor(1) as pool:
-        mapped = pool.map if len(sizes) > _WORTH_A_THREAD else map
-        second = mapped(partial(_pack, blocks), turns[1:])
-        packings = [_pack(blocks, turns[0]), *second]
-    best = min(packings, key=lambda offsets: int((offsets + sizes).max()))
+    best = _pack(blocks, np.lexsort((number[founders], -first_life, -sizes)))
+    height = int((best + sizes).max())
+    by_life = _pack(blocks, np.lexsort((number[founders], -sizes, -whole_life)), give_up_at=height)
+    best = by_life if (by_life + sizes).max() < height else best
     return int((best + sizes).max()), best[np.searchsorted(block[founders], block[members])]
 
 
@@ -306,7 +302,13 @@ def _merged(blocks: _Blocks) -> _Blocks:
     return _Blocks(np.stack((first[kept[:-1]], _most(last, kept))), np.searchsorted(kept, bounds), sizes)
 
 
-def _pack(blocks: _Blocks, turns: Integers, fixed: Integers | None = None, ceiling: int = UNLIMITED) -> Integers:
+def _pack(
+    blocks: _Blocks,
+    turns: Integers,
+    fixed: Integers | None = None,
+    ceiling: int = UNLIMITED,
+    give_up_at: int = UNLIMITED,
+) -> Integers:
     """Each block's offset. Those of the first blocks may be `fixed`."""
     (first, last), offsets = blocks.ranges, np.full(len(turns), NONE)
     if fixed is not None:
@@ -315,7 +317,7 @@ def _pack(blocks: _Blocks, turns: Integers, fixed: Integers | None = None, ceili
     ranges = np.stack((first, last, positions(born), np.searchsorted(first[born], last, "right") - 1))
     by_birth = zeros(4, len(born))
     by_birth[loops.DEATH] = last[born]
-    loops.pack(ranges, *blocks[1:], turns, by_birth, zeros(3, len(turns) + 1), ceiling, offsets)
+    loops.pack(ranges, *blocks[1:], turns, by_birth, zeros(3, len(turns) + 1), ceiling, give_up_at, offsets)
     return offsets
 
 

@@ -138,12 +138,16 @@ def pack(
     by_birth: Integers,
     floors: Integers,
     ceiling: int,
+    give_up_at: int,
     offsets: Integers,
 ) -> None:
     """Gives each block in turn the smallest gap that is free in all its ranges, or NONE if none is under `ceiling`.
 
-    Block b has the ranges `bounds[b]` to `bounds[b + 1]`. One that comes with an offset keeps it. A floor is an offset
-    at which something lies; there are far fewer of them than ranges. Floor 0 stands for the ranges not yet placed.
+    Block b has the ranges `bounds[b]` to `bounds[b + 1]`. One that comes with an offset keeps it. The packing ends with
+    the first block that reaches `give_up_at`.
+
+    A floor is an offset at which something lies; there are far fewer of them than ranges. Floor 0 stands for the ranges
+    that are not yet placed.
     """
     for rank in range(by_birth.shape[1]):
         earlier = rank - 1
@@ -174,6 +178,8 @@ def pack(
             if size <= ceiling - free < best_gap:
                 best = free
             offsets[block] = best
+        if best + size >= give_up_at:
+            return
         if best == NONE:
             continue
         at = count
