@@ -27,6 +27,7 @@ class Candidate:
     transfers: tuple[Transfer, ...] = ()
     writer: tuple[str, str] | None = None  # a computation and an instruction whose source line says more than its own
     copies: tuple[str, ...] = ()  # of a whole stack, in `computation`; they leave the device with it
+    loop: str = ""  # of a stack that is on the host during this loop alone
 
 
 class Refusal(NamedTuple):

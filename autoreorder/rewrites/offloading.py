@@ -25,14 +25,23 @@ def why_not_offloaded(shape: Shape) -> str:
 
 def round_trip(maker: Instruction, source: str, shape: Shape, names: Names) -> list[Instruction]:
     """The start and done of the store, then those of the load. The last one has the value of `source`."""
-    found: list[Instruction] = []
+    store = host_copy(maker, source, shape, names, to_host=True)
+    return [*store, *host_copy(maker, store[-1].name, shape, names, to_host=False)]
+
+
+def host_copy(maker: Instruction, source: str, shape: Shape, names: Names, to_host: bool) -> list[Instruction]:
+    """A start and its done, named after `maker`. `shape` is the array's on the device."""
     host, metadata = in_host_memory(shape), format_attributes(source_metadata(maker))
-    for verb, result, operand in (("store", host, shape), ("load", shape, host)):
-        start, done = (names.fresh(f"{maker.name}.{verb}-{half}") for half in ("start", "done"))
-        found.append(Instruction(start, "copy-start", tuple_of(result, operand, _CONTEXT), (source,), metadata))
-        found.append(Instruction(done, "copy-done", result, (start,), metadata))
-        source = done
-    return found
+    verb, result, operand = ("store", host, shape) if to_host else ("load", shape, host)
+    start, done = (names.fresh(transfer_name(maker.name, f"{verb}-{half}")) for half in ("start", "done"))
+    return [
+        Instruction(start, "copy-start", tuple_of(result, operand, _CONTEXT), (source,), metadata),
+        Instruction(done, "copy-done", result, (start,), metadata),
+    ]
+
+
+def transfer_name(maker: str, stem: str) -> str:
+    return f"{maker.replace('#', '.')}.{stem}"
 
 
 def in_host_memory(shape: Shape) -> Shape:

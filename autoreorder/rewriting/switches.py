@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from autoreorder.lowering.storage import leaves
-from autoreorder.rewrites.candidates import OFFLOAD, Candidate
+from autoreorder.rewrites.candidates import OFFLOAD, Candidate, Transfer
 from autoreorder.rewrites.values import Value
 from autoreorder.rewriting.question import StepSurvey
-from autoreorder.solvers.choice.timeline import FROM_HOST, TO_HOST, Span, Switch
+from autoreorder.solvers.choice.timeline import FROM_HOST, TO_HOST, Read, Span, Switch
+
+_ROOM_TO_HIDE = 8  # a loop hides a store if it is so many times as long; a model has about as many stacks of weights
 
 
 def switch_of(candidate: Candidate, step: StepSurvey) -> Switch:
@@ -16,15 +18,18 @@ def switch_of(candidate: Candidate, step: StepSurvey) -> Switch:
 
 
 def _stack(stack: Candidate, step: StepSurvey) -> Switch:
-    """It is gone for its whole life, and each loop that takes its slices holds one for each direction."""
+    """It is gone for its whole life, unless parked. Each loop that slices it holds a window for each direction."""
     home = step.timeline_of[stack.computation]
     survey = step.surveys[home]
     values = survey.dependencies.storages.values
     storages = [storage for name in (stack.instruction, *stack.copies) for _, storage in leaves(values[name])]
-    lives = []
+    lives, time = [], 0
     for storage in (each for each in storages if each.is_temporary):
         touched = [survey.places.span(touch.first) for touch in storage.touches]
-        lives.append(Span(home, min(touched).first, max(each.last for each in touched) + 1, -storage.size))
+        life = Span(home, min(touched).first, max(each.last for each in touched) + 1, -storage.size)
+        if stack.loop:
+            life, time = _parked(stack, step, life, touched)
+        lives.append(life)
     transfers = tuple(
         (step.timeline_of[name], TO_HOST if to_host else FROM_HOST, size)
         for name, size, to_host in stack.transfers
@@ -36,7 +41,20 @@ def _stack(stack: Candidate, step: StepSurvey) -> Switch:
         if loop != home
     ]
     excluded = tuple((home, array) for storage in storages for array in survey.in_storage.get(storage, ()))
-    return Switch((*lives, *windows) if lives else (), 0, stack.size_bytes, transfers, excluded)
+    return Switch((*lives, *windows) if lives else (), time, stack.size_bytes, transfers, excluded)
+
+
+def _parked(stack: Candidate, step: StepSurvey, life: Span, touched: list[Read]) -> tuple[Span, int]:
+    """Also the time that it adds. Its load is waited for, and so is its store, unless a longer loop can hide that."""
+    places = step.surveys[life.timeline].places
+    loop, problem = places.first[stack.loop], places.schedule.problem
+    loads = stack.transfers.count(Transfer(stack.computation, stack.size_bytes, False))
+    store, load = (link.duration(stack.size_bytes) for link in step.links)
+    earlier = (call.node for call in problem.calls if places.position[call.node] < loop)
+    is_hidden = any(problem.nodes[node].duration > _ROOM_TO_HIDE * store for node in earlier)
+    first = max((each.last + 1 for each in touched if each.last < loop), default=loop)
+    stop = loop + 1 if loads or life.stop == loop + 1 else first
+    return life._replace(first=first, stop=stop), (loads * load + (0 if is_hidden else store)) * problem.runs
 
 
 def _split(split: Candidate, step: StepSurvey) -> Switch:

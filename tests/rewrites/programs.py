@@ -64,6 +64,19 @@ def accumulated(devices):
     return jax.jit(step), (weights, x), {}
 
 
+def normalized(devices):
+    """The loops slice weights that were computed whole, and the stacked gradients are then read whole."""
+    import jax
+
+    def step(weights, x):
+        gradients = jax.grad(scanned_loss)([2 * each for each in weights], x)
+        return [each / sum((other**2).sum() for other in gradients) for each in gradients]
+
+    width = 256  # a stack of weights has 3 MiB
+    *weights, x = _arrays(devices[:1], (LAYERS, width, 2 * width), (LAYERS, 2 * width, width), (WIDTH, width))
+    return jax.jit(step), (weights, x), {}
+
+
 def sharded(devices):
     """Two unrolled layers on two GPUs, whose all-gathers and reduce-scatters XLA combines."""
     import jax
@@ -101,7 +114,7 @@ def main(*names):
     from benchmarks.xla_gpu import absent_gpus
 
     jax.config.update("jax_hlo_source_file_canonicalization_regex", ".*/")  # keeps local paths out
-    for name in names or ("rolled", "double_buffered", "accumulated", "sharded"):
+    for name in names or ("rolled", "double_buffered", "accumulated", "normalized", "sharded"):
         seen = []
         compile_with(seen.append, *globals()[name](absent_gpus(1)))
         suffix = "_jax0.12" if jax.__version_info__ >= (0, 12) else ""

@@ -26,6 +26,7 @@ pytestmark = needs_hook
 SCANNED = ("rolled", "double_buffered", "double_buffered_jax0.12", "accumulated", "minor axis", "major axis")
 REWRITTEN = [
     *((name, "stacks") for name in SCANNED),
+    *((name, "parked") for name in ("normalized", "double_buffered")),
     *(("sharded", kind) for kind in (SPLIT, OFFLOAD, RECOMPUTE)),
 ]
 # Each fault shows where async copies run at their starts, or else where they run at their dones.
@@ -46,8 +47,9 @@ def given(name):
 
 def rewritten(module, kind):
     """With every candidate taken, which is more than a search would choose."""
-    if kind == "stacks":
-        return offload_stacks(module, find_stacks(module, 1).candidates)
+    if kind in ("stacks", "parked"):
+        offered = find_stacks(module, 1).candidates
+        return offload_stacks(module, [each for each in offered if kind == "parked" or not each.loop])
     module = split_collectives(module, find_splits(module, (SPLIT, SPLIT_SUMS)).candidates)
     if kind == SPLIT:
         return module

@@ -48,7 +48,7 @@ def test_a_candidate_lists_the_copies_that_it_adds(is_major):
 @pytest.mark.parametrize("name", ["rolled", "double_buffered", "double_buffered_jax0.12", "accumulated"])
 def test_no_stack_of_activations_stays_on_the_device(name):
     module = parse_proto(hook_bytes(name))
-    candidates = find_stacks(module, 1).candidates
+    candidates = [each for each in find_stacks(module, 1).candidates if not each.loop]
     rewritten = offload_stacks(module, candidates)
     assert len(candidates) == (3 if "double" in name else 1)
     assert {each.size_bytes for each in candidates} <= {LAYERS * TOKENS * WIDTH * 4 * n for n in (1, 2)}
@@ -102,6 +102,25 @@ def test_a_fill_that_is_a_copy_goes_and_takes_an_unused_original_along(other_use
     assert {"empty", "own"} & moved(module).entry.by_name.keys() == ({"empty"} if stays else set())
 
 
+def test_a_stack_that_is_needed_whole_is_parked_for_each_loop():
+    module = scans(("STACK copy(three)", "STACK negate(three)"), is_major=True)
+    candidates, refusals = find_stacks(module, 1)
+    assert ([(each.instruction, each.loop) for each in candidates], refusals) == (
+        [("four", "down"), ("fill", "up")],
+        [],
+    )
+    whole = [[each.to_host for each in c.transfers if each.size_bytes == 4 * SLICE_BYTES] for c in candidates]
+    assert whole == [[True], [True, False]]  # nothing takes it from `down`
+    rewritten = offload_stacks(module, candidates)
+    assert [len(transfers_of(rewritten, each)) for each in candidates] == [len(each.transfers) for each in candidates]
+    assert autoreorder.check(module, rewritten) == []
+
+
+def test_only_a_stack_with_contiguous_slices_is_parked():
+    candidates, refusals = find_stacks(scans(("STACK copy(three)", "STACK negate(three)")), 1)
+    assert (candidates, refusals[-1].reason) == ([], "it is needed whole, and its slices are not contiguous")
+
+
 def test_small_stacks_are_not_offered():
     assert find_stacks(scans()) == ([], [])
 
@@ -140,6 +159,6 @@ FROM_DATA = ("nought = s32[] constant(0)", "nought = s32[] parameter(1)")
     ],
 )
 def test_what_cannot_be_proved_is_left_alone(change, reason):
-    candidates, (refusal,) = find_stacks(scans(change), 1)
+    candidates, (refusal, *_) = find_stacks(scans(change), 1)
     assert not candidates
     assert refusal.reason.startswith(reason)

@@ -39,7 +39,8 @@ def plan_loads(module: Module, stack: Stack) -> list[Load]:
             outside.append(event)
             continue
         inside = _grouped(event.accesses, event)
-        if inside and all(each.result is None for each in event.accesses) and _can_carry(module, stack.home, event):
+        is_only_read = inside and all(each.result is None for each in event.accesses)
+        if is_only_read and len(event.element) == 1 and has_plain_state(module, stack.home, event.loop):
             inside[0].prefetch = _prefetch(inside[0], len(inside) > 1)
         loads += _grouped(outside, None) + inside
         outside = []
@@ -61,17 +62,17 @@ def _grouped(accesses: list[Access], visit: Visit | None) -> list[Load]:
     return loads
 
 
-def _can_carry(module: Module, home: Computation, visit: Visit) -> bool:
-    """Whether the loop's state can take one more element: it is built in one place, and only ever taken apart."""
-    condition, body = module.callees(visit.loop)
-    initial = home.by_name[visit.loop.operands[0]]
-    if len(visit.element) != 1 or not initial.opcode == body.root.opcode == "tuple":
+def has_plain_state(module: Module, home: Computation, loop: Instruction) -> bool:
+    """Whether the loop's state can be changed: it is built in one place, and only ever taken apart."""
+    condition, body = module.callees(loop)
+    initial = home.by_name[loop.operands[0]]
+    if not initial.opcode == body.root.opcode == "tuple":
         return False
-    states = ((home, visit.loop), (body, body.parameters[0]), (condition, condition.parameters[0]), (body, body.root))
+    states = ((home, loop), (body, body.parameters[0]), (condition, condition.parameters[0]), (body, body.root))
     return (
-        home.root is not visit.loop
+        home.root is not loop
         and home.root is not initial
-        and all(each is visit.loop for each in home.instructions if initial.name in each.operands)
+        and all(each is loop for each in home.instructions if initial.name in each.operands)
         and all(
             i.opcode == "get-tuple-element" for c, state in states for i in c.instructions if state.name in i.operands
         )

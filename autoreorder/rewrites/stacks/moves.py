@@ -11,7 +11,7 @@ from dataclasses import replace
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.shapes import Shape, tuple_of
 from autoreorder.rewrites.editing import Draft, Editor, source_metadata
-from autoreorder.rewrites.offloading import in_host_memory
+from autoreorder.rewrites.offloading import host_copy, in_host_memory
 from autoreorder.rewrites.stacks.loads import Load, Prefetch, plan_loads
 from autoreorder.rewrites.stacks.slices import Rows, SliceCopies, one_slice, slice_by_slice
 from autoreorder.rewrites.stacks.uses import Access, Stack, copied_parameter, is_fill
@@ -30,7 +30,8 @@ class _Mover:
         self.editor, self.copies, self.stack = editor, copies, stack
         self.home = editor[stack.home.name]
         first = stack.accesses[0].slicing
-        self.host = in_host_memory(slice_by_slice(first.whole, first.axis))
+        self.whole = slice_by_slice(first.whole, first.axis)
+        self.host = in_host_memory(self.whole)
         self.window = one_slice(self.host, 0)
         self.stores: list[tuple[Draft, str]] = []  # their dones
         self.sources: dict[Access, str] = {}  # the instruction from which each reader's slice is loaded
@@ -43,11 +44,7 @@ class _Mover:
             draft.reshape(name, index, self.host)
             if draft[name].opcode == "copy":
                 draft.update(draft[name].edited(opcode="bitcast", attributes={}))
-        fill = self.stack.fill.name
-        empty = self.home.add("stack", "custom-call", self.host, place=self.home.place(fill), attributes=_ALLOCATE)
-        if self.stack.accesses[0].number is not None:
-            self.drop_fill(empty)
-        newest = empty
+        newest = empty = self.park() if self.stack.is_parked else self.allocate()
         for access in self.stack.accesses:
             if access.result is not None:
                 newest = self.store(access, empty)
@@ -61,6 +58,31 @@ class _Mover:
             previous = load
         for draft, done in reversed(self.stores):
             _sink(draft, done)
+
+    def allocate(self) -> str:
+        place = self.home.place(self.stack.fill.name)
+        empty = self.home.add("stack", "custom-call", self.host, place=place, attributes=_ALLOCATE)
+        if self.stack.accesses[0].number is not None:
+            self.drop_fill(empty)
+        return empty
+
+    def park(self) -> str:
+        """Stores all of it as early as can be, and loads it again if anything takes it from the loop."""
+        home, fill, names, (visit,) = self.home, self.stack.fill, self.editor.names, self.stack.visits
+        initial, (element,) = visit.loop.operands[0], visit.element
+        given = home[initial].operands[element]
+        _hoist(home, given)
+        view = home.add("stack", "bitcast", self.whole, [given], place=home.place(given) + 1)
+        start, done = host_copy(fill, view, self.whole, names, to_host=True)
+        home.insert(start, home.place(view) + 1)
+        home.set_operand(initial, element, home.insert(done, home.place(initial)))
+        for taker in self.stack.takers:
+            home.reshape(taker.name, (), self.host)
+            load, place = host_copy(fill, taker.name, self.whole, names, to_host=False), home.place(taker.name) + 1
+            home.redirect(taker.name, home.add("stack", "bitcast", taker.shape, [load[-1].name], place=place))
+            for each in reversed(load):
+                home.insert(each, place)
+        return done.name
 
     def operand(self, access: Access) -> str:
         assert access.number is not None

@@ -21,9 +21,10 @@ def prove(module: Module, stack: Stack, scalars: Scalars) -> None:
     slicings = [each for access in stack.accesses for each in (access.slicing, *access.slicing.updates)]
     stackings = {stacking(each.whole, each.axis) for each in slicings}
     require(len(stackings) == 1, "it is sliced along several dimensions")
-    count = stackings.pop().rows
+    _, pieces, count, _ = stackings.pop()
+    require(pieces == 1 or not stack.is_parked, "it is needed whole, and its slices are not contiguous")
     runs = scalars.runs(stack.home)
-    written: set[int] = set()
+    written = set(range(count) if stack.is_parked else ())
     latest: list[int] = []  # the slices written since the last loop
     for event in stack.events:
         if isinstance(event, Access):

@@ -11,6 +11,7 @@ from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.shapes import Shape, parse_shape, tuple_of
 from autoreorder.hlo.syntax import integers
 from autoreorder.rewrites.editing import Draft, Editor
+from autoreorder.rewrites.offloading import transfer_name
 
 CONFIG_KEY = "dynamic_slice_config"
 CONFIG_FIELDS = frozenset({"byte_offset", "byte_stride", "linear", "loop_index", "table"})
@@ -116,10 +117,6 @@ def counter_of(loop: Instruction) -> Counter | None:
         return found if found.step and loop.shape.elements[element].element_type in ("s32", "s64") else None
     except (AttributeError, LookupError, TypeError, ValueError):
         return None
-
-
-def transfer_name(fill: str, stem: str) -> str:
-    return f"{fill.replace('#', '.')}.{stem}"
 
 
 class SliceCopies:

@@ -67,10 +67,18 @@ class Stack:
     holders: list[tuple[str, str, Index]] = field(default_factory=list)  # views, loops and parameters, by computation
     copies: list[str] = field(default_factory=list)  # of the fill itself, which are fills of other arrays
     fault: str = ""  # the first use that is not understood
+    is_parked: bool = False  # it is on the host for its one loop alone, and `fill` is whatever that loop is given
 
     @property
     def visits(self) -> list[Visit]:
         return [each for each in self.events if isinstance(each, Visit)]
+
+    @property
+    def takers(self) -> list[Instruction]:
+        """Of a parked stack: what takes it out of the state after its loop."""
+        (visit,) = self.visits
+        users = (each for each in self.home.instructions if visit.loop.name in each.operands)
+        return [each for each in users if (each.number,) == visit.element]
 
     @property
     def accesses(self) -> list[Access]:
@@ -116,6 +124,18 @@ def is_fill(module: Module, computation: Computation, instruction: Instruction) 
 def follow(module: Module, home: Computation, fill: Instruction) -> Stack:
     stack = Stack(home, fill)
     _Follower(module, stack).follow()
+    return stack
+
+
+def follow_in_loop(module: Module, home: Computation, loop: Instruction, element: int) -> Stack:
+    """The loop's state must be a `tuple` instruction."""
+    initial, visit = home.by_name[loop.operands[0]], Visit(loop, (element,), [])
+    stack = Stack(home, home.by_name[initial.operands[element]], [visit], is_parked=True)
+    stack.holders += [(home.name, each.name, visit.element) for each in (initial, loop)]
+    try:
+        _Follower(module, stack).loop(visit)
+    except UnprovedError as error:
+        stack.fault = stack.fault or str(error)
     return stack
 
 
