@@ -20,6 +20,17 @@ _REMEDIES = {
 
 
 def result_verdict(result: ResultData) -> str:
+    return " ".join(filter(None, (_order_verdict(result), _choice_verdict(result))))
+
+
+def _choice_verdict(result: ResultData) -> str:
+    if not result.rounds or result.options.solver == "local-search":
+        return ""
+    gap = max(each.gap for each in result.rounds)
+    return f"In each round, the choice of rewrites ended within {gap:.2%} of its own bound."
+
+
+def _order_verdict(result: ResultData) -> str:
     """With rewrites, the bounds hold for the rewritten module: other rewrites might do better."""
     if result.interrupted:
         return "The search was stopped early; this is the best order so far."

@@ -16,6 +16,7 @@ from autoreorder.memory import Memory
 from autoreorder.model.overlap import step_bound
 from autoreorder.model.problem import UNLIMITED, Order
 from autoreorder.model.step import StepSchedule
+from autoreorder.model.step_bounds import Bounds
 from autoreorder.options import Options
 from autoreorder.results import Result
 from autoreorder.rewrites.barriers import without_barriers
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 _LAST_SHARES = {"memory": 0.3, "time": 0.5}  # of the budget, for the order of the finished module
 _USUAL_SHARES = 1.5  # all that one search with rewrites spends; only the progress bar needs it
 _LEAST_GAIN = 0.002  # of the step time: for less, a module that fits as it is stays as it is
+_PACKING_SHARE = 0.1  # of XLA's allocation, by which orders with the same live bytes can differ
 _SHORTEST_SEARCH_SECONDS = 1e-3
 
 _Outcome = Result | NoLegalOrderError
@@ -92,12 +94,13 @@ class _Search:
 
         For the least memory they begin with it, and have to beat it only if meeting the limit has made them late.
         """
-        plain = self.ordered() if self.options.minimize == "time" else None
+        plain = self.ordered() if self.options.minimize == "time" and self.may_fit() else None
         if isinstance(plain, Result) and (plain.interrupted or not (self.excess(plain) or self.may_beat(plain))):
             return plain
         draft = self.rewriter.run(self.first_draft())
         found = self.finished(draft) if draft.stages else None
-        if plain is None and (not isinstance(found, Result) or self.baseline.is_late(found.output, self.options)):
+        is_late = isinstance(found, Result) and self.baseline.is_late(found.output, self.options)
+        if plain is None and (not isinstance(found, Result) or (is_late and self.options.minimize == "memory")):
             plain = self.ordered()
         best = self.better(plain, found)
         refusals = sorted(self.rewriter.refusals.values(), key=lambda each: -each.size_bytes)
@@ -127,6 +130,14 @@ class _Search:
             return pipeline.search(self.baseline, self.in_time(), self.part(1.0), self.stop)
         except NoLegalOrderError as error:
             return error
+
+    def may_fit(self) -> bool:
+        """Whether the order alone has a chance: the search for a limit that it cannot meet is the longest of all."""
+        baseline, limit = self.baseline, self.baseline.memory.limits(self.options).temporary_bytes
+        if (excess := baseline.memory.agreed_input.temporary_bytes - limit) <= 0:
+            return True
+        floor = Bounds(baseline.lowered.step).peak(baseline.schedule, lambda _index, _problem, floor: floor)
+        return excess <= baseline.schedule.peak - floor + _PACKING_SHARE * limit
 
     def may_beat(self, plain: Result) -> bool:
         """Only more memory or a split can make a step faster."""

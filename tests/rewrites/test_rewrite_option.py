@@ -14,6 +14,7 @@ from autoreorder.model.problem import UNLIMITED
 from autoreorder.options import Options
 from autoreorder.plans.matching import choose_plan
 from autoreorder.plans.plan import read_plans
+from autoreorder.report.verdicts import result_verdict
 from autoreorder.rewriting.loop import Judgement
 from autoreorder.rewriting.search import _Search
 from cost_models import load_cluster
@@ -62,6 +63,7 @@ def test_an_idle_array_waits_in_host_memory_at_no_cost_in_time(solver):
     assert (moved.source, moved.operation) == ("model.py:7", "layer/gelu")
     assert moved.cost_us == pytest.approx(2000, rel=0.02)
     assert pickle.loads(pickle.dumps(result)).rewrites == result.rewrites
+    assert ("within 0.00% of its own bound" in result_verdict(result)) == (solver != "local-search")
 
 
 def test_nothing_is_rewritten_unless_it_is_asked_for():
