@@ -15,10 +15,13 @@ _MAY_LEAD_TO_SHARING = _MAY_SHARE | {"call", "custom-call", "fusion"}  # the oth
 _TRACED_IN_FUSIONS = ("bitcast", "reshape")
 
 
-def forced_sharing(module: Module, instruction: Instruction) -> Sharing:
-    """For a start, indices count from its result. Calls and conditionals are left to the storage analysis."""
+def forced_sharing(module: Module, instruction: Instruction, reduces_in_place: bool = True) -> Sharing:
+    """For a start, indices count from its result. Calls and conditionals are left to the storage analysis.
+
+    An order must allow for an all-reduce to be in place, but XLA puts it there only if that is declared.
+    """
     is_wrapper = instruction.opcode == "async-start"
-    found = _through_callee(module, instruction) if is_wrapper else _implied(module, instruction)
+    found = (_through_callee if is_wrapper else _implied)(module, instruction, reduces_in_place)
     if "operand_aliasing" in instruction.attribute_text:
         at = opcodes.result_index(instruction)
         for index, slot in parse_aliasing(instruction.attribute("output_to_operand_aliasing")).items():
@@ -35,11 +38,11 @@ def is_optionally_in_place(module: Module, instruction: Instruction) -> bool:
     return False
 
 
-def _implied(module: Module, instruction: Instruction) -> Sharing:
+def _implied(module: Module, instruction: Instruction, reduces_in_place: bool) -> Sharing:
     kind = instruction.opcode.removesuffix("-start")
     if kind == "fusion" and instruction.called:
-        return _through_callee(module, instruction)
-    if kind not in _MAY_SHARE:
+        return _through_callee(module, instruction, reduces_in_place)
+    if kind not in _MAY_SHARE or (kind == "all-reduce" and not reduces_in_place):
         return {}
     leaves = (index for index, _ in opcodes.result_shape(instruction).leaves())
     if kind in _UPDATE_EACH_OPERAND:
@@ -51,16 +54,16 @@ def _implied(module: Module, instruction: Instruction) -> Sharing:
     return {}
 
 
-def _through_callee(module: Module, caller: Instruction) -> Sharing:
+def _through_callee(module: Module, caller: Instruction, reduces_in_place: bool) -> Sharing:
     """Of a fusion, or of an async start, which may wrap a whole group of collectives."""
     body = module.computations[caller.called[0]]
     if caller.opcode == "fusion" and _MAY_LEAD_TO_SHARING.isdisjoint(body.opcodes):
         return {}
     leaves = (index for index, _ in opcodes.result_shape(caller).leaves())
-    return {index: slot for index in leaves if (slot := _overwritten_parameter(module, body, index))}
+    return {index: slot for index in leaves if (slot := _overwritten_parameter(module, body, index, reduces_in_place))}
 
 
-def _overwritten_parameter(module: Module, body: Computation, index: Index) -> Slot | None:
+def _overwritten_parameter(module: Module, body: Computation, index: Index, reduces_in_place: bool) -> Slot | None:
     """Follows one result of a fusion back through views and in-place updates. It takes at least one update."""
     instruction, is_updated = body.root, False
     while instruction.opcode != "parameter":
@@ -70,7 +73,7 @@ def _overwritten_parameter(module: Module, body: Computation, index: Index) -> S
         elif instruction.opcode == "get-tuple-element":
             index = (instruction.number, *index)
         elif instruction.opcode not in _TRACED_IN_FUSIONS:
-            slot = forced_sharing(module, instruction).get(index)
+            slot = forced_sharing(module, instruction, reduces_in_place).get(index)
             if slot is None:
                 return None
             (operand, index), is_updated = slot, True

@@ -201,9 +201,9 @@ class Dataflow(ValueMaker):
 
     def sharing(self, instruction: Instruction) -> Sharing:
         """What is in place whether or not it is asynchronous."""
-        return (
-            {} if opcodes.kind(self.module, instruction) == "all-reduce" else forced_sharing(self.module, instruction)
-        )
+        if opcodes.kind(self.module, instruction) == "all-reduce":
+            return {}
+        return forced_sharing(self.module, instruction, reduces_in_place=False)
 
     def note_victims(self, site: Site, instruction: Instruction, operands: list[Value], result: Value) -> None:
         sources = [site.computation.by_name[name] for name in self.graph(site.computation).operands[instruction.name]]

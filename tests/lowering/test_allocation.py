@@ -61,6 +61,16 @@ def test_nothing_is_overwritten_through_a_view_or_while_it_is_needed():
     assert allocated("a = K work(x)", "b = K negate(a)", "ROOT out = f32[] work(a, b)") == 2 * K
 
 
+@pytest.mark.parametrize("root", ["ROOT r = K {}", "r = K {}\n ROOT v = K bitcast(r)"])
+@pytest.mark.parametrize(("declared", "arrays"), [("", 2), (", output_to_operand_aliasing={{}: (0, {})}", 1)])
+def test_an_all_reduce_in_a_fusion_is_in_place_only_if_that_is_declared(root, declared, arrays):
+    fused = f"{SUM}fused {{\n p = K parameter(0)\n {root.format('all-reduce(p), to_apply=sum')}\n}}"
+    assert (
+        allocated("a = K work(x)", f"b = K fusion(a), kind=kCustom, calls=fused{declared}", END, others=fused)
+        == arrays * K
+    )
+
+
 def test_a_result_holds_one_temporary_at_a_time_however_small():
     """It has room for both `a` and `b`, but they are alive together."""
     lines = "a = f32[64] work(x)", "b = f32[64] work(a)", "c = f32[] work(b)", "ROOT out = K work(c)"
