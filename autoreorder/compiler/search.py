@@ -23,6 +23,7 @@ from autoreorder.results import Result
 from autoreorder.rewrites.barriers import count_barriers
 from autoreorder.rewriting.search import rewriting_hint, search, with_rewriting_hint
 from autoreorder.sizes import format_size
+from autoreorder.solvers.anneal.precompile import annealer_compiled_meanwhile
 
 _WORTH_TELLING = 0.99  # of the step time
 
@@ -71,11 +72,12 @@ def _replay(module: Module, options: Options, plans: list[Plan]) -> tuple[Answer
 
 
 def _search(module: Module, options: Options, progress: pipeline.Progress | None) -> tuple[Answer, Result]:
-    baseline = pipeline.prepare(module, options)
-    try:
-        result = search(baseline, options, progress)
-    except NoLegalOrderError as error:
-        raise with_rewriting_hint(error, baseline, options) from None
+    with annealer_compiled_meanwhile():
+        baseline = pipeline.prepare(module, options)
+        try:
+            result = search(baseline, options, progress)
+        except NoLegalOrderError as error:
+            raise with_rewriting_hint(error, baseline, options) from None
     messages = [(WARNING, warning) for warning in result.warnings]
     if hint := rewriting_hint(baseline, options, result.output.temporary_bytes):
         messages.append((WARNING, f"{module.name}: {hint}"))

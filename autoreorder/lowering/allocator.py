@@ -27,7 +27,7 @@ from autoreorder.options import Options
 # tests/compiler/test_allocation.py compares with the real compiler. Run it before adding a release.
 CHECKED_JAX_RELEASES = ("0.11", "0.12")
 _RELEASES_WITH_OLDER_RULES = ("0.10.", "0.11.")
-_KEPT_ALLOCATIONS = 3
+_KEPT_ALLOCATIONS = 8
 
 
 class ModuleAllocator:

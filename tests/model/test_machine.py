@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from autoreorder.model.overlap import step_bound, with_slowdown
-from autoreorder.model.problem import DONE, KERNEL, NETWORK, START, Slowdown, integers
+from autoreorder.model.problem import DONE, KERNEL, NETWORK, START, Buffer, Call, Node, Problem, Slowdown, integers
 from autoreorder.model.simulator import simulate, times
 from autoreorder.model.step import simulate_step
 from autoreorder.options import Options
@@ -158,3 +158,13 @@ def test_a_loop_whose_count_is_given_runs_its_condition_and_blocks_the_host():
 def test_bad_factors_are_refused(given):
     with pytest.raises(ValueError, match="overlap must be free, or two factors"):
         Options(overlap=given)
+
+
+def test_one_loop_is_bounded_by_its_copy_and_another_by_what_overlap_costs():
+    """A copy of 10,000. Then a kernel and a collective of 17,000: 18,700 side by side, and 6,000 of kernel left."""
+    copying = Problem((Node(START, 10_000, stream=1, partner=1), Node(DONE, predecessors=(0,), partner=0)))
+    gather = Node(START, 17_000, stream=NETWORK, partner=2, communicates=True, slowdown=Slowdown(1.7, 1.1))
+    computing = Problem((gather, Node(KERNEL, 17_000), Node(DONE, predecessors=(0,), partner=0)))
+    calls = tuple(Call(i, i, (i,), runs=(1,)) for i in range(2))
+    entry = Problem((Node(), Node(predecessors=(0,))), tuple(Buffer(0, i, (i,)) for i in range(2)), calls=calls)
+    assert step_bound((copying, computing, entry)) == pytest.approx(10_000 + 18_700 + 6000, abs=2)

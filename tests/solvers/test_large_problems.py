@@ -5,6 +5,7 @@ import pytest
 from autoreorder.model.problem import KERNEL, Buffer, Call, Node, Problem, identity
 from autoreorder.model.simulator import simulate
 from autoreorder.options import Options
+from autoreorder.solvers.anneal import precompile
 from autoreorder.solvers.exact.search import CP_SAT, MILP, ExactSearch
 from autoreorder.solvers.solve import Request, solve
 from autoreorder.solvers.task import Runner, Task
@@ -60,3 +61,9 @@ def test_a_caller_makes_room_for_a_loop_body_that_is_short_of_memory():
     entry = Problem(nodes, buffers, calls=(Call(1, 1, (0,), runs=(4,)),))
     best = solved((layers(12, runs=4), entry), 20, effort="low").best
     assert (best.time, best.peak) == (4 * (80 + 12 * 100) + 10, 20)
+
+
+def test_what_a_second_process_compiles_ahead_is_what_a_search_calls():
+    precompile._compile()
+    assert solved((layers(100),), 20, solver="local-search", effort="low").best.time == 80 + 100 * 100
+    assert len(precompile.anneal.signatures) == 1

@@ -24,16 +24,18 @@ def annealer_compiled_meanwhile() -> Iterator[None]:
         yield
         return
     quiet = subprocess.DEVNULL  # if it fails, this process compiles for itself and shows why
-    with subprocess.Popen([sys.executable, "-Pm", __name__], stdin=quiet, stdout=quiet, stderr=quiet) as child:
+    command = [sys.executable, "-EPm" if sys.flags.ignore_environment else "-Pm", __name__]
+    with subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet) as child:
         _children.append(child)
         try:
             yield
         finally:
             child.kill()
+            _children.remove(child)
 
 
 def wait_for_annealer() -> None:
-    for child in _children:
+    for child in list(_children):
         child.wait()
 
 
