@@ -23,6 +23,7 @@ from autoreorder.solvers.task import Runner
 _LATER_SHARE = 0.25  # of the budget, for each search after the first
 _SMALL_STEP = 200  # nodes; up to here a search is so quick that the guide can be bisected
 _SMALL_STEP_ROUNDS = 6
+_HUGE_STEP = 15_000  # nodes; beyond it a repair gets too few tries to be worth the risk of a looser guide
 _ROUNDS = {"low": 2, "normal": 3, "high": 5}  # searches, at most
 _REPAIR_PARTS = 3  # a first repair gets one part in so many of the tries, as a lower guide often costs no time
 _WORTHWHILE = 0.002  # of the step time: a smaller gain does not repay another search
@@ -61,7 +62,7 @@ class _Fitter:
         self.repacker = Repacker(judge, limits.excess, lambda: self.runner.is_stopped)
         nodes, effort = sum(map(len, step)), EFFORTS[options.effort]
         self.tries = max(int(usual_tries(step) * request.share * effort.work / EFFORTS["normal"].work), 4)
-        self.is_small = nodes <= _SMALL_STEP
+        self.is_small, self.is_huge = nodes <= _SMALL_STEP, nodes > _HUGE_STEP and options.effort != "high"
         self.rounds = _SMALL_STEP_ROUNDS if self.is_small else _ROUNDS[options.effort]
         self.solutions: list[Solution] = []
 
@@ -179,7 +180,7 @@ class _Fitter:
         if high != UNLIMITED:
             return (guide + high) // 2 if self.is_small else guide
         most = self.most_live
-        if guide >= most or guide > UNLIMITED // 2:
+        if guide >= most or guide > UNLIMITED // 2 or self.is_huge:
             return guide
         if self.is_small:
             return most
