@@ -65,7 +65,7 @@ def test_files_as_people_save_them(read, tmp_path, text, encoding):
         ("efort = 'low'", ":1: efort: not a key of a sweep file; did you mean effort?"),
         ("effort = 'some'", ":1: effort: must be one of low, normal, high, not 'some'"),
         ("rewrite = 'some'", ":1: rewrite: 'some' is none of none, all"),
-        ("rewrite = 5", ":1: rewrite: cannot be 5"),
+        ("rewrite = 5", ":1: rewrite: must be a word or a list of words, not 5"),
         ("ignore_groups = 'no'", ":1: ignore_groups: must be true or false"),
         ("effort: low\nmodules = ['a']", ":1: not valid TOML: Expected '='"),
         ("oversubscription = [1, 2]", "a key of a cluster belongs under [vary]"),
