@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.shapes import Index
 from autoreorder.rewrites.candidates import OFFLOAD
+from autoreorder.rewrites.dead_code import without_unread_results
 from autoreorder.rewrites.names import Names
 from autoreorder.rewrites.offloading import round_trip, why_not_offloaded
 from autoreorder.rewrites.recomputation import clone, why_not_recomputed
@@ -45,7 +46,11 @@ def add_copies(module: Module, copies: Sequence[Copy]) -> tuple[Module, list[lis
         if name in wanted:
             computation = _Writer(computation, wanted[name], computations, names, added).finish()
         computations[name] = computation
-    return replace(module, computations=computations), added
+    copied = {
+        name: {each for number, copy in own.items() for each in (copy.instruction, *added[number])}
+        for name, own in wanted.items()
+    }
+    return without_unread_results(replace(module, computations=computations), copied), added
 
 
 def why_not_applied(module: Module, copies: Sequence[Copy]) -> str:

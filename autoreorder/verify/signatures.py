@@ -36,7 +36,8 @@ class Numbers(dict[Hashable, int]):
 def unchanged_computations(before: Module, after: Module) -> set[str]:
     """Those that need not be read: the very same objects in both modules, and unlike all that either has alone.
 
-    A clone must get the number of its original, so that one is read.
+    A clone must get the number of its original, so that one is read. A clone with several results may lack some, and
+    then looks like no original, so all with several are read.
     """
     shared: set[str] = set()
     for name, computation in after.computations.items():
@@ -46,6 +47,8 @@ def unchanged_computations(before: Module, after: Module) -> set[str]:
             shared.add(name)
     own = (each for module in (before, after) for name, each in module.computations.items() if name not in shared)
     changed = set(map(_outline, own))
+    if any(each.root.opcode == "tuple" for name, each in after.computations.items() if name not in before.computations):
+        shared = {name for name in shared if after.computations[name].root.opcode != "tuple"}
     return {name for name in shared if _outline(after.computations[name]) not in changed}
 
 

@@ -116,6 +116,22 @@ def test_a_clone_costs_its_time_and_needs_the_slowdown_for_it(maker, others):
     assert [(each.kind, each.cost_us, each.added) for each in result.rewrites] == [("recompute", 100, ("kept.remat",))]
 
 
+def test_a_clone_keeps_only_the_results_that_are_read_and_their_operands():
+    """XLA would drop the others after the pass, and then allocate otherwise than we predict."""
+    second = f"y = A parameter(1)\n n = A negate(y)\n ROOT r = (A, {BIG}) tuple(n, b)\n}}"
+    made = f"""
+        p = A parameter(0)
+        q = A parameter(1)
+        pair = (A, {BIG}) fusion(p, q), kind=kLoop, calls=grow
+        small = A get-tuple-element(pair), index=0"""
+    body = idle_body("get-tuple-element(pair), index=1").replace("work(kept)", "work(small, kept)")
+    module = tiny.module(made + body, FUSED.replace("ROOT ", "").removesuffix("}") + second)
+    result = smallest(module, COSTS | {"pair": 100}, rewrite="recompute", max_slowdown="3%")
+    fusions = [each for each in result.module.entry.instructions if each.opcode == "fusion"]
+    assert [(each.shape.size_bytes, each.operands) for each in fusions] == [(50_001_000, ("p", "q")), (50 * MB, ("p",))]
+    assert (megabytes(result), result.output.step_us) == (50, 4600)
+
+
 def test_a_weight_is_gathered_again():
     gather = "all-gather(w), channel_id=1, replica_groups={{0,1}}, dimensions={0}, use_global_device_ids=true"
     module = tiny.module("\n w = f32[6250,1000]{1,0} parameter(0)" + idle_body(gather))

@@ -10,12 +10,13 @@ from dataclasses import replace
 
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.shapes import Shape, tuple_of
+from autoreorder.rewrites.dead_code import keep_results
 from autoreorder.rewrites.editing import Draft, Editor, source_metadata
 from autoreorder.rewrites.offloading import host_copy, in_host_memory
 from autoreorder.rewrites.stacks.loads import Load, Prefetch, plan_loads
 from autoreorder.rewrites.stacks.slices import Rows, SliceCopies, one_slice, slice_by_slice
 from autoreorder.rewrites.stacks.uses import Access, Stack, copied_parameter, is_fill
-from autoreorder.rewrites.stacks.windows import add_operand, drop_dead, take_window, window_shape
+from autoreorder.rewrites.stacks.windows import add_operand, take_window, window_shape
 
 _ALLOCATE = {"custom_call_target": '"AllocateBuffer"'}
 _ELEMENT = "get-tuple-element"
@@ -117,19 +118,10 @@ class _Mover:
         others = home.users(maker)
         if home.root_name == maker or any(each.opcode != _ELEMENT for each in others):
             return
-        if not others:
+        if others:
+            keep_results(self.editor, home, maker, others)
+        else:
             home.remove(maker)
-            return
-        fused = self.editor[home[maker].called[0]]
-        root = fused[fused.root_name]
-        numbers = sorted({each.number for each in others})
-        kept = tuple(root.operands[number] for number in numbers)
-        shape = tuple_of(*(fused[name].shape for name in kept))
-        fused.update(root.edited(operands=kept, shape=shape))
-        drop_dead(fused)
-        home.reshape(maker, (), shape)
-        for each in others:
-            home.update(each.edited(attributes=each.attributes | {"index": str(numbers.index(each.number))}))
 
     def store(self, writer: Access, empty: str) -> str:
         """Returns the done, which stands for the stack from here on."""

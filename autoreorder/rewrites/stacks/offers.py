@@ -9,6 +9,7 @@ from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.shapes import Index
 from autoreorder.rewrites.candidates import OFFLOAD, Candidate, Offer, Refusal, Transfer
+from autoreorder.rewrites.dead_code import drop_unused_operands
 from autoreorder.rewrites.editing import Editor
 from autoreorder.rewrites.offloading import transfer_name, why_not_offloaded
 from autoreorder.rewrites.stacks.loads import has_plain_state, plan_loads
@@ -23,7 +24,7 @@ from autoreorder.rewrites.stacks.slices import (
     nests_offsets,
 )
 from autoreorder.rewrites.stacks.uses import Stack, UnprovedError, follow, follow_in_loop, is_fill, require
-from autoreorder.rewrites.stacks.windows import drop_unused_operands, window_shape
+from autoreorder.rewrites.stacks.windows import window_shape
 
 LEAST_STACK_BYTES = 1 << 20  # below this, the launches of its copies cost more than its memory is worth
 
@@ -51,7 +52,7 @@ def offload_stacks(module: Module, chosen: Sequence[Candidate], jax_version: str
         prove(module, stack, scalars)
         move_to_host(editor, copies, stack)
     for access in (each for stack in stacks for each in stack.accesses if each.slicing.updates):
-        drop_unused_operands(editor, access)
+        drop_unused_operands(editor, editor[access.computation.name], access.user.name)
     return editor.finish()
 
 

@@ -10,7 +10,8 @@ import re
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction
 from autoreorder.hlo.shapes import Shape
-from autoreorder.rewrites.editing import Draft, Editor
+from autoreorder.rewrites.dead_code import drop_dead
+from autoreorder.rewrites.editing import Editor
 from autoreorder.rewrites.stacks.slices import CONFIG_KEY, offset_config, one_slice
 from autoreorder.rewrites.stacks.uses import Access, Slicing
 
@@ -75,27 +76,3 @@ def _reshape_callers(editor: Editor, access: Access, window: Shape) -> None:
         draft.reshape(user.name, (1, *access.result), window)
     if wrapper:
         wrapper.reshape(wrapper.root_name, access.result, window)
-
-
-def drop_dead(fused: Draft) -> None:
-    """All that the root does not need, but for parameters."""
-    needed = {fused.root_name}
-    for each in reversed(list(fused)):
-        if each.name in needed:
-            needed.update(each.operands)
-        elif each.opcode != "parameter":
-            fused.remove(each.name)
-
-
-def drop_unused_operands(editor: Editor, access: Access) -> None:
-    """XLA refuses a fusion with a parameter that nothing uses. This renumbers the operands, so it comes last."""
-    draft, fused = editor[access.computation.name], editor[access.fused.name]
-    kernel = draft[access.user.name]
-    kept: list[str] = []
-    for parameter in sorted((each for each in fused if each.opcode == "parameter"), key=lambda each: each.number):
-        if fused.users(parameter.name):
-            fused.update(parameter.edited(literal=str(len(kept))))
-            kept.append(kernel.operands[parameter.number])
-        else:
-            fused.remove(parameter.name)
-    draft.update(kernel.edited(operands=tuple(kept)))
