@@ -306,6 +306,7 @@ class Options:
     # What only the compile knows, with XLA's defaults. They decide when XLA rematerializes, and how it allocates.
     jax_version: str = ""  # empty: the newest rules
     rematerializes: bool = True
+    user_buffers: bool = False  # NCCL's user or symmetric buffers are on; a final module shows that in its layouts
     slop_factor: int = 95  # `xla_gpu_memory_limit_slop_factor`
     device_memory_size: int | None = None  # None: XLA takes it from the GPU
     pool_percent: int = 100  # of the GPU's memory: the most that JAX's allocator hands out

@@ -164,3 +164,13 @@ def test_hosts_decide_alike_whatever_workspace_they_autotuned_and_each_reports_i
 def test_a_large_workspace_of_attention_counts_in_full():
     module = with_workspace("__cudnn$fmhaSoftmaxBackward", 4 * GB, is_fused=False)
     assert footprint_of(module, Options(in_compiler=True), agreed_workspaces=True).temporary_bytes == 4 * GB + 256
+
+
+def test_nccls_user_buffers_keep_the_arrays_of_a_collective_out_of_the_results_memory():
+    module = tiny.module(f"""
+        x = u8[{GB}] parameter(0)
+        whole = u8[{2 * GB}] all-gather(x), channel_id=1, replica_groups={{{{0,1}}}}, dimensions={{0}}
+        small = u8[0] work(whole)
+        ROOT out = u8[{2 * GB}] work(small)""")
+    found = (footprint_of(module, Options(in_compiler=True, user_buffers=on)).temporary_bytes for on in (False, True))
+    assert [size // GB for size in found] == [0, 2]

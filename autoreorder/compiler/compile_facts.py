@@ -15,6 +15,11 @@ from .wire import Message
 # Field numbers of XLA's compile_options.proto and xla.proto.
 _BUILD_OPTIONS, _DEBUG_OPTIONS, _DEVICE_MEMORY_SIZE = 3, 3, 15
 _DISABLED_PASSES, _SLOP_FACTOR, _MULTI_STREAMING = 30, 260, 470
+# Either puts the arrays of every collective into the collectives' memory.
+_USER_BUFFER_FLAGS = {
+    "xla_gpu_enable_nccl_user_buffers": 267,
+    "xla_gpu_experimental_enable_nccl_symmetric_buffers": 406,
+}
 
 _FIXED_POOL_PERCENT = 75  # the default of JAX 0.11. From 0.12 on, the default pool can grow.
 _REMATERIALIZATION = "rematerialization"  # the name of the pass
@@ -30,6 +35,7 @@ class Facts:
     multi_streaming: bool = True  # an order that is safe on two collective streams is safe on one
     slop_factor: int | None = None  # None: XLA's default
     rematerializes: bool = True
+    user_buffers: bool = False
     device_memory_size: int | None = None  # None: XLA takes it from the GPU
     pool_percent: int = 100  # of the GPU's memory: the most that JAX's allocator hands out
 
@@ -59,7 +65,8 @@ def read_facts(platform: str, jax_version: str, compile_options: Any) -> Facts:
         rematerializes=_REMATERIALIZATION not in flags.texts(_DISABLED_PASSES),
         device_memory_size=build.integer(_DEVICE_MEMORY_SIZE) or None,
     )
-    return _overridden(facts, dict(compile_options.env_option_overrides))
+    parsed = {name: any(flags.integers(number)) for name, number in _USER_BUFFER_FLAGS.items()}
+    return _overridden(facts, parsed | dict(compile_options.env_option_overrides))
 
 
 def flags_from_environment() -> dict[str, str]:
@@ -81,9 +88,13 @@ def facts_from_environment() -> Facts:
 def _overridden(facts: Facts, flags: dict[str, Any]) -> Facts:
     """XLA takes a value also as text."""
     if (streams := flags.get("xla_gpu_experimental_enable_collective_multi_streaming")) is not None:
-        facts = replace(facts, multi_streaming=str(streams).lower() not in ("false", "0"))
+        facts = replace(facts, multi_streaming=_is_on(streams))
     if (slop_factor := flags.get("xla_gpu_memory_limit_slop_factor")) is not None:
         facts = replace(facts, slop_factor=int(slop_factor))
     if (disabled := flags.get("xla_disable_hlo_passes")) is not None:
         facts = replace(facts, rematerializes=_REMATERIALIZATION not in disabled.split(","))
-    return facts
+    return replace(facts, user_buffers=any(_is_on(flags.get(name, False)) for name in _USER_BUFFER_FLAGS))
+
+
+def _is_on(value: object) -> bool:
+    return str(value).lower() not in ("false", "0")

@@ -119,6 +119,7 @@ def for_compile(options: Options, facts: Facts) -> Options:
         jax_version=facts.jax_version,
         rematerializes=facts.rematerializes and facts.platform != "cpu",
         slop_factor=options.slop_factor if facts.slop_factor is None else facts.slop_factor,
+        user_buffers=facts.user_buffers,
         device_memory_size=facts.device_memory_size,
         pool_percent=facts.pool_percent,
     )

@@ -49,6 +49,7 @@ class ModuleAllocator:
             sites,
             folds_tuples=not (self._has_older_rules or self._is_final),
             is_in_place=splits_in_place(lowered or module),
+            user_buffers=options.user_buffers,
         )
         self.reusable_bytes = reusable_bytes(flow, sites.sites[0])
         self.has_real_sizes = not agreed_workspaces or all(

@@ -9,14 +9,22 @@ from typing import TypeVar
 from autoreorder.hlo.module import Instruction
 
 _Array = TypeVar("_Array")
+_WITH_USER_BUFFERS = frozenset({
+    "all-gather", "all-reduce", "all-to-all", "collective-permute", "ragged-all-to-all", "reduce-scatter",
+})  # fmt: skip
 _IN_SPACE_ONE = re.compile(r"(\d{1,9})\s*:\s*1\b")
 
 
 def collective_memory(
-    instruction: Instruction, work: Instruction, operands: Sequence[_Array], results: Sequence[_Array]
+    instruction: Instruction,
+    work: Instruction,
+    operands: Sequence[_Array],
+    results: Sequence[_Array],
+    user_buffers: bool,
 ) -> list[_Array]:
-    """Those that the module itself asks for. Flags that move more, such as NCCL's user buffers, are not in it."""
-    if "COLLECTIVES_SYMMETRIC_MEMORY" in instruction.attribute_text:
+    """Those that the module itself asks for and, with NCCL's `user_buffers`, those of most collectives."""
+    is_registered = user_buffers and work.opcode.removesuffix("-start") in _WITH_USER_BUFFERS
+    if is_registered or "COLLECTIVES_SYMMETRIC_MEMORY" in instruction.attribute_text:
         return [*operands, *results]
     if work.opcode.startswith("ragged-all-to-all"):
         return list(results)

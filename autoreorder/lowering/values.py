@@ -125,10 +125,10 @@ class ValueMaker:
 
 
 class Dataflow(ValueMaker):
-    def __init__(self, sites: CallSites, folds_tuples: bool, is_in_place: Choice) -> None:
+    def __init__(self, sites: CallSites, folds_tuples: bool, is_in_place: Choice, user_buffers: bool) -> None:
         """`is_in_place` tells whether a bare all-reduce, once split, overwrites its operand."""
         super().__init__(sites.module)
-        self.is_in_place = is_in_place
+        self.is_in_place, self.user_buffers = is_in_place, user_buffers
         self.refilled: dict[Instruction, int] = {}  # by loop: the carried bytes that its body makes anew
         self.graph: Callable[[Computation], FinalGraph] = cache(lambda each: final_graph(each, folds_tuples))
         self._trace_entry(sites.sites[0])
@@ -193,7 +193,7 @@ class Dataflow(ValueMaker):
         for index, (number, inner) in self.sharing(instruction).items():
             result.at(index).share(operands[number].at(inner))
         work = opcodes.wrapped(self.module, instruction)
-        for value in collective_memory(instruction, work, operands, result.elements or (result,)):
+        for value in collective_memory(instruction, work, operands, result.elements or (result,), self.user_buffers):
             value.space = COLLECTIVE_SPACE
         if instruction.name in site.pairs or not opcodes.is_start(instruction):
             self.note_victims(site, instruction, operands, result)

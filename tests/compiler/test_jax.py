@@ -143,6 +143,8 @@ def test_the_hook_takes_further_arguments_and_assumes_two_streams_in_a_compile_t
         ({MULTI_STREAMING_FLAG: "True"}, {"multi_streaming": True}),
         ({MULTI_STREAMING_FLAG: "False"}, {}),
         ({"xla_gpu_memory_limit_slop_factor": "500"}, {"slop_factor": 500}),
+        ({"xla_gpu_enable_nccl_user_buffers": True}, {"user_buffers": True}),
+        ({"xla_gpu_experimental_enable_nccl_symmetric_buffers": "true"}, {"user_buffers": True}),
         ({"xla_disable_hlo_passes": "dce,rematerialization"}, {"rematerializes": False}),
     ],
 )
