@@ -74,7 +74,7 @@ class Proposal:
             each if with_arrays else replace(each, arrays=(), works=()) for each in survey.timelines(draft.cautious)
         )
         to_host, from_host = (each._replace(bytes_per_ns=each.bytes_per_ns * terms.link_share) for each in survey.links)
-        switches = tuple(switch_of(candidate, survey) for candidate in candidates)
+        switches = tuple(switch_of(candidate, survey, candidates) for candidate in candidates)
         question = Question(
             timelines, (to_host, from_host), switches, terms.spare_time, terms.live_limit, terms.spare_host_bytes
         )

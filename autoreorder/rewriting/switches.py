@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from autoreorder.lowering.storage import leaves
 from autoreorder.rewrites.candidates import OFFLOAD, Candidate, Transfer
 from autoreorder.rewrites.values import Value
 from autoreorder.rewriting.question import StepSurvey
-from autoreorder.solvers.choice.timeline import FROM_HOST, TO_HOST, Read, Span, Switch
-
-_ROOM_TO_HIDE = 8  # a loop hides a store if it is so many times as long; a model has about as many stacks of weights
+from autoreorder.solvers.choice.timeline import FROM_HOST, TO_HOST, Span, Switch
 
 
-def switch_of(candidate: Candidate, step: StepSurvey) -> Switch:
+def switch_of(candidate: Candidate, step: StepSurvey, offered: Sequence[Candidate]) -> Switch:
     if candidate.computation not in step.timeline_of:
         return Switch(time=1)
-    return _stack(candidate, step) if candidate.kind == OFFLOAD else _split(candidate, step)
+    return _stack(candidate, step, offered) if candidate.kind == OFFLOAD else _split(candidate, step)
 
 
-def _stack(stack: Candidate, step: StepSurvey) -> Switch:
+def _stack(stack: Candidate, step: StepSurvey, offered: Sequence[Candidate]) -> Switch:
     """It is gone for its whole life, unless parked. Each loop that slices it holds a window for each direction."""
     home = step.timeline_of[stack.computation]
     survey = step.surveys[home]
@@ -28,7 +28,7 @@ def _stack(stack: Candidate, step: StepSurvey) -> Switch:
         touched = [survey.places.span(touch.first) for touch in storage.touches]
         life = Span(home, min(touched).first, max(each.last for each in touched) + 1, -storage.size)
         if stack.loop:
-            life, time = _parked(stack, step, life, touched)
+            life, time = _parked(stack, step, life, offered)
         lives.append(life)
     transfers = tuple(
         (step.timeline_of[name], TO_HOST if to_host else FROM_HOST, size)
@@ -44,17 +44,18 @@ def _stack(stack: Candidate, step: StepSurvey) -> Switch:
     return Switch((*lives, *windows) if lives else (), time, stack.size_bytes, transfers, excluded)
 
 
-def _parked(stack: Candidate, step: StepSurvey, life: Span, touched: list[Read]) -> tuple[Span, int]:
-    """Also the time that it adds. Its load is waited for, and so is its store, unless a longer loop can hide that."""
+def _parked(stack: Candidate, step: StepSurvey, life: Span, offered: Sequence[Candidate]) -> tuple[Span, int]:
+    """Also the time that it adds. Its load is waited for. Its store shares the time since the last loop with others."""
     places = step.surveys[life.timeline].places
     loop, problem = places.first[stack.loop], places.schedule.problem
     loads = stack.transfers.count(Transfer(stack.computation, stack.size_bytes, False))
     store, load = (link.duration(stack.size_bytes) for link in step.links)
-    earlier = (call.node for call in problem.calls if places.position[call.node] < loop)
-    is_hidden = any(problem.nodes[node].duration > _ROOM_TO_HIDE * store for node in earlier)
-    first = max((each.last + 1 for each in touched if each.last < loop), default=loop)
-    stop = loop + 1 if loads or life.stop == loop + 1 else first
-    return life._replace(first=first, stop=stop), (loads * load + (0 if is_hidden else store)) * problem.runs
+    calls = (int(places.position[call.node]) for call in problem.calls)
+    room = int(places.clock[loop] - places.clock[max((at + 1 for at in calls if at < loop), default=0)])
+    stores = step.links[TO_HOST].duration(sum(each.size_bytes for each in offered if each.loop == stack.loop))
+    is_freed = loads or life.stop == loop + 1  # or else something reads the original later
+    time = loads * load + round(store * max(1 - room / stores, 0))
+    return life._replace(first=loop, stop=loop + 1 if is_freed else loop), time * problem.runs
 
 
 def _split(split: Candidate, step: StepSurvey) -> Switch:

@@ -114,6 +114,7 @@ def test_a_stack_that_is_needed_whole_is_parked_for_each_loop():
     rewritten = offload_stacks(module, candidates)
     assert [len(transfers_of(rewritten, each)) for each in candidates] == [len(each.transfers) for each in candidates]
     assert autoreorder.check(module, rewritten) == []
+    assert rewritten.entry.by_name["four.store-start"].control_predecessors == ("up",)
 
 
 def test_only_a_stack_with_contiguous_slices_is_parked():

@@ -68,14 +68,17 @@ class _Mover:
         return empty
 
     def park(self) -> str:
-        """Stores all of it as early as can be, and loads it again if anything takes it from the loop."""
+        """Stores all of it, and loads it again if anything takes it from the loop.
+
+        The store waits for earlier loops: their own slices would queue behind it, which the simulator does not see.
+        """
         home, fill, names, (visit,) = self.home, self.stack.fill, self.editor.names, self.stack.visits
         initial, (element,) = visit.loop.operands[0], visit.element
         given = home[initial].operands[element]
-        _hoist(home, given)
-        view = home.add("stack", "bitcast", self.whole, [given], place=home.place(given) + 1)
+        earlier = [each.name for each in list(home)[: home.place(initial)] if each.opcode == "while"]
+        view = home.add("stack", "bitcast", self.whole, [given], place=max(map(home.place, (given, *earlier))) + 1)
         start, done = host_copy(fill, view, self.whole, names, to_host=True)
-        home.insert(start, home.place(view) + 1)
+        home.order_after(home.insert(start, home.place(view) + 1), earlier)
         home.set_operand(initial, element, home.insert(done, home.place(initial)))
         for taker in self.stack.takers:
             home.reshape(taker.name, (), self.host)
