@@ -135,7 +135,10 @@ class Rewriter:
             return draft
         terms = Terms(self.spare_time(draft)) if self.is_for_memory else Terms(live_limit=draft.schedule.peak)
         proposal = Proposal(draft, self.options, terms, candidates, with_arrays=False)
-        if proposal.is_empty or not (found := self.carried_out(proposal)):
+        peak, added_time = proposal.choice.forecast
+        is_faster = -added_time > _LEAST_SPLIT_GAIN * draft.schedule.time
+        is_smaller = peak < draft.schedule.peak * (1 - _LEAST_FURTHER_GAIN)
+        if proposal.is_empty or not (is_faster or is_smaller) or not (found := self.carried_out(proposal)):
             return draft
         found = self.faster(found, live_limit, 2 * _OPENING_SHARE)
         if found.schedule.time < draft.schedule.time * (1 - _LEAST_SPLIT_GAIN):

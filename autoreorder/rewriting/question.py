@@ -14,7 +14,7 @@ from autoreorder.lowering.lower import Lowered
 from autoreorder.lowering.storage import analyze_storage
 from autoreorder.lowering.traits import Traits
 from autoreorder.model.construct import construct
-from autoreorder.model.problem import DONE, NONE, Integers, Order
+from autoreorder.model.problem import DONE, NONE, UNLIMITED, Integers, Order
 from autoreorder.model.step import StepSchedule
 from autoreorder.options import Options
 from autoreorder.rewrites.candidates import OFFLOAD, RECOMPUTE
@@ -32,12 +32,12 @@ Priorities = dict[tuple[str, str, bool], float]  # by computation, instruction a
 
 
 class StepSurvey:
-    def __init__(self, lowered: Lowered, schedule: StepSchedule, options: Options) -> None:
+    def __init__(self, lowered: Lowered, schedule: StepSchedule, options: Options, with_arrays: bool) -> None:
         self.lowered, self.schedule, self.options = lowered, schedule, options
         self.places = list(map(Places, lowered.sources, schedule.schedules))
         self.problems = _highest_problems(schedule)  # by timeline
         storages, traits = analyze_storage(lowered.module, options.in_compiler), Traits(lowered.module, options)
-        least_bytes = max(schedule.peak // _SMALLEST_PART, 1)
+        least_bytes = max(schedule.peak // _SMALLEST_PART, 1) if with_arrays else UNLIMITED
         self.surveys = []
         for places in (self.places[index] for index in self.problems):
             computation = places.source.computation

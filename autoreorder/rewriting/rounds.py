@@ -69,10 +69,8 @@ class Proposal:
         self, draft: Draft, options: Options, terms: Terms, candidates: list[Candidate], with_arrays: bool = True
     ) -> None:
         self.draft, self.options, self.terms, self.candidates = draft, options, terms, candidates
-        self.survey = survey = StepSurvey(draft.lowered, draft.schedule, options)
-        timelines = tuple(
-            each if with_arrays else replace(each, arrays=(), works=()) for each in survey.timelines(draft.cautious)
-        )
+        self.survey = survey = StepSurvey(draft.lowered, draft.schedule, options, with_arrays)
+        timelines = survey.timelines(draft.cautious)
         to_host, from_host = (each._replace(bytes_per_ns=each.bytes_per_ns * terms.link_share) for each in survey.links)
         switches = tuple(switch_of(candidate, survey, candidates) for candidate in candidates)
         question = Question(

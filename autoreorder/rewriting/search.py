@@ -86,6 +86,7 @@ class _Search:
 
         self.baseline, self.options, self.progress, self.stop = baseline, options, progress, stop
         self.began, self.spent = time.monotonic(), 0.0
+        self.latest_memory = baseline.memory
         given = Draft.of(baseline.lowered, baseline.schedule.orders)
         self.rewriter = Rewriter(options, Deadline.of(given, baseline.deadline(options)), self)
 
@@ -156,7 +157,7 @@ class _Search:
         return Draft.of(lowered, lowered.legal_orders())
 
     def finished(self, draft: Draft) -> _Outcome:
-        memory = self.baseline.memory.after(draft.lowered, self.options)
+        memory = self.memory_of(draft.lowered)
         if self.options.minimize == "memory":
             solution = self.smallest(draft, memory)
         else:
@@ -205,13 +206,18 @@ class _Search:
     def judge(self, lowered: Lowered, schedule: StepSchedule) -> Judgement:
         from autoreorder.rewriting.loop import Judgement
 
-        memory = self.baseline.memory.after(lowered, self.options)
+        memory = self.memory_of(lowered)
         allocation, limits = memory.allocator.allocation(schedule.orders), memory.limits(self.options)
         footprint, most = allocation.footprint, self.options.host_memory_limit
         spare_host_bytes = UNLIMITED if most is None else max(most - footprint.host_bytes, 0)
         if footprint.counted_bytes > limits.counted_bytes:  # XLA's rematerialization counts host memory too
             spare_host_bytes = 0
         return Judgement(limits.excess(allocation), spare_host_bytes)
+
+    def memory_of(self, lowered: Lowered) -> Memory:
+        if self.latest_memory.lowered is not lowered:
+            self.latest_memory = self.baseline.memory.after(lowered, self.options)
+        return self.latest_memory
 
     def fault(self, lowered: Lowered, schedule: StepSchedule) -> str:
         rules = verify.Rules.of(self.options)
