@@ -171,6 +171,8 @@ class Rewriter:
             rounds -= 1
             if is_kept:
                 draft, stacks, least_gain, held_back = self.leaner(found), [], _LEAST_FURTHER_GAIN, 0
+            elif not (late or proposal.choice.switches):
+                break
             else:
                 held_back += 2 * late
                 terms = terms._replace(link_share=terms.link_share * _CAUTION)
