@@ -19,6 +19,7 @@ _OPENING_SHARE, _ROUND_SHARE, _SQUEEZE_SHARE = 0.15, 0.1, 0.05
 _MOST_ROUNDS = {"low": 2, "normal": 3, "high": 8}  # for the least memory, beside that for stacks
 _MOST_ROUNDS_TO_FIT = 8
 _LEAST_GAIN, _LEAST_FURTHER_GAIN = 0.002, 0.015  # of the peak, for a first round and for each one after it
+_LEAST_ORDER_GAIN = 0.15  # of the peak; rewrites nearly always gain more with the same time
 _LEAST_SPLIT_GAIN = 0.0005  # of the step time; two searches of one module differ by as much
 _FIRST_MARGIN = 0.002  # under the limit, for what XLA's packing may add; it doubles with each miss
 _CAUTION = 0.85  # of the link's rate, after a round whose transfers did not hide
@@ -94,14 +95,15 @@ class Rewriter:
         draft = self.faster(draft, draft.schedule.peak, _OPENING_SHARE)
         draft = self.split(draft, draft.schedule.peak)
         # Most of the spare time is left to the program, which can weigh one use of it against another.
-        return self.fitted(self.smallest(self.leaner(draft, self.spare_time(draft) // 10)))
+        return self.fitted(self.smallest(self.best_start(self.leaner(draft, self.spare_time(draft) // 10))))
 
     def faster(self, draft: Draft, live_limit: int, share: float = _ROUND_SHARE) -> Draft:
         """For the least memory, its use is to gain spare time. What one machine gains, the other may lose."""
         aim = Aim(share, max(live_limit, draft.schedule.peak))
         for start in self.deadline.tightest_first(draft) if self.is_for_memory else [draft.schedule]:
             found = draft.in_orders(self.orders.reorder(draft.lowered, start, aim).orders)
-            if not self.is_for_memory or self.deadline.spare(found) >= self.deadline.spare(draft):
+            has_lost = self.deadline.spare(found) < self.deadline.spare(draft) or self.lateness(found, draft)
+            if not (self.is_for_memory and has_lost):
                 return found
         return draft
 
@@ -120,8 +122,9 @@ class Rewriter:
         return max(self.deadline.spare(draft), 0)
 
     def lateness(self, found: Draft, before: Draft) -> int:
-        """A draft that was late already may stay as late."""
-        return max(min(self.deadline.spare(before), 0) - self.deadline.spare(found), 0)
+        """A draft that was late already may stay as late, on the same machine."""
+        stated = found.schedule.time - max(self.deadline.stated, before.schedule.time)
+        return max(stated, found.cautious.time - max(self.deadline.cautious, before.cautious.time), 0)
 
     def spendable_time(self, draft: Draft) -> int:
         """A round that overspends is lost, whereas what it leaves over goes to the next."""
@@ -147,6 +150,21 @@ class Rewriter:
             return draft
         found, draft = self.leaner(found), self.leaner(draft, max(found.schedule.time - draft.schedule.time, 0))
         return found if found.schedule.peak < draft.schedule.peak * (1 - _LEAST_GAIN) else draft
+
+    def best_start(self, draft: Draft) -> Draft:
+        """The time may be better spent on the order, as by running microbatches one after the other.
+
+        Only the stated machine counts here, as it does without rewrites, which must not do better.
+        """
+        if self.deadline.stated <= draft.schedule.time:
+            return draft
+        aim = Aim(_ROUND_SHARE, deadline=self.deadline.stated)
+        squeezed = draft.in_orders(self.orders.reorder(draft.lowered, draft.schedule, aim).orders)
+        if squeezed.schedule.peak > draft.schedule.peak * (1 - _LEAST_ORDER_GAIN):
+            return draft
+        stacks = self.stacks(draft)
+        proposals = (self.propose(each, Terms(self.spendable_time(each)), stacks) for each in (draft, squeezed))
+        return min(proposals, key=lambda each: each.choice.forecast.peak).draft
 
     def smallest(self, draft: Draft) -> Draft:
         """Each round spends the time that is left. One that overspends is dropped, and the next is given less."""

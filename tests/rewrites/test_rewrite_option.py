@@ -277,3 +277,12 @@ def test_random_modules_stay_equal_and_within_their_time(seed):
     assert result.output.step_us <= max(1.5 * result.input.step_us, plain.output.step_us)
     assert result.output.temporary_bytes <= plain.output.temporary_bytes or result.rewrites
     assert autoreorder.check(module, result.module) == []
+
+
+def test_a_transfer_does_not_count_on_kernels_that_overlap_slows():
+    """Beside a collective, `rise` takes 1.2 ms, which would hide the store. By itself it takes 0.6 ms."""
+    body = idle_body(between="sent = (A, A) begin(early)").replace("spike =", "come = A finish(sent)\n spike =")
+    module = tiny.module("\n p = A parameter(0)" + body.replace("work(rise)", "work(rise, come)"))
+    costs = COSTS | {"rise": 600, "sent": 600}
+    assert smallest(module, costs, overlap=(1.99, 1.99), rewrite="offload").rewrites == ()
+    assert megabytes(smallest(module, costs | {"rise": 1000}, overlap=(1.99, 1.99), rewrite="offload")) == 50
