@@ -38,6 +38,8 @@ def why_not_recomputed(module: Module, instruction: Instruction) -> str:
         return ""
     if instruction.opcode == "custom-call":
         return _why_not_call(instruction)
+    if opcodes.is_start(instruction) and opcodes.kind(module, instruction) not in opcodes.COLLECTIVES:
+        return "it runs on a side stream"
     if instruction.opcode in opcodes.LAUNCH_NOTHING:
         return "nothing computes it"
     if instruction.shape.is_tuple and any(_SUMS & callee.opcodes for callee in module.callees(instruction)):
