@@ -95,7 +95,7 @@ class Rewriter:
         draft = self.faster(draft, draft.schedule.peak, _OPENING_SHARE)
         draft = self.split(draft, draft.schedule.peak)
         # Most of the spare time is left to the program, which can weigh one use of it against another.
-        return self.fitted(self.smallest(self.best_start(self.leaner(draft, self.spare_time(draft) // 10))))
+        return self.fitted(self.smallest(self.leaner(draft, self.spare_time(draft) // 10)))
 
     def faster(self, draft: Draft, live_limit: int, share: float = _ROUND_SHARE) -> Draft:
         """For the least memory, its use is to gain spare time. What one machine gains, the other may lose."""
@@ -151,28 +151,31 @@ class Rewriter:
         found, draft = self.leaner(found), self.leaner(draft, max(found.schedule.time - draft.schedule.time, 0))
         return found if found.schedule.peak < draft.schedule.peak * (1 - _LEAST_GAIN) else draft
 
-    def best_start(self, draft: Draft) -> Draft:
+    def first_proposal(self, draft: Draft) -> Proposal:
         """The time may be better spent on the order, as by running microbatches one after the other.
 
         Only the stated machine counts here, as it does without rewrites, which must not do better.
         """
-        if self.deadline.stated <= draft.schedule.time:
-            return draft
-        aim = Aim(_ROUND_SHARE, deadline=self.deadline.stated)
-        squeezed = draft.in_orders(self.orders.reorder(draft.lowered, draft.schedule, aim).orders)
-        if squeezed.schedule.peak > draft.schedule.peak * (1 - _LEAST_ORDER_GAIN):
-            return draft
-        stacks = self.stacks(draft)
-        proposals = (self.propose(each, Terms(self.spendable_time(each)), stacks) for each in (draft, squeezed))
-        return min(proposals, key=lambda each: each.choice.forecast.peak).draft
+        starts, stacks = [draft], self.stacks(draft)
+        if draft.schedule.time < self.deadline.stated:
+            aim = Aim(_ROUND_SHARE, deadline=self.deadline.stated)
+            squeezed = self.orders.reorder(draft.lowered, draft.schedule, aim)
+            if squeezed.peak <= draft.schedule.peak * (1 - _LEAST_ORDER_GAIN):
+                starts.append(draft.in_orders(squeezed.orders))
+        proposals = (self.propose(each, Terms(self.spendable_time(each)), stacks) for each in starts)
+        return min(proposals, key=lambda each: each.choice.forecast.peak)
 
     def smallest(self, draft: Draft) -> Draft:
         """Each round spends the time that is left. One that overspends is dropped, and the next is given less."""
-        terms, stacks, rounds, least_gain = Terms(), self.stacks(draft), _MOST_ROUNDS[self.options.effort], _LEAST_GAIN
-        held_back = 0
+        if self.orders.is_stopped():
+            return draft
+        proposal = self.first_proposal(draft)
+        draft, terms, stacks = proposal.draft, proposal.terms, proposal.candidates
+        rounds, least_gain, held_back = _MOST_ROUNDS[self.options.effort], _LEAST_GAIN, 0
         while rounds and not self.orders.is_stopped():
             terms = terms._replace(spare_time=max(self.spendable_time(draft) - held_back, 0))
-            proposal = self.propose(draft, terms, stacks)
+            if (draft, terms, stacks) != (proposal.draft, proposal.terms, proposal.candidates):
+                proposal = self.propose(draft, terms, stacks)
             if proposal.is_empty or proposal.choice.forecast.peak > draft.schedule.peak * (1 - least_gain):
                 break
             if not (found := self.carried_out(proposal)):

@@ -77,6 +77,12 @@ def with_rewriting_hint(
     return NoLegalOrderError(f"{error}. {hint}", error.lowest_bytes, error.lower_bound_bytes) if hint else error
 
 
+def _with_order(solution: Solution, best: StepSchedule) -> Solution:
+    """Its bounds on time may be for another machine."""
+    bound = min(step_bound(best.step), best.time)
+    return replace(solution, best=best, lower_bound=bound, unlimited_bound=bound)
+
+
 class _Search:
     def __init__(
         self, baseline: pipeline.Baseline, options: Options, progress: pipeline.Progress, stop: threading.Event
@@ -169,18 +175,18 @@ class _Search:
         return pipeline.with_stages(replace(found, rewrites=draft.rewrites, rounds=draft.rounds), draft.stages)
 
     def smallest(self, draft: Draft, memory: Memory) -> Solution:
-        """A search sees one machine. If each makes the step late on the other, the stated one counts."""
+        """A search sees one machine. If each makes the step late on the other, the draft's order stays, if it fits."""
         solutions, share = {}, _LAST_SHARES["memory"]
         for start in self.rewriter.deadline.tightest_first(draft):
             solution = self.solved(start, min(start.time + self.rewriter.spare_time(draft), UNLIMITED), memory, share)
             found, share = draft.in_orders(solution.best.orders), share / 3
-            if start is draft.cautious:
-                bound = min(step_bound(found.schedule.step), found.schedule.time)
-                solution = replace(solution, best=found.schedule, lower_bound=bound, unlimited_bound=bound)
+            solution = _with_order(solution, found.schedule) if start is draft.cautious else solution
             if not self.rewriter.lateness(found, draft):
                 return solution
             solutions[start] = solution
-        return solutions[draft.schedule]
+        stated = solutions[draft.schedule]
+        fits = self.judge(draft.lowered, draft.schedule).excess_bytes <= 0
+        return _with_order(stated, draft.schedule) if fits else stated
 
     def solved(self, start: StepSchedule, deadline: int, memory: Memory, share: float) -> Solution:
         from autoreorder.solvers.fitting import solve_within
