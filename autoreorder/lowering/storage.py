@@ -178,9 +178,9 @@ class _Tracer:
                 storage.touches.append(Touch(done, done, done.opcode != "send-done"))
             if done.opcode not in ("send-done", "recv-done"):
                 return _at(pending, (1,))
-        if done.opcode == "recv-done" or start is None:
-            return pending
-        return _at(pending, opcodes.result_index(start))
+        if done.opcode == "recv-done" and isinstance(pending, tuple):
+            return pending[:1] + pending[2:]  # the data and the token, without the context
+        return pending if start is None else _at(pending, opcodes.result_index(start))
 
     def computed(self, instruction: Instruction, operands: list[Value]) -> Value:
         last = self.dones.get(instruction.name, instruction)

@@ -132,6 +132,15 @@ def test_a_clone_keeps_only_the_results_that_are_read_and_their_operands():
     assert (megabytes(result), result.output.step_us) == (50, 4600)
 
 
+def test_an_array_that_was_received_can_wait_in_host_memory():
+    received = f"""
+        begun = token[] after-all()
+        recv = ({BIG}, u32[], token[]) recv(begun), channel_id=1
+        got = ({BIG}, token[]) recv-done(recv), channel_id=1"""
+    result = smallest(tiny.module(received + idle_body("get-tuple-element(got), index=0")))
+    assert (megabytes(result), [each.instruction for each in result.rewrites]) == (50, ["got"])
+
+
 def test_a_weight_is_gathered_again():
     gather = "all-gather(w), channel_id=1, replica_groups={{0,1}}, dimensions={0}, use_global_device_ids=true"
     module = tiny.module("\n w = f32[6250,1000]{1,0} parameter(0)" + idle_body(gather))
