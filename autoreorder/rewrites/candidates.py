@@ -14,6 +14,7 @@ class Transfer(NamedTuple):
     computation: str
     size_bytes: int
     to_host: bool
+    after: tuple[str, ...] = ()  # of a store: the instructions that make what it copies
 
 
 @dataclass(frozen=True)

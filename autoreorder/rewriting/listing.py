@@ -41,7 +41,7 @@ def listed(stage: Stage, added: Sequence[Sequence[str]], step: StepSurvey) -> It
 def _stack_time(stack: Candidate, step: StepSurvey, runs: dict[str, int]) -> int:
     return sum(
         runs[computation] * step.links[TO_HOST if to_host else FROM_HOST].duration(size)
-        for computation, size, to_host in stack.transfers
+        for computation, size, to_host, _ in stack.transfers
     )
 
 

@@ -17,6 +17,7 @@ from autoreorder.rewriting.rounds import Draft, Proposal, Terms
 # Shares of one search's budget. With the last search, they come to about one more.
 _OPENING_SHARE, _ROUND_SHARE, _SQUEEZE_SHARE = 0.15, 0.1, 0.05
 _MOST_ROUNDS = {"low": 2, "normal": 3, "high": 8}  # for the least memory, beside that for stacks
+_MOST_STACK_TRIES = 4
 _MOST_ROUNDS_TO_FIT = 8
 _LEAST_GAIN, _LEAST_FURTHER_GAIN = 0.002, 0.015  # of the peak, for a first round and for each one after it
 _LEAST_ORDER_GAIN = 0.15  # of the peak; rewrites nearly always gain more with the same time
@@ -170,35 +171,45 @@ class Rewriter:
         if self.orders.is_stopped():
             return draft
         proposal = self.first_proposal(draft)
-        draft, terms, stacks = proposal.draft, proposal.terms, proposal.candidates
-        rounds, least_gain, held_back = _MOST_ROUNDS[self.options.effort], _LEAST_GAIN, 0
-        while rounds and not self.orders.is_stopped():
+        draft, terms, least_gain, held_back = self.with_stacks(proposal), Terms(), _LEAST_GAIN, 0
+        for number in range(_MOST_ROUNDS[self.options.effort]):
+            if self.orders.is_stopped():
+                break
             terms = terms._replace(spare_time=max(self.spendable_time(draft) - held_back, 0))
-            if (draft, terms, stacks) != (proposal.draft, proposal.terms, proposal.candidates):
-                proposal = self.propose(draft, terms, stacks)
+            if number or proposal.choice.switches:
+                proposal = self.propose(draft, terms, [])
             if proposal.is_empty or proposal.choice.forecast.peak > draft.schedule.peak * (1 - least_gain):
                 break
-            if not (found := self.carried_out(proposal)):
-                stacks = self.stacks(draft)
-                continue
-            found = self.faster(found, 0)
-            if self.lateness(found, draft):  # give back some of the memory, which may be cheaper than a new round
-                found = self.faster(found, (3 * found.schedule.peak + draft.schedule.peak) // 4)
-            late = self.lateness(found, draft)
-            is_kept = not late and found.schedule.peak < draft.schedule.peak
-            if is_kept and proposal.choice.switches:
-                draft, stacks = self.leaner(found), []
-                continue
-            rounds -= 1
-            if is_kept:
-                draft, stacks, least_gain, held_back = self.leaner(found), [], _LEAST_FURTHER_GAIN, 0
-            elif not (late or proposal.choice.switches):
-                break
+            found = self.in_time(proposal.carried_out(), draft)
+            if late := self.lateness(found, draft):
+                terms, held_back = terms._replace(link_share=terms.link_share * _CAUTION), held_back + 2 * late
+            elif found.schedule.peak < draft.schedule.peak:
+                draft, least_gain, held_back = self.leaner(found), _LEAST_FURTHER_GAIN, 0
             else:
-                held_back += 2 * late
-                terms = terms._replace(link_share=terms.link_share * _CAUTION)
-                stacks = stacks if rounds > 1 else []
+                break
         return draft
+
+    def with_stacks(self, proposal: Proposal) -> Draft:
+        """Where its stacks make the step late, the program is asked again with less time and a slower link."""
+        draft, terms = proposal.draft, proposal.terms
+        for _ in range(_MOST_STACK_TRIES):
+            if not proposal.choice.switches or self.orders.is_stopped():
+                break
+            if found := self.carried_out(proposal):
+                found = self.in_time(found, draft)
+                if not (late := self.lateness(found, draft)) and found.schedule.peak < draft.schedule.peak:
+                    return self.leaner(found)
+                spare_time = max(terms.spare_time - late, 0)
+                terms = terms._replace(spare_time=spare_time, link_share=terms.link_share * _CAUTION**2)
+            proposal = self.propose(draft, terms, self.stacks(draft))
+        return draft
+
+    def in_time(self, found: Draft, before: Draft) -> Draft:
+        """If it is late, it gives back some of the memory that it has gained, which may be cheaper than a new round."""
+        found = self.faster(found, 0)
+        if not self.lateness(found, before):
+            return found
+        return self.faster(found, (3 * found.schedule.peak + before.schedule.peak) // 4)
 
     def fitted(self, draft: Draft) -> Draft:
         """Frees as many live bytes as XLA's allocation is over the limit, at the least cost in time, until it fits."""

@@ -8,7 +8,7 @@ from autoreorder.lowering.storage import leaves
 from autoreorder.rewrites.candidates import OFFLOAD, Candidate, Transfer
 from autoreorder.rewrites.values import Value
 from autoreorder.rewriting.question import StepSurvey
-from autoreorder.solvers.choice.timeline import FROM_HOST, TO_HOST, Span, Switch
+from autoreorder.solvers.choice.timeline import FROM_HOST, TO_HOST, Span, Switch, Traffic
 
 
 def switch_of(candidate: Candidate, step: StepSurvey, offered: Sequence[Candidate]) -> Switch:
@@ -30,18 +30,23 @@ def _stack(stack: Candidate, step: StepSurvey, offered: Sequence[Candidate]) -> 
         if stack.loop:
             life, time = _parked(stack, step, life, offered)
         lives.append(life)
-    transfers = tuple(
-        (step.timeline_of[name], TO_HOST if to_host else FROM_HOST, size)
-        for name, size, to_host in stack.transfers
-        if name in step.timeline_of
-    )
+    transfers = tuple(_traffic(each, step, home) for each in stack.transfers if each.computation in step.timeline_of)
     windows = [
         Span(loop, 0, len(step.surveys[loop].places.instructions), size)
-        for loop, _, size in sorted(set(transfers))
+        for loop, _, size in sorted({each[:3] for each in transfers})
         if loop != home
     ]
     excluded = tuple((home, array) for storage in storages for array in survey.in_storage.get(storage, ()))
     return Switch((*lives, *windows) if lives else (), time, stack.size_bytes, transfers, excluded)
+
+
+def _traffic(transfer: Transfer, step: StepSurvey, home: int) -> Traffic:
+    """A slice is stored in the iteration that makes it, so one that is made late has little time to hide."""
+    timeline = step.timeline_of[transfer.computation]
+    survey = step.surveys[timeline]
+    makers = (value.maker for name in transfer.after for value in survey.flow.held_by(name)) if timeline != home else ()
+    release = max((survey.places.last.get(maker, -1) + 1 for maker in makers), default=0)
+    return Traffic(timeline, TO_HOST if transfer.to_host else FROM_HOST, transfer.size_bytes, release)
 
 
 def _parked(stack: Candidate, step: StepSurvey, life: Span, offered: Sequence[Candidate]) -> tuple[Span, int]:

@@ -7,7 +7,6 @@ from autoreorder.hlo import opcodes
 from autoreorder.hlo.proto_reader import parse_proto
 from autoreorder.hlo.text_reader import parse_module
 from autoreorder.hlo.text_writer import format_module
-from autoreorder.rewrites.candidates import Transfer
 from autoreorder.rewrites.stacks import find_stacks, offload_stacks, transfers_of
 from tests.compiler.support import finish, needs_gpu_compiler, start_python
 from tests.rewrites.programs import LAYERS, TOKENS, WIDTH, hook_bytes
@@ -24,7 +23,7 @@ def transfers(module):
         for start in (each for each in computation.instructions if opcodes.is_start(each) and each.shape.on_host):
             result = opcodes.result_shape(start)
             size_bytes = (start.shape.at((0, 1)) if result.on_host else result).size_bytes
-            yield Transfer(computation.name, size_bytes, result.on_host)
+            yield computation.name, size_bytes, result.on_host
 
 
 def configs(module, computation):
@@ -41,8 +40,9 @@ def test_a_candidate_lists_the_copies_that_it_adds(is_major):
     assert (candidate.writer, candidate.copies) == (("forward", "saved.next"), ("again",))
     expected = {("main", True): 2, ("forward", True): 1, ("main", False): 2, ("backward", False): 2}
     assert Counter((each.computation, each.to_host) for each in candidate.transfers) == expected
-    assert Counter(transfers(moved(module))) == Counter(candidate.transfers)
+    assert Counter(transfers(moved(module))) == Counter(each[:3] for each in candidate.transfers)
     assert len(transfers_of(moved(module), candidate)) == 7
+    assert [each.after for each in candidate.transfers if each.computation == "forward"] == [("saved.next",)]
 
 
 @pytest.mark.parametrize("name", ["rolled", "double_buffered", "double_buffered_jax0.12", "accumulated"])
@@ -52,7 +52,7 @@ def test_no_stack_of_activations_stays_on_the_device(name):
     rewritten = offload_stacks(module, candidates)
     assert len(candidates) == (3 if "double" in name else 1)
     assert {each.size_bytes for each in candidates} <= {LAYERS * TOKENS * WIDTH * 4 * n for n in (1, 2)}
-    assert Counter(transfers(rewritten)) == Counter(each for c in candidates for each in c.transfers)
+    assert Counter(transfers(rewritten)) == Counter(each[:3] for c in candidates for each in c.transfers)
     assert autoreorder.analyze(rewritten).temporary_bytes < autoreorder.analyze(module).temporary_bytes
 
 

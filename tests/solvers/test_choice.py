@@ -11,7 +11,18 @@ from autoreorder.solvers.choice import cp_sat, milp
 from autoreorder.solvers.choice.choose import choose
 from autoreorder.solvers.choice.greedy import Ledger
 from autoreorder.solvers.choice.menu import Breadth, build_menu
-from autoreorder.solvers.choice.timeline import TO_HOST, Array, Link, Question, Read, Span, Switch, Timeline, Work
+from autoreorder.solvers.choice.timeline import (
+    TO_HOST,
+    Array,
+    Link,
+    Question,
+    Read,
+    Span,
+    Switch,
+    Timeline,
+    Traffic,
+    Work,
+)
 
 EACH_BACKEND = pytest.mark.parametrize("backend", [cp_sat, milp], ids=["cp-sat", "milp"])
 BREADTH = Breadth(100, 100, 100)
@@ -120,9 +131,18 @@ def test_a_clone_in_a_loop_costs_its_time_in_each_trip(backend):
 @EACH_BACKEND
 def test_stacks_share_the_time_that_a_loop_gives_the_link(backend):
     body, entry = timeline(2, [], runs=5), timeline(3, [], spike={1: 4000}, calls=((1, 0),))
-    stack = Switch((Span(1, 0, 3, -750),), host_size=750, traffic=((0, TO_HOST, 150),))
+    stack = Switch((Span(1, 0, 3, -750),), host_size=750, traffic=(Traffic(0, TO_HOST, 150),))
     assert chosen(backend, body, entry, switches=(stack, stack), spare_time=0).forecast == (3250, 0)
     assert chosen(backend, body, entry, switches=(stack, stack), memory_limit=2500).forecast == (2500, 5 * 1000)
+
+
+@EACH_BACKEND
+def test_a_slice_that_is_made_late_has_only_the_rest_of_the_body(backend):
+    """Of its 1,500 ns on the link, the last position hides 1,000."""
+    body, entry = timeline(4, [], runs=5), timeline(3, [], spike={1: 4000}, calls=((1, 0),))
+    stack = Switch((Span(1, 0, 3, -750),), host_size=750, traffic=(Traffic(0, TO_HOST, 150, release=3),))
+    assert chosen(backend, body, entry, switches=(stack,), spare_time=0).forecast == (4000, 0)
+    assert chosen(backend, body, entry, switches=(stack,), memory_limit=3250).forecast == (3250, 5 * 500)
 
 
 def random_timeline(rng):

@@ -144,10 +144,19 @@ def _written_by_loops(module: Module, least_bytes: int) -> Iterator[Stack]:
                 yield stack
 
 
+def _sources(writer: Instruction) -> tuple[str, ...]:
+    """An async writer is a copy, which the store replaces. Its first operand is the stack."""
+    return writer.operands[1:] if opcodes.is_start(writer) else (writer.name,)
+
+
 def _transfers(module: Module, stack: Stack) -> tuple[Transfer, ...]:
     size_bytes = window_shape(stack.accesses[0]).size_bytes
     loads = plan_loads(module, stack)
-    stores = [Transfer(each.computation.name, size_bytes, True) for each in stack.accesses if each.result is not None]
+    stores = [
+        Transfer(each.computation.name, size_bytes, True, _sources(each.user))
+        for each in stack.accesses
+        if each.result is not None
+    ]
     first_loads = [Transfer(stack.home.name, size_bytes, False) for each in loads if each.prefetch]
     if stack.is_parked:
         whole = stack.home.name, stack.fill.shape.size_bytes

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from autoreorder.model.problem import NONE
 from autoreorder.solvers.choice.checkpoints import Checkpoints
-from autoreorder.solvers.choice.timeline import Question
+from autoreorder.solvers.choice.timeline import Question, Traffic
 
 # What is counted at each checkpoint, in bytes. The last two have a track for each direction of the host link.
 MEMORY = 0
@@ -27,8 +29,17 @@ class Decision(NamedTuple):
     changes: tuple[Change, ...] = ()
     time: int = 0  # added to the step
     host_size: int = 0
-    traffic: tuple[tuple[int, int, int], ...] = ()  # as a switch's
+    traffic: tuple[Traffic, ...] = ()
     stall: tuple[int, int] = (NONE, 0)  # a stage, and how long the main stream must wait for the link there
+
+
+class Bottleneck(NamedTuple):
+    """What switches copy in the last stretch of a run. The run gets longer if the link's free time is too short."""
+
+    timeline: int
+    direction: int
+    free_time: int
+    sizes: dict[int, int]  # by decision
 
 
 class Literal(NamedTuple):
@@ -75,6 +86,20 @@ class Menu:
     @property
     def checkpoint_count(self) -> int:
         return self.checkpoints[-1].stop
+
+    @cached_property
+    def bottlenecks(self) -> list[Bottleneck]:
+        """One for each moment at which some traffic is released, with all that is released then or later."""
+        copies = [(number, each) for number, decision in enumerate(self.decisions) for each in decision.traffic]
+        found = []
+        for timeline, direction, release in sorted({(e.timeline, e.direction, e.release) for _, e in copies}):
+            sizes = Counter[int]()
+            for number, each in copies:
+                if (each.timeline, each.direction) == (timeline, direction) and each.release >= release:
+                    sizes[number] += each.size
+            idle = self.question.timelines[timeline].idle[direction]
+            found.append(Bottleneck(timeline, direction, int(idle[-1] - idle[release]), sizes))
+        return found
 
     def add(self, decision: Decision) -> int:
         self.decisions.append(decision)

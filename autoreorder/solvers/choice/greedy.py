@@ -22,7 +22,6 @@ class Ledger:
         self.tracks = zeros(TRACKS, menu.checkpoint_count)
         self.tracks[MEMORY] = np.concatenate([each.timeline.memory[each.positions] for each in menu.checkpoints])
         self.time = self.host_size = 0
-        self.traffic: dict[tuple[int, int], int] = defaultdict(int)
         links = menu.question.links
         self._capacities = [[capacities(each, links[d], d) for d in DIRECTIONS] for each in menu.checkpoints]
 
@@ -34,15 +33,13 @@ class Ledger:
             self.host_size += sign * decision.host_size
             for track, first, stop, size in decision.changes:
                 self.tracks[track, first:stop] += sign * size
-            for timeline, direction, size in decision.traffic:
-                self.traffic[timeline, direction] += sign * size
 
     def added_time(self) -> int:
         question, overruns = self.menu.question, defaultdict[int, int](int)
-        for (index, direction), size in self.traffic.items():
-            timeline = question.timelines[index]
-            overrun = round(size / question.links[direction].bytes_per_ns) - int(timeline.idle[direction][-1])
-            overruns[index] = max(overruns[index], overrun * timeline.runs)
+        for index, direction, free_time, sizes in self.menu.bottlenecks:
+            size = sum(size for number, size in sizes.items() if number in self.taken)
+            overrun = round(size / question.links[direction].bytes_per_ns) - free_time
+            overruns[index] = max(overruns[index], overrun * question.timelines[index].runs)
         return self.time + sum(overruns.values())
 
     def levels(self) -> list[Integers]:

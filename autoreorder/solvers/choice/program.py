@@ -142,14 +142,10 @@ class Formulation:
 
     def add_traffic(self) -> None:
         """What switches copy in each run of a sequence fits in the time that the link has free, or lengthens it."""
-        loads: dict[tuple[int, int], Terms] = defaultdict(lambda: defaultdict(int))
-        for number, decision in enumerate(self.menu.decisions):
-            for index, direction, size in decision.traffic:
-                loads[index, direction][number] -= self.scales.size(size)
-        for (index, direction), terms in loads.items():
-            free = self.question.timelines[index].idle[direction][-1] * self.question.links[direction].bytes_per_ns
-            overrun = self.stalls[self.menu.checkpoints[index].first]
-            self.program.at_least({overrun: 1} | terms, -self.scales.size(int(free)))
+        for index, direction, free_time, sizes in self.menu.bottlenecks:
+            terms = {number: -self.scales.size(size) for number, size in sizes.items()}
+            free = int(free_time * self.question.links[direction].bytes_per_ns)
+            self.program.at_least({self.stalls[self.menu.checkpoints[index].first]: 1} | terms, -self.scales.size(free))
 
     def add_host_limit(self) -> None:
         """As if all that is offloaded were in host memory at once."""

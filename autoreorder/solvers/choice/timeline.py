@@ -61,13 +61,22 @@ class Span(NamedTuple):
     size: int
 
 
+class Traffic(NamedTuple):
+    """A copy in each run of a timeline. It has to end within that run."""
+
+    timeline: int
+    direction: int
+    size: int
+    release: int = 0  # the first position before which it can start
+
+
 class Switch(NamedTuple):
     """A rewrite that is taken whole or not at all, such as a stack in host memory."""
 
     spans: tuple[Span, ...] = ()
     time: int = 0  # added to the step; an expected gain is negative
     host_size: int = 0
-    traffic: tuple[tuple[int, int, int], ...] = ()  # a timeline, a direction and the bytes in each run
+    traffic: tuple[Traffic, ...] = ()
     excludes: tuple[tuple[int, int], ...] = ()  # a timeline and one of its arrays, which then stays as it is
 
 
