@@ -108,11 +108,13 @@ def _computation_ranks(flow: Dataflow, entry: Site) -> dict[tuple[Site, str], in
     numbers = count()
 
     def visit(site: Site) -> None:
-        for name in flow.graph(site.computation).position:
+        names = flow.graph(site.computation).position
+        for name in names:
             for callee in site.callees.get(name, ()):
                 visit(callee)
             ranks[site, name] = next(numbers)
-        ranks[site, ""] = next(numbers)
+        # What XLA or a rewrite has wrapped since the collectives stands right before its caller, after the loops.
+        ranks.update({(site, name): next(numbers) for name in (*names, "") if name not in site.pairs})
 
     visit(entry)
     return ranks
