@@ -150,3 +150,9 @@ def test_no_order_is_allocated_less_than_the_floors_that_prove_a_limit_impossibl
             assert found >= max(live - allocator.reusable_bytes, allocator.values.floor_bytes), seed
             checked += 1
     assert checked > 100
+
+
+def test_host_copies_around_loops_break_ties_as_in_xla():
+    """The Flax Llama at `remat=dots batch=12` after `--rewrite all`, without metadata. The figure is JAX 0.11.2's."""
+    dump = autoreorder.load(final_dump("offloaded_stacks"))
+    assert footprint_of(dump, Options(jax_version="0.11.2")).temporary_bytes == 72_227_937_424
