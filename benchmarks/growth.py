@@ -1,4 +1,4 @@
-"""How time and memory grow with the module: the shipped training step, repeated in one computation.
+"""How time and memory grow with the module: the shipped training step, repeated in one computation, with free overlap.
 
 python -m benchmarks.growth [--steps 4 16 63] [--effort normal]
 """
@@ -75,7 +75,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "steps.hlo")
             stages = measure_python("-m", "benchmarks.growth", "--steps", count, "--write", path).report
-            command = "-m", "autoreorder", "optimize", path, "--effort", arguments.effort, "-o", path, "--json"
+            flags = "--overlap", "free", "--effort", arguments.effort
+            command = "-m", "autoreorder", "optimize", path, *flags, "-o", path, "--json"
             size = path.stat().st_size
             report, seconds, rss_bytes, _ = measure_python(*command)
         print(
