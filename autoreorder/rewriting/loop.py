@@ -16,8 +16,9 @@ from autoreorder.rewriting.rounds import Draft, Proposal, Terms
 
 # Shares of one search's budget. With the last search, they come to about one more.
 _OPENING_SHARE, _ROUND_SHARE, _SQUEEZE_SHARE = 0.15, 0.1, 0.05
-_MOST_ROUNDS = {"low": 2, "normal": 3, "high": 8}  # for the least memory, beside that for stacks
-_MOST_STACK_TRIES = 4
+_MOST_ROUNDS = {"low": 2, "normal": 2, "high": 8}  # for the least memory, beside that for stacks
+_LARGE_STEP = 5000  # nodes; it gets half the rounds, since each takes as long as a search for the order alone
+_MOST_RETRIES, _MOST_STACK_TRIES = 2, 4  # after rounds that were late
 _MOST_ROUNDS_TO_FIT = 8
 _LEAST_GAIN, _LEAST_FURTHER_GAIN = 0.002, 0.015  # of the peak, for a first round and for each one after it
 _LEAST_ORDER_GAIN = 0.15  # of the peak; rewrites nearly always gain more with the same time
@@ -172,8 +173,10 @@ class Rewriter:
             return draft
         proposal = self.first_proposal(draft)
         draft, terms, least_gain, held_back = self.with_stacks(proposal), Terms(), _LEAST_GAIN, 0
-        for number in range(_MOST_ROUNDS[self.options.effort]):
-            if self.orders.is_stopped():
+        is_large = sum(map(len, draft.lowered.step)) > _LARGE_STEP
+        rounds = _MOST_ROUNDS[self.options.effort] // (2 if is_large else 1)
+        for number in range(rounds + _MOST_RETRIES):
+            if not rounds or self.orders.is_stopped():
                 break
             terms = terms._replace(spare_time=max(self.spendable_time(draft) - held_back, 0))
             if number or proposal.choice.switches:
@@ -184,7 +187,7 @@ class Rewriter:
             if late := self.lateness(found, draft):
                 terms, held_back = terms._replace(link_share=terms.link_share * _CAUTION), held_back + 2 * late
             elif found.schedule.peak < draft.schedule.peak:
-                draft, least_gain, held_back = self.leaner(found), _LEAST_FURTHER_GAIN, 0
+                draft, least_gain, held_back, rounds = self.leaner(found), _LEAST_FURTHER_GAIN, 0, rounds - 1
             else:
                 break
         return draft

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from autoreorder.rewriting.rounds import Draft
     from autoreorder.solvers.request import Solution
 
-_LAST_SHARES = {"memory": 0.3, "time": 0.5}  # of the budget, for the order of the finished module
+_LAST_SHARES = {"memory": 0.17, "time": 0.5}  # of the budget, for the order of the finished module
 _USUAL_SHARES = 1.5  # all that one search with rewrites spends; only the progress bar needs it
 _LEAST_GAIN = 0.002  # of the step time: for less, a module that fits as it is stays as it is
 _PACKING_SHARE = 0.1  # of XLA's allocation, by which orders with the same live bytes can differ
