@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 import time
@@ -54,6 +55,11 @@ def print_times(case: Case, versions: dict[str, Version], runs: int, folder: str
         )
 
 
+def _cpu_seconds() -> float:
+    """With that of children, such as ptxas."""
+    return sum(os.times()[:4])
+
+
 def compile_with_xla(name: str, path: Path) -> dict[str, float]:
     """Tracing and lowering to StableHLO are JAX's, and are not counted. Nor is autotuning, which needs a GPU."""
     from benchmarks import xla_gpu
@@ -61,9 +67,9 @@ def compile_with_xla(name: str, path: Path) -> dict[str, float]:
 
     workload = WORKLOADS[name](xla_gpu.absent_gpus(XLA_WORKLOADS[name]))
     workload.lower()  # JAX keeps it
-    began, began_cpu = time.perf_counter(), time.process_time()
+    began, began_cpu = time.perf_counter(), _cpu_seconds()
     compiled = xla_gpu.compile_workload(workload)
-    found = {"seconds": time.perf_counter() - began, "cpu_seconds": time.process_time() - began_cpu}
+    found = {"seconds": time.perf_counter() - began, "cpu_seconds": _cpu_seconds() - began_cpu}
     path.write_text(compiled.as_text())
     return found
 
