@@ -42,7 +42,8 @@ def why_not_recomputed(module: Module, instruction: Instruction) -> str:
         return "it runs on a side stream"
     if instruction.opcode in opcodes.LAUNCH_NOTHING:
         return "nothing computes it"
-    if instruction.shape.is_tuple and any(_SUMS & callee.opcodes for callee in module.callees(instruction)):
+    has_several = instruction.opcode == "fusion" and instruction.shape.is_tuple
+    if has_several and any(_SUMS & callee.opcodes for callee in module.callees(instruction)):
         return "XLA drops a fusion's unread results, and may then add in another order"
     return _why_not_deterministic(module, instruction)
 
