@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 
 _LAST_SHARES = {"memory": 0.17, "time": 0.5}  # of the budget, for the order of the finished module
 _USUAL_SHARES = 1.5  # all that one search with rewrites spends; only the progress bar needs it
-_LEAST_GAIN = 0.002  # of the step time: for less, a module that fits as it is stays as it is
+_LEAST_GAIN = 0.002  # of the time or the memory: for less, a module that fits as it is stays as it is
+_SMALL_STEP = 300  # nodes; a full search then takes a few seconds, and one array can be a tenth of the peak
 _PACKING_SHARE = 0.1  # of XLA's allocation, by which orders with the same live bytes can differ
 _SHORTEST_SEARCH_SECONDS = 1e-3
 
@@ -99,19 +100,23 @@ class _Search:
     def run(self) -> Result:
         """For the least time, rewrites have to beat the order alone.
 
-        For the least memory they begin with it, and have to beat it only if meeting the limit has made them late.
+        For the least memory they begin with a short search for it. They have to beat a full one only in a small step,
+        or if meeting the limit has made them late.
         """
         plain = self.ordered() if self.options.minimize == "time" and self.may_fit() else None
         if isinstance(plain, Result) and (plain.interrupted or not (self.excess(plain) or self.may_beat(plain))):
             return plain
         draft = self.rewriter.run(self.first_draft())
         found = self.finished(draft) if draft.stages else None
-        is_late = isinstance(found, Result) and self.baseline.is_late(found.output, self.options)
-        if plain is None and (not isinstance(found, Result) or (is_late and self.options.minimize == "memory")):
+        if plain is None and (not isinstance(found, Result) or self.needs_rival(found)):
             plain = self.ordered()
         best = self.better(plain, found)
         refusals = sorted(self.rewriter.refusals.values(), key=lambda each: -each.size_bytes)
         return replace(best, options=self.options, refusals=tuple(refusals), interrupted=self.stop.is_set())
+
+    def needs_rival(self, found: Result) -> bool:
+        is_small = sum(map(len, self.baseline.lowered.step)) <= _SMALL_STEP
+        return self.options.minimize == "memory" and (is_small or self.baseline.is_late(found.output, self.options))
 
     def better(self, plain: _Outcome | None, rewritten: _Outcome | None) -> Result:
         if not isinstance(plain, Result):
@@ -124,8 +129,15 @@ class _Search:
             return replace(plain, warnings=(*plain.warnings, f"nothing was rewritten: {rewritten}"))
         if rewritten is None:
             return plain
-        to_beat = self.excess(plain), plain.output.step_us * (1 - _LEAST_GAIN)
-        return rewritten if (self.excess(rewritten), rewritten.output.step_us) < to_beat else plain
+        return rewritten if self.rank(rewritten) < self.rank(plain, 1 - _LEAST_GAIN) else plain
+
+    def rank(self, result: Result, factor: float = 1.0) -> tuple[int, bool, float]:
+        """Lower is better: the limit comes first, then the deadline, then the goal, which `factor` scales."""
+        if self.options.minimize == "time" or self.baseline.is_late(result.output, self.options):
+            return self.excess(result), True, result.output.step_us * factor
+        after = result.explanations[-1]
+        footprint = self.memory_of(after.lowered).allocator.footprint(after.schedule.orders)
+        return self.excess(result), False, footprint.temporary_bytes * factor
 
     def excess(self, result: Result) -> int:
         """The pass hands on a result that misses its limit. This goes by sizes on which all hosts agree."""

@@ -90,6 +90,13 @@ def test_an_order_that_packs_a_little_worse_than_the_input_is_no_reason_to_be_la
     assert (result.rewrites, result.output.step_us) == ((), 4500)
 
 
+def test_rewrites_have_to_beat_a_full_search_for_the_order_of_a_small_step(monkeypatch):
+    """`kept` could be made after `spike` has died, which the short searches are made to miss."""
+    monkeypatch.setattr(_Search, "reorder", lambda self, lowered, schedule, aim: schedule)
+    result = smallest(tiny.module("\n p = A parameter(0)" + idle_body().replace("work(kept)", "work(p)")))
+    assert (megabytes(result), result.rewrites) == (50, ())
+
+
 def test_each_direction_of_the_link_has_its_own_rate():
     """The store takes 5 ms, of which `early` and `rise` hide 2.1."""
     result = smallest(
