@@ -135,11 +135,16 @@ class Memory:
             allowed = max(plan.memory_ratio, 1 + messages.AGREEMENT)
             limits = Limits(int(limits.temporary_bytes * allowed), limits.counted_bytes)
             stated = int(stated * allowed)
-        found = self.allocator.allocation(planned.orders)
-        if limits.excess(found) > 0:
+        found, aim = self.allocator.allocation(planned.orders), limits
+        if plan.stages and limits.excess(found) <= 0:  # its user counts on the saving, so mend what costs no time
+            promised = int(self.agreed_input.temporary_bytes * plan.memory_ratio * (1 + messages.AGREEMENT))
+            aim, input_time = Limits(min(promised, limits.temporary_bytes), limits.counted_bytes), planned.time
+        if aim.excess(found) > 0:
             from autoreorder.solvers.repacking import repack
 
-            planned, found = repack(planned, limits, self.allocator, input_time)
+            repacked = repack(planned, aim, self.allocator, input_time)
+            if limits.excess(repacked.allocation) <= max(limits.excess(found), 0):
+                planned, found = repacked
         counted = found.footprint.counted_bytes
         if counted > limits.counted_bytes:
             cause = messages.rematerialization_starts(counted, limits.counted_bytes)

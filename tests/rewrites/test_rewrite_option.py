@@ -252,6 +252,18 @@ def replayed(module, path):
     return pipeline.replay(pipeline.prepare(module, options), options, choose_plan(module, read_plans(path)))
 
 
+def test_a_replay_that_needs_more_than_its_plan_did_is_repacked_at_no_cost_in_time(tmp_path):
+    """The plan is made to hold `kept.remat` across `spike`, as if this compile had packed it so."""
+    source, path = idle("gemm(p, p)"), tmp_path / "plan.json"
+    smallest(source, rewrite="recompute", max_slowdown="3%").save_plan(path)
+    plan = json.loads(path.read_text())
+    ((key, steps),) = plan["rewritten_sequences"].items()
+    *before, spike, drop, fall, clone, late = steps.split()
+    plan["rewritten_sequences"][key] = " ".join([*before, clone, spike, drop, fall, late])
+    path.write_text(json.dumps(plan))
+    assert megabytes(replayed(source, path)) == 50
+
+
 @pytest.mark.parametrize("make", [idle, looped, lambda: idle("gemm(p, p)")], ids=["offload", "loop", "clone"])
 def test_a_plan_replays_its_rewrites_under_other_names(make, tmp_path):
     source = make()
