@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -50,6 +50,16 @@ class Places:
     def after(self, position: int, duration: int) -> int:
         """The position that the main stream has reached so much later, or earlier."""
         return max(int(np.searchsorted(self.clock, self.clock[position] + duration, "right")) - 1, 0)
+
+    def earliest_after(self, names: Iterable[str]) -> int:
+        """The position that the main stream would have reached, had it run only these and what they depend on."""
+        needed, time = set(names), 0
+        for each in reversed(self.source.computation.instructions):
+            if each.name in needed:
+                needed.update(each.operands)
+                if (position := self.last.get(each.name)) is not None:
+                    time += int(self.clock[position + 1] - self.clock[position])
+        return self.after(0, time) if time else 0
 
     @cached_property
     def clock(self) -> Integers:

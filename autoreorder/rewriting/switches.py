@@ -43,9 +43,7 @@ def _stack(stack: Candidate, step: StepSurvey, offered: Sequence[Candidate]) -> 
 def _traffic(transfer: Transfer, step: StepSurvey, home: int) -> Traffic:
     """A slice is stored in the iteration that makes it, so one that is made late has little time to hide."""
     timeline = step.timeline_of[transfer.computation]
-    survey = step.surveys[timeline]
-    makers = (value.maker for name in transfer.after for value in survey.flow.held_by(name)) if timeline != home else ()
-    release = max((survey.places.last.get(maker, -1) + 1 for maker in makers), default=0)
+    release = step.surveys[timeline].places.earliest_after(transfer.after) if timeline != home else 0
     return Traffic(timeline, TO_HOST if transfer.to_host else FROM_HOST, transfer.size_bytes, release)
 
 

@@ -11,7 +11,7 @@ from ortools.sat.python import cp_model
 from autoreorder.solvers.choice.program import Answer, LinearProgram
 
 _DETERMINISTIC_UNITS_PER_EFFORT = 0.1
-_MOST_PIVOTS_PER_ROW = 20  # a few are usual
+_MOST_PIVOTS_PER_ROW = 3  # under one is usual; a solve that needs more is cycling
 
 
 class Relaxation:
