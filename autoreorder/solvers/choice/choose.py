@@ -78,7 +78,9 @@ def _improved(formulation: Formulation, backend: Backend, best: _Solution, effor
             return best, bound
         best = better(rounded(formulation.menu, relaxation, relaxed))
         settled = {n: round(share) for n, share in enumerate(relaxed[: program.binaries]) if is_whole(share)}
-        fixed = {number: value for number, value in settled.items() if value == (number in best.taken)}
+        # Switches stay open: the relaxation takes a part of a large stack where all of a small one would do.
+        switches = len(formulation.question.switches)
+        fixed = {n: value for n, value in settled.items() if n >= switches and value == (n in best.taken)}
     values, proven = backend.solve(program, fixed, best.taken, effort)
     return better(values), bound if fixed else max(bound, proven)
 
