@@ -23,7 +23,6 @@ from autoreorder.results import Result
 from autoreorder.rewrites.barriers import count_barriers
 from autoreorder.rewriting.search import rewriting_hint, search, with_rewriting_hint
 from autoreorder.sizes import format_size
-from autoreorder.solvers.anneal.precompile import annealer_compiled_meanwhile
 
 _WORTH_TELLING = 0.99  # of the step time
 
@@ -72,6 +71,8 @@ def _replay(module: Module, options: Options, plans: list[Plan]) -> tuple[Answer
 
 
 def _search(module: Module, options: Options, progress: pipeline.Progress | None) -> tuple[Answer, Result]:
+    from autoreorder.solvers.anneal.precompile import annealer_compiled_meanwhile  # a replay needs no solver
+
     with annealer_compiled_meanwhile():
         baseline = pipeline.prepare(module, options)
         try:
