@@ -29,7 +29,8 @@ def planned_rewrites(plan: Plan, module: Module, jax_version: str) -> tuple[Modu
         if reason := _first_difference(structures(module), plan.rewritten_sequences):
             raise InputError(f"after them {reason}")
     except InputError as error:
-        raise InputError(f"{plan.source}: the plan's rewrites do not fit: {error}") from None
+        remedy = "If it was made from a final dump, make it from the module that `dump_to` saves"
+        raise InputError(f"{plan.source}: the plan's rewrites do not fit: {error}. {remedy}") from None
     return module, stages
 
 
