@@ -224,7 +224,7 @@ class _Search:
     def judge(self, lowered: Lowered, schedule: StepSchedule) -> Judgement:
         from autoreorder.rewriting.loop import Judgement
 
-        memory = self.memory_of(lowered)
+        memory = replace(self.memory_of(lowered), is_rewritten=True)  # the limits are those of what it will become
         allocation, limits = memory.allocator.allocation(schedule.orders), memory.limits(self.options)
         footprint, most = allocation.footprint, self.options.host_memory_limit
         spare_host_bytes = UNLIMITED if most is None else max(most - footprint.host_bytes, 0)

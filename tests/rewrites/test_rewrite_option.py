@@ -16,7 +16,7 @@ from autoreorder.plans.matching import choose_plan
 from autoreorder.plans.plan import read_plans
 from autoreorder.report.verdicts import result_verdict
 from autoreorder.rewriting.loop import Judgement
-from autoreorder.rewriting.search import _Search
+from autoreorder.rewriting.search import _Search, search
 from cost_models import load_cluster
 from tests import tiny
 from tests.random_modules import random_module
@@ -103,6 +103,14 @@ def test_each_direction_of_the_link_has_its_own_rate():
         idle(), cluster=CLUSTER.with_values({"to_host_gb_per_s": 10}), minimize="time", memory_limit="51MB"
     )
     assert result.output.step_us == pytest.approx(4500 + 2900, rel=0.01)
+
+
+def test_in_the_pass_a_step_is_made_to_fit_although_xla_will_rematerialize():
+    """XLA counts host memory too, so no offload can stop that. This step has no barriers to lift first."""
+    options = Options(cluster=CLUSTER, rewrite="all", memory_limit="51MB", in_compiler=True, device_memory_size=60 * MB)
+    result = search(pipeline.prepare(idle(), options), options)
+    assert (megabytes(result), result.output.host_bytes) == (50, 50 * MB)
+    assert any("will still rematerialize" in warning for warning in result.warnings)
 
 
 def test_host_memory_is_limited():
