@@ -77,7 +77,7 @@ def _prepare_streams() -> None:
 
 def main() -> int:
     # A module is a million objects that all stay alive: collecting takes a third of the time.
-    gc.set_threshold(10_000_000)
+    gc.set_threshold(3_000_000)
     if sys.argv[1:2] != ["run"]:  # whose job gets our environment
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here needs its threads, which are slow to start
     _prepare_streams()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import re
 from collections.abc import Iterable, Iterator
 
@@ -14,6 +15,17 @@ _LIST_ATTRIBUTES = ("branch_computations", "called_computations")
 
 
 def format_module(module: Module) -> str:
+    return "".join(_parts(module))
+
+
+def encode_module(module: Module) -> bytes:
+    """Piece by piece, so that a large text is in memory only once."""
+    data = io.BytesIO()
+    data.writelines(map(str.encode, _parts(module)))
+    return data.getvalue()
+
+
+def _parts(module: Module) -> list[str]:
     parts = [module.header or f"HloModule {module.name}{format_attributes(module.attributes)}", module.tables]
     for computation in module.computations.values():
         keyword = "ENTRY " if computation.name == module.entry_name else ""
@@ -22,7 +34,7 @@ def format_module(module: Module) -> str:
         parts.append(_marked(opening, keyword) if keyword and module.is_scheduled else opening)
         parts.extend(_lines(computation))
         parts.append(computation.closing)
-    return "".join(parts) + module.trailer
+    return [*parts, module.trailer]
 
 
 def _lines(computation: Computation) -> Iterator[str]:

@@ -17,9 +17,9 @@ def write_module(module: Module, path: files.PathLike) -> None:
 
         files.write_bytes(path, format_proto(module))
     else:
-        from autoreorder.hlo.text_writer import format_module
+        from autoreorder.hlo.text_writer import encode_module
 
-        files.write_bytes(path, format_module(module).encode())
+        files.write_bytes(path, encode_module(module))
 
 
 def check_output_name(module: Module, path: files.PathLike) -> None:
