@@ -90,7 +90,7 @@ def _start_worker(lifeline: Connection) -> None:
         os._exit(0)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    gc.set_threshold(1_000_000)  # as in the command line
+    gc.set_threshold(1_000_000)  # a module is a million objects that all stay alive
     threading.Thread(target=watch, daemon=True).start()
 
 
