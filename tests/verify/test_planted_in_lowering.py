@@ -36,7 +36,7 @@ def changed(owner, name, change):
 
 
 def without_row(kind):
-    return changed(aliasing, "_implied", lambda found, _, each: {} if each.opcode.startswith(kind) else found)
+    return changed(aliasing, "_implied", lambda found, _, each, *__: {} if each.opcode.startswith(kind) else found)
 
 
 def racing(writer, others=""):
