@@ -103,4 +103,5 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert set(re.findall(r"(?m)^\| \[.*?\]\(docs/(.*?)\)", manual("README.md"))) == set(PAGES) - {"README.md"}
+    tables = manual("README.md").partition("## Manual")[2]
+    assert set(re.findall(r"(?m)^\| \[.*?\]\(docs/(.*?)\)", tables)) == set(PAGES) - {"README.md"}
