@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from autoreorder.hlo.module import Instruction, Module
@@ -52,13 +52,18 @@ def entry_layout(module: Module) -> str:
         return str(stated)
 
 
+@cache
+def _entry_layout_message() -> Any:
+    from autoreorder.protobuf import message_classes
+
+    return message_classes({"EntryLayout": "bytes host_program_shape = 4"})["EntryLayout"]
+
+
 def _layout_in_proto(data: bytes) -> str:
     from autoreorder.hlo.proto_schema import MESSAGES
     from autoreorder.hlo.proto_shapes import decode_shape
-    from autoreorder.protobuf import message_classes
 
-    layout = message_classes({"EntryLayout": "bytes host_program_shape = 4"})["EntryLayout"]
-    stated = MESSAGES["ProgramShape"].FromString(layout.FromString(data).host_program_shape)
+    stated = MESSAGES["ProgramShape"].FromString(_entry_layout_message().FromString(data).host_program_shape)
     if not stated.result:
         return ""
     return f"{tuple_of(*map(decode_shape, stated.parameters)).text}->{decode_shape(stated.result).text}"
