@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from autoreorder.api import analyze, check, load, optimize, save
 from autoreorder.errors import AutoreorderError, InputError, NoLegalOrderError
-from autoreorder.findings import Figures
 from autoreorder.hlo.module import Module
-from autoreorder.results import Analysis, Result
+from autoreorder.report.findings import Figures
+from autoreorder.report.results import Analysis, Result
 
 if TYPE_CHECKING:
     from autoreorder.compiler.reorder_pass import ReorderPass

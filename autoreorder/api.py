@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from autoreorder.hlo.reader import Source
-    from autoreorder.results import Analysis, Result
+    from autoreorder.report.results import Analysis, Result
 
 Path = str | os.PathLike[str]
 
@@ -58,9 +58,9 @@ def optimize(
 
     Raises `InputError` for a bad file or option, and `NoLegalOrderError` if no order meets the limits.
     """
-    from autoreorder import pipeline
-    from autoreorder.frontier import search_with_frontier
-    from autoreorder.rewriting.search import search, with_rewriting_hint
+    from autoreorder.search import pipeline
+    from autoreorder.search.frontier import search_with_frontier
+    from autoreorder.search.rewriting.search import search, with_rewriting_hint
     from autoreorder.solvers.anneal.precompile import annealer_compiled_meanwhile
 
     _require_modules(module)
@@ -76,7 +76,7 @@ def optimize(
 @takes_options(Use.ANALYZE)
 def analyze(module: Module, **options: Any) -> Analysis:
     """Prices a module in the order that it has, and bounds what any other order could reach."""
-    from autoreorder import pipeline
+    from autoreorder.search import pipeline
 
     _require_modules(module)
     return pipeline.analyze(module, Options.of(Use.ANALYZE, options))

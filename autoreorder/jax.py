@@ -34,9 +34,9 @@ def install(*, check_hosts: bool = False, cache: bool = True, **options: Any) ->
     processes of a `jax.distributed` job compare their orders of collectives, and a difference fails the compile.
     It starts no backend, so it may come before `jax.distributed.initialize`.
     """
-    from autoreorder.compiler import jax_hook
-    from autoreorder.compiler.dispatch import OFF_SWITCH, is_switched_off
     from autoreorder.compiler.reorder_pass import ReorderPass
+    from autoreorder.job import hook as jax_hook
+    from autoreorder.job.dispatch import OFF_SWITCH, is_switched_off
 
     _show_log()
     if is_switched_off():
@@ -53,7 +53,7 @@ def install(*, check_hosts: bool = False, cache: bool = True, **options: Any) ->
 
 def uninstall() -> None:
     """Programs get XLA's own order again. Does nothing if nothing is installed."""
-    from autoreorder.compiler import jax_hook
+    from autoreorder.job import hook as jax_hook
 
     jax_hook.detach()
 

@@ -20,10 +20,10 @@ import jax
 
 import autoreorder
 import autoreorder.jax
-from autoreorder.explain.memory_limit import AGREEMENT
-from autoreorder.lowering.allocator import footprint_of
-from autoreorder.lowering.rematerialization import rematerialization_limit
+from autoreorder.allocation.allocator import footprint_of
+from autoreorder.allocation.rematerialization import rematerialization_limit
 from autoreorder.options import Options
+from autoreorder.report.explain.memory_limit import AGREEMENT
 from benchmarks.random_steps import random_step
 from benchmarks.workloads import WORKLOADS
 from benchmarks.xla_gpu import TRAINING_FLAGS, absent_gpus

@@ -13,7 +13,6 @@ from collections.abc import Callable
 from dataclasses import asdict
 
 import autoreorder
-from autoreorder import pipeline
 from autoreorder.model.bounds import heads_and_tails, on_main_stream
 from autoreorder.model.construct import construct
 from autoreorder.model.overlap import scaled
@@ -21,6 +20,7 @@ from autoreorder.model.problem import DONE, NONE, START, Problem, positions
 from autoreorder.model.simulator import Schedule
 from autoreorder.model.step import simulate_step
 from autoreorder.options import Options
+from autoreorder.search import pipeline
 from benchmarks.list_scheduling import list_schedule
 
 Priorities = list[int]  # by node, lowest first

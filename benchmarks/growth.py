@@ -43,8 +43,8 @@ def write_and_time_stages(count: int, path: Path) -> dict[str, float]:
     import gc
 
     import autoreorder
-    from autoreorder import pipeline
     from autoreorder.options import Options
+    from autoreorder.search import pipeline
 
     gc.disable()  # as good as the command line's setting
     autoreorder.save(unrolled(step := autoreorder.load(STEP), count), path)

@@ -16,7 +16,7 @@ from cost_models.errors import CostModelError
 
 DEFAULT_CLUSTER = "dgx-h100"
 MAX_EXTENDS_DEPTH = 32
-_PRESET_PACKAGE = "autoreorder.configs"
+_PRESETS = resources.files("cost_models") / "presets"
 
 
 def load_cluster(name_or_path: str | os.PathLike[str] | Cluster = DEFAULT_CLUSTER) -> Cluster:
@@ -30,13 +30,13 @@ def load_cluster(name_or_path: str | os.PathLike[str] | Cluster = DEFAULT_CLUSTE
 
 @cache
 def preset_names() -> tuple[str, ...]:
-    names = (entry.name for entry in resources.files(_PRESET_PACKAGE).iterdir())
+    names = (entry.name for entry in _PRESETS.iterdir())
     return tuple(sorted(name.removesuffix(".toml") for name in names if name.endswith(".toml")))
 
 
 @cache
 def _preset(name: str) -> Cluster:
-    table = tomllib.loads(resources.files(_PRESET_PACKAGE).joinpath(f"{name}.toml").read_text(encoding="utf-8"))
+    table = tomllib.loads(_PRESETS.joinpath(f"{name}.toml").read_text(encoding="utf-8"))
     base = values_of(_preset(table.pop("extends"))) if "extends" in table else {}
     return Cluster(**overlaid(base, table | {"name": name}))
 

@@ -4,8 +4,8 @@ import sys
 
 from benchmarks.growth import unrolled
 from tests import tiny
-from tests.explain.samples import POOR_ORDER
 from tests.manual import REPOSITORY
+from tests.report.explain.samples import POOR_ORDER
 
 
 def test_the_scoreboard_gives_each_method_its_share_of_the_inputs_time(tmp_path):

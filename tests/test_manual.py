@@ -9,8 +9,8 @@ import pytest
 import autoreorder
 from tests.cost_models.samples import TABLE, nccl_log
 from tests.durations.traces import plane, xspace
-from tests.explain.samples import POOR_ORDER, printed
 from tests.manual import PAGES, REPOSITORY, example, examples, manual
+from tests.report.explain.samples import POOR_ORDER, printed
 
 NUMBER = r"[\d,]+\.\d+"
 
@@ -37,9 +37,7 @@ def files_of_the_examples(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("files_of_the_examples")
-@pytest.mark.parametrize(
-    "page", ["check", "clusters", "cost-models", "dumps", "faster", "jax", "machine", "profiles", "search", "usage"]
-)
+@pytest.mark.parametrize("page", ["check", "clusters", "cost-models", "offline", "search", "usage"])
 def test_commands_succeed(page, capsys):
     lines = re.findall(r"(?m)^autoreorder ([^>\n]*)", "".join(examples(f"{page}.md", "sh")))
     assert lines

@@ -7,8 +7,6 @@ from tests.manual import REPOSITORY
 
 def test_every_file_of_the_packages_is_installed():
     settings = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["tool"]["setuptools"]
-    folders = [REPOSITORY / settings["package-dir"].get(name, name.replace(".", "/")) for name in settings["packages"]]
-    patterns = ["*.py", *settings["package-data"]["*"]]
-    installed = {path for folder in folders for pattern in patterns for path in folder.glob(pattern)}
-    present = {path for top in ("autoreorder", "configs", "cost_models") for path in (REPOSITORY / top).rglob("*")}
-    assert {path for path in present - installed if path.is_file() and "__pycache__" not in path.parts} == set()
+    present = [path for top in ("autoreorder", "cost_models") for path in (REPOSITORY / top).rglob("*")]
+    patterns = ["*.py", "*.pyc", "*.nb[ci]", *settings["package-data"]["*"]]
+    assert [path for path in present if path.is_file() and not any(map(path.match, patterns))] == []

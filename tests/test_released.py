@@ -1,4 +1,4 @@
-"""`released/program.py` was written against the first release, and the files beside it were stored by that release."""
+"""`released/program.py` follows the manual, and the files beside it were stored by the releases."""
 
 import os
 import subprocess

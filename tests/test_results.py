@@ -11,8 +11,8 @@ import pytest
 import autoreorder
 from autoreorder.options import Options, Use, keywords
 from tests import tiny
-from tests.explain import samples
-from tests.explain.samples import printed_json
+from tests.report.explain import samples
+from tests.report.explain.samples import printed_json
 
 
 def solved(sample, **options):

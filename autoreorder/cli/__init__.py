@@ -58,7 +58,7 @@ def run(arguments: Sequence[str]) -> int:
         complain("error", str(error))
         return 1 if isinstance(error, NoLegalOrderError) else 2
     except MemoryError:
-        complain("error", "out of memory; see the limits in docs/dumps.md for how much a module needs")
+        complain("error", "out of memory; see the limits in docs/offline.md for how much a module needs")
         return 2
     except KeyboardInterrupt:
         complain("error", "interrupted")

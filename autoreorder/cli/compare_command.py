@@ -42,8 +42,8 @@ def compare(
     json
         Print one JSON object instead of the tables.
     """
-    from autoreorder.compare import comparison, inputs
-    from autoreorder.compare.output import comparison_json, format_comparison
+    from autoreorder.studies.compare import comparison, inputs
+    from autoreorder.studies.compare.output import comparison_json, format_comparison
 
     check_writable(output, report, inputs=(*runs, options.get("profile")))
     chosen, pairs = Options.of(Use.COMPARE, options), inputs.read_pairs(runs)
@@ -55,7 +55,7 @@ def compare(
         names = {"name": output.name.split(".toml")[0], "description": f"{found.cluster.name}, fitted to {steps}"}
         files.write_bytes(output, format_cluster(found.fitted_cluster.with_values(names)).encode(errors="replace"))
     if report:
-        from autoreorder.compare.page import comparison_page
+        from autoreorder.studies.compare.page import comparison_page
 
         files.write_bytes(report, comparison_page(found, top).encode())
     for warning in found.warnings:

@@ -45,8 +45,8 @@ def run(
         Have the processes of a `jax.distributed` job compare their orders of collectives.
     """
     from autoreorder.compiler import launcher
-    from autoreorder.compiler.dispatch import OFF_SWITCH, is_switched_off
     from autoreorder.compiler.solver import Solver
+    from autoreorder.job.dispatch import OFF_SWITCH, is_switched_off
 
     if not command:
         raise InputError("give the job's command after two hyphens, as in: autoreorder run -- python train.py")

@@ -16,9 +16,9 @@ from autoreorder.options import Options, Use
 from autoreorder.report.text import aligned, counted, one_line
 
 if TYPE_CHECKING:
-    from autoreorder.sweep.pools import Pool
-    from autoreorder.sweep.rows import Row
-    from autoreorder.sweep.settings import Settings
+    from autoreorder.studies.sweep.pools import Pool
+    from autoreorder.studies.sweep.rows import Row
+    from autoreorder.studies.sweep.settings import Settings
 
 _MOST_WARNINGS = 10
 
@@ -72,9 +72,9 @@ def sweep(
     scheduler
         The address of a Dask scheduler, to run there instead.
     """
-    from autoreorder.sweep.page import KIND, sweep_page
-    from autoreorder.sweep.rows import SCOPE, format_csv
-    from autoreorder.sweep.settings import parse_memory_limits
+    from autoreorder.studies.sweep.page import KIND, sweep_page
+    from autoreorder.studies.sweep.rows import SCOPE, format_csv
+    from autoreorder.studies.sweep.settings import parse_memory_limits
 
     page = page_for(output, report, KIND, workers, scheduler)
     settings = _settings(
@@ -98,7 +98,7 @@ def sweep(
 
 
 def _settings(inputs: tuple[str, ...], preset: str | None, vary: list[str], **flags: Any) -> Settings:
-    from autoreorder.sweep.settings import Settings, parse_vary, preset_path, read_settings
+    from autoreorder.studies.sweep.settings import Settings, parse_vary, preset_path, read_settings
 
     sweep_files = [each for each in inputs if each.lower().endswith(".toml")]
     flags["modules"] = tuple(each for each in inputs if each not in sweep_files)
@@ -126,11 +126,11 @@ def page_for(output: Path, report: Path | None, kind: str, workers: int | None, 
 
 
 def _run(settings: Settings, options: Options, folder: Path, workers: int | None, scheduler: str | None) -> list[Row]:
-    from autoreorder.sweep.outcome import Outcome, SavedPoints
-    from autoreorder.sweep.points import plan
-    from autoreorder.sweep.rows import Row
-    from autoreorder.sweep.runner import Run
-    from autoreorder.sweep.worker import pack
+    from autoreorder.studies.sweep.outcome import Outcome, SavedPoints
+    from autoreorder.studies.sweep.points import plan
+    from autoreorder.studies.sweep.rows import Row
+    from autoreorder.studies.sweep.runner import Run
+    from autoreorder.studies.sweep.worker import pack
 
     points, subjects = plan(settings, options)
     run = Run(lambda digest: pack(subjects[digest]), SavedPoints(folder, Outcome))
@@ -145,7 +145,7 @@ def _run(settings: Settings, options: Options, folder: Path, workers: int | None
 
 
 def open_pool(workers: int | None, scheduler: str | None) -> Pool:
-    from autoreorder.sweep.pools import DaskPool, LocalPool
+    from autoreorder.studies.sweep.pools import DaskPool, LocalPool
 
     if not scheduler:
         return LocalPool(workers)
@@ -163,8 +163,8 @@ def warn_of(messages: list[str]) -> None:
 
 
 def _print(rows: list[Row]) -> None:
-    from autoreorder.sweep.curves import findings_table
-    from autoreorder.sweep.rows import failures, rows_table, warnings
+    from autoreorder.studies.sweep.curves import findings_table
+    from autoreorder.studies.sweep.rows import failures, rows_table, warnings
 
     warn_of(warnings(rows))
     warn_of(failures(rows))

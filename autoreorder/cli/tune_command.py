@@ -15,7 +15,7 @@ from autoreorder.options import Options, Use
 from autoreorder.report.text import aligned, counted, one_line
 
 if TYPE_CHECKING:
-    from autoreorder.tune.answer import Tuned
+    from autoreorder.studies.tune.answer import Tuned
 
 _USE = Use.PASS | Use.TUNE
 _MOST_ROWS = 12
@@ -66,13 +66,13 @@ def tune(
     scheduler
         The address of a Dask scheduler, to run there instead.
     """
-    from autoreorder.tune.answer import Tuned
-    from autoreorder.tune.flag_search import search_flags
-    from autoreorder.tune.grid import grid_of
-    from autoreorder.tune.page import KIND, tune_page
-    from autoreorder.tune.rows import format_csv
-    from autoreorder.tune.trials import Order, best_first
-    from autoreorder.tune.tuner import Tuner
+    from autoreorder.studies.tune.answer import Tuned
+    from autoreorder.studies.tune.flag_search import search_flags
+    from autoreorder.studies.tune.grid import grid_of
+    from autoreorder.studies.tune.page import KIND, tune_page
+    from autoreorder.studies.tune.rows import format_csv
+    from autoreorder.studies.tune.trials import Order, best_first
+    from autoreorder.studies.tune.tuner import Tuner
 
     page, folder = page_for(output, report, KIND, workers, scheduler), output.with_suffix(".points")
     given = options | {"memory_limit": memory_limit}
@@ -98,9 +98,9 @@ def tune(
 
 
 def _print(tuned: Tuned) -> None:
-    from autoreorder.tune.answer import CAVEAT
-    from autoreorder.tune.rows import distinct, failures, trials_table
-    from autoreorder.tune.trials import Order
+    from autoreorder.studies.tune.answer import CAVEAT
+    from autoreorder.studies.tune.rows import distinct, failures, trials_table
+    from autoreorder.studies.tune.trials import Order
 
     warn_of(tuned.warnings)
     warn_of(failures(tuned.trials))

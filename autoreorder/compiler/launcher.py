@@ -19,7 +19,7 @@ from autoreorder.compiler.cache import VARIABLE, writable_folder
 from autoreorder.errors import InputError
 
 LAUNCH = "AUTOREORDER_LAUNCH"  # which `startup/sitecustomize.py` reads
-_STARTUP = Path(__file__).parent / "startup"
+_STARTUP = Path(__file__).parents[1] / "job" / "startup"
 _WATCH_SECONDS = 0.2
 _UNHOOKED = (
     "autoreorder: warning: the job ended without reaching the hook, so nothing was reordered. It compiled nothing with "

@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from autoreorder import files
-from autoreorder.compiler.dispatch import Dispatcher
-from autoreorder.compiler.outline import outline_of
 from autoreorder.compiler.solver import Solver
 from autoreorder.errors import InputError
 from autoreorder.hlo.proto_reader import decode_module
+from autoreorder.job.dispatch import Dispatcher
+from autoreorder.job.outline import outline_of
 from autoreorder.options import Use, takes_options
 
 _logger = logging.getLogger(__name__)

@@ -5,23 +5,24 @@ from __future__ import annotations
 from dataclasses import asdict, replace
 from logging import INFO, WARNING
 
-from autoreorder import pipeline, verify
+from autoreorder import verify
+from autoreorder.allocation.allocator import footprint_of
+from autoreorder.allocation.rematerialization import rematerialization_limit
 from autoreorder.compiler.collective_order import collective_order
-from autoreorder.compiler.dispatch import KEPT, REORDERED, REPLAYED, Answer
 from autoreorder.errors import InputError, NoLegalOrderError
-from autoreorder.explain.memory_limit import AGREEMENT
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.proto_reader import parse_proto
 from autoreorder.hlo.proto_writer import format_proto
-from autoreorder.lowering.allocator import footprint_of
-from autoreorder.lowering.rematerialization import rematerialization_limit
+from autoreorder.job.dispatch import KEPT, REORDERED, REPLAYED, Answer
 from autoreorder.model.overlap import step_bound
 from autoreorder.options import Options
-from autoreorder.plans.matching import choose_plan
-from autoreorder.plans.plan import Plan
-from autoreorder.results import Result
+from autoreorder.report.explain.memory_limit import AGREEMENT
+from autoreorder.report.results import Result
 from autoreorder.rewrites.barriers import count_barriers
-from autoreorder.rewriting.search import rewriting_hint, search, with_rewriting_hint
+from autoreorder.search import pipeline
+from autoreorder.search.plans.matching import choose_plan
+from autoreorder.search.plans.plan import Plan
+from autoreorder.search.rewriting.search import rewriting_hint, search, with_rewriting_hint
 from autoreorder.sizes import format_size
 
 _WORTH_TELLING = 0.99  # of the step time

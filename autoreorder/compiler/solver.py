@@ -15,16 +15,16 @@ from typing import TYPE_CHECKING, Any
 import autoreorder
 import cost_models
 from autoreorder import files
-from autoreorder.compiler.compile_facts import Facts, facts_from_environment
-from autoreorder.compiler.dispatch import SMALL_BYTES, Answer, Settings
 from autoreorder.errors import InputError
 from autoreorder.hlo.structure import digest
+from autoreorder.job.compile_facts import Facts, facts_from_environment
+from autoreorder.job.dispatch import SMALL_BYTES, Answer, Settings
 from autoreorder.options import Options, Use
 
 if TYPE_CHECKING:
     from autoreorder.compiler.cache import Cache
     from autoreorder.hlo.module import Module
-    from autoreorder.plans.plan import Plan
+    from autoreorder.search.plans.plan import Plan
 
 _LIBRARIES = ("highspy", "numba", "numpy", "ortools", "pulp", "scipy")  # those whose release can change an order
 # Of a GPU. A module with less in temporaries is taken to fit it, whatever its arguments.
@@ -43,7 +43,7 @@ class Solver:
         """From a caller's keywords."""
         solver = cls(Options.of(Use.PASS, options, in_compiler=True), [])
         if plan is not None:
-            from autoreorder.plans.plan import read_plans
+            from autoreorder.search.plans.plan import read_plans
 
             solver = replace(solver, plans=read_plans(plan))
         if uses_cache:

@@ -16,9 +16,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from autoreorder.compiler.dispatch import REPLAYED, Answer, pack, unpack
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.proto_reader import decode_module, parse_proto
+from autoreorder.job.dispatch import REPLAYED, Answer, pack, unpack
 from autoreorder.options import Options
 from autoreorder.verify import Rules, find_faults
 

@@ -11,10 +11,10 @@ import time
 from pathlib import Path
 
 from autoreorder.compiler.cache import writable_folder
-from autoreorder.compiler.compile_facts import Facts
-from autoreorder.compiler.dispatch import Answer, pack_answer, unpack
 from autoreorder.compiler.solver import Solver
 from autoreorder.errors import AutoreorderError, InputError
+from autoreorder.job.compile_facts import Facts
+from autoreorder.job.dispatch import Answer, pack_answer, unpack
 
 _WATCH_SECONDS = 0.05
 # Slurm sends these to every process of a step, to tell the job that it should save its state or that time runs out.

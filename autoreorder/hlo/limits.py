@@ -1,4 +1,4 @@
-"""Sizes past which a module is refused. All are well above real use; docs/dumps.md lists them."""
+"""Sizes past which a module is refused. All are well above real use; docs/offline.md lists them."""
 
 MAX_INSTRUCTIONS = 5_000_000  # fusion interiors included
 MAX_BRACKET_DEPTH = 32  # in a shape or an attribute

@@ -6,9 +6,9 @@ import json
 from dataclasses import asdict, fields
 from typing import Any
 
-from autoreorder.explain.terms import TERMS
-from autoreorder.findings import AnalysisData, Figures, ResultData
 from autoreorder.report.compute import compute_keys
+from autoreorder.report.explain.terms import TERMS
+from autoreorder.report.findings import AnalysisData, Figures, ResultData
 
 JSON_VERSION = 1
 _PLACES_IN_THE_MODEL = ("problem", "node", "position", "first", "last")  # which mean nothing to a user
@@ -31,7 +31,7 @@ def result_json(result: ResultData) -> str:
 
 
 def analysis_json(analysis: AnalysisData) -> str:
-    from autoreorder.explain.waits import time_by_cause
+    from autoreorder.report.explain.waits import time_by_cause
     from autoreorder.report.verdicts import analysis_verdict
 
     peak = analysis.peak

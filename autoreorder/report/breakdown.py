@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from autoreorder.explain.explanation import Explanation
-from autoreorder.explain.terms import TERMS, UNNAMED, Term
-from autoreorder.explain.waits import time_by_cause
+from autoreorder.report.explain.explanation import Explanation
+from autoreorder.report.explain.terms import TERMS, UNNAMED, Term
+from autoreorder.report.explain.waits import time_by_cause
 from autoreorder.report.text import Table, format_time
 from autoreorder.sizes import format_size
 

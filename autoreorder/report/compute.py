@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any
 
-from autoreorder.explain.compute import Throughput
-from autoreorder.findings import AnalysisData, ResultData
+from autoreorder.report.explain.compute import Throughput
+from autoreorder.report.findings import AnalysisData, ResultData
 from autoreorder.report.text import Table, format_time
 
 

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from autoreorder.durations.traces.timeline import MeasuredTimeline
-from autoreorder.explain.explanation import Explanation
-from autoreorder.explain.layers import joined
-from autoreorder.findings import Figures
 from autoreorder.report import markup, wording
+from autoreorder.report.explain.explanation import Explanation
+from autoreorder.report.explain.layers import joined
+from autoreorder.report.findings import Figures
 from autoreorder.report.text import format_time, one_line
 from autoreorder.report.timeline import Label, Timeline, labels, timeline
 from autoreorder.rewrites.records import Rewrite

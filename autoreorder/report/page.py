@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from autoreorder.findings import AnalysisData, Figures, ResultData
 from autoreorder.hlo.writer import output_warnings
 from autoreorder.report import breakdown, markup, summary, verdicts, wording
 from autoreorder.report.chart import COLOURS, Dot, Line, line_chart
 from autoreorder.report.compute import compute_table
 from autoreorder.report.explorer import Explorer
+from autoreorder.report.findings import AnalysisData, Figures, ResultData
 from autoreorder.report.text import Table, format_time
 from autoreorder.sizes import format_size
 

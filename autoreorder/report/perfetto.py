@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from autoreorder.explain.explanation import Explanation
+from autoreorder.report.explain.explanation import Explanation
 from autoreorder.report.timeline import MAIN_LANE, labels, timeline
 
 Event = dict[str, Any]

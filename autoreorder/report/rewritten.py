@@ -9,7 +9,7 @@ from autoreorder.rewrites.candidates import SPLIT_SUMS
 from autoreorder.sizes import format_size
 
 if TYPE_CHECKING:
-    from autoreorder.findings import ResultData
+    from autoreorder.report.findings import ResultData
 
 # XLA's `GetGpuHostAllocator` gives each GPU a pool of so many GiB, unless this variable says otherwise.
 PINNED_VARIABLE, PINNED_GIB = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any
 
-from autoreorder.explain.robustness import HARSH, MILD, Robustness
-from autoreorder.findings import AnalysisData, Figures, Findings, FrontierPoint, ResultData
 from autoreorder.report.compute import throughput_cells
+from autoreorder.report.explain.robustness import HARSH, MILD, Robustness
+from autoreorder.report.findings import AnalysisData, Figures, Findings, FrontierPoint, ResultData
 from autoreorder.report.text import Table, counted, format_change, format_time
 from autoreorder.rewrites.candidates import OFFLOAD, RECOMPUTE
 from autoreorder.sizes import format_size

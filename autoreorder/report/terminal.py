@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from autoreorder.explain.layers import joined
-from autoreorder.explain.peak import Peak
-from autoreorder.explain.waits import Wait
-from autoreorder.findings import AnalysisData, ResultData
 from autoreorder.report import breakdown, summary, verdicts, wording
 from autoreorder.report.compute import compute_table
+from autoreorder.report.explain.layers import joined
+from autoreorder.report.explain.peak import Peak
+from autoreorder.report.explain.waits import Wait
+from autoreorder.report.findings import AnalysisData, ResultData
 from autoreorder.report.text import Table, aligned, counted, format_time, one_line
 from autoreorder.sizes import format_size
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from autoreorder.explain.explanation import Explanation
-from autoreorder.explain.layers import joined
-from autoreorder.explain.stalls import Pause, calls_on_main_stream, main_clock, pauses
 from autoreorder.hlo import opcodes
 from autoreorder.model.problem import KERNEL, NONE, START, Call
 from autoreorder.model.step import StepSchedule
+from autoreorder.report.explain.explanation import Explanation
+from autoreorder.report.explain.layers import joined
+from autoreorder.report.explain.stalls import Pause, calls_on_main_stream, main_clock, pauses
 from autoreorder.report.wording import route
 from autoreorder.sizes import format_size
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from autoreorder.explain.causes import Cause
-from autoreorder.explain.waits import time_by_cause
-from autoreorder.findings import AnalysisData, ResultData
+from autoreorder.report.explain.causes import Cause
+from autoreorder.report.explain.waits import time_by_cause
+from autoreorder.report.findings import AnalysisData, ResultData
 from autoreorder.report.text import format_time
 from autoreorder.sizes import format_size
 

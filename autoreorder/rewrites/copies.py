@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.shapes import Index
+from autoreorder.hlo.values import VIEWS, Value, Values
 from autoreorder.rewrites.candidates import OFFLOAD
 from autoreorder.rewrites.dead_code import without_unread_results
 from autoreorder.rewrites.names import Names
 from autoreorder.rewrites.offloading import round_trip, why_not_offloaded
 from autoreorder.rewrites.recomputation import clone, why_not_recomputed
-from autoreorder.rewrites.values import VIEWS, Value, Values
 
 Reader = str | int  # an instruction's name, or the number of another copy in the list
 

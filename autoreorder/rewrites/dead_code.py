@@ -11,9 +11,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.shapes import tuple_of
+from autoreorder.hlo.values import VIEWS
 from autoreorder.rewrites.editing import Draft, Editor
 from autoreorder.rewrites.recomputation import why_not_recomputed
-from autoreorder.rewrites.values import VIEWS
 
 _PURE = VIEWS | {"copy-done", "copy-start", "fusion"}
 

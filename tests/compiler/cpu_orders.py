@@ -19,7 +19,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import autoreorder.jax
-from autoreorder import ReorderPass, pipeline
+from autoreorder import ReorderPass
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.proto_reader import parse_proto
 from autoreorder.hlo.proto_writer import format_proto
@@ -27,6 +27,7 @@ from autoreorder.lowering.apply import apply_orders
 from autoreorder.lowering.edges import Dependencies
 from autoreorder.model.construct import construct
 from autoreorder.options import Options
+from autoreorder.search import pipeline
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)

@@ -17,7 +17,7 @@ from autoreorder.hlo.proto_schema import MESSAGES
 from tests.manual import REPOSITORY
 
 MODULES = Path(__file__).parent / "modules"
-TARGET = REPOSITORY / "configs/targets/H100.pbtxt"
+TARGET = REPOSITORY / "autoreorder/configs/targets/H100.pbtxt"
 
 
 def _jax_version():

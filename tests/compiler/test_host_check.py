@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from autoreorder.compiler.collective_order import collective_order
-from autoreorder.compiler.host_check import COMPILED, FAILED, PRECOMPILED, HostCheck, Report, Verdict
 from autoreorder.hlo.text_reader import parse_module
+from autoreorder.job.host_check import COMPILED, FAILED, PRECOMPILED, HostCheck, Report, Verdict
 from tests.compiler.support import finish, free_port, needs_hook, start_python
 
 TWINS = parse_module("""HloModule m, is_scheduled=true

@@ -7,10 +7,11 @@ import pytest
 
 import autoreorder.jax
 from autoreorder import AutoreorderError
-from autoreorder.compiler import jax_hook, search
-from autoreorder.compiler.compile_facts import Facts, pool_percent, read_facts
-from autoreorder.compiler.dispatch import Answer
+from autoreorder.compiler import search
 from autoreorder.hlo.streams import MULTI_STREAMING_FLAG
+from autoreorder.job import hook as jax_hook
+from autoreorder.job.compile_facts import Facts, pool_percent, read_facts
+from autoreorder.job.dispatch import Answer
 from tests.compiler.support import TARGET, finish, hook_bytes, needs_gpu_compiler, needs_hook, start_python
 from tests.manual import REPOSITORY, example
 
@@ -160,7 +161,7 @@ def test_xla_flags_are_read_as_xla_read_them_and_a_compile_overrides_them(tmp_pa
     script = f"""if True:
         import json, os
         from jax._src.compiler import get_compile_options
-        from autoreorder.compiler.compile_facts import read_facts
+        from autoreorder.job.compile_facts import read_facts
         def facts(**own):
             return list(vars(read_facts("", "", get_compile_options(1, 1, env_options_overrides=own))).values())[2:5]
         found = [facts(), facts({MULTI_STREAMING_FLAG}=False)]
@@ -181,7 +182,7 @@ def test_a_failure_to_register_is_an_error(jax, monkeypatch):
 
 
 @needs_hook
-@pytest.mark.parametrize("page", ["README.md", "jax.md"])
+@pytest.mark.parametrize("page", ["README.md", "run.md"])
 def test_the_first_example_of_the_docs(jax, page):
     from jax._src import cache_key
 

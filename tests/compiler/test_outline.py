@@ -3,9 +3,9 @@ import math
 import pytest
 
 from autoreorder import ReorderPass
-from autoreorder.compiler import outline
-from autoreorder.compiler.outline import outline_of
 from autoreorder.hlo import opcodes
+from autoreorder.job import outline
+from autoreorder.job.outline import outline_of
 from tests.compiler.support import hook_bytes
 
 ONE_KERNEL = "ROOT k = f32[1000] sine(x)"

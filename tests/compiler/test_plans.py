@@ -6,12 +6,13 @@ from dataclasses import replace
 import pytest
 
 import autoreorder
-from autoreorder import InputError, NoLegalOrderError, ReorderPass, pipeline
+from autoreorder import InputError, NoLegalOrderError, ReorderPass
 from autoreorder.hlo.proto_reader import parse_proto
 from autoreorder.hlo.text_reader import parse_module
 from autoreorder.options import Options
-from autoreorder.plans.matching import choose_plan
-from autoreorder.plans.plan import format_plan, make_plan, parse_plan, read_plans
+from autoreorder.search import pipeline
+from autoreorder.search.plans.matching import choose_plan
+from autoreorder.search.plans.plan import format_plan, make_plan, parse_plan, read_plans
 from tests.compiler.support import final_dump, finish, hook_bytes, start_python
 from tests.hlo.mutation import mutate_text
 

@@ -7,12 +7,13 @@ from dataclasses import replace
 import pytest
 
 import autoreorder
-from autoreorder import InputError, ReorderPass, pipeline
+from autoreorder import InputError, ReorderPass
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.proto_reader import parse_proto
 from autoreorder.hlo.proto_writer import format_proto
 from autoreorder.hlo.shapes import parse_shape
 from autoreorder.rewrites.barriers import count_barriers
+from autoreorder.search import pipeline
 from tests.compiler.support import changed, finish, hook_bytes, start_python
 from tests.hlo.samples import dump
 from tests.manual import REPOSITORY, example
@@ -222,5 +223,5 @@ def test_strict_makes_errors_of_warnings(options, cause, tmp_path, monkeypatch):
 def test_the_driver_example_of_the_docs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "scheduled.pb").write_bytes(DATA_PARALLEL)
-    exec(example("jax.md", "ReorderPass("), {})
+    exec(example("run.md", "ReorderPass("), {})
     assert step_us((tmp_path / "reordered.pb").read_bytes()) < step_us(DATA_PARALLEL)

@@ -14,7 +14,7 @@ from jax._src.distributed import global_state
 from jax._src.lib import _jax
 
 import autoreorder.jax
-from autoreorder.compiler.host_check import HostCheck
+from autoreorder.job.host_check import HostCheck
 
 process, address, folder = int(sys.argv[1]), f"127.0.0.1:{sys.argv[2]}", sys.argv[3]
 _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 
 import autoreorder
-from autoreorder import InputError, NoLegalOrderError, pipeline
-from autoreorder.lowering.allocator import footprint_of
+from autoreorder import InputError, NoLegalOrderError
+from autoreorder.allocation.allocator import footprint_of
 from autoreorder.options import Options
+from autoreorder.search import pipeline
 from tests import oracle, tiny
 from tests.compiler.support import final_dump, hook_bytes
-from tests.explain.samples import REAL_DUMP
 from tests.random_modules import random_module
+from tests.report.explain.samples import REAL_DUMP
 
 K = 1024
 TABLE = 256  # a tuple's pointers, padded

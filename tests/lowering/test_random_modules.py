@@ -6,8 +6,9 @@ import random
 import numpy as np
 
 import autoreorder
-from autoreorder import InputError, NoLegalOrderError, pipeline
+from autoreorder import InputError, NoLegalOrderError
 from autoreorder.hlo import opcodes
+from autoreorder.search import pipeline
 from tests import oracle, tiny
 from tests.random_modules import random_module
 

@@ -17,7 +17,7 @@ from autoreorder.solvers.request import Request
 from autoreorder.solvers.solve import solve
 from cost_models import load_cluster
 from tests import oracle, tiny
-from tests.explain import samples
+from tests.report.explain import samples
 
 FACTORS = (Slowdown(1.7, 1.1), Slowdown(1.1, 1.1), Slowdown(2, 1.3), Slowdown(2.5, 2.5))
 

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.explain.samples import printed
+from tests.report.explain.samples import printed
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 PATIENCE_MS = 30_000

@@ -8,10 +8,10 @@ import pytest
 
 from autoreorder import api, cli
 from tests import tiny
-from tests.explain import samples
-from tests.explain.samples import printed
+from tests.report.explain import samples
+from tests.report.explain.samples import printed
 from tests.report.screen import hint, search, texts
-from tests.sweep.support import run_in_this_process
+from tests.studies.sweep.support import run_in_this_process
 
 MARKUP, FORMULA, ESCAPE = "</script><b>", "=1+1", "\x1b[2J"
 

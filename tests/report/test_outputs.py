@@ -6,10 +6,10 @@ import pytest
 
 from autoreorder.report.chart import Dot, Line, line_chart
 from autoreorder.report.terminal import format_result
-from tests.explain import samples
-from tests.explain.samples import printed, printed_json
 from tests.manual import examples, manual
-from tests.rewrites.test_rewrite_option import idle, smallest
+from tests.report.explain import samples
+from tests.report.explain.samples import printed, printed_json
+from tests.search.test_rewrite_option import idle, smallest
 
 
 def slices(path, process):
@@ -109,9 +109,7 @@ def test_the_manual_has_every_key_of_the_json(tmp_path, capsys):
     arguments = samples.LOOP.save(tmp_path)
     outputs = [printed_json(capsys, "analyze", *arguments), printed_json(capsys, "optimize", *arguments, "--frontier")]
     outputs.append(json.loads(smallest(idle()).to_json()))
-    assert (
-        keys(outputs) - set(re.findall(r"[`.]([\w ]+)(?=`)", manual("explain.md") + manual("throughput.md"))) == set()
-    )
+    assert keys(outputs) - set(re.findall(r"[`.]([\w ]+)(?=`)", manual("explain.md") + manual("explain.md"))) == set()
     assert [each["version"] for each in outputs] == [1, 1, 1]
 
 

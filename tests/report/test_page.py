@@ -4,13 +4,13 @@ import pytest
 
 from autoreorder.report.text import format_time
 from autoreorder.report.wording import NO_SOURCES
-from tests.compare import job
-from tests.explain import samples
-from tests.explain.samples import SCANNED
+from tests.report.explain import samples
+from tests.report.explain.samples import SCANNED
 from tests.report.screen import RED, WASH, chosen, colour, focused, hint, point, search, shown_us, tab_to, texts
-from tests.rewrites.test_rewrite_option import idle, smallest
-from tests.sweep.support import run_in_this_process
-from tests.test_frontier import STAGES
+from tests.search.test_frontier import STAGES
+from tests.search.test_rewrite_option import idle, smallest
+from tests.studies.compare import job
+from tests.studies.sweep.support import run_in_this_process
 
 NAMES = "#waits button.link"
 

@@ -1,6 +1,6 @@
 """A tune's page, in a browser."""
 
-from tests.tune.support import GATHERS, STEP, Formula, priced, tune
+from tests.studies.tune.support import GATHERS, STEP, Formula, priced, tune
 
 HOSTILE = "<img src=x onerror=alert`1`>"
 

@@ -13,7 +13,7 @@ import autoreorder
 from autoreorder.errors import InputError, NoLegalOrderError
 from autoreorder.hlo.structure import structures
 from tests.hlo.mutation import mutate_text
-from tests.rewrites.test_rewrite_option import idle, looped, replayed, smallest
+from tests.search.test_rewrite_option import idle, looped, replayed, smallest
 
 CASES = {"offload": idle, "loop": looped, "recompute": lambda: idle("gemm(p, p)")}
 

@@ -9,13 +9,13 @@ import pytest
 import autoreorder
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.proto_reader import parse_proto
+from autoreorder.hlo.values import Values
 from autoreorder.rewrites.candidates import OFFLOAD, RECOMPUTE, SPLIT, SPLIT_SUMS
 from autoreorder.rewrites.copies import Copy, add_copies
 from autoreorder.rewrites.editing import Editor
 from autoreorder.rewrites.recomputation import why_not_recomputed
 from autoreorder.rewrites.splitting import find_splits, split_collectives
 from autoreorder.rewrites.stacks import find_stacks, offload_stacks
-from autoreorder.rewrites.values import Values
 from tests.compiler.support import needs_hook
 from tests.rewrites.on_cpu import arguments_for, run_all
 from tests.rewrites.programs import LAYERS, TOKENS, WIDTH, hook_bytes

@@ -12,10 +12,11 @@ from pathlib import Path
 import pytest
 
 import autoreorder
-from autoreorder import InputError, NoLegalOrderError, pipeline
+from autoreorder import InputError, NoLegalOrderError
 from autoreorder.hlo import opcodes
 from autoreorder.options import Options
 from autoreorder.rewrites.async_pairs import split
+from autoreorder.search import pipeline
 from tests import tiny
 from tests.lowering.test_hazards import ALIASED, EFFECT, SUM
 

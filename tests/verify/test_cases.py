@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 import autoreorder
-from autoreorder import pipeline
 from autoreorder.hlo.streams import MULTI_STREAMING_FLAG
 from autoreorder.options import Options
-from autoreorder.plans.plan import make_plan
+from autoreorder.search import pipeline
+from autoreorder.search.plans.plan import make_plan
 from tests import tiny
 from tests.compiler.support import final_dump, hook_bytes
 

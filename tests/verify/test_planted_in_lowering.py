@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from autoreorder import NoLegalOrderError, pipeline
+from autoreorder import NoLegalOrderError
 from autoreorder.lowering import aliasing, apply, graph, storage
 from autoreorder.lowering.edges import Dependencies
 from autoreorder.lowering.traits import Traits
@@ -15,6 +15,7 @@ from autoreorder.model.legality import is_legal
 from autoreorder.model.problem import DONE, START
 from autoreorder.options import Options
 from autoreorder.rewrites import async_pairs, barriers, inlining
+from autoreorder.search import pipeline
 from tests import tiny
 from tests.lowering import test_hazards as hazards
 from tests.lowering import test_network as network

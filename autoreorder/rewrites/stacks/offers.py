@@ -7,6 +7,7 @@ from functools import cache
 
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
+from autoreorder.hlo.scalars import Scalars
 from autoreorder.hlo.shapes import Index
 from autoreorder.rewrites.candidates import OFFLOAD, Candidate, Offer, Refusal, Transfer
 from autoreorder.rewrites.dead_code import drop_unused_operands
@@ -15,7 +16,6 @@ from autoreorder.rewrites.offloading import transfer_name, why_not_offloaded
 from autoreorder.rewrites.stacks.loads import has_plain_state, plan_loads
 from autoreorder.rewrites.stacks.moves import move_to_host
 from autoreorder.rewrites.stacks.proof import prove
-from autoreorder.rewrites.stacks.scalars import Scalars
 from autoreorder.rewrites.stacks.slices import (
     CONFIG_FIELDS,
     CONFIG_KEY,

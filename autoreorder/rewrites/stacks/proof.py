@@ -9,8 +9,8 @@ import re
 
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module
+from autoreorder.hlo.scalars import MOST_TRIPS, Run, Scalars, Value
 from autoreorder.hlo.syntax import integers
-from autoreorder.rewrites.stacks.scalars import MOST_TRIPS, Run, Scalars, Value
 from autoreorder.rewrites.stacks.slices import CONFIG_KEY, Rows, configured_offset, counter_of, stacking
 from autoreorder.rewrites.stacks.uses import UPDATE, Access, Slicing, Stack, Visit, require
 

@@ -1,0 +1,1 @@
+"""What XLA will allocate for a module. Private."""

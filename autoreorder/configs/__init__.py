@@ -1,0 +1,1 @@
+"""Sweep presets, and XLA's descriptions of GPUs."""

@@ -1,0 +1,123 @@
+"""Plans: rewrites and an order that are solved once and saved, to be replayed on the same program in any compile."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
+
+from autoreorder import files
+from autoreorder.allocation.rematerialization import rematerialized
+from autoreorder.errors import InputError
+from autoreorder.hlo import opcodes
+from autoreorder.hlo.module import Module
+from autoreorder.hlo.replica_groups import device_count
+from autoreorder.hlo.structure import Structure, structures
+from autoreorder.report.findings import ResultData
+from autoreorder.rewrites.inlining import inline_calls
+from autoreorder.search.plans.stages import PlannedStage, planned_stages
+
+FORMAT, VERSION = "autoreorder-plan", 2
+_READABLE_VERSIONS = (1, VERSION)  # the first had no rewrites
+START_MARK = "+"
+SOURCE_DIGITS, USE_DIGITS = 8, 6
+_STEP = rf"[0-9a-f]{{{SOURCE_DIGITS}}}(\.[0-9a-f]{{{USE_DIGITS}}})?{re.escape(START_MARK)}?"
+_Steps = Annotated[str, Field(pattern=rf"^\s*({_STEP}(\s+|$))*$")]
+_Ratio = Annotated[float, Field(ge=0, le=1e12)]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A step is an instruction's source digest; then its use digest, if that is needed; then a mark, if it starts."""
+
+    module: str
+    devices: PositiveInt
+    time_ratio: _Ratio  # predicted, against the order that the plan was made from
+    memory_ratio: _Ratio
+    sequences: dict[str, _Steps]  # by the key of its structure: the steps, with blanks between them
+    stages: tuple[PlannedStage, ...] = ()  # the rewrites, round by round
+    # With rewrites, `sequences` only says which program the plan is for, and these are the orders after them.
+    rewritten_sequences: dict[str, _Steps] = field(default_factory=dict)
+    source: str = field(default="", compare=False, repr=False)
+
+
+def plan_of(result: ResultData) -> Plan:
+    before, after = result.input, result.output
+    time_ratio = after.step_us / before.step_us if before.step_us else 1.0
+    plan = make_plan(result.module, time_ratio, after.temporary_bytes / max(before.temporary_bytes, 1))
+    if not result.stages:
+        return plan
+    given = result.explanations[0].lowered.module
+    stages = tuple(planned_stages(given, result.stages, result.options.jax_version))
+    return replace(plan, sequences=make_plan(given).sequences, stages=stages, rewritten_sequences=plan.sequences)
+
+
+def replay_warnings(result: ResultData) -> Iterator[str]:
+    """Each completes a sentence that begins with the plan's file."""
+    if inline_calls(result.source) is not result.source:
+        yield "has the module's calls inlined, so it will not fit a compile that keeps them"
+    if copies := rematerialized(result.source):
+        yield (
+            f"comes from a module that XLA has rematerialized ({copies[0].name} is such a copy), so it will not fit "
+            "what the pass sees. Dump and run the job with --xla_disable_hlo_passes=rematerialization in XLA_FLAGS, "
+            "or with a higher --xla_gpu_memory_limit_slop_factor, and make the plan again"
+        )
+
+
+def make_plan(module: Module, time_ratio: float = 1.0, memory_ratio: float = 1.0) -> Plan:
+    """Of the order that the module has."""
+    sequences = {structure.key: " ".join(_steps(structure)) for structure in structures(module)}
+    return Plan(module.name, device_count(module), round(time_ratio, 6), round(memory_ratio, 6), sequences)
+
+
+def _steps(structure: Structure) -> Iterator[str]:
+    counts = Counter(source[:SOURCE_DIGITS] for source in structure.sources.values())
+    dones = opcodes.dones_by_start(structure.computation)
+    starts = {done.name: start for start, done in dones.items()}
+    for instruction in structure.computation.instructions:
+        name = starts.get(instruction.name, instruction.name)
+        if name in structure.sources:
+            step = structure.sources[name][:SOURCE_DIGITS]
+            step += f".{structure.uses[name][:USE_DIGITS]}" if counts[step] > 1 else ""
+            yield step + START_MARK * (instruction.name in dones)
+
+
+def format_plan(plan: Plan) -> str:
+    fields = {key: value for key, value in asdict(plan).items() if key != "source"}
+    return json.dumps({"format": FORMAT, "version": VERSION, **fields}, indent=1) + "\n"
+
+
+def read_plans(path: files.PathLike) -> list[Plan]:
+    """From a file, or from every `*.json` of a folder."""
+    paths = sorted(Path(path).glob("*.json")) if Path(path).is_dir() else [Path(path)]
+    if not paths:
+        raise InputError(f"{path}: the folder holds no plan (*.json)")
+    return [parse_plan(files.read_text(each), files.display_name(each)) for each in paths]
+
+
+def parse_plan(text: str, source: str) -> Plan:
+    try:
+        fields = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{source}:{error.lineno}: not a plan, or a truncated one: {error.msg}") from None
+    except (ValueError, RecursionError):
+        raise InputError(f"{source}: not a plan: its numbers or its nesting are too large") from None
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+        raise InputError(f"{source}: not a plan; `autoreorder optimize --plan FILE` writes one")
+    if fields.get("version") not in _READABLE_VERSIONS:
+        raise InputError(
+            f"{source}: a plan of version {fields.get('version')!r:.40}, but this release reads 1 to {VERSION}; "
+            "make it again"
+        )
+    try:
+        return TypeAdapter(Plan).validate_python(fields | {"source": source})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = "must be lists of steps" if fault["type"] == "string_pattern_mismatch" else fault["msg"].lower()
+        raise InputError(f"{source}: the plan is damaged: `{fault['loc'][0]}`: {cause}") from None

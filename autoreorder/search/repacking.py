@@ -1,0 +1,158 @@
+"""Repairs an order that XLA packs badly, by moves that XLA's own allocation judges.
+
+Orders with the same time and the same live bytes differ by up to a tenth in what XLA allocates, for reasons that no
+cheaper count sees: a temporary may lie in a result that is not yet written, or in a carried array while that is empty.
+So moves are aimed at what really fills the heap, sifted by their time, and only then judged.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from autoreorder.allocation.assignment import Allocation, Limits
+from autoreorder.model.construct import settle
+from autoreorder.model.legality import faults, is_legal
+from autoreorder.model.problem import NONE, UNLIMITED, Order, Problem, integers, positions
+from autoreorder.model.simulator import Schedule, simulate
+from autoreorder.model.step import Step, StepSchedule, simulate_step
+
+# A judgement costs as much as a hundred simulations, so each gets several moves. Measured on the benchmark's modules.
+_MOST_MOVES, _DRAWS_FOR_A_MOVE = 12, 4
+_AIMED_SHARE = 0.9  # of the moves; the rest can find a result that should be written later
+_LENGTHENING_SHARE = 0.25  # a longer life moves an array forward in the order in which XLA packs
+_RISING_SHARE = 0.25  # of the judgements; in the others no move may raise the live bytes, which seldom packs better
+_OVERHANG_PARTS = 100  # so that it only breaks ties: repeated layers must all be mended before the heap gets lower
+_LEAST_GAIN_PARTS = 5000  # of the allocation: a smaller gain is not worth the time that its moves have cost
+_FURTHEST_MOVE = 512  # nodes
+_MOST_TRIES, _TRIES_FOR_A_NODE = 400, 4
+_WORK, _PAIRS_IN_A_UNIT = 500_000, 2000  # about two seconds; a judgement takes a unit a node, and one for so many pairs
+GAIN_PARTS = 10  # a repair may give up one part in so many of the time that an order has gained
+
+
+class Judge(Protocol):
+    @property
+    def reusable_bytes(self) -> int:
+        """No order has more live bytes than this above what XLA allocates for it."""
+
+    def allocation(self, orders: Sequence[Order]) -> Allocation: ...
+
+    def node_at(self, point: int) -> tuple[int, int]: ...
+
+
+class Judged(NamedTuple):
+    schedule: StepSchedule
+    allocation: Allocation
+
+
+class _Aim(NamedTuple):
+    size: int
+    problem: int
+    node: int
+    direction: int
+
+
+def usual_tries(step: Step) -> int:
+    """The judgements of one repacking, at normal effort."""
+    nodes = sum(map(len, step))
+    return max(min(_WORK // (nodes + nodes**2 // _PAIRS_IN_A_UNIT), _MOST_TRIES, _TRIES_FOR_A_NODE * nodes), 4)
+
+
+def repack(schedule: StepSchedule, limits: Limits, judge: Judge, input_time: int) -> Judged:
+    """For an order that no search will improve on, such as a plan's. It gives up more of the gain until it fits."""
+    repacker = Repacker(judge, limits.excess, lambda: False)
+    found, gain = Judged(schedule, judge.allocation(schedule.orders)), max(input_time - schedule.time, 0)
+    for parts in (GAIN_PARTS, GAIN_PARTS // 2, 2):
+        found = repacker.lower(found, schedule.time + gain // parts, usual_tries(schedule.step))
+    return found
+
+
+class Repacker:
+    """`excess` is what it lowers: the bytes by which an allocation misses its limits."""
+
+    def __init__(self, judge: Judge, excess: Callable[[Allocation], int], is_stopped: Callable[[], bool]) -> None:
+        self.judge, self.excess, self.is_stopped = judge, excess, is_stopped
+        self.random = random.Random(0)
+
+    def lower(self, start: Judged, deadline: int, tries: int, stops_at_fit: bool = True) -> Judged:
+        """The moves that it tries do not depend on the limit, so a looser one only ends the same walk sooner."""
+        if stops_at_fit and self.excess(start.allocation) <= 0:
+            return start
+        self.random = random.Random(start.schedule.time + deadline)
+        step, schedules, current = start.schedule.step, start.schedule.schedules, start.allocation
+        best_orders, best = start.schedule.orders, current
+        spent, aims = 0, self.aims(current)
+        for turn in range(1, tries + 1):
+            if not aims or self.is_stopped() or (stops_at_fit and self.excess(best) <= 0):
+                break
+            # Time is handed out slowly, or the first moves would waste it.
+            spare = max(min(deadline, 2 * start.schedule.time) - start.schedule.time, 0) * turn**2 // tries**2 - spent
+            index = self.draw(aims).problem
+            runs, before = max(step[index].runs, 1), schedules[index]
+            moved = self.shaken(before, before.time + spare // runs, [aim for aim in aims if aim.problem == index])
+            if moved is before:
+                continue
+            trial = [*schedules[:index], moved, *schedules[index + 1 :]]
+            found = self.judge.allocation([schedule.order for schedule in trial])
+            lowered = self.excess(best) - self.excess(found)
+            if lowered > best.most_bytes // _LEAST_GAIN_PARTS or self.excess(found) <= 0 < self.excess(best):
+                best_orders, best = [schedule.order for schedule in trial], found
+            if self.cost(found) <= self.cost(current):
+                schedules, current, aims = trial, found, self.aims(found)
+                spent += (moved.time - before.time) * runs
+        if best is start.allocation:
+            return start
+        whole = simulate_step(step, best_orders)  # the moves saw one phase of one problem each
+        return Judged(whole, best) if whole.time <= max(deadline, start.schedule.time) else start
+
+    def cost(self, allocation: Allocation) -> int:
+        """The packing jumps about, so the bytes that a perfect one would need count too: they show progress."""
+        overhang = int(allocation.overhang.sum()) // _OVERHANG_PARTS
+        return self.excess(allocation) + allocation.fullest_bytes + overhang
+
+    def aims(self, allocation: Allocation) -> list[_Aim]:
+        found = (_Aim(size, *self.judge.node_at(point), direction) for size, point, direction in allocation.handles())
+        return [aim for aim in found if aim.node != NONE]
+
+    def draw(self, aims: list[_Aim]) -> _Aim:
+        return self.random.choices(aims, [aim.size for aim in aims])[0]
+
+    def shaken(self, schedule: Schedule, deadline: int, aims: list[_Aim]) -> Schedule:
+        problem, wanted = schedule.problem, self.random.randint(1, _MOST_MOVES)
+        most_live = UNLIMITED if self.random.random() < _RISING_SHARE else schedule.peak
+        for _ in range(wanted * _DRAWS_FOR_A_MOVE):
+            if self.random.random() < _AIMED_SHARE:
+                _, _, node, direction = self.draw(aims)
+            else:
+                node, direction = self.random.randrange(len(problem)), self.random.choice((-1, 1))
+            direction *= -1 if self.random.random() < _LENGTHENING_SHARE else 1
+            reach = 1 << self.random.randint(0, min(_FURTHEST_MOVE, len(problem)).bit_length())
+            distance = direction * self.random.randint(1, reach)
+            order = _dragged(problem, schedule.order, int(positions(schedule.order)[node]), distance)
+            if order is not None and faults(problem, order).any():
+                order = settle(problem, order)
+                order = order if is_legal(problem, order) else None
+            if order is not None and (moved := simulate(problem, order)).time <= deadline and moved.peak <= most_live:
+                schedule, wanted = moved, wanted - 1
+            if not wanted:
+                break
+        return schedule
+
+
+def _dragged(problem: Problem, order: Order, at: int, distance: int) -> Order | None:
+    """Moves a node later or earlier, with all on its way that must stay on that side of it."""
+    low, high = sorted((at, min(max(at + distance, 0), len(order) - 1)))
+    window = order[low : high + 1].tolist()[:: 1 if distance > 0 else -1]
+    held, passed, dragged = {window[0]}, [], []
+    for node in window:
+        if node in held:
+            dragged.append(node)
+            held.update(problem.successors[node] if distance > 0 else problem.nodes[node].predecessors)
+        else:
+            passed.append(node)
+    if not passed:
+        return None
+    return np.concatenate((order[:low], integers((passed + dragged)[:: 1 if distance > 0 else -1]), order[high + 1 :]))

@@ -1,0 +1,1 @@
+"""Many searches for one question: `sweep`, `tune` and `compare`. Private."""

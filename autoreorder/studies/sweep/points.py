@@ -1,0 +1,93 @@
+"""A sweep's points, each with the search that gives its result."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from autoreorder import api
+from autoreorder.durations.profile import read_profile
+from autoreorder.errors import InputError, as_input_error
+from autoreorder.hlo.text_writer import format_module
+from autoreorder.options import Options, parse_memory_limit
+from autoreorder.studies.sweep.settings import Settings, Value
+from autoreorder.studies.sweep.tasks import key_of
+from autoreorder.studies.sweep.worker import Job, Subject
+from cost_models import load_cluster
+
+MAX_POINTS = 100_000
+
+
+@dataclass(frozen=True)
+class Point:
+    coordinates: dict[str, Value]  # module, cluster, each varied key, memory_limit
+    job: Job
+
+
+@as_input_error()
+def plan(settings: Settings, options: Options) -> tuple[list[Point], dict[str, Subject]]:
+    """A point's anchor is its own cluster with nothing varied, so no row depends on which other points there are.
+
+    With rewrites there are no anchors, as each point ends with a module of its own.
+    """
+    _check_counts(settings)
+    bases = [load_cluster(name) for name in settings.clusters]
+    combinations = [dict(zip(settings.vary, v, strict=True)) for v in itertools.product(*settings.vary.values())]
+    variants = [
+        (name, base, values, base.with_values(values))
+        for name, base in zip(_distinct([base.name for base in bases]), bases, strict=True)
+        for values in combinations
+    ]
+    profiled_on = None
+    if settings.profiles and not settings.keep_kernel_times:
+        profiled_on = load_cluster(settings.profile_cluster or bases[0])
+    options = replace(options, reprice_collectives=True, profile_cluster=profiled_on)
+    subjects = [_subject(*paths) for paths in itertools.zip_longest(settings.modules, settings.profiles)]
+    points = []
+    for label, subject in zip(_module_labels(settings.modules), subjects, strict=True):
+        for (name, base, values, cluster), limit in itertools.product(variants, settings.memory_limits):
+            unvaried = replace(options, cluster=base, memory_limit=parse_memory_limit(limit))
+            anchor = None if cluster == base or options.rewrite else Job(subject.digest, unvaried)
+            job = Job(subject.digest, replace(unvaried, cluster=cluster), anchor)
+            points.append(Point({"module": label, "cluster": name, **values, "memory_limit": limit}, job))
+    return points, {subject.digest: subject for subject in subjects}
+
+
+def _check_counts(settings: Settings) -> None:
+    if not settings.modules:
+        raise InputError('a sweep needs a module: name one in the command, or as modules = ["FILE"] in the sweep file')
+    if settings.profiles and len(settings.profiles) != len(settings.modules):
+        counts = f"{len(settings.profiles)} for {len(settings.modules)}"
+        raise InputError(f"give one profile for each module, in the same order, or none; there are {counts}")
+    axes = settings.modules, settings.clusters, settings.memory_limits, *settings.vary.values()
+    if (count := math.prod(map(len, axes))) > MAX_POINTS:
+        raise InputError(f"the sweep has {count:,} points, more than the limit of {MAX_POINTS:,}")
+
+
+def _subject(module_path: str, profile_path: str | None) -> Subject:
+    module = api.load(module_path)
+    module = replace(module, source=os.path.basename(module.source))
+    profile = None if profile_path is None else read_profile(profile_path)
+    profile = profile and replace(profile, source=os.path.basename(profile.source))
+    times = profile and [profile.is_trace, [vars(each) for each in profile.recordings]]
+    return Subject(module, profile, key_of(module.source, module.multi_streaming, format_module(module), times))
+
+
+def _module_labels(paths: Sequence[str]) -> list[str]:
+    """The shortest ends of the paths that tell them apart."""
+    parts = [Path(os.path.abspath(path)).parts for path in paths]
+    depth = next(n for n in itertools.count(1) if len({each[-n:] for each in parts}) == len(set(parts)))
+    return _distinct([Path(*each[-depth:]).as_posix() for each in parts])
+
+
+def _distinct(names: Sequence[str]) -> list[str]:
+    seen, found = Counter[str](), []
+    for name in names:
+        seen[name] += 1
+        found.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return found

@@ -1,0 +1,69 @@
+"""One search, as a worker runs it. All that it needs arrives as arguments, so it reads no file."""
+
+from __future__ import annotations
+
+import pickle
+import zlib
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+from autoreorder.durations.profile import Profile
+from autoreorder.errors import AutoreorderError
+from autoreorder.hlo.module import Module
+from autoreorder.model.problem import integers
+from autoreorder.options import Options
+from autoreorder.report.results import Result
+from autoreorder.search import pipeline
+from autoreorder.search.rewriting.search import search
+from autoreorder.studies.sweep.outcome import Outcome
+from autoreorder.studies.sweep.tasks import key_of
+from cost_models import CostModelError
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """A module with its profile. Messages name their files with no folder, so that a row is the same from anywhere."""
+
+    module: Module
+    profile: Profile | None
+    digest: str
+
+
+def pack(subject: Subject) -> bytes:
+    return zlib.compress(pickle.dumps(subject, pickle.HIGHEST_PROTOCOL), 1)
+
+
+@lru_cache(maxsize=2)  # points come module by module
+def _unpack(packed: bytes) -> Subject:
+    subject: Subject = pickle.loads(zlib.decompress(packed))
+    return subject
+
+
+@dataclass(frozen=True)
+class Job:
+    """It starts from the result of `anchor`, where that is better than the input."""
+
+    subject: str  # a digest
+    options: Options  # but for the profile, which travels with the module
+    anchor: Job | None = None
+
+    @cached_property
+    def key(self) -> str:
+        return key_of(self.subject, self.options.digest(), self.anchor and self.anchor.key)
+
+    def run(self, packed: bytes, warm_start: list[list[int]]) -> Outcome:
+        subject, outcome = _unpack(packed), Outcome()
+        options = replace(self.options, profile=subject.profile)
+        try:
+            baseline = pipeline.prepare(subject.module, options)
+            outcome = Outcome(baseline.figures, warnings=baseline.warnings)
+            result = search(baseline, options, warm_start=[integers(order) for order in warm_start] or None)
+        except (AutoreorderError, CostModelError) as error:
+            return replace(outcome, error=str(error))
+        may_be_anchor = not (self.anchor or options.rewrite)
+        orders = [order.tolist() for order in result.explanations[-1].schedule.orders] if may_be_anchor else []
+        return replace(outcome_of(result), orders=orders)
+
+
+def outcome_of(result: Result) -> Outcome:
+    return Outcome(result.input, result.output, result.lower_bound_us, warnings=result.warnings, compute=result.compute)

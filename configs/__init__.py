@@ -1,1 +1,0 @@
-"""Cluster and sweep files."""
