@@ -12,6 +12,7 @@ from cost_models.errors import CostModelError
 
 MAX_DEVICES = 1 << 20
 TABLE_KEYS = ("custom_call_us", "custom_call_kinds")  # a file adds its entries to those of its base
+_OVERLAP_KEYS = [f"{link}_overlap_{side}" for link in ("nvlink", "network") for side in ("kernel", "collective")]
 
 # The bounds that pydantic checks. They keep every time finite, and catch a figure given in the wrong unit.
 _COUNT = {"ge": 1, "le": MAX_DEVICES}
@@ -41,6 +42,7 @@ class Cluster:
 
     name: str
     description: str = ""
+    price_per_gpu_hour: float = field(default=0.0, metadata={"ge": 0, "le": 1e9})  # in any currency; 0: unknown
 
     gpu: str
     memory_gib: float = field(metadata=_RATE)
@@ -61,6 +63,8 @@ class Cluster:
     host_sync_us: float = field(default=20.0, metadata=_MICROSECONDS)  # idle, while the host reads a predicate back
     to_host_gb_per_s: float = field(default=0.0, metadata=_RATE | {"ge": 0})  # 0: as host_gb_per_s
     host_shared_efficiency: float = field(default=1.0, metadata=_SHARE)  # left when all of a node's GPUs copy at once
+    host_duplex_efficiency: float = field(metadata=_SHARE)  # of each direction's rate, left while both copy
+    host_memory_gib: float = field(default=0.0, metadata=_RATE | {"ge": 0})  # a node's RAM; 0: unknown
 
     # One GPU's share of the host's CPUs, for computations that XLA offloads. Both are assumed.
     cpu_gb_per_s: float = field(default=25.0, metadata=_RATE)
@@ -95,7 +99,6 @@ class Cluster:
     nvlink_overlap_collective: float = field(default=1.1, metadata=_FACTOR)
     network_overlap_kernel: float = field(default=1.1, metadata=_FACTOR)
     network_overlap_collective: float = field(default=1.1, metadata=_FACTOR)
-    overlap_slowdown: float = field(default=1.0, metadata=_FACTOR)  # above 1, it stands for all four; 1: not stated
     custom_call_us: tuple[tuple[str, float], ...] = ()  # by target, sorted
     custom_call_kinds: tuple[tuple[str, str], ...] = ()  # by target or by JAX's name for the operation, sorted
     corrections: tuple[Correction, ...] = ()
@@ -147,11 +150,20 @@ def with_unchecked(cluster: Cluster, values: Mapping[str, Any]) -> Cluster:
 
 def overlaid(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """Another `gpu` or `nic` brings its own figures, and voids the corrections that were measured on the old one."""
-    values = dict(base)
-    if changes.get("gpu", base.get("gpu")) != base.get("gpu"):
-        values |= {**GPUS[changes["gpu"]], "corrections": ()}
+    values, changes = dict(base), _migrated(changes)
+    if (gpu := changes.get("gpu") or base["gpu"]) != base.get("gpu"):
+        values |= {**GPUS[gpu], "corrections": ()}
     if changes.get("nic", base.get("nic")) != base.get("nic"):
         inside_a_node = tuple(each for each in values.get("corrections", ()) if each.nodes == 1)
         values |= {**NICS[changes["nic"]], "corrections": inside_a_node}
+    if "host_gb_per_s" in changes and values["to_host_gb_per_s"] == GPUS[gpu]["to_host_gb_per_s"]:
+        values["to_host_gb_per_s"] = 0.0  # a stated rate holds both ways, unless the other way was stated too
     tables = {key: dict(base.get(key, ())) | dict(changes.get(key, ())) for key in TABLE_KEYS}
     return {**values, **changes, **{key: tuple(sorted(table.items())) for key, table in tables.items()}}
+
+
+def _migrated(changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Stored files may have `overlap_slowdown`. Above 1, it stands for all four factors."""
+    current = dict(changes)
+    slowdown = current.pop("overlap_slowdown", 1)
+    return current | dict.fromkeys(_OVERLAP_KEYS, slowdown) if slowdown > 1 else current

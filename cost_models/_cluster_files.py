@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 import tomllib
@@ -93,18 +92,11 @@ def _read(path: str, source: str) -> str:
 
 def format_cluster(cluster: Cluster) -> str:
     """A cluster file that stands alone, with every figure written out."""
+    import tomli_w
+
     from cost_models._toml_files import FORMAT_VERSION
 
-    values = values_of(cluster)
-    tables, corrections = {key: values.pop(key) for key in TABLE_KEYS}, values.pop("corrections")
-    lines = [f"format_version = {FORMAT_VERSION}", *(f"{key} = {_toml(value)}" for key, value in values.items())]
-    for key in filter(tables.get, tables):
-        lines += ["", f"[{key}]", *(f"{_toml(target)} = {_toml(value)}" for target, value in tables[key])]
-    for correction in corrections:
-        lines += ["", "[[corrections]]", *(f"{key} = {_toml(value)}" for key, value in asdict(correction).items())]
-    return "\n".join(lines) + "\n"
-
-
-def _toml(value: object) -> str:
-    """For these types JSON's spelling is TOML's too, but for the one control character that JSON leaves bare."""
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    values = asdict(cluster) | {key: dict(getattr(cluster, key)) for key in TABLE_KEYS}
+    corrections = values.pop("corrections")
+    text = tomli_w.dumps({"format_version": FORMAT_VERSION} | {key: each for key, each in values.items() if each != {}})
+    return text + "".join(f"\n[[corrections]]\n{tomli_w.dumps(each)}" for each in corrections)

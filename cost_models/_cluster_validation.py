@@ -22,6 +22,7 @@ class ClusterFile(TomlFile):
 
     noun: ClassVar[str] = "a cluster"
     extends: str | None = Field(None, pattern=r"^[^\x00]*$")
+    overlap_slowdown: float = Field(1.0, ge=1, le=1000)
     custom_call_us: dict[str, Annotated[float, Field(ge=0, le=1e9)]] = Field(default_factory=dict)
     custom_call_kinds: dict[str, CustomCallKind] = Field(default_factory=dict)
 
@@ -35,7 +36,7 @@ class ClusterFile(TomlFile):
         key = str(info.field_name)
         if isinstance(value, bool) and cls.model_fields[key].annotation is not bool:
             raise ValueError(f"cannot be {str(value).lower()}")
-        if key == "memory_gib" and isinstance(value, str) and value.strip()[-1:].isalpha():
+        if key.endswith("memory_gib") and isinstance(value, str) and value.strip()[-1:].isalpha():
             return parse_bytes(value) / 2**30
         if key == "corrections" and isinstance(value, list):
             known = [each.name for each in fields(get_args(cls.model_fields[key].annotation)[0])]

@@ -8,7 +8,7 @@ Figures = dict[str, float | int | bool]
 
 _SHEET_COLUMNS = (
     "memory_gib", "hbm_gb_per_s", "multiprocessors", "bf16_tflops", "fp8_tflops", "tf32_tflops", "fp32_tflops",
-    "fp64_tflops", "nvlink_gb_per_s", "pcie_gb_per_s", "host_gb_per_s",
+    "fp64_tflops", "nvlink_gb_per_s", "pcie_gb_per_s",
 )  # fmt: skip
 
 # What a generation reaches of its data sheet: (Ampere, Hopper, Blackwell).
@@ -36,6 +36,20 @@ _AMPERE, _HOPPER, _BLACKWELL = ({key: row[at] for key, row in _BY_GENERATION.ite
 _NO_SWITCH: Figures = {"nvlink_switch": False, "nvlink_reduction": False}
 
 
+def _host_link(to_gpu: float, to_host: float, duplex: float) -> Figures:
+    return {"host_gb_per_s": to_gpu, "to_host_gb_per_s": to_host, "host_duplex_efficiency": duplex}
+
+
+# Rates are those measured with all GPUs of a node copying, over the default `host_efficiency` of 0.8. The comments give
+# the measured GB/s to the GPU and to the host, one way and then both ways at once.
+_PCIE_3 = _host_link(16.0, 0.0, 0.7)  # assumed: half of PCIe 4
+_PCIE_4 = _host_link(32.0, 0.0, 0.7)  # A100: 25, 25; 11, 24
+_PCIE_5 = _host_link(64.0, 56.0, 0.57)  # H800: 55, 45; 33, 24
+_GH200_HOST = _host_link(520.0, 212.0, 0.5)  # 416, 170; both ways are assumed to be as on the GB300
+_GB200_HOST = _host_link(220.0, 0.0, 0.47)  # 169, 182; 83, 82
+_GB300_HOST = _host_link(225.0, 0.0, 0.5)  # 178, 184; 91, 91
+
+
 def _sheet(generation: Figures, *figures: float) -> Figures:
     named = zip(_SHEET_COLUMNS, figures, strict=True)
     return generation | {key: figure if key == "multiprocessors" else float(figure) for key, figure in named}
@@ -43,24 +57,24 @@ def _sheet(generation: Figures, *figures: float) -> Figures:
 
 # Dense rates, and bandwidths in one direction. A GPU with no fp8 or tf32 has the rate of the type that it uses instead.
 GPUS = {
-    "V100": _sheet(_AMPERE, 32, 900, 80, 125, 125, 15.7, 15.7, 7.8, 150, 16, 16),
-    "A100": _sheet(_AMPERE, 80, 2039, 108, 312, 312, 156, 19.5, 19.5, 300, 32, 32),
-    "A100-40GB": _sheet(_AMPERE, 40, 1555, 108, 312, 312, 156, 19.5, 19.5, 300, 32, 32),
-    "A100-PCIe": _sheet(_AMPERE | _NO_SWITCH, 80, 1935, 108, 312, 312, 156, 19.5, 19.5, 0, 32, 32),
-    "A100-PCIe-40GB": _sheet(_AMPERE | _NO_SWITCH, 40, 1555, 108, 312, 312, 156, 19.5, 19.5, 0, 32, 32),
-    "A800": _sheet(_AMPERE, 80, 2039, 108, 312, 312, 156, 19.5, 19.5, 200, 32, 32),
-    "L40S": _sheet(_HOPPER | _NO_SWITCH, 48, 864, 142, 362, 733, 183, 91.6, 1.4, 0, 32, 32),
-    "H100": _sheet(_HOPPER, 80, 3350, 132, 989, 1979, 495, 67, 67, 450, 64, 64),
-    "H100-PCIe": _sheet(_HOPPER | _NO_SWITCH, 80, 2000, 114, 756, 1513, 378, 51, 51, 0, 64, 64),
-    "H800": _sheet(_HOPPER, 80, 3350, 132, 989, 1979, 495, 67, 1, 200, 64, 64),
-    "H20": _sheet(_HOPPER, 96, 4000, 78, 148, 296, 74, 44, 1, 450, 64, 64),
-    "H200": _sheet(_HOPPER, 141, 4800, 132, 989, 1979, 495, 67, 67, 450, 64, 64),
-    "GH200": _sheet(_HOPPER | _NO_SWITCH, 96, 4000, 132, 989, 1979, 495, 67, 67, 450, 64, 450),
-    "RTXPRO6000": _sheet(_HOPPER | _NO_SWITCH, 96, 1597, 188, 500, 1000, 250, 120, 1.9, 0, 64, 64),
-    "B200": _sheet(_BLACKWELL, 180, 7700, 148, 2250, 4500, 1125, 75, 37, 900, 64, 64),
-    "B300": _sheet(_BLACKWELL, 270, 7700, 148, 2250, 4500, 1125, 75, 1.2, 900, 128, 64),
-    "GB200": _sheet(_BLACKWELL, 186, 8000, 152, 2500, 5000, 1250, 80, 40, 900, 64, 450),
-    "GB300": _sheet(_BLACKWELL, 279, 8000, 152, 2500, 5000, 1250, 80, 1.3, 900, 128, 450),
+    "V100": _sheet(_AMPERE | _PCIE_3, 32, 900, 80, 125, 125, 15.7, 15.7, 7.8, 150, 16),
+    "A100": _sheet(_AMPERE | _PCIE_4, 80, 2039, 108, 312, 312, 156, 19.5, 19.5, 300, 32),
+    "A100-40GB": _sheet(_AMPERE | _PCIE_4, 40, 1555, 108, 312, 312, 156, 19.5, 19.5, 300, 32),
+    "A100-PCIe": _sheet(_AMPERE | _NO_SWITCH | _PCIE_4, 80, 1935, 108, 312, 312, 156, 19.5, 19.5, 0, 32),
+    "A100-PCIe-40GB": _sheet(_AMPERE | _NO_SWITCH | _PCIE_4, 40, 1555, 108, 312, 312, 156, 19.5, 19.5, 0, 32),
+    "A800": _sheet(_AMPERE | _PCIE_4, 80, 2039, 108, 312, 312, 156, 19.5, 19.5, 200, 32),
+    "L40S": _sheet(_HOPPER | _NO_SWITCH | _PCIE_4, 48, 864, 142, 362, 733, 183, 91.6, 1.4, 0, 32),
+    "H100": _sheet(_HOPPER | _PCIE_5, 80, 3350, 132, 989, 1979, 495, 67, 67, 450, 64),
+    "H100-PCIe": _sheet(_HOPPER | _NO_SWITCH | _PCIE_5, 80, 2000, 114, 756, 1513, 378, 51, 51, 0, 64),
+    "H800": _sheet(_HOPPER | _PCIE_5, 80, 3350, 132, 989, 1979, 495, 67, 1, 200, 64),
+    "H20": _sheet(_HOPPER | _PCIE_5, 96, 4000, 78, 148, 296, 74, 44, 1, 450, 64),
+    "H200": _sheet(_HOPPER | _PCIE_5, 141, 4800, 132, 989, 1979, 495, 67, 67, 450, 64),
+    "GH200": _sheet(_HOPPER | _NO_SWITCH | _GH200_HOST, 96, 4000, 132, 989, 1979, 495, 67, 67, 450, 64),
+    "RTXPRO6000": _sheet(_HOPPER | _NO_SWITCH | _PCIE_5, 96, 1597, 188, 500, 1000, 250, 120, 1.9, 0, 64),
+    "B200": _sheet(_BLACKWELL | _PCIE_5, 180, 7700, 148, 2250, 4500, 1125, 75, 37, 900, 64),
+    "B300": _sheet(_BLACKWELL | _PCIE_5, 270, 7700, 148, 2250, 4500, 1125, 75, 1.2, 900, 128),
+    "GB200": _sheet(_BLACKWELL | _GB200_HOST, 186, 8000, 152, 2500, 5000, 1250, 80, 40, 900, 64),
+    "GB300": _sheet(_BLACKWELL | _GB300_HOST, 279, 8000, 152, 2500, 5000, 1250, 80, 1.3, 900, 128),
 }
 
 NICS: dict[str, Figures] = {

@@ -31,8 +31,6 @@ def link_overlap(cluster: Cluster, link: str) -> Overlap:
     """The cluster's pair for a kind of link. Copy engines take no multiprocessors, so host copies slow nothing."""
     if link == HOST:
         return Overlap()
-    if cluster.overlap_slowdown > 1:
-        return Overlap(cluster.overlap_slowdown, cluster.overlap_slowdown)
     if link == NVLINK:
         return Overlap(cluster.nvlink_overlap_kernel, cluster.nvlink_overlap_collective)
     return Overlap(cluster.network_overlap_kernel, cluster.network_overlap_collective)

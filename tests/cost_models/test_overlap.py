@@ -34,3 +34,28 @@ def test_a_host_copy_follows_its_direction_and_its_neighbours():
     assert host_copy_us(cluster, 50e6) == 5 + 1000
     assert host_copy_us(cluster, 50e6, to_host=True) == 5 + 2000
     assert host_copy_us(cluster, 50e6, to_host=True, all_gpus=True) == 5 + 4000
+
+
+@pytest.mark.parametrize(
+    ("preset", "to_gpu", "to_host", "both_ways"),
+    [
+        ("aws-p5", 14.2, 14.2, None),
+        ("dgx-h100", 55, 45, 33 + 24),
+        ("gb200-nvl72", 169, 182, 83 + 82),
+        ("gb300-nvl72", 178, 184, 91 + 91),
+        ("gh200-slingshot", 416, 170, None),
+    ],
+)
+def test_presets_have_the_host_links_that_were_measured(preset, to_gpu, to_host, both_ways):
+    cluster = load_cluster(preset)
+    rates = [cluster.host_copy_gb_per_s(to_host=each, all_gpus=True) for each in (False, True)]
+    assert rates == pytest.approx([to_gpu, to_host], rel=0.07)
+    if both_ways:
+        assert sum(rates) * cluster.host_duplex_efficiency == pytest.approx(both_ways, rel=0.07)
+
+
+def test_a_stated_host_rate_holds_both_ways_unless_the_other_was_stated():
+    stated = load_cluster("gh200-slingshot").with_values({"host_gb_per_s": 100})
+    assert stated.host_copy_gb_per_s(to_host=True, all_gpus=True) == 80
+    uneven = stated.with_values({"to_host_gb_per_s": 50}).with_values({"host_gb_per_s": 200})
+    assert uneven.host_copy_gb_per_s(to_host=True, all_gpus=True) == 40

@@ -200,7 +200,8 @@ def test_a_host_offload_moves_only_its_slice():
         copied = {ROW} copy-done(local)"""
     )
     pricer, durations = priced(module)
-    assert durations == {"fetch": near(host_copy_us(GPU, 1e6)), "save": durations["fetch"], "local": near(2 / 0.47)}
+    fetch, save = (near(host_copy_us(GPU, 1e6, to_host=each)) for each in (False, True))
+    assert durations == {"fetch": fetch, "save": save, "local": near(2 / 0.47)}
     kinds = [pricer.transfer(module.entry, module.entry.by_name[name]).kind for name in ("fetch", "save")]
     assert kinds == ["copy from host", "copy to host"]
 

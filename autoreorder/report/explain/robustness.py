@@ -12,7 +12,7 @@ from autoreorder.model.problem import START, Floats, Integers, Problem, Slowdown
 from autoreorder.model.simulator import times
 from autoreorder.model.step import StepSchedule
 from autoreorder.report.explain.explanation import Explanation
-from cost_models import Cluster
+from cost_models import NETWORK, NVLINK, Cluster, link_overlap
 
 DURATION_ERROR = 0.15  # about the cost model's median error on one collective
 # The ends of what has been measured; docs/cost-models.md has the sources.
@@ -47,8 +47,9 @@ def assess(before: Explanation, after: Explanation, input_us: float, cluster: Cl
         return round(1 - new / old, 6) + 0.0 if old else 0.0  # the sum has no sign
 
     gains = [gain(old, new) for old, new in _errors(before, after)]
-    is_assumed = cluster.overlap_slowdown <= 1
-    both = REPORTED_SLOWDOWN if is_assumed else cluster.overlap_slowdown
+    stated, *others = {*link_overlap(cluster, NVLINK), *link_overlap(cluster, NETWORK)}
+    is_assumed = bool(others) or stated == 1
+    both = REPORTED_SLOWDOWN if is_assumed else stated
     mild, harsh, even = (gain(slowdown=each) for each in (MILD, HARSH, Slowdown(both, both)))
     return Robustness(DURATION_ERROR, min(gains), median(gains), max(gains), mild, harsh, both, is_assumed, even)
 

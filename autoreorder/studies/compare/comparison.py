@@ -21,7 +21,7 @@ from autoreorder.studies.compare.inputs import Pair
 from autoreorder.studies.compare.misses import KindError, Miss, by_kind, misses
 from autoreorder.studies.compare.overlap_fits import BY_TWINS, overlap_fits
 from autoreorder.studies.compare.traced import Traced, traced
-from cost_models import NETWORK, NVLINK, Cluster, Overlap, gpu_named, link_overlap
+from cost_models import Cluster, Overlap, gpu_named
 
 _WELL_COVERED = 0.9  # of the second module's time, by the first run's trace
 _STANDARD_ERRORS = 2  # to either side of a measured gain
@@ -82,7 +82,7 @@ def compare(pairs: Sequence[Pair], options: Options) -> Comparison:
     overlaps = overlap_fits(traces, cluster)
     factors = _factors(overlaps)
     fits = [*overlaps, *efficiency_fits(traces, cluster, factors), *pause_fits(traces, cluster)]
-    fitted = _with_fits(cluster, fits)
+    fitted = cluster.with_values({fit.key: fit.value for fit in fits})
     warnings = [warning for each in traces for warning in (*each.warnings, *_gpu_warnings(each, cluster))]
     runs = [_run(each, options, fitted, factors, warnings) for each in traces]
     gain = _gain(runs, traces, options) if len(runs) == 2 else None
@@ -117,16 +117,6 @@ def _factors(fits: list[Fit]) -> Factors:
         )
 
     return factors
-
-
-def _with_fits(cluster: Cluster, fits: list[Fit]) -> Cluster:
-    """A stated `overlap_slowdown` would hide the fitted factors, so it is spelled out in those that were not fitted."""
-    stated = {
-        f"{link}_overlap_{side}": factor
-        for link in (NVLINK, NETWORK)
-        for side, factor in link_overlap(cluster, link)._asdict().items()
-    }
-    return cluster.with_values(stated | {"overlap_slowdown": 1} | {fit.key: fit.value for fit in fits})
 
 
 def _gpu_warnings(run: Traced, cluster: Cluster) -> list[str]:

@@ -141,7 +141,7 @@ def test_the_fitted_cluster_is_written_and_replaces_a_stated_slowdown(compared):
         each["key"]: each for each in compared("job.zip", "-o", "ours.toml", cluster=("--cluster", "fast.toml"))["fits"]
     }
     ours = load_cluster("ours.toml")
-    assert (ours.nvlink_overlap_kernel, ours.network_overlap_kernel, ours.overlap_slowdown) == (1.5, 1.3, 1)
+    assert (ours.nvlink_overlap_kernel, ours.network_overlap_kernel) == (1.5, 1.3)
     assert (ours.hbm_efficiency, ours.kernel_gap_us, ours.rank_wait_us) == (0.5, 0, 0)  # `uneven` is an outlier
     kernel = fits["nvlink_overlap_kernel"]
     assert (kernel["instructions"], kernel["samples"], kernel["time_us"]) == (3, 9, 9 * 150)
