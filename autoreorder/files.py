@@ -117,6 +117,14 @@ def write_bytes(path: PathLike, data: bytes) -> None:
         raise InputError(f"{name}: cannot be written: {error.strerror or error}") from error
 
 
+def write_private(path: Path, data: bytes) -> None:
+    """A new file that only this user can read, in the place of whatever has that name. No link is followed."""
+    try:
+        _replace(path, data, is_private=True)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written: {error.strerror or error}") from error
+
+
 def standard_stream(path: PathLike) -> int | None:
     """The open descriptor that the name stands for. Opening it anew would empty a log that it leads to."""
     named = re.fullmatch(r"/(?:dev|proc/self)/fd/(\d{1,9})", os.fspath(path))
@@ -141,12 +149,14 @@ def _compressed(data: bytes, suffix: str) -> bytes:
     return gzip.compress(data, compresslevel=6, mtime=0) if suffix == ".gz" else data
 
 
-def _replace(target: Path, data: bytes) -> None:
+def _replace(target: Path, data: bytes, is_private: bool = False) -> None:
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as folder:
-        with open(Path(folder, "file"), "wb") as file:
+        with open(Path(folder, "file"), "xb") as file:
+            if is_private:
+                os.fchmod(file.fileno(), 0o600)
+            elif os.path.lexists(target):
+                shutil.copymode(target, file.name)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        if os.path.lexists(target):
-            shutil.copymode(target, file.name)
         os.replace(file.name, target)

@@ -5,33 +5,28 @@ numba compiles under one lock, so a thread would gain nothing. The code comes ba
 
 from __future__ import annotations
 
-import subprocess
+import gc
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
+from autoreorder.job.children import Child, command_for
 from autoreorder.model.compiled import is_missing_from_cache
 from autoreorder.model.problem import Node, Problem, identity, zeros
 from autoreorder.model.simulator import Schedule
 from autoreorder.solvers.anneal.annealing import Objective, Run, anneal, new_state
 
-_children: list[subprocess.Popen[bytes]] = []
+_children: list[Child] = []
 
 
 @contextmanager
 def annealer_compiled_meanwhile() -> Iterator[None]:
-    if _children or not sys.executable or not is_missing_from_cache(anneal):
+    with ExitStack() as running:
+        if not _children and sys.executable and is_missing_from_cache(anneal):
+            with suppress(OSError):  # if it fails, this process compiles for itself and shows why
+                _children.append(running.enter_context(Child(command_for(__name__, "_serve"))))
+                running.callback(_children.clear)
         yield
-        return
-    quiet = subprocess.DEVNULL  # if it fails, this process compiles for itself and shows why
-    command = [sys.executable, "-EPm" if sys.flags.ignore_environment else "-Pm", __name__]
-    with subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet) as child:
-        _children.append(child)
-        try:
-            yield
-        finally:
-            child.kill()
-            _children.remove(child)
 
 
 def wait_for_annealer() -> None:
@@ -48,8 +43,7 @@ def _compile() -> None:
     anneal(start.problem.arrays, new_state(start, start, 0), False, none, objective, run, none, identity(1))
 
 
-if __name__ == "__main__":
-    import gc
-
+def _serve(_request: bytes) -> bytes:
     gc.disable()  # numba's objects all stay alive
     _compile()
+    return b""
