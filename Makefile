@@ -3,8 +3,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= test
-# The oldest JAX that the pass supports. Give another one its own VENV.
-JAX ?= 0.11.2
+# A release of JAX, such as 0.11.2. By default it is the newest. Give each its own VENV.
+JAX ?=
 TESTS ?=
 BIN := $(VENV)/bin
 
@@ -27,10 +27,10 @@ lint: $(VENV)/.has-lint
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/jax-$(JAX).txt: | $(BIN)/python
-	printf '%s==$(JAX); python_version >= "3.12"\n' jax jaxlib jax-cuda13-pjrt jax-cuda13-plugin > $@
+$(VENV)/jax$(JAX).txt: | $(BIN)/python
+	printf '%s$(if $(JAX),==$(JAX))\n' jax jaxlib jax-cuda13-pjrt jax-cuda13-plugin > $@
 
-$(VENV)/.has-%: pyproject.toml $(VENV)/jax-$(JAX).txt
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint $(VENV)/jax-$(JAX).txt \
+$(VENV)/.has-%: pyproject.toml $(VENV)/jax$(JAX).txt
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint $(VENV)/jax$(JAX).txt \
 		-e '.$(if $(filter base,$*),,[$*])'
 	@touch $@
