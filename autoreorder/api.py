@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from autoreorder.errors import NoLegalOrderError
@@ -66,11 +67,13 @@ def optimize(
     _require_modules(module)
     chosen = Options.of(Use.OPTIMIZE, options)
     with annealer_compiled_meanwhile():
-        baseline = pipeline.prepare(module, chosen)
+        baseline = pipeline.prepare(module, chosen.target, chosen.profile)
+        goal = baseline.memory.settled(chosen.goal)
         try:
-            return (search_with_frontier if frontier else search)(baseline, chosen, progress, stop)
+            result = (search_with_frontier if frontier else search)(baseline, goal, progress, stop)
         except NoLegalOrderError as error:
-            raise with_rewriting_hint(error, baseline, chosen, stop) from None
+            raise with_rewriting_hint(error, baseline, goal, stop) from None
+    return replace(result, tokens_per_step=chosen.tokens_per_step, model_flops=chosen.model_flops)
 
 
 @takes_options(Use.ANALYZE)
@@ -79,7 +82,9 @@ def analyze(module: Module, **options: Any) -> Analysis:
     from autoreorder.search import pipeline
 
     _require_modules(module)
-    return pipeline.analyze(module, Options.of(Use.ANALYZE, options))
+    chosen = Options.of(Use.ANALYZE, options)
+    found = pipeline.analyze(module, chosen.goal, chosen.target, chosen.profile)
+    return replace(found, tokens_per_step=chosen.tokens_per_step, model_flops=chosen.model_flops)
 
 
 @takes_options(Use.CHECK)
@@ -90,8 +95,8 @@ def check(module: Module, reordered: Module, **options: Any) -> list[str]:
 
     _require_modules(module, reordered)
     chosen = Options.of(Use.CHECK, options)
-    return verify.find_faults(module, reordered, verify.Rules.of(chosen)) or annotation_faults(
-        module, reordered, chosen
+    return verify.find_faults(module, reordered, verify.Rules.of(chosen.target, chosen.rewrite)) or annotation_faults(
+        module, reordered, chosen.target
     )
 
 

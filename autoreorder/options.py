@@ -8,16 +8,18 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from enum import Flag, auto
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, get_args
 
 from autoreorder.errors import InputError, as_input_error
+from autoreorder.goal import EffortName, Goal, MemoryLimit, Objective, SolverName
 from autoreorder.hlo.limits import MAX_TRIP_COUNT
 from autoreorder.hlo.opcodes import COLLECTIVES
 from autoreorder.rewrites.candidates import KINDS, SPLIT_SUMS
 from autoreorder.sizes import parse_size
+from autoreorder.target import Target
 
 if TYPE_CHECKING:
     from autoreorder.durations.profile import Profile
@@ -26,10 +28,7 @@ if TYPE_CHECKING:
 DEFAULT_CLUSTER = "dgx-h100"
 _MOST_SLOWDOWN = 1000  # as in a cluster file
 
-Goal = Literal["time", "memory"]
-EffortName = Literal["low", "normal", "high"]
-SolverName = Literal["auto", "local-search", "cp-sat", "milp"]
-MemoryLimit = int | Literal["input", "device"] | None
+Remat = Literal["input", "auto"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -70,13 +69,13 @@ def _option(uses: Use, flag_type: Any, default: Any, help: str, parse: Callable[
     return field(default=default, metadata={"keyword": Keyword(uses, flag_type, default, help, parse)})
 
 
-def _choice(name: str, choices: Any, default: str, help: str) -> Any:
+def _choice(name: str, choices: Any, default: str, help: str, uses: Use = _SEARCH) -> Any:
     def parse(value: object) -> object:
         if value not in get_args(choices):
             raise InputError(f"{name} must be one of {', '.join(get_args(choices))}, not {value!r}")
         return value
 
-    return _option(_SEARCH, choices, default, help, parse)
+    return _option(uses, choices, default, help, parse)
 
 
 @as_input_error()
@@ -102,7 +101,9 @@ def parse_memory_limit(limit: str | float | None) -> MemoryLimit:
         raise InputError(f"memory-limit must be input, device, none or a size: {error}") from None
 
 
-def _share(given: str | float) -> float:
+def _share(given: str | float | None) -> float | None:
+    if given is None:
+        return None
     text = str(given).strip()
     try:
         share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
@@ -201,6 +202,20 @@ def _host_memory_limit(given: str | float | None) -> int | None:
         raise InputError(f"host-memory-limit must be none or a size: {error}") from None
 
 
+def _reserve(given: str | float | None) -> int:
+    try:
+        return parse_size(str(given or 0))
+    except InputError as error:
+        raise InputError(f"reserve must be a size: {error}") from None
+
+
+def _jax_version(given: str | None) -> str:
+    found = re.fullmatch(r"(?:v?(\d+\.\d+)(\.\d+\S*)?)?", str(given or "").strip())
+    if not found:
+        raise InputError(f"jax-version must be a release such as 0.11.2, not {given!r}")
+    return found[1] + (found[2] or ".0") if found[1] else ""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """Values are checked, and files read, when it is made. So a typo does not wait for a search."""
@@ -230,6 +245,13 @@ class Options:
         "LOOP=N: how often a loop turns, where the module does not show it. May be repeated.",
         _trip_counts,
     )
+    jax_version: str = _option(
+        Use.OPTIMIZE | Use.ANALYZE | Use.COMPARE,
+        str | None,
+        None,
+        "The JAX that compiled the module, such as 0.11.2, where the dump does not tell. XLA allocates by its rules.",
+        _jax_version,
+    )
     memory_limit: MemoryLimit = _option(
         _SEARCH | Use.ANALYZE,
         str,
@@ -238,9 +260,23 @@ class Options:
         "the GPU leaves after arguments, results and a reserve.",
         parse_memory_limit,
     )
-    minimize: Goal = _choice("minimize", Goal, "time", "With memory: the least peak within the input's step time.")
-    max_slowdown: float = _option(
-        _SEARCH, str, "0%", "With --minimize memory: how much slower than the input the step may get.", _share
+    minimize: Objective = _choice(
+        "minimize", Objective, "time", "With memory: the least peak within the input's step time."
+    )
+    reserve: int = _option(
+        _SEARCH | Use.ANALYZE,
+        str | None,
+        None,
+        "Memory on each GPU that the job needs beside this step, such as 12GB.",
+        _reserve,
+    )
+    max_slowdown: float | None = _option(
+        _SEARCH,
+        str | None,
+        None,
+        "How much slower than the input the step may get, such as 5%. Without it, --minimize memory may cost no time, "
+        "and meeting a memory limit may cost any.",
+        _share,
     )
     rewrite: tuple[str, ...] = _option(
         _SEARCH | Use.CHECK,
@@ -249,6 +285,14 @@ class Options:
         "What may change beside the order: none, all, or some of offload, recompute, split and split-sums. all means "
         "the first three, which do not change a bit of the results.",
         _rewrites,
+    )
+    remat: Remat = _choice(
+        "remat",
+        Remat,
+        "input",
+        "With auto, what the backward pass stores is chosen anew. Unless they are stated, that brings --memory-limit "
+        "device and --rewrite all.",
+        Use.PASS,
     )
     host_memory_limit: int | None = _option(
         _SEARCH, str | None, None, "The most temporary bytes in host memory for each GPU.", _host_memory_limit
@@ -300,42 +344,50 @@ class Options:
         partial(_amount, "model-flops", "2.1e17"),
     )
 
-    # Inside XLA, calls and synchronous collectives stay as they are, and nothing may depend on autotuning.
-    in_compiler: bool = False
-    phases_groups: bool = True  # whether a scheduling group is ordered as starts, compute, dones where that is free
-    # What only the compile knows, with XLA's defaults. They decide when XLA rematerializes, and how it allocates.
-    jax_version: str = ""  # empty: the newest rules
-    rematerializes: bool = True
-    user_buffers: bool = False  # NCCL's user or symmetric buffers are on; a final module shows that in its layouts
-    slop_factor: int = 95  # `xla_gpu_memory_limit_slop_factor`
-    device_memory_size: int | None = None  # None: XLA takes it from the GPU
-    pool_percent: int = 100  # of the GPU's memory: the most that JAX's allocator hands out
-    # For sweeps: collectives come from the model even where they were measured, and kernels that were measured on
-    # `profile_cluster` are scaled as the model's times are.
-    reprice_collectives: bool = False
-    profile_cluster: Cluster | None = None
+    stated: frozenset[str] = frozenset()  # the options that the caller gave, even if at their defaults
+    for_pass: bool = False
 
     def __post_init__(self) -> None:
         for name, keyword in _KEYWORDS.items():
             object.__setattr__(self, name, keyword.parse(getattr(self, name)))
 
     @classmethod
-    def of(cls, use: Use, given: Mapping[str, Any], **private: Any) -> Options:
+    def of(cls, use: Use, given: Mapping[str, Any]) -> Options:
         """From a caller's keywords."""
         if unknown := sorted(given.keys() - keywords(use).keys()):
             raise TypeError(f"unexpected keyword argument {unknown[0]!r}; the options are {', '.join(keywords(use))}")
-        return cls(**given, **private)
+        implied = {"memory_limit": "device", "rewrite": "all"} if given.get("remat") == "auto" else {}
+        given = {**implied, **given}
+        return cls(**given, stated=frozenset(given), for_pass=Use.PASS in use)
+
+    @property
+    def goal(self) -> Goal:
+        goal = Goal(**self._shared_with(Goal))
+        is_stated = self.host_memory_limit is not None or "host_memory_limit" in self.stated
+        return goal if is_stated else replace(goal, host_memory_limit="pool")
+
+    @property
+    def job_goal(self) -> Goal:
+        """Under `run` and `install`, a step that does not fit is made to fit, as far as the user has left that open."""
+        goal = self.goal if "memory_limit" in self.stated else replace(self.goal, memory_limit="fit")
+        return goal if "rewrite" in self.stated else replace(goal, rewrite=_rewrites("all"), rewrites_only_to_fit=True)
+
+    @property
+    def target(self) -> Target:
+        """As far as the options tell. A job adds what it reads from its machine and its compile."""
+        place: dict[str, Any] = dict.fromkeys(
+            ("passes_follow", "keeps_forms", "hosts_must_agree", "rematerializes"), self.for_pass
+        )
+        return Target(**self._shared_with(Target) | place, reserve_bytes=self.reserve)
+
+    def _shared_with(self, kind: type[Goal | Target]) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(kind) if each.name in _KEYWORDS}
 
     def digest(self) -> str:
         """The same on every host for options that decide the same: files count by their contents, not their names."""
-        contents = {
-            "cluster": self.cluster.to_json(),
-            "profile_cluster": self.profile_cluster and self.profile_cluster.to_json(),
-            "profile": self.profile and [vars(each) for each in self.profile.recordings],
-            "tokens_per_step": None,  # these two decide nothing
-            "model_flops": None,
-        }
-        return hashlib.blake2b(repr(vars(self) | contents).encode(), digest_size=16).hexdigest()
+        profile = self.profile and [vars(each) for each in self.profile.recordings]
+        contents = self.job_goal, self.target.digest(), profile, self.remat, "cluster" in self.stated
+        return hashlib.blake2b(repr(contents).encode(), digest_size=16).hexdigest()
 
 
 _KEYWORDS: dict[str, Keyword] = {each.name: each.metadata["keyword"] for each in fields(Options) if each.metadata}

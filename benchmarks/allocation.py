@@ -62,8 +62,8 @@ def measure(lowered: Any, flags: Mapping[str, Any], with_limit: bool = False) ->
 
 def _rematerialization(module: autoreorder.Module) -> tuple[int, int]:
     """Its count and its limit, which XLA logs under TF_CPP_VMODULE=hlo_rematerialization=1."""
-    options = Options(in_compiler=True, jax_version=jax.__version__)
-    return footprint_of(module, options).counted_bytes, rematerialization_limit(module, options)
+    target = Options(for_pass=True, jax_version=jax.__version__).target
+    return footprint_of(module, target).counted_bytes, rematerialization_limit(module, target)
 
 
 def faults(row: Mapping[str, Any]) -> Iterator[str]:

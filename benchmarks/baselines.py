@@ -99,7 +99,7 @@ def main() -> None:
     parser.add_argument("-o", "--output", required=True)
     arguments = parser.parse_args()
     options = Options(profile=arguments.profile, overlap=arguments.overlap)
-    baseline = pipeline.prepare(autoreorder.load(arguments.module), options)
+    baseline = pipeline.prepare(autoreorder.load(arguments.module), options.target, options.profile)
     lowered = baseline.lowered
     best = simulate_step(scaled(lowered.step), lowered.legal_orders())
     overlapping = [i for i, problem in enumerate(lowered.step) if (problem.arrays.role == DONE).any()]
@@ -109,7 +109,7 @@ def main() -> None:
         problem = schedule.problem
         seconds = max(deadline - time.monotonic(), 0.1) / (len(overlapping) - done)
         best = best.with_orders({index: construct(problem, BASELINES[arguments.baseline](problem, schedule, seconds))})
-    autoreorder.save(pipeline.verified_module(lowered, best.orders, options), arguments.output)
+    autoreorder.save(pipeline.verified_module(lowered, best.orders), arguments.output)
     found = pipeline.figures(simulate_step(lowered.step, best.orders), baseline.memory.allocator.footprint(best.orders))
     print(json.dumps({"output": asdict(found)}))
 

@@ -52,10 +52,10 @@ def write_and_time_stages(count: int, path: Path) -> dict[str, float]:
     began = time.perf_counter()
     module = autoreorder.load(path)
     read = time.perf_counter()
-    baseline = pipeline.prepare(module, options := Options())
+    baseline = pipeline.prepare(module, Options().target)
     lowered = time.perf_counter()
     orders = baseline.lowered.legal_orders()
-    autoreorder.save(pipeline.verified_module(baseline.lowered, orders, options), path.with_suffix(".out.hlo"))
+    autoreorder.save(pipeline.verified_module(baseline.lowered, orders), path.with_suffix(".out.hlo"))
     stages = {"read": read - began, "lower": lowered - read, "write": time.perf_counter() - lowered}
     return {"instructions": len(module.entry.instructions), **stages}
 

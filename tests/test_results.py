@@ -52,7 +52,7 @@ def test_a_limit_out_of_reach_carries_the_lowest_peak_and_the_floor():
 def test_each_door_takes_the_same_options():
     for door, use in ((autoreorder.optimize, Use.OPTIMIZE), (autoreorder.ReorderPass, Use.PASS)):
         assert keywords(use).keys() <= inspect.signature(door).parameters.keys()
-    offline_only = {"time_limit", "ignore_groups", "tokens_per_step", "model_flops"}
+    offline_only = {"jax_version", "time_limit", "ignore_groups", "tokens_per_step", "model_flops"}
     assert keywords(Use.OPTIMIZE).keys() - keywords(Use.PASS).keys() == offline_only
     with pytest.raises(TypeError, match="'time_limit'"):
         autoreorder.ReorderPass(time_limit=1)
@@ -68,3 +68,21 @@ def test_the_digest_follows_contents_and_not_spellings(tmp_path):
 
 def test_the_package_has_a_version():
     assert re.fullmatch(r"\d+\.\d+\.\d+", autoreorder.__version__)
+
+
+def test_in_a_job_what_is_not_stated_is_left_open():
+    def goal(**given):
+        found = Options.of(Use.PASS, given).job_goal
+        return found.memory_limit, bool(found.rewrite), found.rewrites_only_to_fit, found.host_memory_limit
+
+    assert goal() == ("fit", True, True, "pool")
+    assert goal(memory_limit="input", rewrite="none", host_memory_limit=None) == ("input", False, False, None)
+    assert goal(remat="auto") == ("device", True, False, "pool")
+    assert goal(remat="auto", memory_limit=9, rewrite="none") == (9, False, False, "pool")
+
+
+def test_a_release_of_jax_and_a_reserve_as_users_type_them():
+    assert [Options(jax_version=each).jax_version for each in ("0.11", " v0.12.2", None)] == ["0.11.0", "0.12.2", ""]
+    assert Options(reserve="2GB").target.reserve_bytes == 2 * 10**9
+    with pytest.raises(autoreorder.InputError, match="jax-version must be a release"):
+        Options(jax_version="newest")

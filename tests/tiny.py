@@ -14,6 +14,7 @@ import pytest
 import autoreorder
 from autoreorder.hlo.text_reader import parse_module
 from autoreorder.hlo.text_writer import format_module
+from autoreorder.options import Options
 
 FOLDER = Path(__file__).parent
 ARRAY = "u16[20,25]{1,0}"
@@ -112,3 +113,8 @@ def assert_xla_accepts(source):
 
     parsed = _hlo.hlo_module_from_text(format_module(source))
     parsed.schedule().verify()
+
+
+def target(for_pass=False, **facts):
+    """The default target, offline or in the pass, with these facts."""
+    return replace(Options(for_pass=for_pass).target, **facts)

@@ -22,7 +22,7 @@ from autoreorder.lowering.apply import is_as_written, opened_windows, splits_in_
 from autoreorder.lowering.lower import Lowered
 from autoreorder.lowering.source_map import SourceMap
 from autoreorder.model.problem import NONE, Flags, Order, identity
-from autoreorder.options import Options
+from autoreorder.target import Target
 
 # tests/compiler/test_allocation.py compares with the real compiler. Run it before adding a release.
 CHECKED_JAX_RELEASES = ("0.11", "0.12")
@@ -33,23 +33,21 @@ _KEPT_ALLOCATIONS = 8
 class ModuleAllocator:
     """With `agreed_workspaces`, autotuned workspaces have the size on which all hosts agree, not their real one."""
 
-    def __init__(
-        self, module: Module, options: Options, agreed_workspaces: bool, lowered: Lowered | None = None
-    ) -> None:
+    def __init__(self, module: Module, target: Target, agreed_workspaces: bool, lowered: Lowered | None = None) -> None:
         slots = {source.computation.name: _slots(source) for source in lowered.sources} if lowered else None
-        self._options, self.agreed_workspaces = options, agreed_workspaces
-        self._has_older_rules = options.jax_version.startswith(_RELEASES_WITH_OLDER_RULES)
+        self._target, self.agreed_workspaces = target, agreed_workspaces
+        self._has_older_rules = target.jax_version.startswith(_RELEASES_WITH_OLDER_RULES)
         self._sites = sites = CallSites(module, slots)
         collectives = [each for _, each in sites.collectives]
         self._is_bare = np.array([not opcodes.is_start(each) for each in collectives], np.bool_)
         self._is_marked = np.array([opcodes.is_marked_sync(each) for each in collectives], np.bool_) & ~self._is_bare
         self._work = sites.work(self._is_marked)
-        self._is_final = not options.in_compiler and self._has_passed_the_hook(module)
+        self._is_final = not target.passes_follow and self._has_passed_the_hook(module)
         flow = Dataflow(
             sites,
             folds_tuples=not (self._has_older_rules or self._is_final),
             is_in_place=splits_in_place(lowered or module),
-            user_buffers=options.user_buffers,
+            user_buffers=target.user_buffers,
         )
         self.reusable_bytes = reusable_bytes(flow, sites.sites[0])
         self.has_real_sizes = not agreed_workspaces or all(
@@ -84,7 +82,7 @@ class ModuleAllocator:
         time = times(self._sites.frames, orders)
         converted = stays_bare | self._is_marked | empty_windows(self._sites.pairs, self._work, time)
         if not self._is_final:
-            may_start = self._options.in_compiler and self._options.rematerializes
+            may_start = self._target.rematerializes
             count = counted_peak(self._counted, self._sites.frames, time, converted) if may_start else 0
             found = allocate(self.values, time, converted)
             return replace(found, footprint=found.footprint._replace(counted_bytes=count))
@@ -99,15 +97,15 @@ class ModuleAllocator:
 class Allocator(ModuleAllocator):
     """For the search. It gives the figures of the module that `apply_orders` would make, without making it."""
 
-    def __init__(self, lowered: Lowered, options: Options, agreed_workspaces: bool) -> None:
+    def __init__(self, lowered: Lowered, target: Target, agreed_workspaces: bool) -> None:
         self._lowered = lowered
-        super().__init__(lowered.module, options, agreed_workspaces, lowered)
+        super().__init__(lowered.module, target, agreed_workspaces, lowered)
         self._unfolded: dict[int, tuple[Order, Order, set[str]]] = {}
         self._recent: dict[bytes, Allocation] = {}
 
     @property
     def real(self) -> Allocator:
-        return self if self.has_real_sizes else Allocator(self._lowered, self._options, agreed_workspaces=False)
+        return self if self.has_real_sizes else Allocator(self._lowered, self._target, agreed_workspaces=False)
 
     def _written_orders(self) -> list[Order]:
         return [source.unfolded_input for source in self._lowered.sources]
@@ -144,8 +142,8 @@ class Allocator(ModuleAllocator):
         return self._unfolded[index][1:]
 
 
-def footprint_of(module: Module, options: Options, agreed_workspaces: bool = False) -> Footprint:
-    return ModuleAllocator(module, options, agreed_workspaces).as_written()
+def footprint_of(module: Module, target: Target, agreed_workspaces: bool = False) -> Footprint:
+    return ModuleAllocator(module, target, agreed_workspaces).as_written()
 
 
 def is_checked_release(jax_version: str) -> bool:

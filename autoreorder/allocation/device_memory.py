@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.shapes import Shape
-from cost_models import Cluster
+from autoreorder.target import Target
 
 # For the CUDA context, NCCL's buffers, kernels and constants.
 RESERVE_PERCENT = 5
@@ -35,17 +35,18 @@ class DeviceMemory:
         return self.needed_bytes(temporary_bytes) + self.reserve_bytes <= self.capacity_bytes
 
 
-def usable_bytes(cluster: Cluster) -> int:
+def usable_bytes(target: Target) -> int:
     """The driver keeps 1% of a GPU's memory."""
-    return cluster.device_memory_bytes * _USABLE_BYTES // _NOMINAL_BYTES
+    return target.device_bytes or target.cluster.device_memory_bytes * _USABLE_BYTES // _NOMINAL_BYTES
 
 
-def device_memory(module: Module, capacity_bytes: int, pool_percent: int = 100) -> DeviceMemory:
+def device_memory(module: Module, target: Target) -> DeviceMemory:
     """What lies outside JAX's pool is reserve too."""
-    donated = module.donated
+    donated, capacity_bytes = module.donated, usable_bytes(target)
     arguments = (leaf for each in module.entry.parameters for _, leaf in each.shape.leaves())
     results = (leaf for index, leaf in module.entry.root.shape.leaves() if index not in donated)
-    reserve = capacity_bytes * max(RESERVE_PERCENT, 100 - pool_percent) // 100
+    outside_pool = capacity_bytes - (target.pool_bytes or capacity_bytes)
+    reserve = max(capacity_bytes * RESERVE_PERCENT // 100, outside_pool) + target.reserve_bytes
     return DeviceMemory(capacity_bytes, sum(map(_on_device, arguments)), sum(map(_on_device, results)), reserve)
 
 

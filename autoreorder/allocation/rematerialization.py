@@ -19,17 +19,17 @@ from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module, parse_aliasing
 from autoreorder.hlo.shapes import Shape
 from autoreorder.model.problem import NONE, integers
-from autoreorder.options import Options
+from autoreorder.target import Target
 
 _BASE_PERCENT = 80  # of the device, where the compile states no size (`gpu_hlo_schedule.cc`)
 _COPY_NAME = re.compile(r"\.remat(?:\d*(?:\.\d+)*$|_(?:un)?compressed)")
 
 
-def rematerialization_limit(module: Module, options: Options) -> int:
-    base = options.device_memory_size or usable_bytes(options.cluster) * _BASE_PERCENT // 100
-    device = device_memory(module, base)
+def rematerialization_limit(module: Module, target: Target) -> int:
+    base = target.device_memory_size or usable_bytes(target) * _BASE_PERCENT // 100
+    device = device_memory(module, target)
     held = device.needed_bytes(sum(_table_bytes(each.shape) for each in (*module.entry.parameters, module.entry.root)))
-    return max(base - held, 0) * options.slop_factor // 100
+    return max(base - held, 0) * target.slop_factor // 100
 
 
 def rematerialized(module: Module) -> list[Instruction]:

@@ -14,7 +14,7 @@ _GROUP = Group("Options", sort_key=1)
 
 def _flag(keyword: Keyword) -> Any:
     # A negative size or share should reach its own parser, which says what is wrong with it.
-    is_word = keyword.flag_type is str
+    is_word = keyword.flag_type in (str, str | None)
     parameter = Parameter(
         help=keyword.help, group=_GROUP, show_default=bool(keyword.default), allow_leading_hyphen=is_word
     )

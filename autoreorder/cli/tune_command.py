@@ -76,7 +76,7 @@ def tune(
 
     page, folder = page_for(output, report, KIND, workers, scheduler), output.with_suffix(".points")
     given = options | {"memory_limit": memory_limit}
-    chosen = Options.of(_USE, given, in_compiler=True)
+    chosen = Options.of(_USE, given)
     grid = grid_of(step, chosen.cluster, gpu_target_config, nodes or [], vary or [], flag or [])
     check_writable(output, page, inputs=(grid.builds[0].program.path, given.get("cluster"), gpu_target_config))
     with closing(open_pool(workers, scheduler)) as pool:

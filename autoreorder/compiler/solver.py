@@ -20,6 +20,7 @@ from autoreorder.hlo.structure import digest
 from autoreorder.job.compile_facts import Facts, facts_from_environment
 from autoreorder.job.dispatch import SMALL_BYTES, Answer, Settings
 from autoreorder.options import Options, Use
+from autoreorder.target import Target
 
 if TYPE_CHECKING:
     from autoreorder.compiler.cache import Cache
@@ -41,7 +42,7 @@ class Solver:
     @classmethod
     def of(cls, options: dict[str, Any], plan: files.PathLike | None, uses_cache: bool = False) -> Solver:
         """From a caller's keywords."""
-        solver = cls(Options.of(Use.PASS, options, in_compiler=True), [])
+        solver = cls(Options.of(Use.PASS, options), [])
         if plan is not None:
             from autoreorder.search.plans.plan import read_plans
 
@@ -91,37 +92,41 @@ class Solver:
 
     def __call__(self, data: bytes, name: str, facts: Facts | None) -> Answer:
         """Facts are missing outside JAX's hook."""
-        options = for_compile(self.options, facts or facts_from_environment())
+        target = for_compile(self.options.target, facts or facts_from_environment())
         if self.cache is None:
-            return self._solve(data, name, options)[0]
+            return self._solve(data, name, target)[0]
         from autoreorder.compiler import stored_results
+        from autoreorder.verify import Rules
 
-        key = digest(self.digest, stored_results.key(data, options))
-        if answer := stored_results.replay(self.cache.load(key), data, name, options):
+        key = digest(self.digest, stored_results.key(data, target, self.options.profile is not None))
+        rules = Rules.of(target, self.options.rewrite)
+        if answer := stored_results.replay(self.cache.load(key), data, name, rules):
             return answer
         with self.cache.turn(key):
-            if answer := stored_results.replay(self.cache.load(key), data, name, options):
+            if answer := stored_results.replay(self.cache.load(key), data, name, rules):
                 return answer
-            answer, module = self._solve(data, name, options)
+            answer, module = self._solve(data, name, target)
             self.cache.store(key, stored_results.entry(answer, module, name))
         return answer
 
-    def _solve(self, data: bytes, name: str, options: Options) -> tuple[Answer, Module | None]:
+    def _solve(self, data: bytes, name: str, target: Target) -> tuple[Answer, Module | None]:
         from autoreorder.compiler.search import solve
 
-        return solve(data, name, options, self.plans, self.progress)
+        return solve(data, name, self.options.goal, target, self.options.profile, self.plans, self.progress)
 
 
-def for_compile(options: Options, facts: Facts) -> Options:
+def for_compile(target: Target, facts: Facts) -> Target:
+    from autoreorder.allocation.device_memory import usable_bytes
+
     return replace(
-        options,
-        multi_streaming=options.multi_streaming or facts.multi_streaming,
+        target,
+        multi_streaming=target.multi_streaming or facts.multi_streaming,
         jax_version=facts.jax_version,
         rematerializes=facts.rematerializes and facts.platform != "cpu",
-        slop_factor=options.slop_factor if facts.slop_factor is None else facts.slop_factor,
+        slop_factor=target.slop_factor if facts.slop_factor is None else facts.slop_factor,
         user_buffers=facts.user_buffers,
         device_memory_size=facts.device_memory_size,
-        pool_percent=facts.pool_percent,
+        pool_bytes=usable_bytes(target) * facts.pool_percent // 100,
     )
 
 

@@ -19,7 +19,7 @@ from typing import Any
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.proto_reader import decode_module, parse_proto
 from autoreorder.job.dispatch import REPLAYED, Answer, pack, unpack
-from autoreorder.options import Options
+from autoreorder.target import Target
 from autoreorder.verify import Rules, find_faults
 
 Origins = list[tuple[int, int] | None]  # for each instruction of a result: its place in the input's proto
@@ -28,10 +28,10 @@ _INHERITED = ("name", "metadata", "backend_config", "backend_config_payload")
 _ALGORITHM = re.compile(rb'"selected_algorithm":"?-?\d+"?,?')
 
 
-def key(data: bytes, options: Options) -> str:
+def key(data: bytes, target: Target, has_profile: bool) -> str:
     """A profile and a trip count go by names."""
-    with_names = options.profile is not None or bool(options.trip_count)
-    return options.digest() + structure_digest(data, with_names)
+    with_names = has_profile or bool(target.trip_count)
+    return target.digest() + structure_digest(data, with_names)
 
 
 def entry(answer: Answer, module: Module | None, name: str) -> bytes:
@@ -40,7 +40,7 @@ def entry(answer: Answer, module: Module | None, name: str) -> bytes:
     return pack({"name": name, "answer": vars(replace(answer, module=None)), "origins": origins}, stripped)
 
 
-def replay(stored: bytes | None, data: bytes, name: str, options: Options) -> Answer | None:
+def replay(stored: bytes | None, data: bytes, name: str, rules: Rules) -> Answer | None:
     """None if there is nothing that serves. What is replayed is verified like any result."""
     if stored is None:
         return None
@@ -50,7 +50,7 @@ def replay(stored: bytes | None, data: bytes, name: str, options: Options) -> An
     if stripped is None:
         return replace(answer, messages=messages)
     module = _restore_labels(stripped, fields["origins"], data)
-    if module is None or find_faults(parse_proto(data, name), parse_proto(module, name), Rules.of(options)):
+    if module is None or find_faults(parse_proto(data, name), parse_proto(module, name), rules):
         return None
     messages.append((logging.INFO, f"{name}: that result came from autoreorder's cache, with no new search"))
     return replace(

@@ -17,22 +17,22 @@ from autoreorder.lowering.lower import grouped_graphs
 from autoreorder.lowering.problems import grouped_problem
 from autoreorder.model.legality import Fault, faults
 from autoreorder.model.problem import Order, integers, positions
-from autoreorder.options import Options
 from autoreorder.rewrites.inlining import inline_calls
 from autoreorder.rewrites.streams import clear_inside_stream_calls
+from autoreorder.target import Target
 
 # A malformed value of the last is an error, here as in a search.
 _MARKS = (opcodes.GROUP_ATTRIBUTE, "schedule=SCHEDULE_", "_xla_send_recv_validation")
 
 
-def annotation_faults(original: Module, reordered: Module, options: Options) -> list[str]:
+def annotation_faults(original: Module, reordered: Module, target: Target) -> list[str]:
     """Each as a sentence. Instructions are found by name, so a sequence that has lost one is not judged."""
     if not _is_annotated(original):
         return []
     calls = {each.name for c in opcodes.sequences(reordered) for each in c.instructions if each.opcode == "call"}
     prepared = inline_calls(clear_inside_stream_calls(original), calls)
     found: list[str] = []
-    for graph, groups in grouped_graphs(prepared, options, []):
+    for graph, groups in grouped_graphs(prepared, target, []):
         old = graph.computation
         new = reordered.entry if old is prepared.entry else reordered.computations.get(old.name)
         if new and (order := _order_in(new, graph)) is not None:

@@ -14,7 +14,7 @@ from autoreorder.hlo.module import Computation, Instruction
 from autoreorder.hlo.scheduling_groups import group_id
 from autoreorder.lowering.storage import Storage, Storages, Touch, leaves
 from autoreorder.lowering.traits import Traits
-from autoreorder.options import Options
+from autoreorder.target import Target
 
 _BETA = re.compile(r'"beta\\?"\s*:\s*-?([\d.]+)')
 _TRANSFER_DONES = ("recv-done", "send-done")
@@ -46,8 +46,8 @@ class Edge(NamedTuple):
 class Dependencies:
     """The input's order is what tells which of two clashing instructions comes first."""
 
-    def __init__(self, computation: Computation, storages: Storages, traits: Traits, options: Options) -> None:
-        self.computation, self.storages, self.traits, self.options = computation, storages, traits, options
+    def __init__(self, computation: Computation, storages: Storages, traits: Traits, target: Target) -> None:
+        self.computation, self.storages, self.traits, self.target = computation, storages, traits, target
         self.position = {instruction: i for i, instruction in enumerate(computation.instructions)}
         self.aliases: dict[Storage, list[Storage]] = {}  # by place: the other arrays at its address
         for storage in storages.all:
@@ -171,7 +171,7 @@ class Dependencies:
                     dones = []
 
     def group_of(self, instruction: Instruction) -> int | None:
-        return None if self.options.ignore_groups else group_id(self.traits.module, instruction)
+        return None if self.target.ignore_groups else group_id(self.traits.module, instruction)
 
     def network_edges(self) -> Iterator[Edge]:
         """A send's peer keeps the input's order, so no collective may pass a send or a recv."""
@@ -182,7 +182,7 @@ class Dependencies:
             if (is_pipelined_done := _is_device_done(each) and each not in paired) or self.traits.communicates(each)
         ]
         yield from (edge._replace(from_start=True) for edge in self.hazards(queue, Reason.POINT_TO_POINT))
-        if self.options.keep_collective_order:
+        if self.target.keep_collective_order:
             yield from (Edge(a.first, b.first, Reason.COLLECTIVE_ORDER, True) for a, b in pairwise(queue))
 
 

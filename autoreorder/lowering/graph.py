@@ -12,8 +12,8 @@ from autoreorder.lowering.lanes import with_lanes
 from autoreorder.lowering.storage import Storage
 from autoreorder.lowering.traits import Traits
 from autoreorder.model.problem import DONE, EARLY, KERNEL, LATE, NONE, START, VIEW, Buffer, Node
-from autoreorder.options import Options
 from autoreorder.rewrites.streams import is_stream_call
+from autoreorder.target import Target
 
 _HINTS = {"SCHEDULE_EARLIEST": EARLY, "SCHEDULE_LATEST": LATE}
 # XLA schedules from the end backwards, so these names read backwards.
@@ -51,7 +51,7 @@ def build_graph(module: Module, dependencies: Dependencies) -> Graph:
         elif instruction.name in starts:
             added = [_done(graph, graph.first[starts[instruction.name]], at, instruction)]
         else:
-            added = _launch(graph, instruction, dependencies.traits, dependencies.options)
+            added = _launch(graph, instruction, dependencies.traits, dependencies.target)
         graph.nodes += added
         graph.instructions += [instruction] * len(added)
         graph.last[instruction.name] = len(graph.nodes) - 1
@@ -69,7 +69,7 @@ def _done(graph: Graph, start: int, done: int, instruction: Instruction) -> Node
     return Node(DONE, partner=start, is_work=graph.nodes[start].is_work, leaning=leaning)
 
 
-def _launch(graph: Graph, instruction: Instruction, traits: Traits, options: Options) -> list[Node]:
+def _launch(graph: Graph, instruction: Instruction, traits: Traits, target: Target) -> list[Node]:
     stream = traits.stream(instruction)
     communicates = is_network(stream) or traits.communicates(instruction)
     hint = _HINTS.get(instruction.attribute("schedule"), 0) if instruction.opcode == "custom-call" else 0
@@ -82,8 +82,8 @@ def _launch(graph: Graph, instruction: Instruction, traits: Traits, options: Opt
     is_start = opcodes.is_start(instruction)
     is_sync = not is_start or opcodes.is_marked_sync(instruction)
     may_split = instruction.opcode in opcodes.COLLECTIVES or is_stream_call(instruction)
-    may_overlap = not options.in_compiler and (is_start or may_split)
-    blocks = opcodes.kind(graph.module, instruction) in options.force_sync or (is_sync and not may_overlap)
+    may_overlap = not target.keeps_forms and (is_start or may_split)
+    blocks = opcodes.kind(graph.module, instruction) in target.force_sync or (is_sync and not may_overlap)
     start = Node(
         START,
         stream=graph.streams.index(stream),

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from autoreorder.durations.pricer import price
+from autoreorder.durations.profile import Profile
 from autoreorder.durations.table import Durations
 from autoreorder.errors import InputError
 from autoreorder.hlo import opcodes
@@ -22,7 +23,7 @@ from autoreorder.lowering.timing import machine_of, timed_calls, timed_nodes
 from autoreorder.lowering.traits import Traits
 from autoreorder.model.problem import Order, Problem
 from autoreorder.model.step import Step, StepSchedule, simulate_step
-from autoreorder.options import Options
+from autoreorder.target import Target
 
 MAX_STEP_NS = 1 << 52  # 52 days; it keeps every sum far from overflow
 MAX_TEMPORARY_BYTES = 1 << 56
@@ -38,6 +39,8 @@ class Lowered:
     sources: list[SourceMap]
     warnings: list[str]
     split_in_place: set[Instruction]  # the bare all-reduces that overwrite their operands if they turn asynchronous
+    target: Target
+    profile: Profile | None
 
     @cached_property
     def _step_as_written(self) -> Step:
@@ -54,23 +57,23 @@ class Lowered:
         return list(map(legal_order, self.step, self.sources))
 
 
-def durations_of(module: Module, options: Options) -> Durations:
+def durations_of(module: Module, target: Target, profile: Profile | None = None) -> Durations:
     return price(
         module,
-        options.cluster,
-        options.profile,
-        reprice_collectives=options.reprice_collectives,
-        profile_cluster=options.profile_cluster,
-        overlap=options.overlap,
+        target.cluster,
+        profile,
+        reprice_collectives=target.reprice_collectives,
+        profile_cluster=target.profile_cluster,
+        overlap=target.overlap,
     )
 
 
-def lower(module: Module, options: Options) -> Lowered:
-    durations = durations_of(module, options)
-    machine, warnings = machine_of(options, durations), list[str]()
+def lower(module: Module, target: Target, profile: Profile | None = None) -> Lowered:
+    durations = durations_of(module, target, profile)
+    machine, warnings = machine_of(target, durations), list[str]()
     step, sources, runs = list[Problem](), list[SourceMap](), run_counts(module)
     index, in_place = dict[str, int](), set[Instruction]()
-    for graph, members in grouped_graphs(module, options, warnings):
+    for graph, members in grouped_graphs(module, target, warnings):
         graph.nodes = timed_nodes(graph, durations, machine)
         if sum(node.duration for node in graph.nodes) > MAX_STEP_NS:
             raise _too_long(module)
@@ -86,21 +89,21 @@ def lower(module: Module, options: Options) -> Lowered:
         in_place |= graph.dependencies.storages.split_in_place()
     if sum(problem.runs * sum(node.duration for node in problem.nodes) for problem in step) > MAX_STEP_NS:
         raise _too_long(module)
-    return Lowered(module, durations, tuple(step), sources, warnings, in_place)
+    return Lowered(module, durations, tuple(step), sources, warnings, in_place, target, profile)
 
 
-def grouped_graphs(module: Module, options: Options, warnings: list[str]) -> Iterator[tuple[Graph, groups.Groups]]:
+def grouped_graphs(module: Module, target: Target, warnings: list[str]) -> Iterator[tuple[Graph, groups.Groups]]:
     """For each sequence, callees first. Its nodes have no durations yet."""
-    storages, traits = analyze_storage(module, options.in_compiler), Traits(module, options)
+    storages, traits = analyze_storage(module, target.hosts_must_agree), Traits(module, target)
     if sum(storage.size for each in storages.values() for storage in each.all) > MAX_TEMPORARY_BYTES:
         raise InputError(f"{module.source}: its arrays add up to more than the limit of {MAX_TEMPORARY_BYTES:,} bytes")
-    active_ids = set() if options.ignore_groups else groups.ids_with_async_work(module)
+    active_ids = set() if target.ignore_groups else groups.ids_with_async_work(module)
     for computation in opcodes.sequences(module):
-        dependencies = Dependencies(computation, storages[computation.name], traits, options)
+        dependencies = Dependencies(computation, storages[computation.name], traits, target)
         graph = build_graph(module, dependencies)
         for transfer in (each for each in computation.instructions if each.opcode in opcodes.POINT_TO_POINT):
             iterations.active_runs(module, transfer)  # so that `check` refuses a malformed value too
-        yield graph, {} if options.ignore_groups else groups.legalize(graph, active_ids, warnings)
+        yield graph, {} if target.ignore_groups else groups.legalize(graph, active_ids, warnings)
 
 
 def _too_long(module: Module) -> InputError:

@@ -46,7 +46,7 @@ def solvable_problem(graph: Graph, groups: Groups, warnings: list[str]) -> tuple
     """Its `legal_order` has no fault."""
     bare, source = grouped_problem(graph, groups, with_phases=False)
     warnings += _clashes_as_written(graph.module, bare, source)
-    if groups and graph.dependencies.options.phases_groups:
+    if groups and graph.dependencies.target.phases_groups:
         phased, phased_source = grouped_problem(graph, groups, with_phases=True)
         order = legal_order(phased, phased_source)
         # XLA itself gives up "starts, compute, dones" at its limits, and so do we where that would cost memory.
@@ -81,7 +81,7 @@ def _with_excuses(problem: Problem, source: SourceMap) -> Problem:
 def grouped_problem(graph: Graph, groups: Groups, with_phases: bool) -> tuple[Problem, SourceMap]:
     """`with_phases` also orders the inside of each group: starts, compute, dones."""
     blocks, reasons = list(groups.values()), dict(graph.reasons)
-    max_in_flight = min(graph.dependencies.options.max_in_flight or UNLIMITED, UNLIMITED)
+    max_in_flight = min(graph.dependencies.target.max_in_flight or UNLIMITED, UNLIMITED)
     problem = Problem(tuple(graph.nodes), tuple(graph.buffers), max_in_flight)
     problem = problem.with_nodes(
         {node: graph.nodes[node]._replace(group=group, hint=0) for group, nodes in enumerate(blocks) for node in nodes}

@@ -10,13 +10,13 @@ from autoreorder.hlo.module import Instruction
 from autoreorder.lowering.graph import Graph
 from autoreorder.model.machine import Machine
 from autoreorder.model.problem import FREE, KERNEL, START, Call, Integers, Node, Slowdown
-from autoreorder.options import Options
+from autoreorder.target import Target
 
 
-def machine_of(options: Options, durations: Durations) -> Machine:
-    if options.overlap is not None:
-        return Machine(slowdown=Slowdown(*options.overlap))
-    cluster, is_measured = options.cluster, durations.holds_contention
+def machine_of(target: Target, durations: Durations) -> Machine:
+    if target.overlap is not None:
+        return Machine(slowdown=Slowdown(*target.overlap))
+    cluster, is_measured = target.cluster, durations.holds_contention
     gap_us = cluster.kernel_gap_us if durations.kernel_gap_us is None else durations.kernel_gap_us
     return Machine(
         kernel_gap=round(gap_us * 1000),

@@ -5,15 +5,15 @@ from __future__ import annotations
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.streams import Streams, inherited, is_host_transfer
-from autoreorder.options import Options
+from autoreorder.target import Target
 
 _EFFECTS = opcodes.POINT_TO_POINT | {"infeed", "outfeed", "rng", "rng-get-and-update-state"}
 _CUSTOM_CALLS = frozenset({"custom-call", "custom-call-start", "custom-call-update", "custom-call-done"})
 
 
 class Traits(Streams):
-    def __init__(self, module: Module, options: Options) -> None:
-        super().__init__(module, options.multi_streaming, options.collective_call)
+    def __init__(self, module: Module, target: Target) -> None:
+        super().__init__(module, target.multi_streaming, target.collective_call)
         self.has_side_effect = inherited(module, _EFFECTS | _CUSTOM_CALLS, _has_own_effect)
         self.is_point_to_point = inherited(module, opcodes.POINT_TO_POINT, lambda each: not is_host_transfer(each))
 

@@ -58,7 +58,7 @@ def _with_common_keys(findings: ResultData | AnalysisData, own: dict[str, Any]) 
     common = {
         "version": JSON_VERSION,
         "module": findings.source.name,
-        "cluster": findings.options.cluster.name,
+        "cluster": findings.target.cluster.name,
         "lower_bound_us": findings.lower_bound_us,
         "gap": findings.gap,
         "profile_coverage": findings.coverage and asdict(findings.coverage),

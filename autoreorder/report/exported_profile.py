@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from autoreorder.durations.profile import format_profile
+from autoreorder.durations.profile import Profile, format_profile
 from autoreorder.durations.table import Kind
 from autoreorder.hlo.module import Module
 from autoreorder.lowering.lower import durations_of
-from autoreorder.options import Options
+from autoreorder.target import Target
 
 
-def exported_profile(module: Module, options: Options) -> str:
+def exported_profile(module: Module, target: Target, profile: Profile | None) -> str:
     """Loops and calls are priced by their contents, so they have no entry unless the profile timed one."""
-    durations, costs_us = durations_of(module, options), dict[str, float]()
+    durations, costs_us = durations_of(module, target, profile), dict[str, float]()
     for (computation, name), work in durations.works.items():
         if work.kind is not Kind.CALL or work.profiled_ns is not None:
             costs_us[name] = work.duration_ns / 1000

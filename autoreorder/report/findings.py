@@ -11,8 +11,8 @@ from autoreorder.report.explain.compute import Compute, Throughput, find_compute
 if TYPE_CHECKING:
     from autoreorder.allocation.device_memory import DeviceMemory
     from autoreorder.durations.table import Coverage
+    from autoreorder.goal import Goal
     from autoreorder.hlo.module import Module
-    from autoreorder.options import Options
     from autoreorder.report.explain.explanation import Explanation
     from autoreorder.report.explain.peak import Peak
     from autoreorder.report.explain.robustness import Robustness
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from autoreorder.rewrites.candidates import Refusal
     from autoreorder.rewrites.records import Rewrite, Round
     from autoreorder.rewrites.stages import Stage
+    from autoreorder.target import Target
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,10 @@ class Findings:
     lower_bound_us: float  # no order within the memory limit is faster
     device: DeviceMemory  # what stands beside the temporaries on each GPU
     warnings: tuple[str, ...]
-    options: Options = field(repr=False, compare=False)
+    goal: Goal = field(repr=False, compare=False)
+    target: Target = field(repr=False, compare=False)
+    tokens_per_step: int | None = None
+    model_flops: float | None = None
     explanations: tuple[Explanation, ...] = field(repr=False, compare=False)  # of the input, and of the output if any
 
     @property
@@ -84,10 +88,10 @@ class Findings:
     @cached_property
     def compute(self) -> Compute:
         """The hardware FLOPs, and the kernels' time by kind. Of a result: with what its rewrites recompute."""
-        return find_compute(self.explanations[-1].lowered, self.options.cluster)
+        return find_compute(self.explanations[-1].lowered, self.target.cluster)
 
     def _throughput_of(self, figures: Figures, compute: Compute) -> Throughput:
-        return throughput(figures.step_us, compute, self.options.tokens_per_step, self.options.model_flops)
+        return throughput(figures.step_us, compute, self.tokens_per_step, self.model_flops)
 
     def _gap_of(self, figures: Figures) -> float:
         return figures.step_us / self.lower_bound_us - 1 if self.lower_bound_us else 0.0
@@ -132,7 +136,7 @@ class ResultData(Findings):
 
     @property
     def input_throughput(self) -> Throughput:
-        compute = find_compute(self.explanations[0].lowered, self.options.cluster) if self.rewrites else self.compute
+        compute = find_compute(self.explanations[0].lowered, self.target.cluster) if self.rewrites else self.compute
         return self._throughput_of(self.input, compute)
 
     @cached_property
@@ -141,4 +145,4 @@ class ResultData(Findings):
         from autoreorder.report.explain.robustness import assess
 
         before, after = self.explanations
-        return assess(before, after, self.input.step_us, self.options.cluster)
+        return assess(before, after, self.input.step_us, self.target.cluster)

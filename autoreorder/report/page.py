@@ -18,7 +18,7 @@ _MOST_GROUPS = 8  # rows of a table of sums, until it is opened
 
 
 def analysis_page(analysis: AnalysisData) -> str:
-    explorer, limit = Explorer(), analysis.options.memory_limit
+    explorer, limit = Explorer(), analysis.goal.memory_limit
     explorer.add_simulated("Input", analysis.explanations[0], analysis, limit if isinstance(limit, int) else None)
     return _page(analysis, " ".join(verdicts.analysis_verdict(analysis)), explorer, [compute_table(analysis)])
 

@@ -37,7 +37,9 @@ class Analysis(AnalysisData, _Traceable):
         """Writes the durations as a PGLE profile."""
         from autoreorder.report.exported_profile import exported_profile
 
-        files.write_bytes(path, exported_profile(self.source, self.options).encode())
+        files.write_bytes(
+            path, exported_profile(self.source, self.target, self.explanations[0].lowered.profile).encode()
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +72,7 @@ class Result(ResultData, _Traceable):
         from autoreorder.solvers.exact.export import export_model
 
         before, after = (simulate_step(scaled(each.schedule.step), each.schedule.orders) for each in self.explanations)
-        is_for_memory = self.options.minimize == "memory"
+        is_for_memory = self.goal.minimize == "memory"
         name, data = export_model(after, before, self.explanations[-1].memory_limit, is_for_memory, Path(path))
         files.write_bytes(path, data)
         return name

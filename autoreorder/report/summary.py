@@ -29,9 +29,9 @@ def setting(findings: Findings) -> str:
         share = f"{coverage.profiled_time_share:.0%} of the time"
         source = f"profile coverage {coverage.profiled:,} of {coverage.priced:,} instructions, {share}"
     machine = ""
-    if overlap := findings.options.overlap:
+    if overlap := findings.target.overlap:
         machine = " with free overlap" if overlap == (1, 1) else f" with overlap at {overlap[0]:g}x and {overlap[1]:g}x"
-    return f"{counted(devices, 'GPU')} of {findings.options.cluster.name}, simulated{machine}; {source}"
+    return f"{counted(devices, 'GPU')} of {findings.target.cluster.name}, simulated{machine}; {source}"
 
 
 def orders_of(findings: AnalysisData | ResultData) -> list[Figures]:

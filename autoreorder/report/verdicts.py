@@ -24,7 +24,7 @@ def result_verdict(result: ResultData) -> str:
 
 
 def _choice_verdict(result: ResultData) -> str:
-    if not result.rounds or result.options.solver == "local-search":
+    if not result.rounds or result.goal.solver == "local-search":
         return ""
     gap = max(each.gap for each in result.rounds)
     return f"In each round, the choice of rewrites ended within {gap:.2%} of its own bound."
@@ -35,7 +35,7 @@ def _order_verdict(result: ResultData) -> str:
     if result.interrupted:
         return "The search was stopped early; this is the best order so far."
     order = "order of the rewritten module" if result.rewrites else "order"
-    unused = "No rewrite was found to help. " if result.options.rewrite and not result.rewrites else ""
+    unused = "No rewrite was found to help. " if result.goal.rewrite and not result.rewrites else ""
     if (floor := result.lower_bound_bytes) is not None:
         least = format_size(floor) if floor < result.output.temporary_bytes else "this one"
         return f"{unused}No {order}, however slow, needs less memory than {least}."

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from autoreorder.allocation.assignment import Limits
+from autoreorder.goal import Goal, Objective
 from autoreorder.model.problem import UNLIMITED
 from autoreorder.model.step import Step, StepSchedule, simulate_step
-from autoreorder.options import Goal, Options
 from autoreorder.search.repacking import GAIN_PARTS, Judge, Judged, Repacker, usual_tries
 from autoreorder.solvers.effort import EFFORTS
 from autoreorder.solvers.request import Request, Solution
@@ -35,12 +35,12 @@ def solve_within(
     request: Request,
     limits: Limits,
     judge: Judge,
-    options: Options,
+    goal: Goal,
     progress: Callable[[float], None] | None = None,
     stop: threading.Event | None = None,
 ) -> Solution:
     """If no order fits, the one that comes nearest. `request.memory_limit` is not read; the floor is in XLA's bytes."""
-    return _Fitter(step, request, limits, judge, options, progress, stop or threading.Event()).run()
+    return _Fitter(step, request, limits, judge, goal, progress, stop or threading.Event()).run()
 
 
 class _Fitter:
@@ -50,32 +50,32 @@ class _Fitter:
         request: Request,
         limits: Limits,
         judge: Judge,
-        options: Options,
+        goal: Goal,
         progress: Callable[[float], None] | None,
         stop: threading.Event,
     ) -> None:
-        self.step, self.limits, self.judge, self.options = step, limits, judge, options
+        self.step, self.limits, self.judge, self.goal = step, limits, judge, goal
         self.most_live = min(limits.temporary_bytes + judge.reusable_bytes, UNLIMITED)
         self.request = replace(request, most_live_bytes=self.most_live)
         self.progress, self.told = progress, 0.0
-        self.runner = Runner(stop, options.time_limit)
+        self.runner = Runner(stop, goal.time_limit)
         self.repacker = Repacker(judge, limits.excess, lambda: self.runner.is_stopped)
-        nodes, effort = sum(map(len, step)), EFFORTS[options.effort]
+        nodes, effort = sum(map(len, step)), EFFORTS[goal.effort]
         self.tries = max(int(usual_tries(step) * request.share * effort.work / EFFORTS["normal"].work), 4)
-        self.is_small, self.is_huge = nodes <= _SMALL_STEP, nodes > _HUGE_STEP and options.effort != "high"
-        self.rounds = _SMALL_STEP_ROUNDS if self.is_small else _ROUNDS[options.effort]
+        self.is_small, self.is_huge = nodes <= _SMALL_STEP, nodes > _HUGE_STEP and goal.effort != "high"
+        self.rounds = _SMALL_STEP_ROUNDS if self.is_small else _ROUNDS[goal.effort]
         self.solutions: list[Solution] = []
 
     def run(self) -> Solution:
         best = self.judged(simulate_step(self.step, self.request.start))
         if self.request.warm_start is not None:
             best = min(best, self.judged(simulate_step(self.step, self.request.warm_start)), key=self.rank)
-        if self.options.minimize == "memory" or not self.fits(best):
+        if self.goal.minimize == "memory" or not self.fits(best):
             best = self.descend(best)
-        if self.options.minimize == "time" and self.fits(best):
+        if self.goal.minimize == "time" and self.fits(best):
             best = self.speed_up(best)
         floors = [each.memory_floor for each in self.solutions if each.memory_floor is not None]
-        has_floor = self.options.minimize == "memory" or not self.fits(best)
+        has_floor = self.goal.minimize == "memory" or not self.fits(best)
         return Solution(
             best.schedule,
             min(max((each.lower_bound for each in self.solutions), default=0), best.schedule.time),
@@ -97,17 +97,17 @@ class _Fitter:
     def rank(self, found: Judged) -> tuple[int, ...]:
         return max(self.excess(found), 0), found.schedule.time
 
-    def search(self, goal: Goal, start: Judged, guide: int, share: float, deadline: int) -> Solution:
+    def search(self, objective: Objective, start: Judged, guide: int, share: float, deadline: int) -> Solution:
         request = replace(
             self.request, warm_start=start.schedule.orders, memory_limit=min(guide, UNLIMITED), input_time=deadline
         )
         if start.schedule.peak > guide:  # it is nearer to the goal than the input, which `solve` would prefer
             request = replace(request, start=start.schedule.orders)
-        options = self.options if goal == self.options.minimize else replace(self.options, minimize=goal)
+        goal = self.goal if objective == self.goal.minimize else replace(self.goal, minimize=objective)
         if self.runner.seconds is not None:
-            options = replace(options, time_limit=max(self.runner.seconds_left, 1e-3))
+            goal = replace(goal, time_limit=max(self.runner.seconds_left, 1e-3))
         request = replace(request, share=request.share * share)
-        self.solutions.append(solve(self.step, request, options, self.tell, self.runner.stop))
+        self.solutions.append(solve(self.step, request, goal, self.tell, self.runner.stop))
         return self.solutions[-1]
 
     def tell(self, share: float) -> None:
@@ -117,7 +117,7 @@ class _Fitter:
 
     def descend(self, start: Judged) -> Judged:
         """Towards the least memory. The limit only says where to stop, so a looser one is met if a tighter one is."""
-        is_goal = self.options.minimize == "memory"
+        is_goal = self.goal.minimize == "memory"
         deadline = max(self.request.input_time, start.schedule.time)
         best = self.repacker.lower(start, deadline, self.tries // 8)
         if is_goal or not self.fits(best):

@@ -11,7 +11,8 @@ from decimal import ROUND_CEILING, Context, Decimal
 from itertools import pairwise
 
 from autoreorder.errors import NoLegalOrderError
-from autoreorder.options import Options, parse_memory_limit
+from autoreorder.goal import Goal
+from autoreorder.options import parse_memory_limit
 from autoreorder.report.findings import Figures, FrontierPoint
 from autoreorder.report.results import Result
 from autoreorder.search import pipeline
@@ -24,11 +25,11 @@ _LEAST_STEP = 0.001  # of the time or the memory; no point is sought between two
 
 
 def search_with_frontier(
-    baseline: pipeline.Baseline, options: Options, progress: pipeline.Progress | None, stop: threading.Event | None
+    baseline: pipeline.Baseline, goal: Goal, progress: pipeline.Progress | None, stop: threading.Event | None
 ) -> Result:
     """A search that `stop` cuts short is left out of the frontier."""
     tell, stop = progress or (lambda _: None), stop or threading.Event()
-    result = rewriting.search(baseline, options, lambda share: tell(share / (_SEARCHES + 1)), stop)
+    result = rewriting.search(baseline, goal, lambda share: tell(share / (_SEARCHES + 1)), stop)
     if result.interrupted:
         return result
     found: dict[str, Figures | None] = {}
@@ -38,15 +39,15 @@ def search_with_frontier(
             return
         found[limit] = None
         with suppress(NoLegalOrderError):
-            within = replace(options, minimize="time", memory_limit=parse_memory_limit(limit))
+            within = replace(goal, minimize="time", memory_limit=parse_memory_limit(limit))
             point = rewriting.search(baseline, within, stop=stop)
             found[limit] = None if point.interrupted else point.output
         tell((len(found) + 1) / (_SEARCHES + 1))
 
-    if options.minimize == "time":
+    if goal.minimize == "time":
         found["none" if result.memory_limit_bytes is None else _spelled(result.memory_limit_bytes)] = result.output
     search("none")
-    at_any_time = replace(options, minimize="memory", memory_limit=None, max_slowdown=math.inf)
+    at_any_time = replace(goal, minimize="memory", memory_limit=None, max_slowdown=math.inf)
     least = rewriting.search(baseline, at_any_time, stop=stop).output
     search(_spelled(_rounded_up(least.temporary_bytes)))
     while len(found) < _SEARCHES and not stop.is_set() and (limit := _next_limit(found, least)):

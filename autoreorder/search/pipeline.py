@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from autoreorder import verify
 from autoreorder.allocation.assignment import Footprint
+from autoreorder.durations.profile import Profile
 from autoreorder.errors import NoLegalOrderError
+from autoreorder.goal import Goal
 from autoreorder.hlo.loops import with_trip_counts
 from autoreorder.hlo.module import Module, collector_paused
 from autoreorder.hlo.writer import output_warnings
@@ -19,7 +21,6 @@ from autoreorder.lowering.lower import Lowered, lower
 from autoreorder.model.overlap import step_bound
 from autoreorder.model.problem import UNLIMITED, Order
 from autoreorder.model.step import StepSchedule, simulate_step
-from autoreorder.options import Options
 from autoreorder.report.explain.explanation import Explanation
 from autoreorder.report.explain.stalls import slowed_ns
 from autoreorder.report.findings import Figures
@@ -30,6 +31,7 @@ from autoreorder.rewrites.inlining import inline_calls
 from autoreorder.rewrites.stages import Stage
 from autoreorder.rewrites.streams import wrap_stream_calls
 from autoreorder.search.memory import Memory, live_limit
+from autoreorder.target import Target
 
 if TYPE_CHECKING:
     from autoreorder.search.plans.plan import Plan
@@ -59,16 +61,16 @@ class Baseline:
             )
         return tuple(found)
 
-    def memory_limit(self, options: Options) -> int:
-        return self.memory.stated_limit(options)
+    def memory_limit(self, goal: Goal) -> int:
+        return self.memory.stated_limit(goal)
 
-    def deadline(self, options: Options) -> int:
+    def deadline(self, goal: Goal) -> int:
         """In nanoseconds: the most time that a smaller peak may take."""
-        slowdown = options.max_slowdown if options.minimize == "memory" else 0.0
+        slowdown = goal.max_slowdown or 0.0 if goal.minimize == "memory" else 0.0
         return round(min(UNLIMITED, self.figures.step_us * 1000 * (1 + slowdown)))
 
-    def is_late(self, output: Figures, options: Options) -> bool:
-        return round(output.step_us * 1000) > self.deadline(options)
+    def is_late(self, output: Figures, goal: Goal) -> bool:
+        return round(output.step_us * 1000) > self.deadline(goal)
 
 
 def figures(schedule: StepSchedule, footprint: Footprint) -> Figures:
@@ -78,21 +80,21 @@ def figures(schedule: StepSchedule, footprint: Footprint) -> Figures:
 
 
 @collector_paused()
-def prepare(module: Module, options: Options, as_written: bool = False) -> Baseline:
+def prepare(module: Module, target: Target, profile: Profile | None = None, as_written: bool = False) -> Baseline:
     """The input is taken with its groups and hints applied, unless `as_written`."""
-    counted = with_trip_counts(module, dict(options.trip_count), must_match=not options.in_compiler)
-    opened = lift_barriers(counted) if options.lift_barriers else counted
-    inlined = opened if options.in_compiler else inline_calls(wrap_stream_calls(opened))
-    lowered = lower(inlined, options)
+    counted = with_trip_counts(module, dict(target.trip_count), must_match=not target.passes_follow)
+    opened = lift_barriers(counted) if target.lift_barriers else counted
+    inlined = opened if target.keeps_forms else inline_calls(wrap_stream_calls(opened))
+    lowered = lower(inlined, target, profile)
     schedule = stated = lowered.as_written() if as_written else lowered.as_annotated()
-    given = counted if options.in_compiler else wrap_stream_calls(counted)
+    given = counted if target.keeps_forms else wrap_stream_calls(counted)
     is_written = inlined is not counted and (as_written or _has_same_orders(schedule, lowered.as_written()))
     if is_written and inlined is not opened:
         # A call holds its operands and results throughout, and waits for the network, so inlining alone can gain.
-        stated = lower(wrap_stream_calls(opened), replace(options, ignore_groups=True)).as_written()
-    memory = Memory.of(lowered, options, given if is_written else schedule.orders)
-    if options.phases_groups and memory.is_raised_by_groups(options):
-        return prepare(module, replace(options, phases_groups=False), as_written)
+        stated = lower(wrap_stream_calls(opened), replace(target, ignore_groups=True), profile).as_written()
+    memory = Memory.of(lowered, given if is_written else schedule.orders)
+    if target.phases_groups and memory.is_raised_by_groups():
+        return prepare(module, replace(target, phases_groups=False), profile, as_written)
     return Baseline(module, lowered, schedule, figures(stated, memory.input), memory)
 
 
@@ -100,14 +102,14 @@ def _has_same_orders(a: StepSchedule, b: StepSchedule) -> bool:
     return all((first == second).all() for first, second in zip(a.orders, b.orders, strict=True))
 
 
-def analyze(module: Module, options: Options) -> Analysis:
-    baseline = prepare(module, options, as_written=True)
+def analyze(module: Module, goal: Goal, target: Target, profile: Profile | None = None) -> Analysis:
+    baseline = prepare(module, target, profile, as_written=True)
     bound = min(step_bound(baseline.lowered.step), round(baseline.figures.step_us * 1000))
     explanation = Explanation(
         "Input",
         baseline.lowered,
         baseline.schedule,
-        live_limit(baseline.memory_limit(options), baseline.figures),
+        live_limit(baseline.memory_limit(goal), baseline.figures),
         bound,
         bound,
     )
@@ -115,9 +117,10 @@ def analyze(module: Module, options: Options) -> Analysis:
         **vars(baseline.figures),
         source=module,
         lower_bound_us=bound / 1000,
-        device=baseline.memory.device(options),
-        warnings=(*baseline.warnings, *baseline.memory.warnings(options, module, baseline.figures.temporary_bytes)),
-        options=options,
+        device=baseline.memory.device(),
+        warnings=(*baseline.warnings, *baseline.memory.warnings(goal, module, baseline.figures.temporary_bytes)),
+        goal=goal,
+        target=baseline.lowered.target,
         explanations=(explanation,),
     )
 
@@ -135,7 +138,7 @@ def request_for(lowered: Lowered, start: Sequence[Order]) -> Request:
 
 def search(
     baseline: Baseline,
-    options: Options,
+    goal: Goal,
     progress: Progress | None = None,
     stop: threading.Event | None = None,
     warm_start: Sequence[Order] | None = None,
@@ -148,21 +151,21 @@ def search(
 
     lowered, memory = baseline.lowered, baseline.memory
     request = request_for(lowered, lowered.legal_orders())
-    request = replace(request, warm_start=warm_start, input_time=baseline.deadline(options))
-    solution = solve_within(lowered.step, request, memory.limits(options), memory.allocator, options, progress, stop)
-    return replace(result_of(baseline, options, memory, solution), interrupted=stop is not None and stop.is_set())
+    request = replace(request, warm_start=warm_start, input_time=baseline.deadline(goal))
+    solution = solve_within(lowered.step, request, memory.limits(goal), memory.allocator, goal, progress, stop)
+    return replace(result_of(baseline, goal, memory, solution), interrupted=stop is not None and stop.is_set())
 
 
-def result_of(baseline: Baseline, options: Options, memory: Memory, solution: Solution) -> Result:
+def result_of(baseline: Baseline, goal: Goal, memory: Memory, solution: Solution) -> Result:
     """`memory` is that of the module that was solved. Raises unless the solution keeps the limits and is verified."""
     floor = 0 if memory.is_rewritten else solution.memory_floor or 0  # other rewrites have other floors
-    memory.check(options, solution.best, floor)
-    limit = memory.limit_kept(options, solution.best.orders)
-    result = _result(baseline, options, memory, solution.best, limit, solution.lower_bound, solution.unlimited_bound)
+    memory.check(goal, solution.best, floor)
+    limit = memory.limit_kept(goal, solution.best.orders)
+    result = _result(baseline, goal, memory, solution.best, limit, solution.lower_bound, solution.unlimited_bound)
     return replace(result, lower_bound_bytes=solution.memory_floor)
 
 
-def replay(baseline: Baseline, options: Options, plan: Plan) -> Result:
+def replay(baseline: Baseline, goal: Goal, plan: Plan) -> Result:
     """The legal order that is closest to the plan's. It searches for nothing, and proves no bound.
 
     With the input as its memory limit, it may take as much more as the plan was allowed.
@@ -171,15 +174,15 @@ def replay(baseline: Baseline, options: Options, plan: Plan) -> Result:
 
     lowered, stages = baseline.lowered, tuple[Stage, ...]()
     if plan.stages:
-        module, stages = planned_rewrites(plan, lowered.module, options.jax_version)
-        lowered = lower(module, options)
+        module, stages = planned_rewrites(plan, lowered.module, lowered.target.jax_version)
+        lowered = lower(module, lowered.target, lowered.profile)
     memory, schedule = (
-        baseline.memory.after(lowered, options),
+        baseline.memory.after(lowered),
         simulate_step(lowered.step, planned_orders(plan, lowered)),
     )
-    schedule, limit = memory.fit_plan(options, schedule, int(baseline.schedule.time * max(plan.time_ratio, 1)), plan)
+    schedule, limit = memory.fit_plan(goal, schedule, int(baseline.schedule.time * max(plan.time_ratio, 1)), plan)
     try:
-        return with_stages(_result(baseline, options, memory, schedule, limit, 0, 0), stages)
+        return with_stages(_result(baseline, goal, memory, schedule, limit, 0, 0), stages)
     except NoLegalOrderError as error:
         raise NoLegalOrderError(f"{plan.source}: the plan's order is not legal here: {error}") from None
 
@@ -191,19 +194,19 @@ def with_stages(result: Result, stages: tuple[Stage, ...]) -> Result:
 
 
 def verified_module(
-    lowered: Lowered, orders: Sequence[Order], options: Options, source: Module | None = None
+    lowered: Lowered, orders: Sequence[Order], rewrite: Collection[str] = (), source: Module | None = None
 ) -> Module:
     """Given the `source` that came in, inlining and every rewrite are judged along with the order."""
     module = apply_orders(lowered, orders)
-    found = verify.find_faults(source or lowered.module, module, verify.Rules.of(options))
-    if found := found or annotation_faults(lowered.module, module, options):
+    found = verify.find_faults(source or lowered.module, module, verify.Rules.of(lowered.target, rewrite))
+    if found := found or annotation_faults(lowered.module, module, lowered.target):
         raise NoLegalOrderError(f"{module.source}: the order fails the legality check: {found[0]}")
     return module
 
 
 def _result(
     baseline: Baseline,
-    options: Options,
+    goal: Goal,
     memory: Memory,
     schedule: StepSchedule,
     limit: int,
@@ -215,14 +218,14 @@ def _result(
     orders = {
         "Before": (baseline.lowered, baseline.schedule, live_limit(limit, baseline.figures)),
         # Where memory is the aim, a wait that more of it would hide is not a fault of the order.
-        "After": (lowered, schedule, output.live_bytes if options.minimize == "memory" else live_limit(limit, output)),
+        "After": (lowered, schedule, output.live_bytes if goal.minimize == "memory" else live_limit(limit, output)),
     }
     memory_warnings = (
-        *memory.warnings(options, baseline.source, output.temporary_bytes, limit),
-        *memory.rematerialization_warnings(options, baseline.source, footprint),
+        *memory.warnings(goal, baseline.source, output.temporary_bytes, limit),
+        *memory.rematerialization_warnings(baseline.source, footprint),
     )
     return Result(
-        module=verified_module(lowered, schedule.orders, options, baseline.source),
+        module=verified_module(lowered, schedule.orders, goal.rewrite, baseline.source),
         source=baseline.source,
         input=baseline.figures,
         output=output,
@@ -231,21 +234,22 @@ def _result(
         lower_bound_bytes=None,
         memory_limit_bytes=None if limit == UNLIMITED else limit,
         interrupted=False,
-        warnings=(*baseline.warnings, *_result_warnings(baseline, options, output), *memory_warnings),
-        device=memory.device(options),
-        options=options,
+        warnings=(*baseline.warnings, *_result_warnings(baseline, goal, output), *memory_warnings),
+        device=memory.device(),
+        goal=goal,
+        target=baseline.lowered.target,
         explanations=tuple(Explanation(label, *each, bound, unlimited_bound) for label, each in orders.items()),
     )
 
 
-def _result_warnings(baseline: Baseline, options: Options, output: Figures) -> list[str]:
+def _result_warnings(baseline: Baseline, goal: Goal, output: Figures) -> list[str]:
     source = baseline.source
     found = output_warnings(source)
-    if options.time_limit is not None:
+    if goal.time_limit is not None:
         found.append("a time limit gives up determinism: another run, or another host, may reach another order")
-    if options.max_slowdown and options.minimize != "memory":
+    if goal.max_slowdown and goal.minimize != "memory":
         found.append("max-slowdown has no effect unless memory is what is minimized")
-    if baseline.is_late(output, options):
+    if baseline.is_late(output, goal):
         found.append(
             f"{source.source}: the input breaks the limits that were set, so the result is slower than the input"
         )

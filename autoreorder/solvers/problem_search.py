@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
+from autoreorder.goal import Goal
 from autoreorder.model.construct import construct
 from autoreorder.model.problem import Problem, positions
 from autoreorder.model.simulator import Schedule
-from autoreorder.options import Options
 from autoreorder.solvers.anneal import local_search
 from autoreorder.solvers.anneal.justification import justified
 from autoreorder.solvers.effort import EFFORT_SIZE, EFFORTS
@@ -26,16 +26,16 @@ _WORTHWHILE_GAP = 0.02  # of the time; below it, an exact solver beside the loca
 class ProblemSearch:
     """A `share` is a part of the whole budget."""
 
-    def __init__(self, options: Options, runner: Runner, request: Request, node_count: int) -> None:
-        self.runner, effort = runner, EFFORTS[options.effort]
+    def __init__(self, goal: Goal, runner: Runner, request: Request, node_count: int) -> None:
+        self.runner, effort = runner, EFFORTS[goal.effort]
         size = max(1.0, request.instruction_count / EFFORT_SIZE)
         # The power 3/4, as much of a large module is easy. Unlike a power, a root is rounded alike on all hosts.
         scale = request.share * min(math.sqrt(size * math.sqrt(size)), _MOST_SCALE)
-        self.work = int(effort.work * scale) if options.solver in ("auto", "local-search") else 0
-        self.exact_effort = scale * {"auto": effort.exact, "local-search": 0.0}.get(options.solver, effort.exact_alone)
-        self.uses_exact = options.solver != "local-search"
-        self.worthwhile_gap = _WORTHWHILE_GAP if self.work and options.effort != "high" else 0.0
-        self.exact = ExactSearch(MILP if options.solver == "milp" else CP_SAT, runner)
+        self.work = int(effort.work * scale) if goal.solver in ("auto", "local-search") else 0
+        self.exact_effort = scale * {"auto": effort.exact, "local-search": 0.0}.get(goal.solver, effort.exact_alone)
+        self.uses_exact = goal.solver != "local-search"
+        self.worthwhile_gap = _WORTHWHILE_GAP if self.work and goal.effort != "high" else 0.0
+        self.exact = ExactSearch(MILP if goal.solver == "milp" else CP_SAT, runner)
         self.tiny_size = _TINY_STEP if node_count <= _TINY_STEP else _TINY
         self.tiny_solves_left = _MOST_TINY_SOLVES
         self._proofs: dict[object, tuple[Schedule, int]] = {}

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import replace
 
+from autoreorder.goal import Goal
 from autoreorder.model.memory_bound import bound_within
 from autoreorder.model.overlap import is_contended
 from autoreorder.model.problem import START, UNLIMITED, Call, Order, Problem
@@ -13,7 +14,6 @@ from autoreorder.model.relaxation import relaxed
 from autoreorder.model.simulator import simulate
 from autoreorder.model.step import Step, by_height, simulate_step
 from autoreorder.model.step_bounds import Bounds, peak_path, rooms
-from autoreorder.options import Options
 from autoreorder.solvers.contention import solve_contended
 from autoreorder.solvers.effort import EFFORTS
 from autoreorder.solvers.exact.search import WORK_PER_EFFORT
@@ -32,15 +32,15 @@ _PEAK_ROUNDS = 3  # as the peak moves from one chain of calls to another
 def solve(
     step: Step,
     request: Request,
-    options: Options,
+    goal: Goal,
     progress: Callable[[float], None] | None = None,
     stop: threading.Event | None = None,
 ) -> Solution:
     def solve_free(free: Step, asked: Request) -> Solution:
-        return _Solver(free, asked, options, progress or (lambda _: None), stop or threading.Event()).run()
+        return _Solver(free, asked, goal, progress or (lambda _: None), stop or threading.Event()).run()
 
     if is_contended(step):
-        return solve_contended(step, request, options.minimize == "memory", solve_free)
+        return solve_contended(step, request, goal.minimize == "memory", solve_free)
     return solve_free(step, request)
 
 
@@ -49,13 +49,13 @@ class _Solver:
         self,
         step: Step,
         request: Request,
-        options: Options,
+        goal: Goal,
         progress: Callable[[float], None],
         stop: threading.Event,
     ) -> None:
-        self.step, self.request, self.options, self.progress = step, request, options, progress
-        self.runner = Runner(stop, options.time_limit, self.note_work)
-        self.search = ProblemSearch(options, self.runner, request, sum(map(len, step)))
+        self.step, self.request, self.goal, self.progress = step, request, goal, progress
+        self.runner = Runner(stop, goal.time_limit, self.note_work)
+        self.search = ProblemSearch(goal, self.runner, request, sum(map(len, step)))
         self.best = simulate_step(step, request.start)
         if request.warm_start is not None:
             candidates = self.best, simulate_step(step, request.warm_start)
@@ -63,7 +63,7 @@ class _Solver:
         self.bounds = Bounds(step)
         self.proven = self.bounds if relaxed(step) == step else Bounds(relaxed(step))  # those that are reported
         self.stress_percent = request.stress_percent
-        self.tolerance = EFFORTS[options.effort].tolerance * self.best.time
+        self.tolerance = EFFORTS[goal.effort].tolerance * self.best.time
         self.overlapping = {
             index
             for index, problem in enumerate(step)
@@ -84,7 +84,7 @@ class _Solver:
             self.lower_peak(limit, UNLIMITED, 1.0)
         if self.best.peak > limit:
             return Solution(self.best, 0, self.memory_floor())
-        if self.options.minimize == "memory":
+        if self.goal.minimize == "memory":
             self.speed_up(limit, _SLACK_SHARE)
             self.lower_peak(0, max(self.request.input_time, self.best.time), 1.0)
             self.speed_up(self.best.peak, _SLACK_SHARE / 2)
@@ -93,14 +93,14 @@ class _Solver:
             self.make_room_for_callees(limit)
             self.lower_peak(0, self.equally_fast(), _TIE_SHARE, is_cautious=True)
         self.finish()
-        floor = self.memory_floor() if self.options.minimize == "memory" else None
+        floor = self.memory_floor() if self.goal.minimize == "memory" else None
         limit = limit if self.request.most_live_bytes is None else self.request.most_live_bytes
         bound = self.lower_bound(limit)
         is_raised = limit != UNLIMITED and bound > self.proven.step_time()  # only an exact solver sees the limit
         return Solution(self.best, bound, floor, self.lower_bound(UNLIMITED) if is_raised else bound, self.stages)
 
     def between_rounds(self, limit: int) -> Solution:
-        if self.options.minimize == "memory":
+        if self.goal.minimize == "memory":
             self.lower_peak(0, max(self.request.input_time, self.best.time), 1.0)
         else:
             self.speed_up(limit, 1.0)

@@ -123,7 +123,7 @@ class Order:
             if now.done is None and now.kind not in opcodes.COLLECTIVES:
                 continue
             is_asked = now.kind in self.rules.force_sync
-            is_asked |= self.rules.in_compiler and opcodes.is_marked_sync(was.instruction)
+            is_asked |= self.rules.keeps_forms and opcodes.is_marked_sync(was.instruction)
             if is_asked and not _is_synchronous(now):
                 yield f"{pairing.name(event)} must be synchronous"
             # A collective that XLA has made synchronous has lost its annotation, and was on no side stream.

@@ -86,13 +86,11 @@ def without_control_edges(data):
 
 def random_order(seed, is_verified=True):
     def reorder(data):
-        options = Options(in_compiler=True)
-        lowered = pipeline.prepare(parse_proto(data), options).lowered
+        target = Options(for_pass=True).target
+        lowered = pipeline.prepare(parse_proto(data), target).lowered
         shuffled = random.Random(seed)
         orders = [construct(each, [shuffled.random() for _ in each.nodes]) for each in lowered.step]
-        return format_proto(
-            pipeline.verified_module(lowered, orders, options) if is_verified else apply_orders(lowered, orders)
-        )
+        return format_proto(pipeline.verified_module(lowered, orders) if is_verified else apply_orders(lowered, orders))
 
     return reorder
 

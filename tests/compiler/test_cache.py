@@ -106,7 +106,7 @@ def test_other_drivers_get_the_flags_of_the_environment(searches, monkeypatch):
     flags = f"--{MULTI_STREAMING_FLAG} --xla_gpu_memory_limit_slop_factor=80 --xla_disable_hlo_passes=rematerialization"
     monkeypatch.setenv("XLA_FLAGS", flags)
     passed(PIPELINE)
-    seen = [(options.multi_streaming, options.slop_factor, options.rematerializes) for _, _, options, *_ in searches]
+    seen = [(target.multi_streaming, target.slop_factor, target.rematerializes) for _, _, _, target, *_ in searches]
     assert seen == [(False, 95, True), (True, 80, False)]
 
 

@@ -52,8 +52,8 @@ ENTRY main {
 
 
 def replay(module, plan, memory_limit="input"):
-    options = Options(in_compiler=True, memory_limit=memory_limit)
-    return pipeline.replay(pipeline.prepare(module, options), options, choose_plan(module, [plan])).module
+    options = Options(for_pass=True, memory_limit=memory_limit)
+    return pipeline.replay(pipeline.prepare(module, options.target), options.goal, choose_plan(module, [plan])).module
 
 
 def replayed(hook, plan, memory_limit=1000):

@@ -8,7 +8,6 @@ import pytest
 import autoreorder
 from autoreorder import InputError, NoLegalOrderError
 from autoreorder.allocation.allocator import footprint_of
-from autoreorder.options import Options
 from autoreorder.search import pipeline
 from tests import oracle, tiny
 from tests.compiler.support import final_dump, hook_bytes
@@ -29,11 +28,11 @@ def module(*lines, others="", header=""):
 
 
 def allocated(*lines, **parts):
-    return footprint_of(module(*lines, **parts), Options()).temporary_bytes
+    return footprint_of(module(*lines, **parts), tiny.target()).temporary_bytes
 
 
 def in_hook(*lines, jax_version="0.11.2", **parts):
-    return footprint_of(module(*lines, **parts), Options(in_compiler=True, jax_version=jax_version))
+    return footprint_of(module(*lines, **parts), tiny.target(for_pass=True, jax_version=jax_version))
 
 
 END = "ROOT out = f32[] work(b)"
@@ -129,20 +128,20 @@ def test_whether_rematerialization_sees_an_all_reduce_in_place_depends_on_the_re
 
 def test_a_real_dump_to_the_byte():
     """The figure is the one that XLA gave when it compiled this module."""
-    assert footprint_of(autoreorder.load(REAL_DUMP), Options()).temporary_bytes == 16_447_127_840
+    assert footprint_of(autoreorder.load(REAL_DUMP), tiny.target()).temporary_bytes == 16_447_127_840
 
 
 @pytest.mark.parametrize("name", ["data_parallel", "pipeline"])
 def test_the_hook_foresees_the_final_module(name):
-    foreseen = footprint_of(autoreorder.load(hook_bytes(name)), Options(in_compiler=True, jax_version="0.11.2"))
-    assert foreseen.temporary_bytes == footprint_of(autoreorder.load(final_dump(name)), Options()).temporary_bytes
+    foreseen = footprint_of(autoreorder.load(hook_bytes(name)), tiny.target(for_pass=True, jax_version="0.11.2"))
+    assert foreseen.temporary_bytes == footprint_of(autoreorder.load(final_dump(name)), tiny.target()).temporary_bytes
 
 
 def test_no_order_is_allocated_less_than_the_floors_that_prove_a_limit_impossible():
     checked = 0
     for seed in range(25):
         try:
-            baseline = pipeline.prepare(tiny.parse_module(random_module(seed, 4)[0]), Options())
+            baseline = pipeline.prepare(tiny.parse_module(random_module(seed, 4)[0]), tiny.target())
         except (InputError, NoLegalOrderError):
             continue
         allocator, callees = baseline.memory.allocator, baseline.schedule.orders[:-1]
@@ -156,4 +155,4 @@ def test_no_order_is_allocated_less_than_the_floors_that_prove_a_limit_impossibl
 def test_host_copies_around_loops_break_ties_as_in_xla():
     """The Flax Llama at `remat=dots batch=12` after `--rewrite all`, without metadata. The figure is JAX 0.11.2's."""
     dump = autoreorder.load(final_dump("offloaded_stacks"))
-    assert footprint_of(dump, Options(jax_version="0.11.2")).temporary_bytes == 72_227_937_424
+    assert footprint_of(dump, tiny.target(jax_version="0.11.2")).temporary_bytes == 72_227_937_424

@@ -49,8 +49,8 @@ def solved(seed, size, **options):
 def prices(seed):
     """The time of each legal order that XLA allocates within the input's bytes."""
     result = solved(seed, 5, memory_limit="input")
-    baseline = pipeline.prepare(result.source, result.options)
-    limits, allocator = baseline.memory.limits(result.options), baseline.memory.allocator
+    baseline = pipeline.prepare(result.source, result.target)
+    limits, allocator = baseline.memory.limits(result.goal), baseline.memory.allocator
     found = oracle.legal_prices(result.explanations[-1].schedule.schedules[-1].problem)
     callees = result.explanations[-1].schedule.orders[:-1]
     allocations = {order: allocator.allocation([*callees, np.array(order)]) for order in found}

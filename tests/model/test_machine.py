@@ -8,6 +8,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
+from autoreorder.goal import Goal
 from autoreorder.model.overlap import step_bound, with_slowdown
 from autoreorder.model.problem import DONE, KERNEL, NETWORK, START, Buffer, Call, Node, Problem, Slowdown, integers
 from autoreorder.model.simulator import simulate, times
@@ -103,7 +104,7 @@ def test_with_one_pair_of_factors_the_exact_solvers_agree_with_brute_force(solve
     for problem in problems:
         prices = {order: real_time(problem, order) for order in oracle.legal_prices(problem)}
         worst, optimum = max(prices, key=prices.get), float(min(prices.values()))
-        solution = solve((problem,), Request([integers(worst)]), Options(solver=solver, effort="low"))
+        solution = solve((problem,), Request([integers(worst)]), Goal(solver=solver, effort="low"))
         assert solution.best.time == pytest.approx(optimum, abs=3)
         assert optimum - 10 <= solution.lower_bound <= optimum + 1
 

@@ -6,10 +6,11 @@ import re
 import pytest
 
 import autoreorder
-from autoreorder import NoLegalOrderError, ReorderPass
+from autoreorder import NoLegalOrderError, ReorderPass, search
 from autoreorder.allocation.allocator import footprint_of
 from autoreorder.allocation.rematerialization import rematerialization_limit
-from autoreorder.options import Options
+from autoreorder.goal import Goal
+from autoreorder.report.describe import describe
 from autoreorder.search import pipeline
 from tests import tiny
 from tests.compiler.support import final_dump, hook_bytes
@@ -44,7 +45,7 @@ def test_a_step_that_needs_the_reserve_may_not_fit():
 
 
 def test_the_device_as_a_limit_leaves_out_what_jaxs_pool_does_not_hold():
-    result = in_pass(chain(30, 30), memory_limit="device", rematerializes=False, pool_percent=75)
+    result = in_pass(chain(30, 30), memory_limit="device", rematerializes=False, pool_bytes=H100 - H100 // 4)
     assert result.memory_limit_bytes == H100 - H100 // 4 - 11 * GB
     assert result.output.temporary_bytes == 30 * GB
 
@@ -70,15 +71,14 @@ def test_a_limit_under_the_live_bytes_is_met_where_the_result_holds_a_temporary(
 
 
 def test_a_looser_limit_never_fails_where_a_tighter_one_is_met():
-    options = Options(effort="low")
-    baseline = pipeline.prepare(autoreorder.load(final_dump("pipeline")), options)
+    baseline = pipeline.prepare(autoreorder.load(final_dump("pipeline")), tiny.target())
     own = baseline.figures.temporary_bytes
     with pytest.raises(NoLegalOrderError) as raised:
-        pipeline.search(baseline, Options(effort="low", memory_limit=own // 2))
+        pipeline.search(baseline, Goal(effort="low", memory_limit=own // 2))
     lowest = raised.value.lowest_bytes
     assert lowest < own
     for limit in (lowest, (lowest + own) // 2, own - 1):
-        assert pipeline.search(baseline, Options(effort="low", memory_limit=limit)).output.temporary_bytes <= limit
+        assert pipeline.search(baseline, Goal(effort="low", memory_limit=limit)).output.temporary_bytes <= limit
 
 
 def test_in_the_pass_a_limit_out_of_reach_gives_the_smallest_order_found(caplog):
@@ -89,14 +89,14 @@ def test_in_the_pass_a_limit_out_of_reach_gives_the_smallest_order_found(caplog)
     assert f"({after:,} bytes), and is used" in caplog.text
 
 
-def in_pass(module, **facts):
-    options = Options(effort="low", in_compiler=True, **{"jax_version": "0.11.2"} | facts)
-    return pipeline.search(pipeline.prepare(module, options), options)
+def in_pass(module, memory_limit="input", **facts):
+    target = tiny.target(for_pass=True, **{"jax_version": "0.11.2"} | facts)
+    return describe(search.run(module, Goal(effort="low", memory_limit=memory_limit), target))
 
 
 def test_the_limit_of_rematerialization():
     """80% of the GPU, less the argument and the result, times the slop factor."""
-    assert rematerialization_limit(chain(1, 1), Options(slop_factor=50)) == (H100 * 80 // 100 - 11 * GB) // 2
+    assert rematerialization_limit(chain(1, 1), tiny.target(slop_factor=50)) == (H100 * 80 // 100 - 11 * GB) // 2
 
 
 def test_an_order_that_keeps_rematerialization_from_starting_is_preferred():
@@ -154,9 +154,9 @@ def with_workspace(target, size, is_fused):
     ("target", "is_fused"), [("__cublas$lt$matmul", False), ("__cublas$lt$matmul", True), ("__cudnn$fusion", True)]
 )
 def test_hosts_decide_alike_whatever_workspace_they_autotuned_and_each_reports_its_own(target, is_fused):
-    options = Options(in_compiler=True)
-    small, large = (pipeline.prepare(with_workspace(target, n << 20, is_fused), options) for n in (4, 32))
-    assert small.memory.limits(options) == large.memory.limits(options)
+    job = tiny.target(for_pass=True)
+    small, large = (pipeline.prepare(with_workspace(target, n << 20, is_fused), job) for n in (4, 32))
+    assert small.memory.limits(Goal()) == large.memory.limits(Goal())
     assert small.lowered.step[-1].buffers == large.lowered.step[-1].buffers
     assert small.lowered.step[-1].nodes == large.lowered.step[-1].nodes
     assert [each.figures.temporary_bytes for each in (small, large)] == [(4 << 20) + 256, (32 << 20) + 256]
@@ -164,7 +164,7 @@ def test_hosts_decide_alike_whatever_workspace_they_autotuned_and_each_reports_i
 
 def test_a_large_workspace_of_attention_counts_in_full():
     module = with_workspace("__cudnn$fmhaSoftmaxBackward", 4 * GB, is_fused=False)
-    assert footprint_of(module, Options(in_compiler=True), agreed_workspaces=True).temporary_bytes == 4 * GB + 256
+    assert footprint_of(module, tiny.target(for_pass=True), agreed_workspaces=True).temporary_bytes == 4 * GB + 256
 
 
 def test_nccls_user_buffers_keep_the_arrays_of_a_collective_out_of_the_results_memory():
@@ -173,5 +173,5 @@ def test_nccls_user_buffers_keep_the_arrays_of_a_collective_out_of_the_results_m
         whole = u8[{2 * GB}] all-gather(x), channel_id=1, replica_groups={{{{0,1}}}}, dimensions={{0}}
         small = u8[0] work(whole)
         ROOT out = u8[{2 * GB}] work(small)""")
-    found = (footprint_of(module, Options(in_compiler=True, user_buffers=on)).temporary_bytes for on in (False, True))
+    found = (footprint_of(module, tiny.target(for_pass=True, user_buffers=on)).temporary_bytes for on in (False, True))
     assert [size // GB for size in found] == [0, 2]

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from dataclasses import replace
 
 import pytest
 
@@ -107,8 +108,8 @@ def test_each_direction_of_the_link_has_its_own_rate():
 
 def test_in_the_pass_a_step_is_made_to_fit_although_xla_will_rematerialize():
     """XLA counts host memory too, so no offload can stop that. This step has no barriers to lift first."""
-    options = Options(cluster=CLUSTER, rewrite="all", memory_limit="51MB", in_compiler=True, device_memory_size=60 * MB)
-    result = search(pipeline.prepare(idle(), options), options)
+    options = Options(cluster=CLUSTER, rewrite="all", memory_limit="51MB", for_pass=True)
+    result = search(pipeline.prepare(idle(), replace(options.target, device_memory_size=60 * MB)), options.goal)
     assert (megabytes(result), result.output.host_bytes) == (50, 50 * MB)
     assert any("will still rematerialize" in warning for warning in result.warnings)
 
@@ -257,7 +258,9 @@ def test_all_leaves_out_what_may_change_bits():
 
 def replayed(module, path):
     options = Options(cluster=CLUSTER)
-    return pipeline.replay(pipeline.prepare(module, options), options, choose_plan(module, read_plans(path)))
+    return pipeline.replay(
+        pipeline.prepare(module, options.target), options.goal, choose_plan(module, read_plans(path))
+    )
 
 
 def test_a_replay_that_needs_more_than_its_plan_did_is_repacked_at_no_cost_in_time(tmp_path):

@@ -4,10 +4,10 @@ from typing import get_args
 
 import pytest
 
+from autoreorder.goal import Goal, SolverName
 from autoreorder.model.construct import construct
 from autoreorder.model.problem import UNLIMITED, integers
 from autoreorder.model.simulator import simulate
-from autoreorder.options import Options, SolverName
 from autoreorder.solvers.exact.search import CP_SAT, MILP, ExactSearch, horizon_of
 from autoreorder.solvers.solve import Request, solve
 from autoreorder.solvers.task import Runner, Task
@@ -67,7 +67,7 @@ def test_a_limit_below_every_order_is_proven_impossible(backend):
 def test_every_solver_finds_the_fastest_order_and_then_the_smallest(solver, annotated):
     for problem, prices, worst, limit in cases(annotated)[:10]:
         request = Request([worst], memory_limit=limit)
-        solution = solve((problem,), request, Options(solver=solver, effort="low"))
+        solution = solve((problem,), request, Goal(solver=solver, effort="low"))
         optimum = min(price for price in prices.values() if price[1] <= limit)
         assert prices[tuple(solution.best.orders[0])] == optimum
         assert solution.lower_bound <= optimum[0]
@@ -81,7 +81,7 @@ def test_a_step_with_calls_is_solved_within_its_limit_and_its_bound_holds():
         if not (prices := oracle.step_prices(step)):
             continue
         limit = sorted(peak for _, peak in prices)[len(prices) // 3]
-        solution = solve(step, Request([construct(problem) for problem in step], memory_limit=limit), Options())
+        solution = solve(step, Request([construct(problem) for problem in step], memory_limit=limit), Goal())
         optimum = min(time for time, peak in prices if peak <= limit)
         assert (solution.best.time, solution.best.peak) in prices
         assert solution.best.peak <= limit

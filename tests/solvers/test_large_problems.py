@@ -2,9 +2,9 @@
 
 import pytest
 
+from autoreorder.goal import Goal
 from autoreorder.model.problem import KERNEL, Buffer, Call, Node, Problem, identity
 from autoreorder.model.simulator import simulate
-from autoreorder.options import Options
 from autoreorder.solvers.anneal import precompile
 from autoreorder.solvers.exact.search import CP_SAT, MILP, ExactSearch
 from autoreorder.solvers.solve import Request, solve
@@ -13,7 +13,7 @@ from tests.solvers.samples import layers
 
 
 def solved(step, limit, **options):
-    return solve(step, Request([identity(len(each)) for each in step], memory_limit=limit), Options(**options))
+    return solve(step, Request([identity(len(each)) for each in step], memory_limit=limit), Goal(**options))
 
 
 @pytest.mark.parametrize(("backend", "count"), [(CP_SAT, 55), (MILP, 7)], ids=["cp-sat", "milp"])

@@ -94,7 +94,10 @@ def brute_force(seed, folder):
     for module in accepted:
         # The input passes as it stands, even if it breaks a group; the search and its bound take the group as given.
         if not is_grouped or [name for name in tiny.names(module) if ".start" not in name] != tiny.names(source):
-            priced, limit = pipeline.prepare(module, pricing, as_written=True).figures, result.memory_limit_bytes
+            priced, limit = (
+                pipeline.prepare(module, pricing.target, pricing.profile, as_written=True).figures,
+                result.memory_limit_bytes,
+            )
             fits = limit is None or priced.temporary_bytes <= limit
             bound_us = result.lower_bound_us if fits else result.unlimited_bound_us
             assert bound_us <= priced.step_us, (seed, tiny.names(module))

@@ -203,6 +203,8 @@ def test_a_plan_is_replayed_on_the_streams_of_the_compile_that_it_meets():
     queued = tiny.permuted(source, "y a c busy a.done c.done b b.done")
     assert autoreorder.check(source, queued, multi_streaming=True) == [f"a and c {DEADLOCK}"]
     for multi_streaming in (False, True):
-        options = Options(multi_streaming=multi_streaming, memory_limit=None, in_compiler=True)
-        order = tiny.names(pipeline.replay(pipeline.prepare(source, options), options, make_plan(queued)).module)
+        options = Options(multi_streaming=multi_streaming, memory_limit=None, for_pass=True)
+        order = tiny.names(
+            pipeline.replay(pipeline.prepare(source, options.target), options.goal, make_plan(queued)).module
+        )
         assert (order.index("a.done") < order.index("c")) == multi_streaming

@@ -46,7 +46,7 @@ def racing(writer, others=""):
 
 def without_options(**values):
     return mock.patch.object(
-        pipeline, "lower", lambda m, options, lower=pipeline.lower: lower(m, replace(options, **values))
+        pipeline, "lower", lambda m, target, _, lower=pipeline.lower: lower(m, replace(target, **values))
     )
 
 
@@ -231,7 +231,7 @@ PLANTED = {
 
 
 def refusals(source, options):
-    baseline, found = pipeline.prepare(source, options), []
+    baseline, found = pipeline.prepare(source, options.target), []
     step = baseline.lowered.step
     for seed in range(ORDERS):
         shuffled = random.Random(seed)
@@ -239,7 +239,7 @@ def refusals(source, options):
         orders = [construct(each, [shuffled.random() + later.get(n.role, 0) for n in each.nodes]) for each in step]
         try:
             if all(map(is_legal, step, orders)):
-                pipeline.verified_module(baseline.lowered, orders, options, source)
+                pipeline.verified_module(baseline.lowered, orders, options.rewrite, source)
         except NoLegalOrderError as error:
             found.append(str(error))
     return found

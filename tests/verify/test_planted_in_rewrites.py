@@ -247,8 +247,8 @@ def test_the_pass_verifies_the_bytes_that_it_hands_back(monkeypatch):
         return format_proto(same_bits.plant("wrong slice", module))
 
     def run():
-        options = Options(rewrite="offload", minimize="memory", max_slowdown="inf", effort="low", in_compiler=True)
-        return search.solve(hook_bytes("rolled"), "rolled", options, [], None)[0]
+        options = Options(rewrite="offload", minimize="memory", max_slowdown="inf", effort="low", for_pass=True)
+        return search.solve(hook_bytes("rolled"), "rolled", options.goal, options.target, None, [], None)[0]
 
     assert run().outcome == "reordered"
     monkeypatch.setattr(search, "format_proto", with_another_offset)

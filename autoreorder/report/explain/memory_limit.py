@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 from autoreorder.allocation.allocator import CHECKED_JAX_RELEASES, is_checked_release
 from autoreorder.allocation.device_memory import DeviceMemory
+from autoreorder.goal import Goal
 from autoreorder.hlo.module import Module
-from autoreorder.options import Options
 from autoreorder.report.explain.peak import Peak
 from autoreorder.sizes import format_size
+from autoreorder.target import Target
 
 _ARRAYS_NAMED = 3
 AGREEMENT = 0.001  # as a share: how near XLA's own figure ours is promised to be
@@ -72,7 +73,7 @@ REMATERIALIZATION_REMEDY = (
 )
 
 
-def device_warnings(module: Module, device: DeviceMemory, temporary_bytes: int, options: Options) -> Iterator[str]:
+def device_warnings(module: Module, device: DeviceMemory, temporary_bytes: int, goal: Goal) -> Iterator[str]:
     if device.fits(temporary_bytes):
         return
     needed, capacity = device.needed_bytes(temporary_bytes), format_size(device.capacity_bytes)
@@ -85,16 +86,16 @@ def device_warnings(module: Module, device: DeviceMemory, temporary_bytes: int, 
     else:
         reserve = format_size(device.reserve_bytes)
         finding = f"may not fit: it needs {format_size(needed)} of {capacity}, which cuts into a reserve of {reserve}"
-    advice = "" if options.memory_limit == "device" else "; try --memory-limit device"
+    advice = "" if goal.memory_limit == "device" else "; try --memory-limit device"
     yield f"{module.source}: the step {finding} ({parts}){advice}"
 
 
-def prediction_warnings(module: Module, options: Options, predicted_bytes: int) -> Iterator[str]:
+def prediction_warnings(module: Module, target: Target, predicted_bytes: int) -> Iterator[str]:
     """Reasons to doubt our figure for the module as it is written."""
-    if options.jax_version and not is_checked_release(options.jax_version):
+    if target.jax_version and not is_checked_release(target.jax_version):
         yield (
             f"XLA's allocation is predicted by the rules of JAX {' and '.join(CHECKED_JAX_RELEASES)}, and has not been "
-            f"checked against JAX {options.jax_version}; read `compiled.memory_analysis()` before a tight job runs"
+            f"checked against JAX {target.jax_version}; read `compiled.memory_analysis()` before a tight job runs"
         )
     stated = module.stated_temporary_bytes
     if stated is not None and abs(predicted_bytes - stated) > AGREEMENT * stated:

@@ -54,7 +54,7 @@ def plan_of(result: ResultData) -> Plan:
     if not result.stages:
         return plan
     given = result.explanations[0].lowered.module
-    stages = tuple(planned_stages(given, result.stages, result.options.jax_version))
+    stages = tuple(planned_stages(given, result.stages, result.target.jax_version))
     return replace(plan, sequences=make_plan(given).sequences, stages=stages, rewritten_sequences=plan.sequences)
 
 

@@ -47,7 +47,7 @@ def _stack_time(stack: Candidate, step: StepSurvey, runs: dict[str, int]) -> int
 
 def _launch_time(split: Candidate, step: StepSurvey) -> int:
     parts = len(step.lowered.module.computations[split.computation].by_name[split.instruction].operands)
-    return (parts - 1) * round(1000 * step.options.cluster.collective_launch_us)
+    return (parts - 1) * round(1000 * step.lowered.target.cluster.collective_launch_us)
 
 
 def _copy_time(copy: Copy, size: int, step: StepSurvey) -> int:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from autoreorder.goal import Goal
 from autoreorder.lowering.lower import Lowered
 from autoreorder.model.problem import UNLIMITED
 from autoreorder.model.step import StepSchedule
-from autoreorder.options import Options
 from autoreorder.rewrites.candidates import OFFLOAD, Candidate, Offer, Refusal
 from autoreorder.rewrites.splitting import find_splits
 from autoreorder.rewrites.stacks import find_stacks
@@ -81,14 +81,14 @@ class Orders(Protocol):
 
 @dataclass(eq=False)
 class Rewriter:
-    options: Options
+    goal: Goal
     deadline: Deadline  # with the least memory as the goal
     orders: Orders
     refusals: dict[tuple[str, str, str], Refusal] = field(default_factory=dict)
 
     @property
     def is_for_memory(self) -> bool:
-        return self.options.minimize == "memory"
+        return self.goal.minimize == "memory"
 
     def run(self, draft: Draft) -> Draft:
         """A limit comes before the deadline, as it does without rewrites."""
@@ -135,11 +135,11 @@ class Rewriter:
 
     def split(self, draft: Draft, live_limit: int) -> Draft:
         """The program can only guess what splits gain, so they stay only if the search bears it out."""
-        candidates = self.offered(find_splits(draft.lowered.module, self.options.rewrite))
+        candidates = self.offered(find_splits(draft.lowered.module, self.goal.rewrite))
         if not candidates or self.orders.is_stopped():
             return draft
         terms = Terms(self.spare_time(draft)) if self.is_for_memory else Terms(live_limit=draft.schedule.peak)
-        proposal = Proposal(draft, self.options, terms, candidates, with_arrays=False)
+        proposal = Proposal(draft, self.goal, terms, candidates, with_arrays=False)
         peak, added_time = proposal.choice.forecast
         is_faster = -added_time > _LEAST_SPLIT_GAIN * draft.schedule.time
         is_smaller = peak < draft.schedule.peak * (1 - _LEAST_FURTHER_GAIN)
@@ -174,7 +174,7 @@ class Rewriter:
         proposal = self.first_proposal(draft)
         draft, terms, least_gain, held_back = self.with_stacks(proposal), Terms(), _LEAST_GAIN, 0
         is_large = sum(map(len, draft.lowered.step)) > _LARGE_STEP
-        rounds = _MOST_ROUNDS[self.options.effort] // (2 if is_large else 1)
+        rounds = _MOST_ROUNDS[self.goal.effort] // (2 if is_large else 1)
         for number in range(rounds + _MOST_RETRIES):
             if not rounds or self.orders.is_stopped():
                 break
@@ -232,7 +232,7 @@ class Rewriter:
         return draft
 
     def stacks(self, draft: Draft) -> list[Candidate]:
-        return self.offered(find_stacks(draft.lowered.module)) if OFFLOAD in self.options.rewrite else []
+        return self.offered(find_stacks(draft.lowered.module)) if OFFLOAD in self.goal.rewrite else []
 
     def offered(self, offer: Offer) -> list[Candidate]:
         self.note(offer.refusals)
@@ -253,9 +253,9 @@ class Rewriter:
         self.refusals |= {(each.kind, each.computation, each.instruction): each for each in refusals}
 
     def propose(self, draft: Draft, terms: Terms, stacks: list[Candidate]) -> Proposal:
-        if self.options.host_memory_limit is not None or self.options.in_compiler:
+        if isinstance(self.goal.host_memory_limit, int) or draft.lowered.target.rematerializes:
             terms = terms._replace(spare_host_bytes=self.orders.judge(draft.lowered, draft.schedule).spare_host_bytes)
-        proposal = Proposal(draft, self.options, terms, stacks)
+        proposal = Proposal(draft, self.goal, terms, stacks)
         if not draft.stages:  # later rounds would also name what earlier ones added
             self.note(proposal.refusals)
         return proposal

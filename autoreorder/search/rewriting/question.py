@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from autoreorder.goal import Goal
 from autoreorder.hlo import streams
 from autoreorder.lowering.edges import Dependencies
 from autoreorder.lowering.lower import Lowered
@@ -16,7 +17,6 @@ from autoreorder.lowering.traits import Traits
 from autoreorder.model.construct import construct
 from autoreorder.model.problem import DONE, NONE, UNLIMITED, Integers, Order
 from autoreorder.model.step import StepSchedule
-from autoreorder.options import Options
 from autoreorder.rewrites.candidates import OFFLOAD, RECOMPUTE
 from autoreorder.rewrites.copies import Copy, Reader
 from autoreorder.search.rewriting.survey import Places, Survey
@@ -32,22 +32,25 @@ Priorities = dict[tuple[str, str, bool], float]  # by computation, instruction a
 
 
 class StepSurvey:
-    def __init__(self, lowered: Lowered, schedule: StepSchedule, options: Options, with_arrays: bool) -> None:
-        self.lowered, self.schedule, self.options = lowered, schedule, options
+    def __init__(self, lowered: Lowered, schedule: StepSchedule, goal: Goal, with_arrays: bool) -> None:
+        self.lowered, self.schedule, self.goal = lowered, schedule, goal
         self.places = list(map(Places, lowered.sources, schedule.schedules))
         self.problems = _highest_problems(schedule)  # by timeline
-        storages, traits = analyze_storage(lowered.module, options.in_compiler), Traits(lowered.module, options)
+        storages, traits = (
+            analyze_storage(lowered.module, lowered.target.hosts_must_agree),
+            Traits(lowered.module, lowered.target),
+        )
         least_bytes = max(schedule.peak // _SMALLEST_PART, 1) if with_arrays else UNLIMITED
         self.surveys = []
         for places in (self.places[index] for index in self.problems):
             computation = places.source.computation
-            dependencies = Dependencies(computation, storages[computation.name], traits, options)
-            self.surveys.append(Survey(places, dependencies, options, least_bytes))
+            dependencies = Dependencies(computation, storages[computation.name], traits, lowered.target)
+            self.surveys.append(Survey(places, dependencies, goal, least_bytes))
         self.timeline_of = {survey.computation.name: at for at, survey in enumerate(self.surveys)}
 
     @cached_property
     def links(self) -> tuple[Link, Link]:
-        cluster, all_gpus = self.options.cluster, self.lowered.durations.device_count > 1
+        cluster, all_gpus = self.lowered.target.cluster, self.lowered.durations.device_count > 1
         to_host, from_host = (
             Link(
                 cluster.host_copy_gb_per_s(to_host=to_host, all_gpus=all_gpus),

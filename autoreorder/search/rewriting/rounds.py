@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from autoreorder.goal import Goal
 from autoreorder.lowering.lower import Lowered, lower
 from autoreorder.model.problem import UNLIMITED, Order
 from autoreorder.model.step import Step, StepSchedule, simulate_step
-from autoreorder.options import Options
 from autoreorder.rewrites.candidates import Candidate, Refusal
 from autoreorder.rewrites.records import Rewrite, Round
 from autoreorder.rewrites.stages import Stage
@@ -66,17 +66,17 @@ class Proposal:
     """The program's choice for a draft. Where it takes any of `candidates`, plain arrays wait for the next round."""
 
     def __init__(
-        self, draft: Draft, options: Options, terms: Terms, candidates: list[Candidate], with_arrays: bool = True
+        self, draft: Draft, goal: Goal, terms: Terms, candidates: list[Candidate], with_arrays: bool = True
     ) -> None:
-        self.draft, self.options, self.terms, self.candidates = draft, options, terms, candidates
-        self.survey = survey = StepSurvey(draft.lowered, draft.schedule, options, with_arrays)
+        self.draft, self.goal, self.terms, self.candidates = draft, goal, terms, candidates
+        self.survey = survey = StepSurvey(draft.lowered, draft.schedule, goal, with_arrays)
         timelines = survey.timelines(draft.cautious)
         to_host, from_host = (each._replace(bytes_per_ns=each.bytes_per_ns * terms.link_share) for each in survey.links)
         switches = tuple(switch_of(candidate, survey, candidates) for candidate in candidates)
         question = Question(
             timelines, (to_host, from_host), switches, terms.spare_time, terms.live_limit, terms.spare_host_bytes
         )
-        self.choice: Choice = choose(question, _backend(options), *_BUDGETS[options.effort])
+        self.choice: Choice = choose(question, _backend(goal), *_BUDGETS[goal.effort])
 
     @property
     def is_empty(self) -> bool:
@@ -90,8 +90,12 @@ class Proposal:
         draft, choice, survey = self.draft, self.choice, self.survey
         returns = [] if choice.switches else choice.returns
         stage = Stage(tuple(self.candidates[number] for number in choice.switches), survey.copies(returns))
-        module, added = stage.applied_to(draft.lowered.module, self.options.jax_version)
-        lowered = draft.lowered if module is draft.lowered.module else lower(module, self.options)
+        module, added = stage.applied_to(draft.lowered.module, draft.lowered.target.jax_version)
+        lowered = (
+            draft.lowered
+            if module is draft.lowered.module
+            else lower(module, draft.lowered.target, draft.lowered.profile)
+        )
         orders = orders_by(survey.priorities(returns, added), lowered)
         if lowered is draft.lowered:  # instructions only moved
             return draft.in_orders(orders)
@@ -111,10 +115,10 @@ class Proposal:
         return Round(forecast.peak, forecast.added_time / 1000, greedy.peak, greedy.added_time / 1000, gap)
 
 
-def _backend(options: Options) -> Backend | None:
-    if options.solver == "local-search":
+def _backend(goal: Goal) -> Backend | None:
+    if goal.solver == "local-search":
         return None
-    if options.solver == "milp":
+    if goal.solver == "milp":
         from autoreorder.solvers.choice import milp
 
         return milp

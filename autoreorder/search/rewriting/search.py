@@ -1,4 +1,4 @@
-"""The search that callers ask for: for the order alone or, if the options allow it, for rewrites too."""
+"""The search that callers ask for: for the order alone or, if the goal allow it, for rewrites too."""
 
 from __future__ import annotations
 
@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING
 
 from autoreorder import verify
 from autoreorder.errors import NoLegalOrderError
+from autoreorder.goal import Goal
 from autoreorder.lowering.apply import apply_orders
 from autoreorder.lowering.lower import Lowered, lower
 from autoreorder.model.overlap import step_bound
 from autoreorder.model.problem import UNLIMITED, Order
 from autoreorder.model.step import StepSchedule
 from autoreorder.model.step_bounds import Bounds
-from autoreorder.options import Options
 from autoreorder.report.results import Result
 from autoreorder.rewrites.barriers import without_barriers
+from autoreorder.rewrites.candidates import KINDS
 from autoreorder.rewrites.splitting import find_splits
 from autoreorder.search import pipeline
 from autoreorder.search.memory import Memory
@@ -41,26 +42,26 @@ _Outcome = Result | NoLegalOrderError
 
 def search(
     baseline: pipeline.Baseline,
-    options: Options,
+    goal: Goal,
     progress: pipeline.Progress | None = None,
     stop: threading.Event | None = None,
     warm_start: Sequence[Order] | None = None,
 ) -> Result:
     """`warm_start` is for the module as it is, and so has no use with rewrites."""
-    if not options.rewrite:
-        return pipeline.search(baseline, options, progress, stop, warm_start=warm_start)
-    return _Search(baseline, options, progress or (lambda _: None), stop or threading.Event()).run()
+    if not goal.rewrite:
+        return pipeline.search(baseline, goal, progress, stop, warm_start=warm_start)
+    return _Search(baseline, goal, progress or (lambda _: None), stop or threading.Event()).run()
 
 
 def rewriting_hint(
-    baseline: pipeline.Baseline, options: Options, lowest_bytes: int, stop: threading.Event | None = None
+    baseline: pipeline.Baseline, goal: Goal, lowest_bytes: int, stop: threading.Event | None = None
 ) -> str:
     """What `--rewrite all` would reach. Empty unless the order alone has missed a limit that the user set."""
-    is_missed = options.memory_limit != "input" and lowest_bytes > baseline.memory_limit(options)
-    if options.rewrite or not is_missed or (stop and stop.is_set()):
+    is_missed = goal.memory_limit != "input" and lowest_bytes > baseline.memory_limit(goal)
+    if goal.rewrite or not is_missed or (stop and stop.is_set()):
         return ""
-    asked = replace(options, rewrite=("all",), minimize="time", effort="low", solver="auto")
-    option = 'rewrite="all"' if options.in_compiler else "--rewrite all"
+    asked = replace(goal, rewrite=KINDS[:3], minimize="time", effort="low", solver="auto")
+    option = 'rewrite="all"' if baseline.lowered.target.passes_follow else "--rewrite all"
     try:
         result = search(baseline, asked, stop=stop)
     except NoLegalOrderError as error:
@@ -73,9 +74,9 @@ def rewriting_hint(
 
 
 def with_rewriting_hint(
-    error: NoLegalOrderError, baseline: pipeline.Baseline, options: Options, stop: threading.Event | None = None
+    error: NoLegalOrderError, baseline: pipeline.Baseline, goal: Goal, stop: threading.Event | None = None
 ) -> NoLegalOrderError:
-    hint = rewriting_hint(baseline, options, error.lowest_bytes or baseline.figures.temporary_bytes, stop)
+    hint = rewriting_hint(baseline, goal, error.lowest_bytes or baseline.figures.temporary_bytes, stop)
     return NoLegalOrderError(f"{error}. {hint}", error.lowest_bytes, error.lower_bound_bytes) if hint else error
 
 
@@ -87,16 +88,16 @@ def _with_order(solution: Solution, best: StepSchedule) -> Solution:
 
 class _Search:
     def __init__(
-        self, baseline: pipeline.Baseline, options: Options, progress: pipeline.Progress, stop: threading.Event
+        self, baseline: pipeline.Baseline, goal: Goal, progress: pipeline.Progress, stop: threading.Event
     ) -> None:
         from autoreorder.search.rewriting.loop import Deadline, Rewriter
         from autoreorder.search.rewriting.rounds import Draft
 
-        self.baseline, self.options, self.progress, self.stop = baseline, options, progress, stop
+        self.baseline, self.goal, self.progress, self.stop = baseline, goal, progress, stop
         self.began, self.spent = time.monotonic(), 0.0
         self.latest_memory = baseline.memory
         given = Draft.of(baseline.lowered, baseline.schedule.orders)
-        self.rewriter = Rewriter(options, Deadline.of(given, baseline.deadline(options)), self)
+        self.rewriter = Rewriter(goal, Deadline.of(given, baseline.deadline(goal)), self)
 
     def run(self) -> Result:
         """For the least time, rewrites have to beat the order alone.
@@ -104,7 +105,7 @@ class _Search:
         For the least memory they begin with a short search for it. They have to beat a full one only in a small step,
         or if meeting the limit has made them late.
         """
-        plain = self.ordered() if self.options.minimize == "time" and self.may_fit() else None
+        plain = self.ordered() if self.goal.minimize == "time" and self.may_fit() else None
         if isinstance(plain, Result) and (plain.interrupted or not (self.excess(plain) or self.may_beat(plain))):
             return plain
         draft = self.rewriter.run(self.first_draft())
@@ -113,11 +114,11 @@ class _Search:
             plain = self.ordered()
         best = self.better(plain, found)
         refusals = sorted(self.rewriter.refusals.values(), key=lambda each: -each.size_bytes)
-        return replace(best, options=self.options, refusals=tuple(refusals), interrupted=self.stop.is_set())
+        return replace(best, goal=self.goal, refusals=tuple(refusals), interrupted=self.stop.is_set())
 
     def needs_rival(self, found: Result) -> bool:
         is_small = sum(map(len, self.baseline.lowered.step)) <= _SMALL_STEP
-        return self.options.minimize == "memory" and (is_small or self.baseline.is_late(found.output, self.options))
+        return self.goal.minimize == "memory" and (is_small or self.baseline.is_late(found.output, self.goal))
 
     def better(self, plain: _Outcome | None, rewritten: _Outcome | None) -> Result:
         if not isinstance(plain, Result):
@@ -134,7 +135,7 @@ class _Search:
 
     def rank(self, result: Result, factor: float = 1.0) -> tuple[int, bool, float]:
         """Lower is better: the limit comes first, then the deadline, then the goal, which `factor` scales."""
-        if self.options.minimize == "time" or self.baseline.is_late(result.output, self.options):
+        if self.goal.minimize == "time" or self.baseline.is_late(result.output, self.goal):
             return self.excess(result), True, result.output.step_us * factor
         after = result.explanations[-1]
         footprint = self.memory_of(after.lowered).allocator.footprint(after.schedule.orders)
@@ -143,7 +144,9 @@ class _Search:
     def excess(self, result: Result) -> int:
         """The pass hands on a result that misses its limit. This goes by sizes on which all hosts agree."""
         after = result.explanations[-1]
-        return max(self.judge(after.lowered, after.schedule).excess_bytes, 0) if self.options.in_compiler else 0
+        return (
+            max(self.judge(after.lowered, after.schedule).excess_bytes, 0) if after.lowered.target.passes_follow else 0
+        )
 
     def ordered(self) -> _Outcome:
         try:
@@ -153,7 +156,7 @@ class _Search:
 
     def may_fit(self) -> bool:
         """Whether the order alone has a chance: the search for a limit that it cannot meet is the longest of all."""
-        baseline, limit = self.baseline, self.baseline.memory.limits(self.options).temporary_bytes
+        baseline, limit = self.baseline, self.baseline.memory.limits(self.goal).temporary_bytes
         if (excess := baseline.memory.agreed_input.temporary_bytes - limit) <= 0:
             return True
         floor = Bounds(baseline.lowered.step).peak(baseline.schedule, lambda _index, _problem, floor: floor)
@@ -161,7 +164,7 @@ class _Search:
 
     def may_beat(self, plain: Result) -> bool:
         """Only more memory or a split can make a step faster."""
-        if find_splits(self.baseline.lowered.module, self.options.rewrite).candidates:
+        if find_splits(self.baseline.lowered.module, self.goal.rewrite).candidates:
             return True
         is_near_bound = plain.output.step_us * (1 - _LEAST_GAIN) <= plain.unlimited_bound_us
         return plain.memory_limit_bytes is not None and not is_near_bound
@@ -172,15 +175,15 @@ class _Search:
 
         lowered = self.baseline.lowered
         if (opened := without_barriers(lowered.module)) is not lowered.module:
-            lowered = lower(opened, self.options)
+            lowered = lower(opened, lowered.target, lowered.profile)
         return Draft.of(lowered, lowered.legal_orders())
 
     def finished(self, draft: Draft) -> _Outcome:
         memory = self.memory_of(draft.lowered)
-        if self.options.minimize == "memory":
+        if self.goal.minimize == "memory":
             solution = self.smallest(draft, memory)
         else:
-            solution = self.solved(draft.schedule, self.baseline.deadline(self.options), memory, _LAST_SHARES["time"])
+            solution = self.solved(draft.schedule, self.baseline.deadline(self.goal), memory, _LAST_SHARES["time"])
         try:
             found = pipeline.result_of(self.baseline, self.in_time(), memory, solution)
         except NoLegalOrderError as error:
@@ -204,10 +207,10 @@ class _Search:
     def solved(self, start: StepSchedule, deadline: int, memory: Memory, share: float) -> Solution:
         from autoreorder.search.fitting import solve_within
 
-        options = self.in_time()
+        goal = self.in_time()
         request = replace(pipeline.request_for(memory.lowered, start.orders), input_time=deadline, share=share)
-        limits = memory.limits(options)
-        return solve_within(start.step, request, limits, memory.allocator, options, self.part(share), self.stop)
+        limits = memory.limits(goal)
+        return solve_within(start.step, request, limits, memory.allocator, goal, self.part(share), self.stop)
 
     def reorder(self, lowered: Lowered, schedule: StepSchedule, aim: Aim) -> StepSchedule:
         from autoreorder.solvers.solve import solve
@@ -219,38 +222,38 @@ class _Search:
             share=aim.share,
             is_final=False,
         )
-        options = replace(self.in_time(), minimize="time" if aim.deadline is None else "memory")
-        return solve(schedule.step, request, options, self.part(aim.share), self.stop).best
+        goal = replace(self.in_time(), minimize="time" if aim.deadline is None else "memory")
+        return solve(schedule.step, request, goal, self.part(aim.share), self.stop).best
 
     def judge(self, lowered: Lowered, schedule: StepSchedule) -> Judgement:
         from autoreorder.search.rewriting.loop import Judgement
 
         memory = replace(self.memory_of(lowered), is_rewritten=True)  # the limits are those of what it will become
-        allocation, limits = memory.allocator.allocation(schedule.orders), memory.limits(self.options)
-        footprint, most = allocation.footprint, self.options.host_memory_limit
-        spare_host_bytes = UNLIMITED if most is None else max(most - footprint.host_bytes, 0)
+        allocation, limits = memory.allocator.allocation(schedule.orders), memory.limits(self.goal)
+        footprint, most = allocation.footprint, self.goal.host_memory_limit
+        spare_host_bytes = max(most - footprint.host_bytes, 0) if isinstance(most, int) else UNLIMITED
         if footprint.counted_bytes > limits.counted_bytes:  # XLA's rematerialization counts host memory too
             spare_host_bytes = 0
         return Judgement(limits.excess(allocation), spare_host_bytes)
 
     def memory_of(self, lowered: Lowered) -> Memory:
         if self.latest_memory.lowered is not lowered:
-            self.latest_memory = self.baseline.memory.after(lowered, self.options)
+            self.latest_memory = self.baseline.memory.after(lowered)
         return self.latest_memory
 
     def fault(self, lowered: Lowered, schedule: StepSchedule) -> str:
-        rules = verify.Rules.of(self.options)
+        rules = verify.Rules.of(lowered.target, self.goal.rewrite)
         return next(iter(verify.find_faults(self.baseline.source, apply_orders(lowered, schedule.orders), rules)), "")
 
     def is_stopped(self) -> bool:
         return self.stop.is_set() or self.in_time().time_limit == _SHORTEST_SEARCH_SECONDS
 
-    def in_time(self) -> Options:
-        """The options, with what is left of a time limit."""
-        if self.options.time_limit is None:
-            return self.options
-        left = self.options.time_limit - (time.monotonic() - self.began)
-        return replace(self.options, time_limit=max(left, _SHORTEST_SEARCH_SECONDS))
+    def in_time(self) -> Goal:
+        """The goal, with what is left of a time limit."""
+        if self.goal.time_limit is None:
+            return self.goal
+        left = self.goal.time_limit - (time.monotonic() - self.began)
+        return replace(self.goal, time_limit=max(left, _SHORTEST_SEARCH_SECONDS))
 
     def part(self, share: float) -> pipeline.Progress:
         """The progress of a search that has this share of the budget."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autoreorder.goal import Goal
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction
 from autoreorder.hlo.values import Value, Values
@@ -18,7 +19,6 @@ from autoreorder.lowering.source_map import SourceMap
 from autoreorder.lowering.storage import Storage, leaves
 from autoreorder.model.problem import KERNEL, NONE, START, UNLIMITED, Integers, positions
 from autoreorder.model.simulator import Schedule
-from autoreorder.options import Options
 from autoreorder.rewrites.candidates import OFFLOAD, RECOMPUTE, Refusal
 from autoreorder.rewrites.offloading import why_not_offloaded
 from autoreorder.rewrites.recomputation import why_not_recomputed
@@ -98,8 +98,8 @@ class _Life(NamedTuple):
 class Survey:
     """Arrays under `least_bytes` are left where they are, and holding one for longer is taken to be free."""
 
-    def __init__(self, places: Places, dependencies: Dependencies, options: Options, least_bytes: int) -> None:
-        self.places, self.dependencies, self.options, self.least_bytes = places, dependencies, options, least_bytes
+    def __init__(self, places: Places, dependencies: Dependencies, goal: Goal, least_bytes: int) -> None:
+        self.places, self.dependencies, self.goal, self.least_bytes = places, dependencies, goal, least_bytes
         self.module, self.computation = dependencies.traits.module, dependencies.computation
         self.arrays: list[Array] = []
         self.works: list[Work] = []
@@ -158,16 +158,16 @@ class Survey:
             work, reasons = NONE, dict.fromkeys(reasons, _ADDEND)
         peak = int(self.places.schedule.memory.argmax())
         if life.made.last < peak < life.end:
-            refused = (kind for kind, reason in reasons.items() if reason and kind in self.options.rewrite)
+            refused = (kind for kind, reason in reasons.items() if reason and kind in self.goal.rewrite)
             self.refusals += [Refusal(k, self.computation.name, maker.name, storage.size, reasons[k]) for k in refused]
         self._number[life.value] = len(self.arrays)
         self.in_storage[storage].append(len(self.arrays))
-        may_offload = OFFLOAD in self.options.rewrite and not reasons[OFFLOAD]
+        may_offload = OFFLOAD in self.goal.rewrite and not reasons[OFFLOAD]
         self.arrays.append(Array(storage.size, life.made, life.reads, work, may_offload))
         self.values.append(life.value)
 
     def _new_work(self, maker: Instruction) -> tuple[int, str]:
-        if RECOMPUTE not in self.options.rewrite:
+        if RECOMPUTE not in self.goal.rewrite:
             return NONE, ""
         start = self.flow.work_of(maker.name)
         inputs = self.flow.read_by(start)
@@ -191,7 +191,9 @@ class Survey:
             return "it reads host memory"
         if any(storage.place in self._addends for storage in storages):
             return "it reads the addend of a GEMM, whose rounding depends on what reads it last"
-        is_order_fixed = self.options.keep_collective_order or self.computation.opcodes & opcodes.POINT_TO_POINT
+        is_order_fixed = (
+            self.dependencies.target.keep_collective_order or self.computation.opcodes & opcodes.POINT_TO_POINT
+        )
         if is_order_fixed and opcodes.kind(self.module, start) in opcodes.COLLECTIVES:
             return "other ranks may rely on the order of the collectives here"
         return ""

@@ -85,7 +85,7 @@ def _split(split: Candidate, step: StepSurvey) -> Switch:
             spans.append(Span(home, whole.first, places.after(needed[-1], -duration), before.size - after.size))
     spread = max(int(places.clock[max(each)] - places.clock[min(each)]) for each in (ready, needed))
     parts = len(start.operands)
-    launches = (parts - 1) * round(1000 * step.options.cluster.collective_launch_us)
+    launches = (parts - 1) * round(1000 * step.lowered.target.cluster.collective_launch_us)
     gain = min(spread, duration - duration // parts) - launches
     time = -round(gain * survey.exposed_share) * places.schedule.problem.runs
     return Switch(tuple(each for each in spans if each.first < each.stop and each.size < 0), time or 1)

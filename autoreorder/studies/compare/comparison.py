@@ -126,7 +126,7 @@ def _gpu_warnings(run: Traced, cluster: Cluster) -> list[str]:
 
 
 def _run(run: Traced, options: Options, fitted: Cluster, factors: Factors, warnings: list[str]) -> Run:
-    prediction = pipeline.analyze(run.module, options)
+    prediction = pipeline.analyze(run.module, options.goal, options.target, options.profile)
     refitted = _predicted(run.module, replace(options, cluster=fitted, overlap=None)).figures
     replay = _predicted(run.module, replace(options, profile=run.trace))
     warnings += [*prediction.warnings, *replay.warnings]
@@ -159,7 +159,7 @@ def _run(run: Traced, options: Options, fitted: Cluster, factors: Factors, warni
 
 
 def _predicted(module: Module, options: Options) -> pipeline.Baseline:
-    return pipeline.prepare(module, options, as_written=True)
+    return pipeline.prepare(module, options.target, options.profile, as_written=True)
 
 
 def _gain(runs: list[Run], traces: list[Traced], options: Options) -> Gain:

@@ -46,14 +46,17 @@ def plan(settings: Settings, options: Options) -> tuple[list[Point], dict[str, S
     profiled_on = None
     if settings.profiles and not settings.keep_kernel_times:
         profiled_on = load_cluster(settings.profile_cluster or bases[0])
-    options = replace(options, reprice_collectives=True, profile_cluster=profiled_on)
+    target = replace(options.target, reprice_collectives=True, profile_cluster=profiled_on)
     subjects = [_subject(*paths) for paths in itertools.zip_longest(settings.modules, settings.profiles)]
     points = []
     for label, subject in zip(_module_labels(settings.modules), subjects, strict=True):
         for (name, base, values, cluster), limit in itertools.product(variants, settings.memory_limits):
-            unvaried = replace(options, cluster=base, memory_limit=parse_memory_limit(limit))
-            anchor = None if cluster == base or options.rewrite else Job(subject.digest, unvaried)
-            job = Job(subject.digest, replace(unvaried, cluster=cluster), anchor)
+            goal, unvaried = (
+                replace(options.goal, memory_limit=parse_memory_limit(limit)),
+                replace(target, cluster=base),
+            )
+            anchor = None if cluster == base or options.rewrite else Job(subject.digest, goal, unvaried)
+            job = Job(subject.digest, goal, replace(unvaried, cluster=cluster), anchor)
             points.append(Point({"module": label, "cluster": name, **values, "memory_limit": limit}, job))
     return points, {subject.digest: subject for subject in subjects}
 

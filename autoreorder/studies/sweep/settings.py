@@ -15,7 +15,8 @@ from pydantic import AfterValidator, Field, StrictBool, ValidationInfo, create_m
 
 from autoreorder import files
 from autoreorder.errors import InputError, as_input_error
-from autoreorder.options import DEFAULT_CLUSTER, Keyword, MemoryLimit, Use, keywords, parse_memory_limit
+from autoreorder.goal import MemoryLimit
+from autoreorder.options import DEFAULT_CLUSTER, Keyword, Use, keywords, parse_memory_limit
 from cost_models import Cluster, TomlFile, cluster_values, preset_names
 
 _NOT_AXES = ("name", "description", "custom_call_us", "corrections")

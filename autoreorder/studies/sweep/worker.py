@@ -7,16 +7,17 @@ import zlib
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
+from autoreorder import search
 from autoreorder.durations.profile import Profile
 from autoreorder.errors import AutoreorderError
+from autoreorder.goal import Goal
 from autoreorder.hlo.module import Module
 from autoreorder.model.problem import integers
-from autoreorder.options import Options
+from autoreorder.report.describe import describe
 from autoreorder.report.results import Result
-from autoreorder.search import pipeline
-from autoreorder.search.rewriting.search import search
 from autoreorder.studies.sweep.outcome import Outcome
 from autoreorder.studies.sweep.tasks import key_of
+from autoreorder.target import Target
 from cost_models import CostModelError
 
 
@@ -44,23 +45,24 @@ class Job:
     """It starts from the result of `anchor`, where that is better than the input."""
 
     subject: str  # a digest
-    options: Options  # but for the profile, which travels with the module
+    goal: Goal
+    target: Target
     anchor: Job | None = None
 
     @cached_property
     def key(self) -> str:
-        return key_of(self.subject, self.options.digest(), self.anchor and self.anchor.key)
+        return key_of(self.subject, repr(self.goal), self.target.digest(), self.anchor and self.anchor.key)
 
     def run(self, packed: bytes, warm_start: list[list[int]]) -> Outcome:
         subject, outcome = _unpack(packed), Outcome()
-        options = replace(self.options, profile=subject.profile)
         try:
-            baseline = pipeline.prepare(subject.module, options)
-            outcome = Outcome(baseline.figures, warnings=baseline.warnings)
-            result = search(baseline, options, warm_start=[integers(order) for order in warm_start] or None)
+            start = [integers(order) for order in warm_start] or None
+            found = search.run(subject.module, self.goal, self.target, subject.profile, warm_start=start)
+            outcome = Outcome(found.baseline.figures, warnings=found.baseline.warnings)
+            result = describe(found)
         except (AutoreorderError, CostModelError) as error:
             return replace(outcome, error=str(error))
-        may_be_anchor = not (self.anchor or options.rewrite)
+        may_be_anchor = not (self.anchor or self.goal.rewrite)
         orders = [order.tolist() for order in result.explanations[-1].schedule.orders] if may_be_anchor else []
         return replace(outcome_of(result), orders=orders)
 

@@ -17,6 +17,7 @@ from autoreorder.studies.sweep.rows import rate_columns
 from autoreorder.studies.tune.flags import Flags, short_flags, spelled_flags
 from autoreorder.studies.tune.rows import distinct, label_of, setting_of
 from autoreorder.studies.tune.trials import Order, Trial, best_first, most_promising
+from autoreorder.target import Target
 
 CAVEAT = (
     "Times are simulated, and nothing was autotuned. Flags that differ from your job's can change the last digits of "
@@ -118,7 +119,10 @@ class Tuned:
         settings = list({each.setting: None for each in self.trials if not each.setting.lowering.error})
         found = list(self.trials[0].outcome.warnings)
         build = self.trials[0].setting.build
-        described, assumed = re.search(r"device_memory_size: *(\d+)", build.target), usable_bytes(build.cluster)
+        described, assumed = (
+            re.search(r"device_memory_size: *(\d+)", build.target),
+            usable_bytes(Target(cluster=build.cluster)),
+        )
         if described and abs(int(described[1]) - assumed) > _SAME_GPU * assumed:
             found.append(
                 f"XLA compiled for a GPU with {format_size(int(described[1]))}, but points are priced on "

@@ -143,7 +143,7 @@ class Confirm(Compile):
         return key_of(IN_FULL, Compile(self.build, self.flags, self.lowering).key, self.options.digest())
 
     def run(self, packed: bytes, _warm_start: object) -> Confirmation:  # type: ignore[override]
-        options = {name: getattr(self.options, name) for name in keywords(Use.PASS)}
+        options = {name: getattr(self.options, name) for name in keywords(Use.PASS) if name in self.options.stated}
         return Confirmation(**self._ask(IN_FULL, packed, options))
 
 

@@ -17,6 +17,7 @@ from autoreorder.studies.sweep.outcome import Outcome
 from autoreorder.studies.sweep.tasks import key_of
 from autoreorder.studies.sweep.worker import outcome_of
 from autoreorder.studies.tune.compiles import unpack_module
+from autoreorder.target import Target
 from cost_models import CostModelError
 
 
@@ -30,21 +31,22 @@ class Priced(Outcome):
 class Search:
     subject: str  # the module's digest
     name: str
-    options: Options  # with the facts of the compile
+    options: Options
+    target: Target  # with the facts of the compile
     anchor = None
 
     @cached_property
     def key(self) -> str:
-        return key_of(self.subject, self.options.digest())
+        return key_of(self.subject, self.options.digest(), self.target.digest())
 
     def run(self, packed: bytes, _warm_start: object) -> Priced:
         data, options, priced = unpack_module(packed), self.options, Priced()
         try:
-            baseline = pipeline.prepare(parse_proto(data, self.name), options)
+            baseline = pipeline.prepare(parse_proto(data, self.name), self.target, options.profile)
             priced = _as_it_came(baseline, options)
             if not Solver(options, []).settings(None, False, None, None).has_choices(outline_of(data), False):
                 return replace(priced, output=baseline.figures)
-            found = outcome_of(search(baseline, options))
+            found = outcome_of(search(baseline, options.goal))
         except (AutoreorderError, CostModelError) as error:
             return replace(priced, error=str(error))
         return replace(priced, **vars(found))
@@ -52,11 +54,11 @@ class Search:
 
 def _as_it_came(baseline: pipeline.Baseline, options: Options) -> Priced:
     memory, stated = baseline.memory, options.memory_limit
-    room_bytes = memory.device(options).room_bytes
+    room_bytes = memory.device().room_bytes
     return Priced(
         baseline.figures,
         warnings=baseline.warnings,
         compute=find_compute(baseline.lowered, options.cluster),
         room_bytes=min(room_bytes, stated) if isinstance(stated, int) else room_bytes,
-        is_rematerialized=memory.agreed_input.counted_bytes > memory.limits(options).counted_bytes,
+        is_rematerialized=memory.agreed_input.counted_bytes > memory.limits(options.goal).counted_bytes,
     )

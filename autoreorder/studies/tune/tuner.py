@@ -114,8 +114,8 @@ class Tuner:
         facts = compiled.facts
         assert facts
         self._modules.setdefault(compiled.digest, compiled.module.encode())
-        options = for_compile(self.options, facts if facts.rematerializes else replace(facts, slop_factor=None))
-        return Search(compiled.digest, compiled.name, options)
+        target = for_compile(self.options.target, facts if facts.rematerializes else replace(facts, slop_factor=None))
+        return Search(compiled.digest, compiled.name, self.options, target)
 
     def _new_run(self, kind: type[AnyOutcome]) -> Run[AnyOutcome]:
         return Run(lambda _: self._stablehlo, SavedPoints(self._folder, kind))

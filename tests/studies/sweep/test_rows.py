@@ -203,8 +203,8 @@ def test_options_come_from_the_file_or_from_flags_and_are_in_the_key(tmp_path, j
     given = *arguments(tmp_path), "--vary", "nic_gbit_per_gpu=100"
     (slowed,) = sweep("rows.csv", "study.toml", *given)
     (free,) = sweep("rows.csv", "study.toml", *given, "--overlap", "free")
-    chosen = [(job.options.overlap, job.options.max_slowdown, job.anchor) for job in jobs]
+    chosen = [(job.target.overlap, job.goal.max_slowdown, job.anchor) for job in jobs]
     assert chosen == [((2, 1), 0.01, None), ((1, 1), 0.01, None)]
-    assert jobs[0].options.rewrite == ("offload", "recompute", "split")
+    assert jobs[0].goal.rewrite == ("offload", "recompute", "split")
     assert free["output_step_us"] == slowed["output_step_us"]  # at half speed too, the kernel ends before the transfer
     assert float(slowed["output_exposed_us"]) < float(free["output_exposed_us"])
