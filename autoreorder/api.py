@@ -91,13 +91,10 @@ def analyze(module: Module, **options: Any) -> Analysis:
 def check(module: Module, reordered: Module, **options: Any) -> list[str]:
     """Each reason why `reordered` may not run in place of `module`, as a sentence. Empty if it may."""
     from autoreorder import verify
-    from autoreorder.lowering.annotations import annotation_faults
 
     _require_modules(module, reordered)
     chosen = Options.of(Use.CHECK, options)
-    return verify.find_faults(module, reordered, verify.Rules.of(chosen.target, chosen.rewrite)) or annotation_faults(
-        module, reordered, chosen.target
-    )
+    return verify.find_faults(module, reordered, verify.Rules.of(chosen.target, chosen.rewrite))
 
 
 def _require_modules(*modules: object) -> None:

@@ -15,7 +15,6 @@ from autoreorder.goal import Goal
 from autoreorder.hlo.loops import with_trip_counts
 from autoreorder.hlo.module import Module, collector_paused
 from autoreorder.hlo.writer import output_warnings
-from autoreorder.lowering.annotations import annotation_faults
 from autoreorder.lowering.apply import apply_orders
 from autoreorder.lowering.lower import Lowered, lower
 from autoreorder.model.overlap import step_bound
@@ -26,10 +25,10 @@ from autoreorder.report.explain.stalls import slowed_ns
 from autoreorder.report.findings import Figures
 from autoreorder.report.results import Analysis, Result
 from autoreorder.report.rewritten import rewrite_warnings
+from autoreorder.rewrites.streams import wrap_stream_calls
 from autoreorder.rewrites.barriers import lift_barriers
 from autoreorder.rewrites.inlining import inline_calls
 from autoreorder.rewrites.stages import Stage
-from autoreorder.rewrites.streams import wrap_stream_calls
 from autoreorder.search.memory import Memory, live_limit
 from autoreorder.target import Target
 
@@ -198,8 +197,7 @@ def verified_module(
 ) -> Module:
     """Given the `source` that came in, inlining and every rewrite are judged along with the order."""
     module = apply_orders(lowered, orders)
-    found = verify.find_faults(source or lowered.module, module, verify.Rules.of(lowered.target, rewrite))
-    if found := found or annotation_faults(lowered.module, module, lowered.target):
+    if found := verify.find_faults(source or lowered.module, module, verify.Rules.of(lowered.target, rewrite)):
         raise NoLegalOrderError(f"{module.source}: the order fails the legality check: {found[0]}")
     return module
 

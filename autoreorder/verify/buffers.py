@@ -51,6 +51,7 @@ class Setting(NamedTuple):
 @dataclass(eq=False)
 class Trace:
     program: Program
+    buffers: list[int] = field(default_factory=list)  # by array
     # By place in `reads` or in the results: the array that is found instead of the one that is meant.
     stale_reads: dict[Operation, dict[int, int]] = field(default_factory=dict)
     stale_results: dict[int, int] = field(default_factory=dict)
@@ -79,7 +80,7 @@ class _Tracer:
     def __init__(self, program: Program, setting: Setting, known: dict[tuple[Program, Setting], Trace]) -> None:
         self.program, self.known, self.arrays = program, known, program.arrays
         self.trace = trace = Trace(program)
-        self.buffer = self.placed(setting)
+        self.buffer = trace.buffers = self.placed(setting)
         self.holder: dict[int, int] = {}  # by buffer, the array last written to it
         self.pending: dict[int, list[Operation]] = {}  # by buffer, the async operations that have touched it
         self.last_touch: dict[int, int] = {}

@@ -9,8 +9,10 @@ from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Module, collector_paused
 from autoreorder.hlo.proto_unread import entry_layout
 from autoreorder.hlo.streams import Streams
+from autoreorder.verify.annotations import Annotations
 from autoreorder.verify.buffers import trace_entry
 from autoreorder.verify.differences import Differences
+from autoreorder.verify.handles import moved_handles
 from autoreorder.verify.order import Order
 from autoreorder.verify.pairing import Pairing
 from autoreorder.verify.programs import Programs, UseBeforeDefinitionError, may_be_inlined
@@ -78,6 +80,7 @@ class _Comparison:
         multi_streaming = rules.multi_streaming or before.multi_streaming or after.multi_streaming
         self.streams = [Streams(module, multi_streaming, rules.collective_call) for module in (before, after)]
         self.order = Order(self.streams[0], self.streams[1], rules)
+        self.annotations = Annotations(before, rules.ignore_groups)
         self.judged: set[tuple[Run, Run]] = set()
 
     def faults(self) -> list[str]:
@@ -108,6 +111,8 @@ class _Comparison:
         if not self.rules.split_sums:
             yield from pairing.split_sums()
         yield from self.order.faults(pairing)
+        yield from self.annotations.faults(pairing)
+        yield from moved_handles(pairing)
         for event, old in pairing.original.items():
             for inner in zip(old.inner[:1] if old.is_unrolled else old.inner, event.inner, strict=False):
                 yield from self.compared(*inner, first_new, old.is_unrolled)

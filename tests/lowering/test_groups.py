@@ -133,9 +133,8 @@ def test_a_chain_between_two_members_joins_them(solver):
 @pytest.mark.parametrize("link", ["add(first, x)", "add(x, x), after=first"])
 def test_any_other_path_between_members_is_a_gap(link):
     source = linked(link)
-    for use in (lambda: autoreorder.optimize(source), lambda: autoreorder.check(source, source)):
-        with pytest.raises(InputError, match="scheduling group 1 has a gap: the path first -> link -> sent leaves"):
-            use()
+    with pytest.raises(InputError, match="scheduling group 1 has a gap: the path first -> link -> sent leaves"):
+        autoreorder.optimize(source)
     assert tiny.best_us(source, COSTS | {"first": 1, "link": 1}, ignore_groups=True) == 12
 
 

@@ -127,10 +127,8 @@ def test_skipped_iterations_cost_nothing(validation, pairs, transfers, solver):
     ],
 )
 def test_a_malformed_validation_is_an_error(validation, cause):
-    source = loop(validation)
-    for use in (lambda: autoreorder.analyze(source), lambda: autoreorder.check(source, source)):
-        with pytest.raises(InputError, match=rf"tiny.hlo:\d+: send: _xla_send_recv_validation {cause}"):
-            use()
+    with pytest.raises(InputError, match=rf"tiny.hlo:\d+: send: _xla_send_recv_validation {cause}"):
+        autoreorder.analyze(loop(validation))
 
 
 def test_the_price_follows_the_pairs():

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from autoreorder import NoLegalOrderError
-from autoreorder.lowering import aliasing, apply, graph, storage
+from autoreorder.lowering import aliasing, apply, graph, groups, problems, storage
 from autoreorder.lowering.edges import Dependencies
 from autoreorder.lowering.traits import Traits
 from autoreorder.model.construct import construct
@@ -17,7 +17,9 @@ from autoreorder.options import Options
 from autoreorder.rewrites import async_pairs, barriers, inlining
 from autoreorder.search import pipeline
 from tests import tiny
+from tests.lowering import test_groups as grouped
 from tests.lowering import test_hazards as hazards
+from tests.lowering import test_hints as hints
 from tests.lowering import test_network as network
 from tests.lowering import test_send_recv as transfers
 from tests.verify.test_cases import case
@@ -45,9 +47,10 @@ def racing(writer, others=""):
 
 
 def without_options(**values):
-    return mock.patch.object(
-        pipeline, "lower", lambda m, target, _, lower=pipeline.lower: lower(m, replace(target, **values))
-    )
+    def lower(module, target, profile, lower=pipeline.lower):
+        return replace(lower(module, replace(target, **values), profile), target=target)
+
+    return mock.patch.object(pipeline, "lower", lower)
 
 
 def crossed(instruction, *_):
@@ -67,6 +70,12 @@ BARRIER = """
   barrier = (A, A) opt-barrier(both)
   second = A get-tuple-element(barrier), index=1
   ROOT used = A work(second)"""
+KEEPS = 'frontend_attributes={_scheduling_group_id="1",keep_original_sequence_order_in_group="true"}'
+KEPT_ORDER = f"""
+  x = A parameter(0)
+  product = A gemm(x), {KEEPS}
+  sent = A gather(x), {KEEPS}
+  ROOT out = (A, A) tuple(sent, product)"""
 PERMUTE_IN_PLACE = "A collective-permute(u, x, z, z), source_target_pairs={{0,1}}, slice_sizes={{1,1}}"
 TWO_OPERANDS = network.ONE.replace("gather(x)", "ragged-all-to-all(x, y, x, x, x, x), replica_groups={}").replace(
     "  sent", "  y = A work(x)\n  sent", 1
@@ -202,6 +211,25 @@ PLANTED = {
             ("max_in_flight", None, 1, network.THREE, "in flight already"),
             ("force_sync", (), ["all-to-all"], network.THREE, "must be synchronous"),
         )
+    },
+    "groups": (nothing(groups, "legalize", {}), grouped.trio, {}, "is not one block"),
+    "members that keep their id": (nothing(groups, "_keeps_id", False), grouped.trio, {}, "is not one block"),
+    "a block in the input": (
+        nothing(groups._Legalizer, "is_one_block", False),
+        lambda: tiny.permuted(grouped.trio(product="negate(x)"), "sent product stranger"),
+        {},
+        "is not one block",
+    ),
+    "a group with a chain": (nothing(groups, "legalize", {}), lambda: grouped.linked("negate(first)"), {}, "one block"),
+    "the kept order in a group": (
+        nothing(problems, "keeps_input_order", False),
+        lambda: tiny.module(KEPT_ORDER),
+        {},
+        "kept order in a scheduling group",
+    ),
+    **{
+        hint: (mock.patch.object(graph, "_HINTS", {}), lambda hint=hint, build=build: build(hint), {}, "is not where")
+        for build, hint in ((hints.early, hints.EARLIEST), (hints.late, hints.LATEST))
     },
     "inlined operands": (
         changed(inlining, "rewired", lambda each, *_: crossed(each) if each.opcode == "subtract" else each),
