@@ -12,7 +12,7 @@ from autoreorder.lowering.lanes import with_lanes
 from autoreorder.lowering.storage import Storage
 from autoreorder.lowering.traits import Traits
 from autoreorder.model.problem import DONE, EARLY, KERNEL, LATE, NONE, START, VIEW, Buffer, Node
-from autoreorder.rewrites.streams import is_stream_call
+from autoreorder.rewrites.async_pairs import is_stream_call
 from autoreorder.target import Target
 
 _HINTS = {"SCHEDULE_EARLIEST": EARLY, "SCHEDULE_LATEST": LATE}

@@ -11,7 +11,7 @@ from autoreorder.hlo.module import Module
 from autoreorder.hlo.scheduling_groups import group_id, is_triton_gemm
 from autoreorder.lowering.graph import Graph
 from autoreorder.model.problem import DONE, NONE, START, VIEW, Problem
-from autoreorder.rewrites.streams import is_stream_call
+from autoreorder.rewrites.async_pairs import is_stream_call
 
 Groups = dict[int, list[int]]  # the nodes of each id, in the input's order
 

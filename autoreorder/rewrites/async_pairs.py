@@ -1,17 +1,16 @@
-"""Turns instructions into `async-start` and `async-done` pairs."""
+"""Turns instructions into `async-start` and `async-done` pairs: collectives, and all that asks for its own stream."""
 
 from __future__ import annotations
 
 import json
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.shapes import tuple_of
 from autoreorder.hlo.syntax import format_attributes, parse_attributes
-from autoreorder.rewrites.names import Names
+from autoreorder.rewrites.editing import Editor, Names
 
 Choice = Callable[[Computation, Instruction], bool]
 
@@ -20,24 +19,43 @@ _IS_SYNC_VALUE = re.compile(r'(is_sync\\?"\s*:\s*)(?:true|false)')
 
 def split(module: Module, is_chosen: Choice, is_in_place: Choice | None = None) -> Module:
     """The done takes the instruction's name and place, so its users are untouched. The start goes just before it."""
-    sequences = opcodes.sequences(module)
-    chosen = {c.name: {each.name for each in c.instructions if is_chosen(c, each)} for c in sequences}
-    if not any(chosen.values()):
-        return module
-    names = Names(module)
-    computations: dict[str, Computation] = {}
-    for name, computation in module.computations.items():
-        instructions: list[Instruction] = []
-        for instruction in computation.instructions if chosen.get(name) else ():
-            if instruction.name not in chosen[name]:
-                instructions.append(instruction)
-                continue
-            body = _body(computation, instruction, names)
-            computations[body.name] = body
-            in_place = is_in_place is not None and is_in_place(computation, instruction)
-            instructions += _pair(instruction, body, names, in_place)
-        computations[name] = replace(computation, instructions=tuple(instructions)) if instructions else computation
-    return replace(module, computations=computations)
+    editor = Editor(module)
+    for computation in opcodes.sequences(module):
+        if not (chosen := {each for each in computation.instructions if is_chosen(computation, each)}):
+            continue
+        sequence = editor[computation.name]
+        for each in sequence.take_all():
+            written = [each]
+            if each in chosen:
+                in_place = is_in_place is not None and is_in_place(computation, each)
+                written = _pair(each, _body(editor, computation, each), editor.names, in_place)
+            for instruction in written:
+                sequence.append(instruction)
+    return editor.finish()
+
+
+def is_stream_call(instruction: Instruction) -> bool:
+    """A call with a stream annotation, or one whose collectives are launched as a group."""
+    marks = (opcodes.STREAM_ATTRIBUTE, opcodes.GROUP_LAUNCH_ATTRIBUTE)
+    return instruction.opcode == "call" and not instruction.frontend_attributes.keys().isdisjoint(marks)
+
+
+def wrap_stream_calls(module: Module) -> Module:
+    """As XLA's wrappers do. A scheduled module is past them, so a bare kernel in it stays on the main stream."""
+    editor = Editor(module)
+    for computation in reversed(opcodes.sequences(module)):
+        # JAX puts a call's annotations on the callee's instructions too. There they are cleared, one level deep.
+        for call in filter(is_stream_call, editor.current(computation.name).callers):
+            for each in (callee := editor[call.called[0]]):
+                callee.update(_unannotated(each))
+    takes_kernels = not module.is_scheduled
+    return split(editor.finish(), lambda _, each: is_stream_call(each) or (takes_kernels and _is_stream_kernel(each)))
+
+
+def _is_stream_kernel(instruction: Instruction) -> bool:
+    is_kernel = not (opcodes.launches_nothing(instruction) or opcodes.is_start(instruction))
+    is_own_kind = instruction.opcode in opcodes.COLLECTIVES | opcodes.CONTROL_FLOW
+    return is_kernel and not is_own_kind and opcodes.STREAM_ATTRIBUTE in instruction.frontend_attributes
 
 
 def with_sync(start: Instruction, is_sync: bool) -> Instruction:
@@ -53,7 +71,8 @@ def with_sync(start: Instruction, is_sync: bool) -> Instruction:
     return start if changed == config else start.edited(attributes=start.attributes | {"backend_config": changed})
 
 
-def without_frontend_attributes(instruction: Instruction, keys: tuple[str, ...]) -> Instruction:
+def _unannotated(instruction: Instruction) -> Instruction:
+    keys = (opcodes.STREAM_ATTRIBUTE, opcodes.GROUP_ATTRIBUTE)
     listed = parse_attributes(instruction.attribute("frontend_attributes")[1:-1])
     if not listed.keys() & keys:
         return instruction
@@ -64,18 +83,13 @@ def without_frontend_attributes(instruction: Instruction, keys: tuple[str, ...])
     return instruction.edited(attributes=attributes)
 
 
-def _body(computation: Computation, instruction: Instruction, names: Names) -> Computation:
-    parameters = [
-        Instruction(names.fresh(f"{instruction.name}.operand"), "parameter", operand.shape, literal=str(number))
-        for number, operand in enumerate(computation.operands_of(instruction))
-    ]
-    work = without_frontend_attributes(instruction, (opcodes.STREAM_ATTRIBUTE, opcodes.GROUP_ATTRIBUTE))
-    work = with_sync(work, False).edited(
-        name=names.fresh(f"{instruction.name}.work"),
-        operands=tuple(parameter.name for parameter in parameters),
-        control_predecessors=(),
-    )
-    return Computation(names.fresh(f"{instruction.name}.async"), (*parameters, work), work.name)
+def _body(editor: Editor, computation: Computation, instruction: Instruction) -> Computation:
+    body, name = editor.new_computation(f"{instruction.name}.async"), instruction.name
+    shapes = enumerate(each.shape for each in computation.operands_of(instruction))
+    given = tuple(body.add(f"{name}.operand", "parameter", shape, literal=number) for number, shape in shapes)
+    work = with_sync(_unannotated(instruction), False)
+    body.insert(work.edited(name=editor.names.fresh(f"{name}.work"), operands=given, control_predecessors=()))
+    return body.finish()
 
 
 def _pair(instruction: Instruction, body: Computation, names: Names, in_place: bool) -> list[Instruction]:

@@ -5,10 +5,11 @@ They keep XLA from merging rematerialized work with the original, and XLA itself
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Callable
 
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
+from autoreorder.rewrites.editing import ComputationEditor, Editor
 
 
 def count_barriers(module: Module) -> int:
@@ -17,18 +18,12 @@ def count_barriers(module: Module) -> int:
 
 def lift_barriers(module: Module) -> Module:
     """Readers take their arrays from where the barrier took them. A barrier with a control edge stays."""
-    lifted = {
-        computation.name: _lifted(computation)
-        for computation in opcodes.sequences(module)
-        if any(each.opcode == "opt-barrier" for each in computation.instructions)
-    }
-    return replace(module, computations=module.computations | lifted)
+    return _lifted(module, lambda computation: "opt-barrier" in computation.opcodes)
 
 
 def without_barriers(module: Module) -> Module:
     """Also without the tuples that barriers leave behind in a final dump, which hold every array that they list."""
-    lifted = {each.name: _lifted(each) for each in opcodes.sequences(module) if _hands_on(each)}
-    return replace(module, computations=module.computations | lifted) if lifted else module
+    return _lifted(module, _hands_on)
 
 
 def _hands_on(computation: Computation) -> bool:
@@ -38,25 +33,27 @@ def _hands_on(computation: Computation) -> bool:
     )
 
 
-def _lifted(computation: Computation) -> Computation:
-    pinned = {name for each in computation.instructions for name in each.control_predecessors}
-    pinned |= {each.name for each in computation.instructions if each.control_predecessors}
+def _lifted(module: Module, is_chosen: Callable[[Computation], bool]) -> Module:
+    editor = Editor(module)
+    for computation in filter(is_chosen, opcodes.sequences(module)):
+        _lift(editor[computation.name])
+    return editor.finish()
+
+
+def _lift(sequence: ComputationEditor) -> None:
+    pinned = {
+        name for each in sequence if each.control_predecessors for name in (each.name, *each.control_predecessors)
+    }
     source: dict[str, str] = {}
-    kept: dict[str, Instruction] = {}
-    for each in computation.instructions:
+    for each in sequence.take_all():
         operands = tuple(source[name] for name in each.operands)
-        bypass = None if each.name in pinned else _bypass(each, operands, kept, pinned)
         name = f"{operands[0]}#{each.number}" if each.is_implicit else each.name
-        source[each.name] = bypass or name
-        if not bypass:
-            kept.setdefault(name, each if operands == each.operands else each.edited(name=name, operands=operands))
-    root_name = source[computation.root_name]
-    needed = pinned | {root_name}
-    for each in reversed(kept.values()):
-        if each.opcode != "tuple" or each.name in needed:
-            needed.update((each.name, *each.operands))
-    instructions = tuple(each for each in kept.values() if each.name in needed)
-    return replace(computation, instructions=instructions, root_name=root_name)
+        bypass = None if each.name in pinned else _bypass(each, operands, sequence.by_name, pinned)
+        source[each.name] = bypass or sequence.append(
+            each if operands == each.operands else each.edited(name=name, operands=operands)
+        )
+    sequence.root_name = source[sequence.root_name]
+    sequence.drop_unused(lambda each: each.opcode == "tuple" and each.name not in pinned)
 
 
 def _bypass(

@@ -8,16 +8,18 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from autoreorder.hlo.module import Computation, Instruction, Module
+from autoreorder.hlo.flow import VIEWS, Flow, flow_of
+from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.shapes import Index
-from autoreorder.hlo.values import VIEWS, Value, Values
 from autoreorder.rewrites.candidates import OFFLOAD
 from autoreorder.rewrites.dead_code import without_unread_results
-from autoreorder.rewrites.names import Names
+from autoreorder.rewrites.editing import Editor
 from autoreorder.rewrites.offloading import round_trip, why_not_offloaded
-from autoreorder.rewrites.recomputation import clone, why_not_recomputed
+from autoreorder.rewrites.recomputation import CLONE_SUFFIX, why_not_recomputed
+
+_XLAS_OWN_CALLS = ("__cublas", "__cudnn", "AllocateBuffer")
 
 Reader = str | int  # an instruction's name, or the number of another copy in the list
 
@@ -37,137 +39,134 @@ def add_copies(module: Module, copies: Sequence[Copy]) -> tuple[Module, list[lis
 
     A copy that reads another of the same instruction must follow it in the list.
     """
-    names, added = Names(module), [list[str]() for _ in copies]
+    editor, added = Editor(module), [list[str]() for _ in copies]
     wanted: dict[str, dict[int, Copy]] = defaultdict(dict)
     for number, copy in enumerate(copies):
         wanted[copy.computation][number] = copy
-    computations: dict[str, Computation] = {}
-    for name, computation in module.computations.items():
-        if name in wanted:
-            computation = _Writer(computation, wanted[name], computations, names, added).finish()
-        computations[name] = computation
+    for name in (name for name in module.computations if name in wanted):
+        _Writer(editor, name, wanted[name], added).write()
     copied = {
         name: {each for number, copy in own.items() for each in (copy.instruction, *added[number])}
         for name, own in wanted.items()
     }
-    return without_unread_results(replace(module, computations=computations), copied), added
+    return without_unread_results(editor.finish(), copied), added
+
+
+def why_not_copied(flow: Flow, maker: str, path: Index) -> str:
+    """Empty unless the array must keep its address, so that no copy of it will do, of either kind.
+
+    A library keeps its own state in a buffer of plain bytes, and may look that up by its address, as Transformer Engine
+    does with the handle of `te_ep_prepare_ffi`. Nothing in HLO tells such a buffer from one of data.
+    """
+    values, value = flow.values, flow.values.find(maker, path)
+    if value is None or values.shape[value].element_type not in ("s8", "u8"):
+        return ""
+    for at in (flow.start[values.maker[value]], *values.readers[value]):
+        if (target := flow.instructions[at].attribute("custom_call_target")) and not target.startswith(_XLAS_OWN_CALLS):
+            return f"it may be a handle that {target} knows by its address"
+    return ""
 
 
 def why_not_applied(module: Module, copies: Sequence[Copy]) -> str:
     """For copies from a file: empty if `add_copies` can write them. Whether they keep the values is the verifier's."""
-    flows = {name: Values(module.computations[name]) for name in {copy.computation for copy in copies}}
     for number, copy in enumerate(copies):
-        flow, paths = flows[copy.computation], {path for path, _ in copy.readers}
+        flow, reason = flow_of(module.computations[copy.computation]), ""
         for path, reader in copy.readers:
-            value = Value(copy.instruction, path)
-            if value not in flow.readers or value in flow.bound or not _reads(flow, copies, reader, number, value):
+            value = flow.values.find(copy.instruction, path)
+            if value is None or value in flow.bound or not _reads(flow, copies, reader, number, value):
                 return f"{copy.instruction} has no such reader, or none that can take a copy"
-        maker = flow.computation.by_name[copy.instruction]
-        if copy.kind == OFFLOAD:
-            reason = "an offload takes one array" if paths - {path} else why_not_offloaded(maker.shape.at(path))
+            reason = reason or why_not_copied(flow, copy.instruction, path)
+        if copy.kind != OFFLOAD:
+            reason = reason or why_not_recomputed(
+                module, flow.instructions[flow.start[flow.position[copy.instruction]]]
+            )
+        elif len({path for path, _ in copy.readers}) > 1:
+            reason = "an offload takes one array"
         else:
-            reason = why_not_recomputed(module, flow.work_of(maker.name))
+            reason = reason or why_not_offloaded(flow.computation.by_name[copy.instruction].shape.at(path))
         if reason:
             return f"{copy.instruction}: {reason}"
     return ""
 
 
-def _reads(flow: Values, copies: Sequence[Copy], reader: Reader, giver: int, value: Value) -> bool:
-    readers = flow.readers[value]
+def _reads(flow: Flow, copies: Sequence[Copy], reader: Reader, giver: int, value: int) -> bool:
+    readers = flow.values.readers[value]
     if isinstance(reader, str):
-        return flow.computation.by_name[reader] in readers
+        return flow.position[reader] in readers
     if reader >= len(copies) or (other := copies[reader]).computation != flow.computation.name:
         return False
     if other.kind == OFFLOAD:
-        return reader > giver and Value(other.instruction, other.readers[0][0]) == value
-    return flow.work_of(other.instruction) in readers
+        return reader > giver and flow.values.find(other.instruction, other.readers[0][0]) == value
+    return flow.start[flow.position[other.instruction]] in readers
 
 
 class _Writer:
-    def __init__(
-        self,
-        computation: Computation,
-        copies: dict[int, Copy],
-        computations: dict[str, Computation],
-        names: Names,
-        added: list[list[str]],
-    ) -> None:
-        self.computation, self.computations, self.names, self.added = computation, computations, names, added
-        self.copies, self.values = copies, Values(computation)
-        self.written: dict[str, Instruction] = {}
+    def __init__(self, editor: Editor, computation: str, copies: dict[int, Copy], added: list[list[str]]) -> None:
+        self.editor, self.sequence, self.copies, self.added = editor, editor[computation], copies, added
+        self.flow = flow_of(editor.module.computations[computation])
         self.views: dict[tuple[object, ...], str] = {}  # those that were added, by what they show
         self.replaced: set[str] = set()  # views that lost a user
-        self.given: dict[Reader, dict[Value, str]] = defaultdict(dict)  # the instruction that holds each one's copy
+        # By reader and value: the instruction that holds its copy.
+        self.given: dict[Reader, dict[int | None, str]] = defaultdict(dict)
 
-    def finish(self) -> Computation:
+    def write(self) -> None:
         behind = defaultdict(list)
         for number, copy in self.copies.items():
             behind[copy.instruction].append(number)
-        for each in self.computation.instructions:
-            self.write(each.edited(operands=self.operands(each, each.name)) if each.name in self.given else each)
+        for each in self.sequence.take_all():
+            is_reader = each.name in self.given
+            self.sequence.append(each.edited(operands=self.operands(each, each.name)) if is_reader else each)
             for number in behind.get(each.name, ()):
                 self.write_copy(number, each)
-        return replace(self.computation, instructions=self.without_dead_views())
+        self.sequence.drop_unused(self.is_spent)
 
-    def write(self, instruction: Instruction) -> str:
-        self.written[instruction.name] = instruction
-        return instruction.name
+    def is_spent(self, unused: Instruction) -> bool:
+        """XLA keeps an array for as long as any view of it stands in the sequence."""
+        is_spent = unused.opcode in VIEWS and unused.name in self.replaced
+        self.replaced.update(unused.operands if is_spent else ())
+        return is_spent
 
     def write_copy(self, number: int, maker: Instruction) -> None:
-        copy = self.copies[number]
-        is_offload = copy.kind == OFFLOAD
-        new = self.offloaded(number, maker, copy.readers[0][0]) if is_offload else self.recomputed(number, maker)
-        self.added[number] = [self.write(each) for each in new]
+        copy, find = self.copies[number], self.flow.values.find
+        if copy.kind == OFFLOAD:
+            path = copy.readers[0][0]
+            source = self.given[number].get(find(maker.name, path)) or self.element(maker.name, path)
+            new = round_trip(maker, source, maker.shape.at(path), self.editor.names)
+        else:
+            work = self.flow.instructions[self.flow.start[self.flow.position[maker.name]]]
+            new = [self.editor.clone(work, self.operands(work, number), CLONE_SUFFIX)]
+            new += [self.editor.clone(maker, [new[0].name], CLONE_SUFFIX)] if work is not maker else []
+        self.added[number] = [self.sequence.append(each) for each in new]
         for path, reader in copy.readers:
-            self.given[reader][Value(maker.name, path)] = self.element(new[-1].name, () if is_offload else path)
-
-    def offloaded(self, number: int, maker: Instruction, path: Index) -> list[Instruction]:
-        source = self.given[number].get(Value(maker.name, path)) or self.element(maker.name, path)
-        return round_trip(maker, source, maker.shape.at(path), self.names)
-
-    def recomputed(self, number: int, maker: Instruction) -> list[Instruction]:
-        work = self.values.work_of(maker.name)
-        first = clone(work, self.operands(work, number), self.computations, self.names)
-        return [first] if work is maker else [first, clone(maker, (first.name,), self.computations, self.names)]
+            self.given[reader][find(maker.name, path)] = self.element(
+                new[-1].name, () if copy.kind == OFFLOAD else path
+            )
 
     def operands(self, instruction: Instruction, reader: Reader) -> tuple[str, ...]:
         return tuple(self.rebuilt(name, self.given[reader]) for name in instruction.operands)
 
-    def rebuilt(self, name: str, copies: dict[Value, str]) -> str:
+    def rebuilt(self, name: str, copies: dict[int | None, str]) -> str:
         """The same view, of the copies."""
-        if not any(value in copies for value in self.values.held_by(name)):
+        held, by_name = self.flow.values.held_by(self.flow.position[name]), self.flow.computation.by_name
+        if copies.keys().isdisjoint(held):
             return name
-        view = self.computation.by_name[name]
+        view = by_name[name]
         self.replaced.add(name)
         if view.opcode in ("bitcast", "tuple"):
             operands = tuple(self.rebuilt(operand, copies) for operand in view.operands)
             return self.view(Instruction(f"{name}.view", view.opcode, view.shape, operands))
-        if (
-            view.opcode == "get-tuple-element"
-            and (whole := self.computation.by_name[view.operands[0]]).opcode == "tuple"
-        ):
+        if view.opcode == "get-tuple-element" and (whole := by_name[view.operands[0]]).opcode == "tuple":
             return self.rebuilt(whole.operands[view.number], copies)
-        return copies[next(self.values.held_by(name))]
+        return copies[held[0]]
 
     def element(self, name: str, path: Index) -> str:
         for number in path:
-            shape = self.written[name].shape.elements[number]
+            shape = self.sequence[name].shape.elements[number]
             name = self.view(Instruction(f"{name}.element", "get-tuple-element", shape, (name,), f", index={number}"))
         return name
 
     def view(self, wanted: Instruction) -> str:
         key = wanted.opcode, wanted.shape.text, wanted.operands, wanted.attribute("index")
         if key not in self.views:
-            self.views[key] = self.write(wanted.edited(name=self.names.fresh(wanted.name)))
+            self.views[key] = self.sequence.append(wanted.edited(name=self.editor.names.fresh(wanted.name)))
         return self.views[key]
-
-    def without_dead_views(self) -> tuple[Instruction, ...]:
-        """XLA keeps an array for as long as any view of it stands in the sequence."""
-        needed, suspects, kept = {self.computation.root_name}, set(self.replaced), []
-        for each in reversed(self.written.values()):
-            if each.opcode in VIEWS and each.name in suspects and each.name not in needed:
-                suspects.update(each.operands)
-                continue
-            needed.update(each.operands, each.control_predecessors)
-            kept.append(each)
-        return tuple(reversed(kept))

@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
+from autoreorder.hlo.flow import VIEWS
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.shapes import tuple_of
-from autoreorder.hlo.values import VIEWS
-from autoreorder.rewrites.editing import Draft, Editor
+from autoreorder.rewrites.editing import ComputationEditor, Editor
 from autoreorder.rewrites.recomputation import why_not_recomputed
 
 _PURE = VIEWS | {"copy-done", "copy-start", "fusion"}
@@ -23,16 +23,15 @@ def without_unread_results(module: Module, copied: Mapping[str, Collection[str]]
 
     A fusion and its clone may each be read for some results only, and then need only some of their operands.
     """
-    editor, is_changed = Editor(module), False
+    editor = Editor(module)
     for computation, names in copied.items():
         by_name = module.computations[computation].by_name
         if suspects := {name for name in names if by_name[name].opcode == "fusion" and by_name[name].shape.is_tuple}:
             _sweep(editor, editor[computation], suspects, names)
-            is_changed = True
-    return editor.finish() if is_changed else module
+    return editor.finish()
 
 
-def _sweep(editor: Editor, draft: Draft, suspects: set[str], copied: Collection[str]) -> None:
+def _sweep(editor: Editor, draft: ComputationEditor, suspects: set[str], copied: Collection[str]) -> None:
     users: dict[str, list[Instruction]] = defaultdict(list)
     for each in reversed(list(draft)):
         if each.name in suspects and each.name != draft.root_name:
@@ -61,7 +60,7 @@ def _has_unread_result(module: Module, maker: Instruction, users: Sequence[Instr
     )
 
 
-def keep_results(editor: Editor, draft: Draft, fusion: str, elements: Sequence[Instruction]) -> None:
+def keep_results(editor: Editor, draft: ComputationEditor, fusion: str, elements: Sequence[Instruction]) -> None:
     """Only those that these `get-tuple-element`s take."""
     fused = editor[draft[fusion].called[0]]
     root = fused[fused.root_name]
@@ -75,17 +74,12 @@ def keep_results(editor: Editor, draft: Draft, fusion: str, elements: Sequence[I
         draft.update(each.edited(attributes=each.attributes | {"index": str(numbers.index(each.number))}))
 
 
-def drop_dead(fused: Draft) -> None:
+def drop_dead(fused: ComputationEditor) -> None:
     """All that the root does not need, but for parameters."""
-    needed = {fused.root_name}
-    for each in reversed(list(fused)):
-        if each.name in needed:
-            needed.update(each.operands)
-        elif each.opcode != "parameter":
-            fused.remove(each.name)
+    fused.drop_unused(lambda each: each.opcode != "parameter")
 
 
-def drop_unused_operands(editor: Editor, draft: Draft, fusion: str) -> None:
+def drop_unused_operands(editor: Editor, draft: ComputationEditor, fusion: str) -> None:
     """XLA refuses a fusion with a parameter that nothing uses. This renumbers the operands, so it comes last."""
     kernel = draft[fusion]
     fused = editor[kernel.called[0]]

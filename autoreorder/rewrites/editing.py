@@ -1,14 +1,16 @@
-"""A module under change: instructions are added, replaced and removed in place, and `finish` makes a `Module` again."""
+"""The editor that every rewrite works through: it changes a module in place, and `finish` makes a `Module` again."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.shapes import Index, Shape, tuple_of
 from autoreorder.hlo.syntax import format_attributes, parse_attributes
-from autoreorder.rewrites.names import Names
+
+OWN_THEIR_CALLEES = ("async-start", "conditional", "fusion", "while")  # XLA lets no two of these share one
 
 
 def with_element(shape: Shape, index: Index, element: Shape) -> Shape:
@@ -26,7 +28,39 @@ def source_metadata(instruction: Instruction) -> dict[str, str]:
     return {"metadata": f"{{{' '.join(kept)}}}"} if kept else {}
 
 
-class Draft:
+def rewired(instruction: Instruction, renamed: Mapping[str, str], name: str) -> Instruction:
+    """Under this name, with its operands and control predecessors renamed. A profile still finds it."""
+    operands = tuple(renamed[operand] for operand in instruction.operands)
+    after = tuple(dict.fromkeys(renamed[earlier] for earlier in instruction.control_predecessors))
+    if instruction.is_implicit:
+        name = f"{operands[0]}#{instruction.number}"
+    if (name, operands, after) == (instruction.name, instruction.operands, instruction.control_predecessors):
+        return instruction
+    aliases = (instruction.name, *instruction.aliases) if name != instruction.name else instruction.aliases
+    return instruction.edited(name=name, operands=operands, control_predecessors=after, aliases=aliases)
+
+
+class Names:
+    """XLA wants the names of a module's instructions and computations to be unique."""
+
+    def __init__(self, module: Module) -> None:
+        self._module, self._next = module, dict[str, int]()
+
+    @cached_property
+    def _taken(self) -> set[str]:
+        computations = self._module.computations
+        return {*computations, *(each.name for c in computations.values() for each in c.instructions)}
+
+    def fresh(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            self._next[wanted] = self._next.get(wanted, 0) + 1
+            name = f"{wanted}.{self._next[wanted]}"
+        self._taken.add(name)
+        return name
+
+
+class ComputationEditor:
     """One computation. Instructions are named, not held, since each change replaces them."""
 
     def __init__(self, name: str, names: Names, source: Computation | None = None) -> None:
@@ -50,6 +84,17 @@ class Draft:
     def users(self, name: str) -> list[Instruction]:
         return [each for each in self if name in each.operands]
 
+    def take_all(self) -> list[Instruction]:
+        """Empties it, for a rewrite that writes it afresh with `append`, in linear time."""
+        instructions, self.by_name, self.order = list(self), {}, []
+        return instructions
+
+    def append(self, instruction: Instruction) -> str:
+        """It goes last, unless one of its name is there already. The root stays."""
+        if instruction.name not in self.by_name:
+            self.insert(instruction, len(self.order))
+        return instruction.name
+
     def insert(self, instruction: Instruction, place: int | None = None) -> str:
         """With no place, it goes last and becomes the root."""
         self.by_name[instruction.name] = instruction
@@ -66,7 +111,7 @@ class Draft:
         operands: Sequence[str] = (),
         *,
         place: int | None = None,
-        callee: Draft | None = None,
+        callee: ComputationEditor | None = None,
         literal: object = "",
         attributes: Mapping[str, str] | None = None,
         **more: str,
@@ -117,6 +162,16 @@ class Draft:
             self.update(later.edited(control_predecessors=kept))
             self.order_after(later.name, (*heirs, *removed.control_predecessors))
 
+    def drop_unused(self, may_go: Callable[[Instruction], bool]) -> None:
+        """Those that may go and that nothing which stays needs, the last first."""
+        needed, kept = {self.root_name}, []
+        for each in reversed(self.take_all()):
+            if each.name in needed or not may_go(each):
+                needed.update(each.operands, each.control_predecessors)
+                kept.append(each)
+        for each in reversed(kept):
+            self.append(each)
+
     def finish(self) -> Computation:
         source, instructions = self._source, self._with_sound_implicit_names()
         root_name = instructions[self.root_name].name
@@ -153,25 +208,58 @@ def _signature(computation: Computation) -> list[Shape]:
 
 
 class Editor:
+    """`editor[name]` is a computation under change. `module` stays as it was given."""
+
     def __init__(self, module: Module) -> None:
-        self.module = module
-        self.names = Names(module)
-        self._drafts: dict[str, Draft] = {}
+        self.module, self.names = module, Names(module)
+        self._sources = dict(module.computations)  # with the clones
+        self._edited: dict[str, ComputationEditor] = {}
 
-    def __getitem__(self, name: str) -> Draft:
-        if name not in self._drafts:
-            self._drafts[name] = Draft(name, self.names, self.module.computations[name])
-        return self._drafts[name]
+    def __getitem__(self, name: str) -> ComputationEditor:
+        if name not in self._edited:
+            self._edited[name] = ComputationEditor(name, self.names, self._sources[name])
+        return self._edited[name]
 
-    def new_computation(self, stem: str) -> Draft:
-        draft = Draft(self.names.fresh(stem), self.names)
-        self._drafts[draft.name] = draft
-        return draft
+    def current(self, name: str) -> Computation:
+        return self._edited[name].finish() if name in self._edited else self._sources[name]
+
+    def new_computation(self, stem: str) -> ComputationEditor:
+        new = ComputationEditor(self.names.fresh(stem), self.names)
+        self._edited[new.name] = new
+        return new
+
+    def clone(self, original: Instruction, operands: Sequence[str], suffix: str) -> Instruction:
+        """It has no control edges, since hazards say where it may stand, and is in no computation yet."""
+        return original.edited(
+            name=self.names.fresh(original.name.replace("#", ".") + suffix),
+            operands=tuple(operands),
+            control_predecessors=(),
+            called=self.own_callees(original, suffix),
+            aliases=(original.name, *original.aliases),
+        )
+
+    def own_callees(self, instruction: Instruction, suffix: str = "") -> tuple[str, ...]:
+        """The callees for a copy of the instruction."""
+        if instruction.opcode not in OWN_THEIR_CALLEES:
+            return instruction.called
+        return tuple(self._cloned(self.current(name), suffix) for name in instruction.called)
+
+    def _cloned(self, computation: Computation, suffix: str) -> str:
+        renamed, instructions = dict[str, str](), []
+        for each in computation.instructions:
+            copy = rewired(each, renamed, each.name if each.is_implicit else self.names.fresh(each.name + suffix))
+            instructions.append(copy.edited(called=self.own_callees(copy, suffix)))
+            renamed[each.name] = copy.name
+        name, root_name = self.names.fresh(computation.name + suffix), renamed[computation.root_name]
+        self._sources[name] = Computation(name, tuple(instructions), root_name, None, computation.closing)
+        return name
 
     def finish(self) -> Module:
         """Callees come before their callers, and those that lost their last caller are dropped."""
+        if not self._edited:
+            return self.module
         given = self.module.computations
-        everything = given | {name: draft.finish() for name, draft in self._drafts.items()}
+        everything = self._sources | {name: each.finish() for name, each in self._edited.items()}
         once_called = {name for each in given.values() for caller in each.callers for name in caller.called}
         alive = _with_callees((name for name in given if name not in once_called), everything)
         listed = _with_callees((name for name in given if name in alive), everything)

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from dataclasses import replace
 
 from autoreorder.errors import InputError
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.limits import MAX_INLINING_GROWTH, MAX_INSTRUCTIONS
-from autoreorder.hlo.module import Computation, Instruction, Module
-from autoreorder.rewrites.cloning import OWN_THEIR_CALLEES, own_callees, rewired
-from autoreorder.rewrites.names import Names
-from autoreorder.rewrites.streams import is_stream_call
+from autoreorder.hlo.module import Instruction, Module
+from autoreorder.rewrites.async_pairs import is_stream_call
+from autoreorder.rewrites.editing import OWN_THEIR_CALLEES, ComputationEditor, Editor, rewired
 
 
 def is_inlineable(instruction: Instruction) -> bool:
@@ -26,22 +24,30 @@ def is_inlineable(instruction: Instruction) -> bool:
     )
 
 
-def inline_calls(module: Module, kept: Container[str] = ()) -> Module:
-    """Inlines every inlineable call of every sequence, but for those named in `kept`."""
-    sequences = {computation.name for computation in opcodes.sequences(module)}
-    calls = {
-        each
-        for name in sequences
-        for each in module.computations[name].instructions
-        if is_inlineable(each) and each.name not in kept
-    }
+def inline_calls(module: Module) -> Module:
+    sequences = opcodes.sequences(module)
+    calls = {each for computation in sequences for each in computation.callers if is_inlineable(each)}
     if not calls:
         return module
     _refuse_explosion(module, calls)
-    inliner = _Inliner(module, calls)
-    for name, computation in module.computations.items():
-        inliner.computations[name] = inliner.flattened(computation) if name in sequences else computation
-    return replace(module, computations=_without_dead(inliner.computations, module))
+    editor = Editor(module)
+    # A callee that something else still runs keeps its names. Otherwise its first copy takes them over.
+    spent = {name for c in module.computations.values() for i in c.callers if i not in calls for name in i.called}
+    for computation in (each for each in sequences if not calls.isdisjoint(each.callers)):
+        sequence, renamed = editor[computation.name], dict[str, str]()
+        owed: dict[str, tuple[str, ...]] = {}  # control predecessors of a call that left no result to carry them
+        for original in sequence.take_all():
+            needed = (*original.operands, *original.control_predecessors) if owed else ()
+            instruction = rewired(original, renamed, original.name)
+            instruction = _after(instruction, tuple(name for each in needed for name in owed.get(each, ())))
+            if original not in calls:
+                renamed[original.name] = sequence.append(instruction)
+                continue
+            renamed[original.name] = result = _splice(editor, instruction, sequence, computation.by_name, spent)
+            if result in instruction.operands and instruction.control_predecessors:
+                owed[original.name] = instruction.control_predecessors
+        sequence.root_name = renamed[computation.root_name]
+    return editor.finish()
 
 
 def _refuse_explosion(module: Module, calls: set[Instruction]) -> None:
@@ -58,62 +64,23 @@ def _refuse_explosion(module: Module, calls: set[Instruction]) -> None:
         )
 
 
-def _without_dead(computations: dict[str, Computation], original: Module) -> dict[str, Computation]:
-    """Drops the callees that nothing calls any more."""
-    once_called = {name for c in original.computations.values() for each in c.instructions for name in each.called}
-    alive = {name for name in original.computations if name not in once_called} | {original.entry_name}
-    for name, computation in reversed(computations.items()):
-        if name in alive:
-            alive.update(callee for each in computation.instructions for callee in each.called)
-    return {name: computation for name, computation in computations.items() if name in alive}
-
-
-class _Inliner:
-    def __init__(self, module: Module, calls: set[Instruction]) -> None:
-        self.calls = calls
-        self.names = Names(module)
-        self.computations: dict[str, Computation] = {}
-        everything = [each for computation in module.computations.values() for each in computation.instructions]
-        # A callee that something else still runs keeps its names. Otherwise its first copy takes them over.
-        self.spent = {name for each in everything if each not in calls for name in each.called}
-
-    def flattened(self, computation: Computation) -> Computation:
-        if self.calls.isdisjoint(computation.instructions):
-            return computation
-        placed: dict[str, Instruction] = {}
-        renamed: dict[str, str] = {}
-        owed: dict[str, tuple[str, ...]] = {}  # control predecessors of a call that left no result to carry them
-        for original in computation.instructions:
-            instruction = rewired(original, renamed, original.name)
-            needed = (*original.operands, *original.control_predecessors) if owed else ()
-            instruction = _after(instruction, tuple(name for each in needed for name in owed.get(each, ())))
-            if original in self.calls:
-                renamed[original.name] = result = self.splice(instruction, placed, computation.by_name)
-                if result in instruction.operands and instruction.control_predecessors:
-                    owed[original.name] = instruction.control_predecessors
-            else:
-                renamed[original.name] = instruction.name
-                placed.setdefault(instruction.name, instruction)
-        return replace(computation, instructions=tuple(placed.values()), root_name=renamed[computation.root_name])
-
-    def splice(self, call: Instruction, placed: dict[str, Instruction], neighbours: Container[str]) -> str:
-        """Appends the callee's sequence, and returns the name of its result."""
-        callee = self.computations[call.called[0]]
-        is_copy = callee.name in self.spent
-        self.spent.add(callee.name)
-        renamed: dict[str, str] = {}
-        for original in callee.instructions:
-            if original.opcode == "parameter":
-                renamed[original.name] = call.operands[original.number]
-                continue
-            clashes = is_copy or original.name in placed or original.name in neighbours
-            name = self.names.fresh(original.name) if clashes and not original.is_implicit else original.name
-            instruction = _after(rewired(original, renamed, name), call.control_predecessors)
-            called = own_callees(instruction, self.computations, self.names) if is_copy else instruction.called
-            instruction = instruction.edited(called=called)
-            renamed[original.name] = instruction.name
-            placed.setdefault(instruction.name, instruction)
-        return renamed[callee.root_name]
+def _splice(
+    editor: Editor, call: Instruction, sequence: ComputationEditor, neighbours: Container[str], spent: set[str]
+) -> str:
+    """Appends the callee's sequence, and returns the name of its result."""
+    callee, renamed = editor.current(call.called[0]), dict[str, str]()
+    is_copy = callee.name in spent
+    spent.add(callee.name)
+    for original in callee.instructions:
+        if original.opcode == "parameter":
+            renamed[original.name] = call.operands[original.number]
+            continue
+        clashes = is_copy or original.name in sequence.by_name or original.name in neighbours
+        name = editor.names.fresh(original.name) if clashes and not original.is_implicit else original.name
+        instruction = _after(rewired(original, renamed, name), call.control_predecessors)
+        called = editor.own_callees(instruction) if is_copy else instruction.called
+        renamed[original.name] = sequence.append(instruction.edited(called=called))
+    return renamed[callee.root_name]
 
 
 def _after(instruction: Instruction, names: tuple[str, ...]) -> Instruction:

@@ -8,8 +8,7 @@ from __future__ import annotations
 from autoreorder.hlo.module import Instruction
 from autoreorder.hlo.shapes import Shape, parse_shape, tuple_of
 from autoreorder.hlo.syntax import format_attributes
-from autoreorder.rewrites.editing import source_metadata
-from autoreorder.rewrites.names import Names
+from autoreorder.rewrites.editing import Names, source_metadata
 
 _CONTEXT = parse_shape("u32[]")
 

@@ -6,9 +6,7 @@ The clone is the same kernel with the same configuration on the same operands, s
 from __future__ import annotations
 
 from autoreorder.hlo import opcodes
-from autoreorder.hlo.module import Computation, Instruction, Module
-from autoreorder.rewrites.cloning import own_callees
-from autoreorder.rewrites.names import Names
+from autoreorder.hlo.module import Instruction, Module
 
 # Each gives the same bits in every run. `scatter` and `select-and-scatter` are missing because they use atomics.
 _DETERMINISTIC = frozenset({
@@ -25,7 +23,7 @@ _DETERMINISTIC = frozenset({
 _SUMS = frozenset({"dot", "fusion", "reduce", "reduce-window"})  # a nested fusion is an operand of a dot
 _GEMMS = ("__cublas$gemm", "__cublas$lt$matmul", "__cublas$lt$matmul$f8")
 _PLACING_ATTRIBUTES = (opcodes.GROUP_ATTRIBUTE, opcodes.STREAM_ATTRIBUTE)
-_SUFFIX = ".remat"  # XLA's own: with it, its verifier lets a clone keep the original's `scheduling_name`
+CLONE_SUFFIX = ".remat"  # XLA's own: with it, XLA lets a clone keep the original's `scheduling_name`
 
 
 def why_not_recomputed(module: Module, instruction: Instruction) -> str:
@@ -70,16 +68,3 @@ def _why_not_deterministic(module: Module, instruction: Instruction) -> str:
         for each in (callee.callers if callee.opcodes <= _DETERMINISTIC else callee.instructions)
     )
     return next(filter(None, (_why_not_deterministic(module, each) for each in suspects)), "")
-
-
-def clone(
-    original: Instruction, operands: tuple[str, ...], computations: dict[str, Computation], names: Names
-) -> Instruction:
-    """Its own callees are added to `computations`. Hazards, not control edges, say where it may stand."""
-    return original.edited(
-        name=names.fresh(original.name + _SUFFIX),
-        operands=operands,
-        control_predecessors=(),
-        called=own_callees(original, computations, names, _SUFFIX),
-        aliases=(original.name, *original.aliases),
-    )

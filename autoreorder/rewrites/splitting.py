@@ -11,11 +11,12 @@ from itertools import count
 from typing import NamedTuple
 
 from autoreorder.hlo import opcodes
+from autoreorder.hlo.flow import flow_of
 from autoreorder.hlo.module import Computation, Instruction, Module, parse_aliasing
 from autoreorder.hlo.shapes import Shape, tuple_of
 from autoreorder.hlo.syntax import integers
 from autoreorder.rewrites.candidates import SPLIT, SPLIT_SUMS, Candidate, Offer, Refusal
-from autoreorder.rewrites.editing import Draft, Editor, source_metadata
+from autoreorder.rewrites.editing import ComputationEditor, Editor, source_metadata
 
 # An all-to-all with several operands is not combined: it sends one to each peer.
 _KINDS = {"all-gather": SPLIT, "collective-permute": SPLIT, "all-reduce": SPLIT_SUMS, "reduce-scatter": SPLIT_SUMS}
@@ -53,7 +54,8 @@ def split_collectives(module: Module, chosen: Sequence[Candidate], least_bytes: 
     if not chosen:
         return module
     wanted, editor = {(each.computation, each.instruction) for each in chosen}, Editor(module)
-    everything = (each for computation in module.computations.values() for each in computation.instructions)
+    holders = (c for c in module.computations.values() if any(map(_may_have_channel, c.opcodes)))
+    everything = (each for computation in holders for each in computation.instructions)
     channels = count(1 + max((n for each in everything for n in integers(each.attribute("channel_id"))), default=0))
     # Text with XLA's shorthand for async instructions has the same opcodes, but spells them `((in), out)`.
     starts = (each for c in opcodes.sequences(module) for each in c.instructions if each.opcode in _TAKE_ONE_ARRAY_BARE)
@@ -62,6 +64,10 @@ def split_collectives(module: Module, chosen: Sequence[Candidate], least_bytes: 
         if (each.computation.name, each.first.name) in wanted:
             _Splitter(editor, each, channels, each.first.opcode in bare).split()
     return editor.finish()
+
+
+def _may_have_channel(opcode: str) -> bool:
+    return opcode.startswith(("all-", "collective-", "ragged-all", "recv", "reduce-scatter", "send"))
 
 
 def parts_of(split: Module, whole: Candidate) -> list[str]:
@@ -100,7 +106,7 @@ def _why_not(module: Module, whole: _Combined) -> str:
     aliased = parse_aliasing(first.attribute(_ALIASING))
     if any(result[-1:] != (number,) for result, (number, _) in aliased.items()):
         return "a result overwrites the operand of another"
-    users = [each for each in computation.instructions if last.name in each.operands]
+    users = flow_of(computation).users_of(last.name)
     if computation.root is last or any(each.opcode != "get-tuple-element" for each in users):
         return ""
     taken = {each.number for each in users}
@@ -205,7 +211,7 @@ class _Splitter:
         draft.redirect(last.name, draft.add("parts", "tuple", last.shape, elements, place=draft.place(last.name)))
 
 
-def _take_from(draft: Draft, element: Instruction, result: str, part: list[int]) -> None:
+def _take_from(draft: ComputationEditor, element: Instruction, result: str, part: list[int]) -> None:
     if part[1:]:
         index = str(part.index(element.number))
         draft.update(element.edited(operands=(result,), attributes=element.attributes | {"index": index}))

@@ -25,7 +25,7 @@ from autoreorder.report.explain.stalls import slowed_ns
 from autoreorder.report.findings import Figures
 from autoreorder.report.results import Analysis, Result
 from autoreorder.report.rewritten import rewrite_warnings
-from autoreorder.rewrites.streams import wrap_stream_calls
+from autoreorder.rewrites.async_pairs import wrap_stream_calls
 from autoreorder.rewrites.barriers import lift_barriers
 from autoreorder.rewrites.inlining import inline_calls
 from autoreorder.rewrites.stages import Stage

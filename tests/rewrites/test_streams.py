@@ -1,7 +1,7 @@
 import pytest
 
 import autoreorder
-from autoreorder.rewrites.streams import wrap_stream_calls
+from autoreorder.rewrites.async_pairs import wrap_stream_calls
 from tests import tiny
 
 

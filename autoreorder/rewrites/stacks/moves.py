@@ -11,7 +11,7 @@ from dataclasses import replace
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.shapes import Shape, tuple_of
 from autoreorder.rewrites.dead_code import keep_results
-from autoreorder.rewrites.editing import Draft, Editor, source_metadata
+from autoreorder.rewrites.editing import ComputationEditor, Editor, source_metadata
 from autoreorder.rewrites.offloading import host_copy, in_host_memory
 from autoreorder.rewrites.stacks.loads import Load, Prefetch, plan_loads
 from autoreorder.rewrites.stacks.slices import Rows, SliceCopies, one_slice, slice_by_slice
@@ -34,7 +34,7 @@ class _Mover:
         self.whole = slice_by_slice(first.whole, first.axis)
         self.host = in_host_memory(self.whole)
         self.window = one_slice(self.host, 0)
-        self.stores: list[tuple[Draft, str]] = []  # their dones
+        self.stores: list[tuple[ComputationEditor, str]] = []  # their dones
         self.sources: dict[Access, str] = {}  # the instruction from which each reader's slice is loaded
         # The windows that a kernel takes in place of one operand, each with its own operand's number.
         self.operands: dict[tuple[str, int], dict[tuple[str, Shape], int]] = defaultdict(dict)
@@ -155,7 +155,7 @@ class _Mover:
         self.stores.append((draft, done))
         return done
 
-    def replace_copy(self, draft: Draft, writer: Access, arrays: list[str]) -> str:
+    def replace_copy(self, draft: ComputationEditor, writer: Access, arrays: list[str]) -> str:
         """The store keeps the place of the copy that it replaces, since its source may be overwritten after it."""
         pair = self.copies.add(draft, self.stack.fill.name, arrays, writer.rows, source_metadata(writer.user))
         draft.redirect(writer.last.name, pair[1])
@@ -172,7 +172,9 @@ class _Mover:
         draft = self.editor[first.computation.name]
         return self.fetch(draft, self.sources[first], load, load.rows, first.user.name, after)[1]
 
-    def fetch(self, draft: Draft, stack: str, load: Load, rows: Rows, reader: str, after: list[str]) -> tuple[str, str]:
+    def fetch(
+        self, draft: ComputationEditor, stack: str, load: Load, rows: Rows, reader: str, after: list[str]
+    ) -> tuple[str, str]:
         """A load that starts as early as it may, but behind `after`, and is done just before `reader`."""
         origin = _hoist(draft, stack)
         start, done = self.copies.add(draft, self.stack.fill.name, [stack], rows, source_metadata(load.readers[0].user))
@@ -223,7 +225,7 @@ class _Mover:
         take_window(self.editor, replace(reader, number=taken[window, shape]), self.copies.is_nested)
 
 
-def _hoist(draft: Draft, name: str) -> str:
+def _hoist(draft: ComputationEditor, name: str) -> str:
     """Moves a view up to what it shows, and returns that."""
     view = draft[name]
     if view.opcode not in ("bitcast", _ELEMENT):
@@ -233,7 +235,7 @@ def _hoist(draft: Draft, name: str) -> str:
     return origin
 
 
-def _sink(draft: Draft, done: str) -> None:
+def _sink(draft: ComputationEditor, done: str) -> None:
     """Moves a done, with its views, down to the first other instruction that needs it."""
     moving = [done]
     for each in list(draft)[draft.place(done) + 1 :]:

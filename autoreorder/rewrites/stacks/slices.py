@@ -10,7 +10,7 @@ from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.shapes import Shape, parse_shape, tuple_of
 from autoreorder.hlo.syntax import integers
-from autoreorder.rewrites.editing import Draft, Editor
+from autoreorder.rewrites.editing import ComputationEditor, Editor
 from autoreorder.rewrites.offloading import transfer_name
 
 CONFIG_KEY = "dynamic_slice_config"
@@ -128,7 +128,9 @@ class SliceCopies:
         self._loops = {each.called[1]: each for c in sequences for each in c.callers if each.opcode == "while"}
         self._indices: dict[tuple[str, Rows], str] = {}
 
-    def add(self, draft: Draft, fill: str, arrays: list[str], rows: Rows, metadata: dict[str, str]) -> tuple[str, str]:
+    def add(
+        self, draft: ComputationEditor, fill: str, arrays: list[str], rows: Rows, metadata: dict[str, str]
+    ) -> tuple[str, str]:
         """A load from `[stack]` or a store to `[stack, source]`. Its start and done stand right behind its operands."""
         stem = "store" if arrays[1:] else "load"
         name = transfer_name(fill, stem)
@@ -145,7 +147,7 @@ class SliceCopies:
         )
         return start, draft.add(f"{name}-done", "async-done", result, [start], place=place + 1, attributes=metadata)
 
-    def _copy(self, stem: str, shapes: list[Shape], rows: Rows, is_store: bool) -> Draft:
+    def _copy(self, stem: str, shapes: list[Shape], rows: Rows, is_store: bool) -> ComputationEditor:
         fused, stack = self._editor.new_computation(f"fused_{stem}"), shapes[0]
         window, index_shape = one_slice(stack, 0), shapes[-1] if rows.stride else _INDEX
         given = fused.add_parameters(shapes)
@@ -164,7 +166,7 @@ class SliceCopies:
         fused.add(f"{stem}.slice", "dynamic-slice", window, operands, dynamic_slice_sizes=sizes, backend_config=config)
         return fused
 
-    def _index(self, body: Draft, rows: Rows) -> str:
+    def _index(self, body: ComputationEditor, rows: Rows) -> str:
         """A scalar of its own, made first in the body, since the counter is overwritten in place."""
         if (body.name, rows) in self._indices:
             return self._indices[body.name, rows]

@@ -12,6 +12,7 @@ import numpy as np
 
 from autoreorder.goal import Goal
 from autoreorder.hlo import opcodes
+from autoreorder.hlo.flow import flow_of
 from autoreorder.hlo.module import Instruction
 from autoreorder.hlo.values import Value, Values
 from autoreorder.lowering.edges import Dependencies
@@ -20,6 +21,7 @@ from autoreorder.lowering.storage import Storage, leaves
 from autoreorder.model.problem import KERNEL, NONE, START, UNLIMITED, Integers, positions
 from autoreorder.model.simulator import Schedule
 from autoreorder.rewrites.candidates import OFFLOAD, RECOMPUTE, Refusal
+from autoreorder.rewrites.copies import why_not_copied
 from autoreorder.rewrites.offloading import why_not_offloaded
 from autoreorder.rewrites.recomputation import why_not_recomputed
 from autoreorder.solvers.choice.timeline import Array, Read, Work
@@ -154,8 +156,9 @@ class Survey:
             self._work_of[maker.name] = self._new_work(maker)
         work, why_not = self._work_of[maker.name]
         reasons = {OFFLOAD: why_not_offloaded(maker.shape.at(life.value.path)), RECOMPUTE: why_not}
-        if storage.place in self._addends:
-            work, reasons = NONE, dict.fromkeys(reasons, _ADDEND)
+        flow = flow_of(self.computation)
+        if stays := _ADDEND if storage.place in self._addends else why_not_copied(flow, *life.value):
+            work, reasons = NONE, dict.fromkeys(reasons, stays)
         peak = int(self.places.schedule.memory.argmax())
         if life.made.last < peak < life.end:
             refused = (kind for kind, reason in reasons.items() if reason and kind in self.goal.rewrite)
