@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from itertools import count
 from typing import TypeVar
 
 from autoreorder.durations import host_work, library_calls
@@ -16,6 +17,7 @@ from autoreorder.durations.transfers import Transfers
 from autoreorder.durations.wrappers import launched_inside
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
+from autoreorder.hlo.syntax import METADATA, NAME
 from cost_models import HOST, Cluster, CostModelError, kernel_us
 
 # Opcodes whose time is that of their memory traffic.
@@ -44,6 +46,8 @@ _COPIES = frozenset({"copy", "dynamic-slice", "dynamic-update-slice", "slice"})
 _SIDE_COPY_SHARE = 0.47  # of a kernel's rate that copies on a side stream reach in traces, beside other work
 # A scatter with fewer updates loses under 0.1 ms even if all of them collide, at the 5 ns each that a trace shows.
 _MANY_UPDATES = 1 << 14
+_NAMING = re.compile(rf"{METADATA}|, (?:calls|to_apply)=%{NAME}")
+_CLUSTERS_KEPT = 4  # a sweep or a fit prices one module on many
 _GIVE_A_PROFILE = "give a profile"
 
 Value = TypeVar("Value")
@@ -54,10 +58,31 @@ class Estimator:
         self._module, self._cluster = module, cluster
         self.transfers = Transfers(module, cluster)
         self._serial: dict[str, Estimate] = {}
+        by_cluster = module.analyses.setdefault(Estimator, {})
+        if len(by_cluster) > _CLUSTERS_KEPT:
+            by_cluster.clear()
+        self._known: dict[object, Estimate] = by_cluster.setdefault(cluster, {})
 
     def estimate(self, computation: Computation, instruction: Instruction) -> Estimate:
+        """Equal kernels are priced once, for the module and for all its rewrites."""
         if opcodes.launches_nothing(instruction):
             return Estimate(0.0)
+        if self._cluster.custom_call_kinds or instruction.opcode in opcodes.CONTROL_FLOW:  # a kind may go by metadata
+            return self._estimate(computation, instruction)
+        by_name, operands = computation.by_name, instruction.operands
+        key = (
+            instruction.opcode,
+            instruction.shape.text,
+            _NAMING.sub("", instruction.attribute_text),
+            *[by_name[name].shape.text for name in operands],
+            *map(dict[str, int]().setdefault, operands, count()),  # an array that is given twice is read once
+            *map(self._module.body_keys.__getitem__, instruction.called),
+        )
+        if (found := self._known.get(key)) is None:
+            found = self._known[key] = self._estimate(computation, instruction)
+        return found
+
+    def _estimate(self, computation: Computation, instruction: Instruction) -> Estimate:
         if timed := self.transfers.timed(computation, instruction):
             us, transfer = timed
             return Estimate(us, Kind.HOST_COPY if transfer.link == HOST else Kind.COLLECTIVE, transfer=transfer)
@@ -152,7 +177,7 @@ class Estimator:
         """Whether it makes many atomic updates, which queue up where they have one address."""
         if scatter.attribute("unique_indices") == "true" or not (scatter.called and scatter.operands):
             return False
-        overwrites = self._module.computations[scatter.called[0]].root.opcode == "parameter"
+        overwrites = self._module.computations[scatter.called[0]].prototype.root.opcode == "parameter"
         updates = computation.by_name[scatter.operands[-1]].shape
         return not overwrites and library_calls.is_floating(updates) and updates.element_count >= _MANY_UPDATES
 

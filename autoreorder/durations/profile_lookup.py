@@ -66,7 +66,7 @@ class ProfileLookup:
         return [instruction.name] if instruction.name in self._costs_us else self._kernels_inside(instruction)
 
     def _names(self) -> set[str]:
-        return {each.name for computation in self._module.computations.values() for each in computation.instructions}
+        return {name for computation in self._module.computations.values() for name in computation.names}
 
     def _of_trace(self, profile: Profile) -> Recording:
         """Several programs may share the module's name, and a module may have been renamed."""

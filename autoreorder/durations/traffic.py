@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from autoreorder.hlo import opcodes
-from autoreorder.hlo.module import Computation, Instruction, Module
+from autoreorder.hlo.module import Computation, Instruction, Module, once_per_body
 from autoreorder.hlo.shapes import Shape
 from autoreorder.hlo.workspaces import useful_bytes, workspace
 
@@ -56,6 +56,7 @@ def _useful_outputs(fusion: Computation) -> list[Instruction]:
     return outputs[:-1] if "custom-call" in fusion.opcodes and workspace(fusion.root.shape) else outputs
 
 
+@once_per_body
 def _fused(fusion: Computation) -> Traffic:
     root = fusion.root
     if _PARTIAL.isdisjoint([each.opcode for each in fusion.instructions]):

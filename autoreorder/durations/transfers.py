@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 from functools import cached_property
 
@@ -29,7 +28,7 @@ _MAY_COPY = frozenset({"copy", "dynamic-slice", "dynamic-update-slice", "fusion"
 _HOST_CALLS = {"MoveToHost": "copy to host", "MoveToDevice": "copy from host"}  # before the offloading pass
 _COMMUNICATING = opcodes.COMMUNICATING | {"collective-reduce"}
 # XLA marks an all-reduce that it runs as a kernel of its own, and the fusion around one.
-_OWN_KERNEL = re.compile("KERNEL_STRATEGY_TRITON|__triton_collective")
+_OWN_KERNEL = ("KERNEL_STRATEGY_TRITON", "__triton_collective")
 
 
 class Transfers:
@@ -55,8 +54,10 @@ class Transfers:
             return self._collective(computation, instruction, kind, in_own_kernel or _is_own_kernel(instruction))
         if direction := self._host_direction(computation, instruction, kind):
             return self._host_copy(computation, instruction, direction)
-        inside = self._inside(instruction)
-        parts = [timed for inner in inside if (timed := self.timed(*inner, _is_own_kernel(instruction)))]
+        if not (inside := self._inside(instruction)):
+            return None
+        in_own_kernel = _is_own_kernel(instruction)
+        parts = [timed for inner in inside if (timed := self.timed(*inner, in_own_kernel))]
         return self._grouped(parts) if parts else None
 
     def _inside(self, instruction: Instruction) -> list[tuple[Computation, Instruction]]:
@@ -117,7 +118,7 @@ class Transfers:
 
 
 def _is_own_kernel(instruction: Instruction) -> bool:
-    return _OWN_KERNEL.search(instruction.attribute_text) is not None
+    return any(mark in instruction.attribute_text for mark in _OWN_KERNEL)
 
 
 def _full_bytes(computation: Computation, work: Instruction, kind: str) -> int:

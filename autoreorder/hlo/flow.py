@@ -25,7 +25,9 @@ Held: TypeAlias = "int | tuple[Held, ...]"  # values, nested as the tuples of a 
 
 def flow_of(computation: Computation) -> Flow:
     """Built once for each computation, and shared: do not change its lists."""
-    found: Flow = vars(computation).get("flow") or vars(computation).setdefault("flow", Flow(computation))
+    if Flow not in computation.analyses:
+        computation.analyses[Flow] = Flow(computation)
+    found: Flow = computation.analyses[Flow]
     return found
 
 

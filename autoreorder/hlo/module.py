@@ -2,6 +2,9 @@
 
 Instructions and computations refer to each other by name and are never changed once built, so a rewritten module
 shares all that the rewrite left alone.
+
+Three quarters of a step's instructions are inside fusions, and most bodies repeat an earlier one. Those are `Deferred`:
+asking for their instructions parses them, so code that looks at every computation asks their `prototype` instead.
 """
 
 from __future__ import annotations
@@ -9,15 +12,22 @@ from __future__ import annotations
 import gc
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, wraps
+from itertools import count
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from autoreorder.errors import InputError
 from autoreorder.hlo.shapes import Index, Shape
 from autoreorder.hlo.syntax import format_attributes, integers, parse_attributes, unquote
+
+Further = ParamSpec("Further")
+Found = TypeVar("Found")
+
+_BODY_NUMBERS = count()
+_FIRST_ATTRIBUTE = re.compile(r', (\w++)=(?:(\w++)|"([^"\\]++)")(?=,|\Z)')
 
 
 @dataclass(eq=False, slots=True)
@@ -48,7 +58,11 @@ class Instruction:
 
     def attribute(self, key: str) -> str:
         """The value without quotes, or the empty string."""
-        return unquote(self.attributes.get(key, "")) if key in self.attribute_text else ""
+        if key not in self.attribute_text:
+            return ""
+        if self._attributes is None and (first := _FIRST_ATTRIBUTE.match(self.attribute_text)) and first[1] == key:
+            return first[2] or first[3]  # `index`, `kind` and `custom_call_target` spare parsing all the others
+        return unquote(self.attributes.get(key, ""))
 
     @property
     def frontend_attributes(self) -> dict[str, str]:
@@ -78,7 +92,7 @@ class Instruction:
     @property
     def number(self) -> int:
         """Of a parameter, or of the element that a get-tuple-element takes."""
-        return int(self.literal if self.opcode == "parameter" else self.attributes["index"])
+        return int(self.literal if self.opcode == "parameter" else self.attribute("index"))
 
     def edited(self, *, attributes: dict[str, str] | None = None, **changes: Any) -> Instruction:
         """A changed copy, which is printed from its fields."""
@@ -96,6 +110,31 @@ class Computation:
     root_name: str
     opening: str | None = None  # the original text up to and including `{`
     closing: str = "\n}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "analyses"}
+
+    @cached_property
+    def analyses(self) -> dict[object, Any]:
+        """The results of `once_per_body`, and its `Flow`."""
+        return {}
+
+    @property
+    def prototype(self) -> Computation:
+        """The first one read that is equal to it but for names and metadata, or else itself.
+
+        Their callees were equal too, but a rewrite may have changed one since: `Module.body_keys` covers those.
+        """
+        return self
+
+    @cached_property
+    def names(self) -> Sequence[str]:
+        return [each.name for each in self.instructions]
+
+    @cached_property
+    def called(self) -> Sequence[str]:
+        """The callees of all its instructions, in order."""
+        return [name for each in self.callers for name in each.called]
 
     @cached_property
     def by_name(self) -> dict[str, Instruction]:
@@ -131,6 +170,59 @@ class Computation:
         return [self.by_name[name] for name in instruction.operands]
 
 
+class Deferred(Computation):
+    """One whose prototype has been parsed and validated, so that parsing it later cannot fail.
+
+    `dataclasses.replace` makes an ordinary computation of it.
+    """
+
+    text: str | None = None  # the original lines of all its instructions
+
+    @classmethod
+    def like(cls, prototype: Computation, parse: Callable[[], tuple[Instruction, ...]], **known: object) -> Deferred:
+        """`known` has its `name`, `root_name`, `names` and `called`, and may have its spelling."""
+        made = cls.__new__(cls)
+        vars(made).update(known, _prototype=prototype, _parse=parse, opcodes=prototype.opcodes)
+        return made
+
+    @property
+    def prototype(self) -> Computation:
+        found: Computation = vars(self).get("_prototype", self)
+        return found
+
+    @cached_property
+    def instructions(self) -> tuple[Instruction, ...]:
+        parsed: tuple[Instruction, ...] = vars(self)["_parse"]()
+        return parsed
+
+    @cached_property
+    def callers(self) -> list[Instruction]:
+        return [each for each in self.instructions if each.called] if self.prototype is self or self.called else []
+
+    @cached_property
+    def called(self) -> Sequence[str]:
+        return [name for each in self.instructions for name in each.called]
+
+
+def once_per_body(
+    analysis: Callable[Concatenate[Computation, Further], Found],
+) -> Callable[Concatenate[Computation, Further], Found]:
+    """Runs it on the prototype, and keeps the result there, through every round of rewrites.
+
+    So it may use no name, no metadata and no callee. Further arguments are positional, and part of the key.
+    """
+
+    @wraps(analysis)
+    def cached(body: Computation, /, *further: Further.args, **named: Further.kwargs) -> Found:
+        known, key = body.prototype.analyses, (analysis, *further)
+        if key not in known:
+            known[key] = analysis(body.prototype, *further, **named)
+        found: Found = known[key]
+        return found
+
+    return cached
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Module:
     """An HLO module. Get one from `autoreorder.load`; only `name` is public."""
@@ -148,6 +240,10 @@ class Module:
     stated_temporary_bytes: int | None = None  # what XLA allocated for this very order, if its dump says so
     trip_counts: dict[str, int] = field(default_factory=dict)  # the user's, from `loops.with_trip_counts`
     multi_streaming: bool = False  # whether the dump that it is from says that XLA had this flag
+    analyses: dict[object, Any] = field(default_factory=dict)  # those that hold for its rewrites too, which share them
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "body_keys"} | {"analyses": {}}
 
     def __repr__(self) -> str:
         return f"<Module {self.name} from {self.source}>"
@@ -167,6 +263,19 @@ class Module:
 
     def callees(self, instruction: Instruction) -> list[Computation]:
         return [self.computations[name] for name in instruction.called]
+
+    @cached_property
+    def body_keys(self) -> dict[str, int]:
+        """By name: equal for computations that are equal, callees included, but for names and metadata.
+
+        The numbers hold across the rewrites of a module. The entry has none.
+        """
+        numbers, found = self.analyses.setdefault(Computation, {}), dict[str, int]()
+        for name, each in self.computations.items():
+            if each is not self.entry:  # so that those of past rounds are not kept alive
+                key = each.prototype, *map(found.get, each.called)
+                found[name] = numbers.setdefault(key, next(_BODY_NUMBERS))
+        return found
 
     def place(self, instruction: Instruction) -> str:
         return f"{self.source}:{instruction.line}" if instruction.line else self.source

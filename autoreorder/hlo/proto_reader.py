@@ -6,12 +6,13 @@ import re
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from sys import intern
 from typing import Any
 
 from autoreorder.errors import InputError
 from autoreorder.hlo.limits import MAX_INSTRUCTIONS
-from autoreorder.hlo.module import Computation, Instruction, Module, collector_paused
+from autoreorder.hlo.module import Computation, Deferred, Instruction, Module, collector_paused
 from autoreorder.hlo.proto_attributes import aliasing, attributes_of, string_map
 from autoreorder.hlo.proto_schema import LOCAL_ID_BITS, MESSAGES
 from autoreorder.hlo.proto_shapes import decode_shape
@@ -22,6 +23,7 @@ from autoreorder.protobuf import DecodeError
 
 _LOCAL_ID = (1 << LOCAL_ID_BITS) - 1
 _IS_NAME = re.compile(NAME).fullmatch
+_ARE_NAMES = re.compile(rf"{NAME}(?: {NAME})*+").fullmatch
 _CALLEE_KEYS = {
     "while": ("condition", "body"),
     "select-and-scatter": ("select", "scatter"),
@@ -48,8 +50,8 @@ def _parse(data: bytes, source: str) -> Module:
     message = _decode(inner or data, source)
     if sum(len(each.instructions) for each in message.computations) > MAX_INSTRUCTIONS:
         raise InputError(f"{source}: more instructions than the limit of {MAX_INSTRUCTIONS:,}")
-    reader = _Reader(message, source)
-    computations = {each.name: reader.computation(each, place) for place, each in enumerate(message.computations)}
+    reader = _Reader(inner or data, message, source)
+    computations = reader.computations()
     if len(reader.names) != len(message.computations) or len(computations) != len(message.computations):
         raise InputError(f"{source}: two computations have the same name or id")
     entry_name = reader.names.get(message.entry_computation_id, message.entry_computation_name)
@@ -87,13 +89,46 @@ def _wrapped_module(data: bytes) -> bytes:
 
 
 class _Reader:
-    def __init__(self, message: Any, source: str) -> None:
-        self.source = source
+    """Deferred bodies keep it. It is pickled as its bytes."""
+
+    def __init__(self, data: bytes, message: Any, source: str) -> None:
+        self.data, self.message, self.source = data, message, source
         self.payloads = list(message.payloads)
         self.names = {each.id: each.name for each in message.computations}
         self.sequences = {entry.key: entry.value.instruction_ids for entry in message.schedule.sequences}
 
-    def computation(self, message: Any, place: int) -> Computation:
+    def __reduce__(self) -> tuple[object, ...]:
+        return _reader_of, (self.data, self.source)
+
+    def computations(self) -> dict[str, Computation]:
+        """A body whose message is that of an earlier one, but for names and metadata, is not parsed."""
+        found: dict[str, Computation] = {}
+        prototypes: dict[object, tuple[Computation, list[int], int]] = {}  # with the places of its order and its root
+        for place, data in enumerate(MESSAGES["BareModule"].FromString(self.data).computations):
+            own = self.message.computations[place]
+            bare, names, callee_ids = _without_names(data)
+            called = [self.names.get(each, "") for each in callee_ids]
+            order = tuple([each & _LOCAL_ID for each in self.sequences[own.id]]) if own.id in self.sequences else None
+            key = bare, order, *[found[name].prototype if name in found else None for name in called]
+            is_sound = len(set(names)) == len(names) and _ARE_NAMES(joined := " ".join(names))
+            if key in prototypes and is_sound and joined.count(" ") == len(names) - 1:
+                prototype, places, root = prototypes[key]
+                found[own.name] = Deferred.like(
+                    prototype, partial(self.instructions, place), name=own.name, root_name=names[root], called=called,
+                    names=[names[at] for at in places],
+                )  # fmt: skip
+                continue
+            read = found[own.name] = self.computation(place)
+            if read.called == called:  # else its schedule or a loop lists them in another order
+                at = {name: at for at, name in enumerate(names)}
+                prototypes[key] = read, [at[name] for name in read.names], at[read.root_name]
+        return found
+
+    def instructions(self, place: int) -> tuple[Instruction, ...]:
+        return self.computation(place).instructions
+
+    def computation(self, place: int) -> Computation:
+        message = self.message.computations[place]
         listed = [(each.name, each) for each in message.instructions]
         names = {each.id & _LOCAL_ID: name for name, each in listed}
         found = {}
@@ -136,6 +171,23 @@ class _Reader:
             raise ValueError("it calls a computation that is undefined")
         called = tuple(self.names[each] for each in ids)
         return called[::-1] if opcode == "while" else called  # a proto lists the body first
+
+
+def _reader_of(data: bytes, source: str) -> _Reader:
+    return _Reader(data, _decode(data, source), source)
+
+
+def _without_names(data: bytes) -> tuple[bytes, list[str], list[int]]:
+    """A computation's message without its names, metadata and callees; its instructions' names; the callees' ids."""
+    message, names, callees = MESSAGES["BareComputation"].FromString(data), [], []
+    for each in message.instructions:
+        names.append(each.name)
+        each.name, each.metadata, each.original_value = "", b"", b""
+        if called := each.called_computation_ids:
+            callees += called
+            called[:] = [0] * len(called)
+    message.name, message.program_shape, message.id = b"", b"", 0
+    return message.SerializeToString(), names, callees
 
 
 def _named(ids: Iterable[int], names: dict[int, str], role: str) -> tuple[str, ...]:

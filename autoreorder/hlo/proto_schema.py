@@ -48,6 +48,15 @@ MESSAGES = message_classes({
         bool largest = 85; bytes listed_groups = 87; bytes original_value = 88; bool is_composite = 89;
         RaggedDotDimensions ragged_dot = 90; IotaGroups iota_groups = 92; MeshGroups mesh_groups = 93;
         Payload backend_config_payload = 99""",
+    # To compare bodies. Their other fields pass through, and `int32` keeps the part of an id that is local.
+    "BareModule": "repeated bytes computations = 3",
+    "BareComputation": """
+        bytes name = 1; repeated BareInstruction instructions = 2; bytes program_shape = 4; int64 id = 5;
+        int32 root_id = 6""",
+    "BareInstruction": """
+        string name = 1; bytes metadata = 7; int32 id = 35; repeated int32 operand_ids = 36;
+        repeated int32 control_predecessor_ids = 37; repeated int64 called_computation_ids = 38;
+        bytes original_value = 88""",
     "Payload": "bytes value = 1; int64 id = 2",
     "StringMap": "repeated StringEntry entries = 1",
     "StringEntry": "string key = 1; string value = 2",

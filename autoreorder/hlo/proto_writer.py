@@ -38,13 +38,8 @@ def _is_only_reordered(computation: Computation, origin: ProtoOrigin) -> bool:
 
 def _set_schedule(message: Any, module: Module) -> None:
     """XLA wants a sequence for every computation that is not the inside of a fusion."""
-    fused = {
-        name
-        for each in module.computations.values()
-        for i in each.instructions
-        if i.opcode == "fusion"
-        for name in i.called
-    }
+    callers = (each for each in module.computations.values() if "fusion" in each.opcodes)
+    fused = {name for each in callers for i in each.callers if i.opcode == "fusion" for name in i.called}
     had_sequence = {entry.key for entry in message.schedule.sequences}
     was_left_out = {each.name for each in message.computations if had_sequence and each.id not in had_sequence}
     needed = {each.name for each in opcodes.sequences(module)} | (
@@ -56,7 +51,7 @@ def _set_schedule(message: Any, module: Module) -> None:
             continue
         ids = {instruction.name: instruction.id for instruction in each.instructions}
         sequence = message.schedule.sequences.add(key=each.id).value.instruction_ids
-        sequence.extend(ids[instruction.name] for instruction in module.computations[each.name].instructions)
+        sequence.extend(ids[name] for name in module.computations[each.name].names)
 
 
 class _Rewriter:
@@ -87,7 +82,7 @@ class _Rewriter:
         found = {name: each.execution_thread for name, each in self.read.items()}
         for name, computation in reversed(self.module.computations.items()):
             own = found.get(name, "")
-            for caller in computation.callers:
+            for caller in () if computation.prototype is not computation else computation.callers:
                 is_start = caller.opcode == "async-start"
                 for callee in caller.called:
                     found.setdefault(callee, caller.attribute("async_execution_thread") if is_start else own)

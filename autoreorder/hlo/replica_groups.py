@@ -43,7 +43,7 @@ def device_count(module: Module) -> int:
     if stated > MAX_DEVICES:
         raise InputError(f"{module.source}: {stated:,} devices are more than the limit of {MAX_DEVICES:,}")
     highest = _sharded_over(module) - 1 if stated == 1 else 0
-    holders = (each for each in module.computations.values() if not _LISTING.isdisjoint(each.opcodes))
+    holders = (each.prototype for each in module.computations.values() if not _LISTING.isdisjoint(each.opcodes))
     lists = {
         (_spelling(each), each.opcode): each for c in holders for each in c.instructions if each.opcode in _LISTING
     }

@@ -177,8 +177,8 @@ def inherited(module: Module, kinds: frozenset[str], qualifies: Test = lambda _:
         return (instruction.opcode in kinds and qualifies(instruction)) or not holders.isdisjoint(instruction.called)
 
     for name, computation in module.computations.items():
-        suspects = computation.callers if kinds.isdisjoint(computation.opcodes) else computation.instructions
-        if suspects and any(map(test, suspects)):
+        suspects = () if kinds.isdisjoint(computation.opcodes) else computation.instructions
+        if not holders.isdisjoint(computation.called) or any(map(test, suspects)):
             holders.add(name)
     return test
 

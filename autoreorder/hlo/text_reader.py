@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from itertools import islice
+from functools import partial
+from itertools import count, islice
 from sys import intern
 
 from autoreorder.errors import InputError
 from autoreorder.hlo.limits import MAX_BRACKET_DEPTH, MAX_INSTRUCTIONS
-from autoreorder.hlo.module import Computation, Instruction, Module, collector_paused
+from autoreorder.hlo.module import Computation, Deferred, Instruction, Module, collector_paused
 from autoreorder.hlo.shapes import parse_shape
-from autoreorder.hlo.syntax import ATTRIBUTE_LIST, BLANKS, BRACKETED, NAME, STRING, parse_attributes
+from autoreorder.hlo.syntax import ATTRIBUTE_LIST, BLANKS, BRACKETED, METADATA, NAME, STRING, parse_attributes
 from autoreorder.hlo.validation import validate
 
 _ARRAY = r"\w++\[[^\]\n]*+\](?:\{[\d,]*+(?::[^}\n]*+)?\})?+"
@@ -37,9 +38,15 @@ _SIMPLE_LINE = re.compile(
 )
 _WITHOUT_SHAPE = re.compile(rf"{BLANKS}(?:ROOT\s++)?%?({NAME})\s*+=\s*+(?!b\()[a-z][\w\-]*+\(")
 _NESTED_OPERAND = re.compile(r"[\w\-]\(")
+_INLINE_CALLEE = re.compile(r"\{[^=]*+=")
 _SHORTHAND_ADVICE = "This shorthand is not read: write it out, or have XLA print the module (hlo-opt FILE)"
 _OPERAND_DECORATION = re.compile(r"/\*.*?(?:\*/|\Z)|//[^\n]*+|\b(?:b\()?\w++\[[^\[\]]*+\](?:\{[^{}]*+\})?", re.DOTALL)
+_OPERAND_NUMBER = re.compile(r"/\*index=\d++\*/")
 _REFERENCE = re.compile(r"[\w.\-#]+")
+_METADATA = re.compile(METADATA)
+_NAMED = re.compile(rf"%({NAME})")
+_CALLEE = re.compile(rf"=%({NAME})")
+_LONGEST_BODY = 1 << 18  # characters; a longer computation is a sequence, and has no equal
 _SKIP_BLANKS = re.compile(BLANKS)
 _LOOKS_LIKE_HLO = re.compile(r"^[ \t]*+(?:ROOT |ENTRY |%[\w.\-]++ [=(])", re.MULTILINE)
 
@@ -50,7 +57,9 @@ CALLEE_ATTRIBUTES = (
 )  # fmt: skip
 _WITH_LITERAL = ("parameter", "constant")
 CONTROL_ATTRIBUTE = "control-predecessors"
-_NAMES_OTHERS = re.compile(r"(?:calls|apply|body|computations?|select|predecessors) *=")
+# It begins with a fixed character, which makes searching long attributes ten times as fast.
+_NAMES_OTHERS = re.compile(r"=(?:(?<=calls=|apply=|ssors=|ation=|tions=|elect=)|(?<=body=)|(?<= =))")
+_FIRST_CALLEE = re.compile(rf", (?:kind=\w++, )?+calls=%({NAME})(?=,|\Z)")
 
 
 def parse_module(text: str, source: str = "<text>") -> Module:
@@ -65,12 +74,22 @@ def find_header(text: str) -> int:
     return header.start() if header else -1
 
 
+def _parse_body(text: str, source: str, line: int) -> tuple[Instruction, ...]:
+    reader = _Reader(text + "\n}", source)
+    reader.line = line
+    return reader.instructions()[0]
+
+
 class _Reader:
     def __init__(self, text: str, source: str) -> None:
         self.text, self.source = text, source
         self.at = 0
         self.counted_to, self.line = 0, 1
         self.instruction_count = 0
+        self.computations: dict[str, Computation] = {}
+        # By all but names and metadata: the first such body, and which of its `%` names define an instruction.
+        self.prototypes: dict[object, tuple[Computation, list[int], int]] = {}
+        self.is_as_printed = True  # whether the last computation ended as XLA prints one
 
     def module(self) -> Module:
         header = _HEADER.search(self.text, max(find_header(self.text), 0))
@@ -79,15 +98,14 @@ class _Reader:
         tables = _TABLES.match(self.text, header.end())
         assert tables
         self.at = tables.end()
-        computations: dict[str, Computation] = {}
-        entry_name = ""
+        computations, entry_name = self.computations, ""
         while opening := _OPENING.match(self.text, self.at):
             if opening[2] in computations:
                 raise self.error(f"computation {opening[2]} is defined twice")
             if opening[1] and entry_name:
                 raise self.error(f"a second ENTRY computation, after {entry_name}")
             entry_name = opening[2] if opening[1] else entry_name
-            computations[opening[2]] = self.computation(opening)
+            computations[opening[2]] = self.computation_or_equal(opening)
         trailer = self.trailer(bool(computations))
         attributes = parse_attributes(header[2])
         if not entry_name and ("entry_computation_layout" in attributes or "is_scheduled" in attributes):
@@ -106,8 +124,49 @@ class _Reader:
             raise self.unexpected("a computation")
         return "\n"
 
+    def computation_or_equal(self, opening: re.Match[str]) -> Computation:
+        """A body whose text is that of an earlier one, but for names and metadata, is not parsed."""
+        start = self.at = opening.end()
+        end = self.text.find("\n}", start, start + _LONGEST_BODY) if self.is_as_printed else -1
+        if end < 0 or opening[1]:
+            return self.computation(opening)
+        text = self.text[start:end]
+        bare = _METADATA.sub("", text)
+        pieces, called = _NAMED.split(bare), _CALLEE.findall(bare)
+        names, first_use = pieces[1::2], dict[str, int]()
+        callees = [self.computations[name].prototype if name in self.computations else None for name in called]
+        key = "%".join(pieces[::2]), tuple(map(first_use.setdefault, names, count())), *callees
+        if key in self.prototypes:
+            prototype, defining, root = self.prototypes[key]
+            parse = partial(_parse_body, text, self.source, self.line_at(start))
+            self.at = end
+            return Deferred.like(
+                prototype, parse, name=opening[2], root_name=names[root], opening=opening[0], text=text, called=called,
+                names=[names[at] for at in defining], closing=self.closing(opening[2], len(defining)),
+            )  # fmt: skip
+        found = self.computation(opening)
+        # A `%` in a string or a comment is no name, and control edges may yet be dropped.
+        expected = [name for each in found.instructions for name in (each.name, *each.operands, *each.called)]
+        if (names, called, end) == (expected, found.called, self.at - len(found.closing)):
+            self.prototypes[key] = found, [first_use[name] for name in found.names], first_use[found.root_name]
+        return found
+
     def computation(self, opening: re.Match[str]) -> Computation:
-        self.at = opening.end()
+        instructions, root_name = self.instructions()
+        return Computation(opening[2], instructions, root_name, opening[0], self.closing(opening[2], len(instructions)))
+
+    def closing(self, name: str, size: int) -> str:
+        self.instruction_count += size
+        if self.instruction_count > MAX_INSTRUCTIONS:
+            raise self.error(f"more instructions than the limit of {MAX_INSTRUCTIONS:,}")
+        closing = _CLOSING.match(self.text, self.at)
+        if not closing or not size:
+            raise self.unexpected(f"an instruction of {name}")
+        self.at, self.is_as_printed = closing.end(), closing[0].startswith("\n}")
+        return closing[0]
+
+    def instructions(self) -> tuple[tuple[Instruction, ...], str]:
+        """With the root's name."""
         found: dict[str, Instruction] = {}
         root_name = ""
         while True:
@@ -126,14 +185,7 @@ class _Reader:
             if self.instruction_count + len(found) > MAX_INSTRUCTIONS:
                 raise self.error(f"more instructions than the limit of {MAX_INSTRUCTIONS:,}")
             self.at = match.end()
-        self.instruction_count += len(found)
-        closing = _CLOSING.match(self.text, self.at)
-        if not closing or not found:
-            raise self.unexpected(f"an instruction of {opening[2]}")
-        self.at = closing.end()
-        return Computation(
-            opening[2], tuple(found.values()), root_name or next(reversed(found)), opening[0], closing[0]
-        )
+        return tuple(found.values()), root_name or next(reversed(found), "")
 
     def simple_lines(self, found: dict[str, Instruction], root_name: str) -> str:
         """Returns the root's name. It stops before a line that has a fault, and leaves the message to the caller."""
@@ -165,12 +217,18 @@ class _Reader:
         if opcode in _WITH_LITERAL:
             instruction.literal = inside[1:-1]
         else:
-            bare = _OPERAND_DECORATION.sub("", inside) if "/" in inside or "[" in inside else inside
+            bare = _OPERAND_NUMBER.sub("", inside)
+            bare = _OPERAND_DECORATION.sub("", inside) if "/" in bare or "[" in bare else bare
             if "(" in bare[1:] and _NESTED_OPERAND.search(bare):
                 raise self.error(f"{name}: an operand is itself an instruction. {_SHORTHAND_ADVICE}")
             instruction.operands = tuple(_REFERENCE.findall(bare))
-        if _NAMES_OTHERS.search(attribute_text):
+        only = _FIRST_CALLEE.match(attribute_text)
+        if only and not _NAMES_OTHERS.search(attribute_text, only.end()):
+            instruction.called = (only[1],)
+        elif _NAMES_OTHERS.search(attribute_text):
             attributes = instruction.attributes
+            if any(_INLINE_CALLEE.match(attributes.get(key, "")) for key in CALLEE_ATTRIBUTES):
+                raise self.error(f"{name}: its callee is written in its place. {_SHORTHAND_ADVICE}")
             callees = " ".join(attributes[key] for key in CALLEE_ATTRIBUTES if key in attributes)
             instruction.called = tuple(_REFERENCE.findall(callees))
             if CONTROL_ATTRIBUTE in attributes:
@@ -195,7 +253,7 @@ class _Reader:
 
     def line_at(self, offset: int) -> int:
         if offset < self.counted_to:
-            return self.text.count("\n", 0, offset) + 1
+            return self.line - self.text.count("\n", offset, self.counted_to)
         self.line += self.text.count("\n", self.counted_to, offset)
         self.counted_to = offset
         return self.line

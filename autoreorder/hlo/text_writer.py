@@ -6,7 +6,7 @@ import io
 import re
 from collections.abc import Iterable, Iterator
 
-from autoreorder.hlo.module import Computation, Instruction, Module
+from autoreorder.hlo.module import Computation, Deferred, Instruction, Module
 from autoreorder.hlo.syntax import BLANKS, format_attributes
 from autoreorder.hlo.text_reader import CALLEE_ATTRIBUTES, CONTROL_ATTRIBUTE
 
@@ -32,7 +32,7 @@ def _parts(module: Module) -> list[str]:
         opening = computation.opening or f"\n\n{keyword}%{computation.name} {{"
         # Without the keyword, a scheduled module cannot be told from a truncated one.
         parts.append(_marked(opening, keyword) if keyword and module.is_scheduled else opening)
-        parts.extend(_lines(computation))
+        parts += [computation.text] if isinstance(computation, Deferred) and computation.text else _lines(computation)
         parts.append(computation.closing)
     return [*parts, module.trailer]
 

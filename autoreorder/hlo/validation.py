@@ -42,6 +42,10 @@ class _Checker:
         self.dangling = 0  # control edges that a compact dump has lost
 
     def check(self, computation: Computation) -> None:
+        if (prototype := computation.prototype) is not computation:
+            self.depths[computation.name] = self.depths[prototype.name]
+            self.parameter_counts[computation.name] = self.parameter_counts[prototype.name]
+            return
         defined: set[str] = set()
         numbers, depth = [], 0
         for each in computation.instructions:
@@ -65,7 +69,7 @@ class _Checker:
 
     @cached_property
     def is_compact(self) -> bool:
-        return any(each.is_implicit for c in self.module.computations.values() for each in c.instructions)
+        return any(each.is_implicit for c in self.module.computations.values() for each in c.prototype.instructions)
 
     def drop_dangling_edges(self, computation: Computation, instruction: Instruction, defined: set[str]) -> None:
         named = instruction.control_predecessors
@@ -129,7 +133,7 @@ def _malformed(computation: Computation, instruction: Instruction) -> str:
     if opcode in ("parameter", "constant") and (operands or instruction.called):
         return f"a {opcode} takes no operand"
     if opcode == "get-tuple-element":
-        whole, step = computation.by_name[operands[0]], instruction.attributes.get("index", "")
+        whole, step = computation.by_name[operands[0]], instruction.attribute("index")
         fits = _NUMBER.fullmatch(step) and int(step) < len(whole.shape.elements)
         return "" if fits else f"{whole.name} has no element {step or '(index= is missing)'}"
     if opcode == "tuple":

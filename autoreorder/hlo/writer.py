@@ -33,7 +33,7 @@ def check_output_name(module: Module, path: files.PathLike) -> None:
 
 def output_warnings(module: Module) -> list[str]:
     """What one must know before running the module as it is written."""
-    holders = (each for each in module.computations.values() if "constant" in each.opcodes)
+    holders = (each.prototype for each in module.computations.values() if "constant" in each.opcodes)
     elided = sum(each.literal == "{...}" for computation in holders for each in computation.instructions)
     warning = (
         f"{module.source}: {elided} constants are elided as {{...}}, so the output is fit for analysis and plans "

@@ -30,7 +30,7 @@ _BY_NAME = {
     "a profiler trace, which goes with --profile": r"\.xplane\.pb|\.trace\.json",
     "a drawing of a module": r"\.(?:html|dot)$",
 }
-_TPU_MARKS = re.compile(r'tpu_custom_call|"(?:flag_configs|scoped_memory_configs|window_config)\\?"')
+_TPU_MARKS = ("tpu_custom_call", '"flag_configs', '"scoped_memory_configs', '"window_config"', '"window_config\\"')
 _TPU_TILES = re.compile(r"T\((?:\d+,128|128|256|1024)\)")
 _SEVERAL_DEVICES = re.compile(r"devices=\[(?:1,)*+(?!1\])\d|mesh<?\[[^\]]*?=(?!1\b)\d")
 _PARTITIONER_CALLS = re.compile(r"Sharding$|SPMD(?:FullToShard|ShardToFull)Shape|xla\.sdy\.")
@@ -46,7 +46,8 @@ def describe_file(data: bytes, name: str) -> str:
 def is_for_tpu(module: Module) -> bool:
     if "tpu" in module.attributes.get("device_type", "").lower():
         return True
-    return any(_TPU_MARKS.search(each.attribute_text) for each in module.entry.instructions)
+    attributes = "".join([each.attribute_text for each in module.entry.instructions])
+    return any(mark in attributes for mark in _TPU_MARKS)
 
 
 def has_tpu_layouts(module: Module) -> bool:
@@ -58,7 +59,7 @@ def is_unpartitioned(module: Module) -> bool:
     """Parameters keep their `sharding` after partitioning, so that alone does not tell."""
     if module.is_scheduled:
         return False
-    instructions = [each for computation in module.computations.values() for each in computation.instructions]
+    instructions = [each for body in module.computations.values() for each in body.prototype.instructions]
     calls = (each.attribute("custom_call_target") for each in instructions if each.opcode == "custom-call")
     if any(map(_PARTITIONER_CALLS.match, calls)):
         return _spans_devices(module, instructions)

@@ -203,3 +203,9 @@ def test_simple_lines_are_read_as_any_other(path, monkeypatch):
     usual = described()
     monkeypatch.setattr(text_reader, "_SIMPLE_LINE", re.compile("(?!)"))
     assert described() == usual
+
+
+def test_a_callee_written_in_its_place_is_named_as_a_shorthand():
+    call = "ROOT c = f32[] call(x), to_apply={\n inner = f32[] parameter(0)\n ROOT e = f32[] exponential(inner)\n}"
+    with pytest.raises(InputError, match="c: its callee is written in its place"):
+        parse_module(f"HloModule m\nENTRY main {{\n x = f32[] parameter(0)\n {call}\n}}")
