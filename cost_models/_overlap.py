@@ -1,4 +1,4 @@
-"""How much a kernel and a collective slow each other while both run. docs/clusters.md gives the evidence."""
+"""How much a kernel and a collective slow each other while both run. docs/benchmarks.md gives the evidence."""
 
 from __future__ import annotations
 
