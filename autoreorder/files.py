@@ -8,59 +8,84 @@ import re
 import shutil
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
 from autoreorder.errors import InputError
+from cost_models import decode_text
 
 MAX_FILE_BYTES = 1 << 30  # after decompression
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+MAX_TEXT_BYTES = 1 << 27  # of a plan, a table or a log
+HEAD_BYTES = 1 << 24  # a longer file must show in these that it is of the kind that is expected
+_COMPRESSED_STARTS = (b"\x1f\x8b", b"\xfd7zXZ", b"BZh", b"\x28\xb5\x2f\xfd")  # gzip, xz, bzip2, zstd
 _COLOUR_CODE = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _FENCE = re.compile(r"^[ \t]*(?:```|~~~).*$", re.MULTILINE)
 # A proto has such tags early on. Text has none, unless it begins with a byte-order mark, which is not ASCII.
 _PROTO_START = re.compile(rb"(?=[\x00-\x7f]).{0,4096}?[\x01-\x06\x10-\x1a]", re.DOTALL)
 
 PathLike = str | os.PathLike[str]
+HeadCheck = Callable[[bytes, str], None]  # given a long file's head and its name, it may raise `InputError`
 
 
 def display_name(path: PathLike) -> str:
     return "standard input" if os.fspath(path) == "-" else os.fspath(path)
 
 
-def read_bytes(path: PathLike) -> bytes:
+def read_bytes(path: PathLike, check: HeadCheck | None = None, limit: int = MAX_FILE_BYTES) -> bytes:
     """The contents of a file, or of standard input for `-`, decompressed."""
     name, is_stream = display_name(path), os.fspath(path) == "-"
     if is_stream and sys.stdin is None:
         raise InputError(f"{name}: cannot be read: it is closed")
     try:
         if is_stream:
-            return decompressed(_read_bounded(sys.stdin.buffer, name), name)
+            return read_stream(sys.stdin.buffer, name, check, limit)
         with open(path, "rb") as file:
-            return decompressed(_read_bounded(file, name, os.fstat(file.fileno()).st_size), name)
+            return read_stream(file, name, check, limit, os.fstat(file.fileno()).st_size)
     except OSError as error:
         raise InputError(f"{name}: cannot be read: {error.strerror or error}") from error
 
 
-def decompressed(data: bytes, name: str) -> bytes:
+def read_stream(
+    file: IO[bytes], name: str, check: HeadCheck | None = None, limit: int = MAX_FILE_BYTES, stated_bytes: int = 0
+) -> bytes:
+    """Decompressed. A small file can expand to the limit, so a wrong one is refused by its head."""
+    head = file.read(HEAD_BYTES if stated_bytes <= limit else 0)
+    if not head.startswith(_COMPRESSED_STARTS):
+        return _with_rest(head, file, name, check, limit, stated_bytes)
     from xopen import xopen
 
+    packed = io.BytesIO(_with_rest(head, file, name, None, limit))
     try:
-        with xopen(io.BytesIO(data), "rb", threads=0) as file:
-            return _read_bounded(file, name)
+        with xopen(packed, "rb", threads=0) as unpacked:
+            return _with_rest(unpacked.read(HEAD_BYTES), unpacked, name, check, limit)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # each codec has an exception of its own
         raise InputError(f"{name}: the compressed data is truncated or damaged ({error})") from error
 
 
-def _read_bounded(file: IO[bytes], name: str, stated_bytes: int = 0) -> bytes:
-    chunks, size = [], 0
-    while max(size, stated_bytes) <= MAX_FILE_BYTES:
-        chunks.append(file.read(1 << 24))
-        size += len(chunks[-1])
-        if not chunks[-1]:
-            return b"".join(chunks[:-1])
-    raise InputError(f"{name}: larger than the limit of {MAX_FILE_BYTES:,} bytes (after decompression)")
+def _with_rest(head: bytes, file: IO[bytes], name: str, check: HeadCheck | None, limit: int, stated: int = 0) -> bytes:
+    if check and len(head) == HEAD_BYTES:
+        check(head, name)
+    chunks, size = [head], len(head)
+    while max(size, stated) <= limit:
+        if not (chunk := file.read(HEAD_BYTES)):
+            return b"".join(chunks)
+        chunks.append(chunk)
+        size += len(chunk)
+    raise InputError(f"{name}: larger than the limit of {limit:,} bytes (after decompression)")
+
+
+def expecting(kind: str, *marks: str) -> HeadCheck:
+    """A check that the head has one of these ASCII marks, in any encoding."""
+
+    def check(head: bytes, name: str) -> None:
+        narrow = head.replace(b"\0", b"")
+        if not any(mark.encode() in narrow for mark in marks):
+            raise InputError(f"{name}: not {kind}: there is no sign of one in its first {HEAD_BYTES >> 20} MiB")
+
+    return check
 
 
 def is_proto(data: bytes) -> bool:
@@ -68,11 +93,7 @@ def is_proto(data: bytes) -> bool:
 
 
 def decode(data: bytes, name: str) -> str:
-    from charset_normalizer import from_bytes
-
-    # With a sample of one character, the first encoding that fits is taken, and not the most plausible one.
-    text = str(from_bytes(data, 1, 1, threshold=99, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best() or "")
-    if "\0" in text or (data and not text):
+    if (text := decode_text(data)) is None:
         raise InputError(f"{name}: binary data or an unknown encoding, where text was expected; save it as UTF-8")
     return plain_text(text, name)
 
@@ -93,7 +114,7 @@ def plain_text(text: str, name: str) -> str:
 
 
 def read_text(path: PathLike) -> str:
-    return decode(read_bytes(path), display_name(path))
+    return decode(read_bytes(path, limit=MAX_TEXT_BYTES), display_name(path))
 
 
 def write_bytes(path: PathLike, data: bytes) -> None:

@@ -21,6 +21,7 @@ from cost_models._numbers import parse_bytes
 from cost_models._ops import PERMUTE
 from cost_models._overlap import HOST, NETWORK, NVLINK, Overlap, collective_overlap, link_kind, link_overlap
 from cost_models._placement import Placement
+from cost_models._text import decode_text
 from cost_models.errors import CostModelError
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ __all__ = [
     "cluster_values",
     "collective_cost",
     "collective_overlap",
+    "decode_text",
     "direct_all_reduce_cost",
     "format_cluster",
     "gemm_us",

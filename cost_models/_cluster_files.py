@@ -11,6 +11,7 @@ from importlib import resources
 from pathlib import Path
 
 from cost_models._cluster import TABLE_KEYS, Cluster, overlaid, values_of
+from cost_models._text import decode_text
 from cost_models.errors import CostModelError
 
 DEFAULT_CLUSTER = "dgx-h100"
@@ -73,7 +74,6 @@ def _from_file(path: str, chain: tuple[str, ...]) -> Cluster:
 
 
 def _read(path: str, source: str) -> str:
-    from charset_normalizer import from_bytes
     from xopen import xopen
 
     from cost_models._toml_files import MAX_CHARACTERS
@@ -83,9 +83,7 @@ def _read(path: str, source: str) -> str:
             data = file.read(4 * MAX_CHARACTERS + 8)  # past the limit in every encoding
     except Exception as error:  # each codec of compression has an exception of its own
         raise CostModelError(f"{source}: cannot be read: {getattr(error, 'strerror', None) or error}") from error
-    encodings = ["utf_8", "utf_16", "utf_32", "cp1252"]  # with a sample of one character, the first that fits is taken
-    text = str(from_bytes(data, 1, 1, threshold=99, cp_isolation=encodings, preemptive_behaviour=False).best() or "")
-    if "\0" in text or not text:
+    if not (text := decode_text(data)):
         raise CostModelError(f"{source}: empty, binary or in an unknown encoding; save the cluster as UTF-8 text")
     return text
 

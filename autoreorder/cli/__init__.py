@@ -6,16 +6,25 @@ import errno
 import gc
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from importlib import import_module
 
 from cyclopts import App, CycloptsError, Parameter
 
-from autoreorder.cli import compare_command, cost_commands, optimize_commands, run_command, sweep_commands, tune_command
 from autoreorder.cli.console import complain
 from autoreorder.errors import InputError, NoLegalOrderError
 from cost_models import CostModelError
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # what a shell reports for these signals
+# Each with its module in this folder, in the order of `--help`.
+_COMMANDS = {
+    **dict.fromkeys(("optimize", "analyze", "check"), "optimize_commands"),
+    "run": "run_command",
+    "compare": "compare_command",
+    "sweep": "sweep_commands",
+    "tune": "tune_command",
+    **dict.fromkeys(("clusters", "calibrate", "predict"), "cost_commands"),
+}
 
 
 def _version() -> str:
@@ -24,33 +33,23 @@ def _version() -> str:
     return version("autoreorder")
 
 
-def _app() -> App:
+def _app(wanted: str) -> App:
+    """Only the command that is wanted is imported, if there is one of that name."""
     app = App(
         name="autoreorder",
         help="Make an XLA:GPU step faster or smaller: reorder it, and choose what to offload, recompute and split.",
         version=_version,
         default_parameter=Parameter(negative=()),
     )
-    commands: tuple[Callable[..., int | None], ...] = (
-        optimize_commands.optimize,
-        optimize_commands.analyze,
-        optimize_commands.check,
-        run_command.run,
-        compare_command.compare,
-        sweep_commands.sweep,
-        tune_command.tune,
-        cost_commands.clusters,
-        cost_commands.calibrate,
-        cost_commands.predict,
-    )
-    for rank, command in enumerate(commands):
-        app.command(command, sort_key=rank)
+    for rank, name in enumerate([wanted] if wanted in _COMMANDS else _COMMANDS):
+        app.command(getattr(import_module(f"{__name__}.{_COMMANDS[name]}"), name), sort_key=rank)
     return app
 
 
 def run(arguments: Sequence[str]) -> int:
     try:
-        command, bound, _ = _app().parse_args(list(arguments), exit_on_error=False, print_error=False)
+        app = _app(arguments[0] if arguments else "")
+        command, bound, _ = app.parse_args(list(arguments), exit_on_error=False, print_error=False)
         return int(command(*bound.args, **bound.kwargs) or 0)
     except (CycloptsError, InputError, CostModelError, NoLegalOrderError) as error:
         if isinstance(error, CycloptsError):

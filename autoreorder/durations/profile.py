@@ -15,6 +15,8 @@ from autoreorder.errors import InputError
 from autoreorder.hlo.archives import find_archives, refuse_packed
 from autoreorder.hlo.syntax import quote
 
+# Of PGLE text, of the names in a binary profile, and of a trace's planes.
+HAS_MARKS = files.expecting("a profile or a trace", "cost_us", "fusion", "/device:", "/host:")
 _NAMED_BY_FINGERPRINT = re.compile(r"[0-9a-f]{32}\.pb(?:txt)?(?:\.[gx]z)?")
 _TIMES_ALONE = "# times alone"
 _MISTAKEN = {  # what the same profilers write beside the files that are read
@@ -49,17 +51,26 @@ def read_profile(path: files.PathLike) -> Profile:
         if profiles := sorted(each for each in Path(path).glob("*") if _NAMED_BY_FINGERPRINT.fullmatch(each.name)):
             return _by_fingerprint(profiles, source)
         traces = traces_of_one_run(Path(path))
-        return _from_xplanes({str(each): files.read_bytes(each) for each in traces})
-    data = files.read_bytes(path)
-    refuse_packed(data, source)
-    if mistaken := next((what for name, what in _MISTAKEN.items() if re.search(name, source)), None):
-        raise InputError(f"{source}: this is {mistaken}")
+        return _from_xplanes({str(each): files.read_bytes(each, HAS_MARKS) for each in traces})
+    data = files.read_bytes(path, _check_head)
+    _refuse_mistaken(data, source)
     if not files.is_proto(data):
         text = files.decode(data, source)
         return _from_entries(pgle.text_entries(text, source), source, are_alone=_TIMES_ALONE in text)
     if entries := pgle.binary_entries(data, source):
         return _from_entries(entries, source, are_alone=False)
     return _from_xplanes({source: data})
+
+
+def _check_head(head: bytes, source: str) -> None:
+    _refuse_mistaken(head, source)
+    HAS_MARKS(head, source)
+
+
+def _refuse_mistaken(data: bytes, source: str) -> None:
+    refuse_packed(data, source)
+    if mistaken := next((what for name, what in _MISTAKEN.items() if re.search(name, source)), None):
+        raise InputError(f"{source}: this is {mistaken}")
 
 
 def format_profile(costs_us: Mapping[str, float], *, are_alone: bool = False) -> str:

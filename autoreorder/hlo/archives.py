@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import lzma
 import os
 import re
 import zipfile
@@ -31,16 +32,14 @@ class Archive:
     def place(self, member: str) -> str:
         return f"{self.path}/{member}"
 
-    def read(self, member: str) -> bytes:
+    def read(self, member: str, check: files.HeadCheck | None = None) -> bytes:
         """Its contents, decompressed."""
         if self.path.is_dir():
-            return files.read_bytes(self.path / member)
-        if self.sizes[member] > files.MAX_FILE_BYTES:
-            raise InputError(f"{self.place(member)}: larger than the limit of {files.MAX_FILE_BYTES:,} bytes")
+            return files.read_bytes(self.path / member, check)
         try:
-            with zipfile.ZipFile(self.path) as archive:
-                return files.decompressed(archive.read(member), self.place(member))
-        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
+            with zipfile.ZipFile(self.path) as archive, archive.open(member) as file:
+                return files.read_stream(file, self.place(member), check, stated_bytes=self.sizes[member])
+        except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError) as error:
             raise InputError(f"{self.place(member)}: cannot be unpacked: {error}") from error
 
     def final_module(self, program_id: str = "") -> str:

@@ -69,7 +69,9 @@ def has_multi_streaming(path: Path) -> bool:
 def archive_has_multi_streaming(archive: Archive, member: str) -> bool:
     number = re.findall(r"module_\d+\.", member)[-1]
     listed = archive.members(rf"{re.escape(number)}[^/]*\.debug_options")
-    return any(_MULTI_STREAMING.encode() in archive.read(each) for each in listed)
+    return any(
+        _MULTI_STREAMING.encode() in archive.read(each, files.expecting("a list of flags", "xla_")) for each in listed
+    )
 
 
 def stated_temporary_bytes(path: Path) -> int | None:
@@ -79,7 +81,7 @@ def stated_temporary_bytes(path: Path) -> int | None:
     if not report or not report.is_file():
         return None
     try:
-        found = _ALLOCATION.findall(files.read_bytes(report))
+        found = _ALLOCATION.findall(files.read_bytes(report, files.expecting("a buffer assignment", "allocation ")))
     except InputError:
         return None  # it only serves a comparison
     sizes = [int(size) for size, rest in found if b"preallocated-temp" in rest and not re.search(rb"color [56]", rest)]

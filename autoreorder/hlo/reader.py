@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 from dataclasses import replace
@@ -23,6 +24,8 @@ from autoreorder.hlo.dump_folder import (
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.text_reader import find_header, parse_module
 
+# Every computation begins with one of these opcodes. In a proto each follows its tag and its length.
+_HAS_MARKS = files.expecting("an HLO module", " parameter(", " constant(", "\x12\x09parameter", "\x12\x08constant")
 _MAX_PREFIX_LENGTH = 300
 _SAMPLE_LENGTH = 1 << 20  # spans the header line of a large module
 
@@ -39,7 +42,7 @@ Source = files.PathLike | bytes | Compiled
 def read_module(source: Source) -> Module:
     """A string is HLO text if it has several lines or begins with `HloModule`, and otherwise a path."""
     if isinstance(source, bytes | bytearray | memoryview):
-        return _checked(_parse(files.decompressed(bytes(source), "<bytes>"), "<bytes>"))
+        return _checked(_parse(files.read_stream(io.BytesIO(source), "<bytes>", _check_head), "<bytes>"))
     if isinstance(source, str) and ("\n" in source or source.lstrip().startswith("HloModule ")):
         return _checked(_parse_text(files.plain_text(source.lstrip("\ufeff"), "<text>"), "<text>"))
     if not isinstance(source, str | os.PathLike):
@@ -50,7 +53,7 @@ def read_module(source: Source) -> Module:
     if os.fspath(source) != "-" and os.path.isdir(source):
         source, note = pick_module(Path(source))
         notes.append(note)
-    module = _parse(files.read_bytes(source), files.display_name(source))
+    module = _parse(files.read_bytes(source, _check_head), files.display_name(source))
     module = replace(module, multi_streaming=has_multi_streaming(Path(source)))
     return _checked(replace(module, stated_temporary_bytes=stated_temporary_bytes(Path(source))), *notes)
 
@@ -59,7 +62,7 @@ def read_archived_module(archive: Archive, program_id: str = "") -> Module:
     """The program with this number in an archive of nsys-jax, or else its largest."""
     member = archive.final_module(program_id)
     notes = [] if program_id else [f"{archive.path}: reading {member}, its largest final module"]
-    module = _parse(archive.read(member), archive.place(member))
+    module = _parse(archive.read(member, _check_head), archive.place(member))
     return _checked(replace(module, multi_streaming=archive_has_multi_streaming(archive, member)), *notes)
 
 
@@ -81,6 +84,16 @@ def _checked(module: Module, *notes: str) -> Module:
     if wrong_files.has_tpu_layouts(module):
         notes += (f"{module.source}: its tiled layouts suggest a TPU module, but it is priced as a GPU's",)
     return replace(module, warnings=notes + module.warnings)
+
+
+def _check_head(head: bytes, name: str) -> None:
+    refuse_packed(head, name)
+    try:
+        _HAS_MARKS(head, name)
+    except InputError:
+        if kind := wrong_files.describe_file(head, Path(name).name):
+            raise _wrong_file(name, kind) from None
+        raise
 
 
 def _parse(data: bytes, name: str) -> Module:

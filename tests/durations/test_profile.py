@@ -1,6 +1,7 @@
 import gzip
 import lzma
 import pickle
+import sys
 
 import pytest
 
@@ -107,3 +108,11 @@ def test_a_folder_with_a_profile_for_each_fingerprint(tmp_path):
     (tmp_path / f"{'a' * 32}.pbtxt").write_text(TEXT)
     (tmp_path / f"{'b' * 32}.pb").write_bytes(binary_profile(a=7))
     assert costs(read_profile(tmp_path)) == {"a" * 32: COSTS, "b" * 32: {"a": 7}}
+
+
+def test_an_archive_of_nsys_jax_names_the_extra_that_it_needs(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    (tmp_path / "nvtx_gpu_proj_trace").mkdir()
+    (tmp_path / "nvtx_gpu_proj_trace" / "trace.parquet").write_bytes(b"PAR1")
+    with pytest.raises(InputError, match=r"needs pyarrow; install the extra nsys: pip install '\.\[nsys\]'"):
+        read_profile(tmp_path)

@@ -1,12 +1,16 @@
+import bz2
 import gzip
 import io
+import lzma
 import pickle
 import sys
+import zipfile
 from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 
+from autoreorder import files
 from autoreorder.errors import InputError
 from autoreorder.hlo.reader import read_module
 from autoreorder.hlo.text_reader import parse_module
@@ -158,3 +162,34 @@ def test_a_module_is_written_in_its_own_form_only(tmp_path, form, same, other):
     with pytest.raises(InputError, match="end the name in"):
         write_module(module, tmp_path / other)
     assert [path.name for path in tmp_path.iterdir()] == [same]
+
+
+_MEMBER = "module_0001.step.sm_9.0_gpu_after_optimizations.txt.xz"
+
+
+def _zip_of(member, data):
+    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(member, data)
+    return packed.getvalue()
+
+
+@pytest.mark.parametrize("junk", [b"\0", b"no hlo\n", b"\x0a\x01\x10"], ids=["zeros", "text", "tags"])
+@pytest.mark.parametrize(
+    "pack",
+    [bytes, gzip.compress, lzma.compress, bz2.compress, lambda data: _zip_of(_MEMBER, lzma.compress(data))],
+    ids=["plain", "gzip", "xz", "bzip2", "xz in zip"],
+)
+def test_a_long_file_of_something_else_is_refused_by_its_head(tmp_path, monkeypatch, junk, pack):
+    monkeypatch.setattr(files, "HEAD_BYTES", 4096)
+    (path := tmp_path / "step").write_bytes(pack(junk * 5000 + SMALL.encode()))
+    with pytest.raises(InputError, match="not an HLO module: there is no sign of one in its first"):
+        read_module(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32", "proto"])
+def test_a_module_that_is_longer_than_the_head_is_read(monkeypatch, encoding):
+    monkeypatch.setattr(files, "HEAD_BYTES", 8192)
+    data = unpacked(dump(f"jax0.11.2_gpu_fsdp.{'hlo.pb' if encoding == 'proto' else 'txt'}"))
+    data = data if encoding == "proto" else data.decode().encode(encoding)
+    assert len(data) > 8192
+    assert outline(read_module(gzip.compress(data))) == outline(read_module(data))

@@ -6,13 +6,16 @@ import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from autoreorder.durations.pgle import MAX_DURATION_US
 from autoreorder.durations.recording import Event, Recording, Track, after_warm_up, mean_costs_us
 from autoreorder.errors import InputError
+from autoreorder.files import expecting
 from autoreorder.hlo.archives import TRACE_FOLDER, Archive
 
+_IS_PARQUET, _IS_TARGET = expecting("a Parquet table", "PAR1"), expecting("a GPU's description", "gpu_device_info")
 MAX_RANGES = 20_000_000  # in one table
 # Nsight Systems renamed the columns in release 2024.5, and gives an end where it gave a duration.
 _OLD_COLUMNS = ("Name", "Projected Start", "Projected Duration", "PID", "TID", "RangeId", "ParentId")
@@ -41,7 +44,8 @@ def recordings(archives: Sequence[Archive]) -> list[Recording]:
                 f"{archive.path}: not an archive of nsys-jax: it has no {TRACE_FOLDER}/trace.parquet. "
                 "If it holds another kind of trace, unpack it"
             )
-        for ranges in (ranges for table in tables for ranges in _threads(archive.read(table), archive.place(table))):
+        threads = (_threads(archive.read(table, _IS_PARQUET), archive.place(table)) for table in tables)
+        for ranges in chain.from_iterable(threads):
             for program, steps in _steps(ranges).items():
                 tracks[program].append(Track(tuple(steps), is_split=True))
     if not tracks:
@@ -54,7 +58,7 @@ def recordings(archives: Sequence[Archive]) -> list[Recording]:
 
 def gpu_name(archive: Archive) -> str:
     for member in archive.members(r"gpu_target_config\.pbtxt")[:1]:
-        if found := re.search(rb'device_description_str: "([ -!#-~]+)"', archive.read(member)):
+        if found := re.search(rb'device_description_str: "([ -!#-~]+)"', archive.read(member, _IS_TARGET)):
             return found[1].decode()
     return ""
 
@@ -72,8 +76,11 @@ def _threads(data: bytes, place: str) -> list[list[_Range]]:
 
 
 def _rows(data: bytes, place: str) -> Iterator[tuple[Any, ...]]:
-    import pyarrow
-    from pyarrow import compute, parquet
+    try:
+        import pyarrow
+        from pyarrow import compute, parquet
+    except ImportError as error:
+        raise InputError(f"{place}: reading it needs pyarrow; install the extra nsys: pip install '.[nsys]'") from error
 
     try:
         file = parquet.ParquetFile(pyarrow.BufferReader(data))
