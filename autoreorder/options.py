@@ -17,7 +17,7 @@ from autoreorder.errors import InputError, as_input_error
 from autoreorder.goal import EffortName, Goal, MemoryLimit, Objective, SolverName
 from autoreorder.hlo.limits import MAX_TRIP_COUNT
 from autoreorder.hlo.opcodes import COLLECTIVES
-from autoreorder.rewrites.candidates import KINDS, SPLIT_SUMS
+from autoreorder.rewrites.candidates import SPLIT_SUMS, WORDS
 from autoreorder.sizes import parse_size
 from autoreorder.target import Target
 
@@ -188,11 +188,11 @@ def _collectives(given: str | Iterable[str] | None) -> tuple[str, ...]:
 
 def _rewrites(given: str | Iterable[str] | None) -> tuple[str, ...]:
     kinds = {word.lower().replace("_", "-") for word in _words("rewrite", given)}
-    if unknown := sorted(kinds - {"none", "all", *KINDS}):
-        raise InputError(f"rewrite: {unknown[0]!r} is none of none, all, {', '.join(KINDS)}")
+    if unknown := sorted(kinds - {"none", "all", *WORDS}):
+        raise InputError(f"rewrite: {unknown[0]!r} is none of none, all, {', '.join(WORDS)}")
     if "none" in kinds and len(kinds) > 1:
         raise InputError(f"rewrite: none contradicts {min(kinds - {'none'})}")
-    return tuple(kind for kind in KINDS if kind in kinds or ("all" in kinds and kind != SPLIT_SUMS))
+    return tuple(kind for kind in WORDS if kind in kinds or ("all" in kinds and kind != SPLIT_SUMS))
 
 
 def _host_memory_limit(given: str | float | None) -> int | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from autoreorder.rewrites.candidates import SPLIT_SUMS
+from autoreorder.rewrites.kinds import KINDS
 from autoreorder.sizes import format_size
 
 if TYPE_CHECKING:
@@ -18,8 +18,7 @@ _GIB = 1 << 30
 
 def rewrite_warnings(result: ResultData) -> Iterator[str]:
     kinds, name = {each.kind for stage in result.stages for each in stage.candidates}, result.source.source
-    if SPLIT_SUMS in kinds:
-        yield f"{name}: reductions were split, so NCCL may add in another order, which can change the last bits"
+    yield from (f"{name}: {kind.warning}" for key, kind in KINDS.items() if key in kinds and kind.warning)
     entry = result.source.entry
     given = (leaf for each in (*entry.parameters, entry.root) for _, leaf in each.shape.leaves() if leaf.on_host)
     pinned = result.output.host_bytes + sum(leaf.size_bytes for leaf in given)

@@ -7,7 +7,6 @@ from autoreorder.report.explain.peak import Peak
 from autoreorder.report.explain.waits import Wait
 from autoreorder.report.findings import Figures
 from autoreorder.report.text import counted, format_time
-from autoreorder.rewrites.candidates import OFFLOAD, RECOMPUTE
 from autoreorder.rewrites.records import Rewrite
 from autoreorder.sizes import format_size
 
@@ -61,6 +60,4 @@ def without_trips(loop: str) -> str:
 
 
 def rewritten(rewrite: Rewrite) -> str:
-    if rewrite.kind == OFFLOAD:
-        return "kept on the host, and moved slice by slice" if rewrite.is_stack else "kept on the host between its uses"
-    return "made again for its later uses" if rewrite.kind == RECOMPUTE else "taken apart, so that no array waits"
+    return rewrite.summary

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-OFFLOAD, RECOMPUTE, SPLIT, SPLIT_SUMS = KINDS = ("offload", "recompute", "split", "split-sums")
+# The words of `--rewrite`.
+OFFLOAD, RECOMPUTE, SPLIT, SPLIT_SUMS = WORDS = ("offload", "recompute", "split", "split-sums")
+PARTS = 256  # of a candidate that is taken whole
 
 
 class Transfer(NamedTuple):
@@ -19,9 +21,9 @@ class Transfer(NamedTuple):
 
 @dataclass(frozen=True)
 class Candidate:
-    """One rewrite that keeps every value. It is found again by `kind`, `computation` and `instruction` alone."""
+    """One rewrite that keeps every value. A plan finds it again by its `place` and `variant`."""
 
-    kind: str
+    kind: str  # its key in `KINDS`
     computation: str  # the sequence that holds `instruction`
     instruction: str  # what makes the array, or the collective that is taken apart
     size_bytes: int  # of the array that leaves the device, or of the collective's results
@@ -29,6 +31,13 @@ class Candidate:
     writer: tuple[str, str] | None = None  # a computation and an instruction whose source line says more than its own
     copies: tuple[str, ...] = ()  # of a whole stack, in `computation`; they leave the device with it
     loop: str = ""  # of a stack that is on the host during this loop alone
+    variant: str = ""  # of the candidates for one place, at most one is taken
+    is_divisible: bool = False
+    parts: int = PARTS  # how much of it is taken; the search lowers this where it `is_divisible`
+
+    @property
+    def place(self) -> tuple[str, str, str]:
+        return self.kind, self.computation, self.instruction
 
 
 class Refusal(NamedTuple):

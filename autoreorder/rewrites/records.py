@@ -20,6 +20,7 @@ class Rewrite:
     operation: str  # JAX's name for it, or empty
     is_stack: bool = False  # moved slice by slice, by the loops that write and read it
     added: tuple[str, ...] = ()  # its new instructions; of a stack or a split, only the starts
+    summary: str = ""  # what became of it
 
 
 @dataclass(frozen=True)

@@ -173,7 +173,7 @@ def replay(baseline: Baseline, goal: Goal, plan: Plan) -> Result:
 
     lowered, stages = baseline.lowered, tuple[Stage, ...]()
     if plan.stages:
-        module, stages = planned_rewrites(plan, lowered.module, lowered.target.jax_version)
+        module, stages = planned_rewrites(plan, lowered.module, lowered.target)
         lowered = lower(module, lowered.target, lowered.profile)
     memory, schedule = (
         baseline.memory.after(lowered),

@@ -169,3 +169,36 @@ def test_the_program_finds_what_trying_every_choice_finds(backend, seed):
     choice = choose(question, backend, BREADTH, 5.0)
     # What is left of the time may buy a stall, which moves a byte in 10 ns.
     assert min(peaks) - 2 * question.spare_time // 10 <= choice.forecast.peak <= min(peaks)
+
+
+ALSO_GREEDILY = pytest.mark.parametrize("backend", [cp_sat, milp, None], ids=["cp-sat", "milp", "greedy"])
+
+
+@ALSO_GREEDILY
+def test_only_as_many_parts_of_a_stack_move_as_the_limit_needs(backend):
+    """A part frees 100 bytes and takes 500 ns of each trip's 2,000. The window takes 50 bytes, whatever the parts."""
+    body, entry = timeline(2, [], runs=5), timeline(3, [], spike={1: 4000}, calls=((1, 0),))
+    stack = Switch((Span(1, 0, 3, -800), Span(0, 0, 2, 50)), 0, 800, (Traffic(0, TO_HOST, 400),), parts=8)
+    for terms, parts, forecast in [
+        ({"memory_limit": 3800}, 3, (3750, 0)),
+        ({"memory_limit": 3450}, 6, (3450, 5 * 1000)),
+        ({"spare_time": 0}, 4, (3650, 0)),
+        ({"spare_host_size": 299}, 2, (3850, 0)),
+    ]:
+        choice = chosen(backend, body, entry, switches=(stack,), **terms)
+        assert (choice.switches, choice.forecast) == ({0: parts}, forecast)
+
+
+@ALSO_GREEDILY
+def test_one_variant_of_a_rewrite_is_taken(backend):
+    small, large = Switch((Span(0, 0, 3, -100),), 50), Switch((Span(0, 0, 3, -300),), 60, rivals=(0,))
+    assert chosen(backend, timeline(3, [], spike={1: 4000}), switches=(small, large), memory_limit=0).switches == {1: 1}
+
+
+@EACH_BACKEND
+def test_the_two_directions_of_the_link_slow_each_other(backend):
+    """Alone, each copy takes the 2,000 ns of a trip. At 80% of their rates they take 2,500."""
+    body, entry = timeline(2, [], runs=5), timeline(3, [], spike={1: 4000}, calls=((1, 0),))
+    stack = Switch((Span(1, 0, 3, -750),), traffic=(Traffic(0, TO_HOST, 200), Traffic(0, 1 - TO_HOST, 200)))
+    choice = chosen(backend, body, entry, switches=(stack,), memory_limit=3250, duplex_efficiency=0.8)
+    assert choice.forecast == (3250, 5 * 500)

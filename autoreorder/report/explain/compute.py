@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from autoreorder.durations.table import Kind, Work
 from autoreorder.hlo.module import Instruction, Module
-from autoreorder.report.explain.sources import Sources
+from autoreorder.hlo.sources import Sources
 
 if TYPE_CHECKING:
     from autoreorder.lowering.lower import Lowered

@@ -10,7 +10,7 @@ from functools import cached_property
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.shapes import Index
-from autoreorder.report.explain.sources import Sources
+from autoreorder.hlo.sources import Sources
 
 # Each yields its first operand's values, or some of them.
 _MOVING = opcodes.FORWARDERS | {"convert", "copy", "copy-start", "dynamic-slice", "reshape", "slice", "transpose"}

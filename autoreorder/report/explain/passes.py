@@ -9,8 +9,8 @@ from itertools import islice
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.loops import assumed_trips
 from autoreorder.hlo.module import Computation, Instruction, Module
+from autoreorder.hlo.sources import Sources
 from autoreorder.report.explain.carried import ancestors, carried_by, earlier_forms
-from autoreorder.report.explain.sources import Sources
 
 FORWARD, BACKWARD, OUTSIDE = "forward", "backward", "optimizer and the rest"
 _BOTH = "forward and backward"

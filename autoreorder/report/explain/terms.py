@@ -9,12 +9,12 @@ from typing import Literal
 
 from autoreorder.hlo.module import Computation, Instruction
 from autoreorder.hlo.shapes import Index
+from autoreorder.hlo.sources import Sources
 from autoreorder.lowering.lower import Lowered
 from autoreorder.report.explain.carried import Array, ancestors, array_of, slice_writers
 from autoreorder.report.explain.layers import Layers, folded
 from autoreorder.report.explain.mesh_axes import MeshAxes
 from autoreorder.report.explain.passes import Passes
-from autoreorder.report.explain.sources import Sources
 
 Term = Literal["mesh_axis", "model_pass", "layer"]
 TERMS: tuple[Term, ...] = ("mesh_axis", "model_pass", "layer")

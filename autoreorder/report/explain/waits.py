@@ -6,13 +6,13 @@ from collections import Counter
 from dataclasses import dataclass
 
 from autoreorder.hlo import opcodes
+from autoreorder.hlo.sources import Frame, Sources
 from autoreorder.lowering.lower import Lowered
 from autoreorder.lowering.source_map import SourceMap
 from autoreorder.model.problem import NONE, Problem
 from autoreorder.model.step import StepSchedule
 from autoreorder.model.step_bounds import rooms
 from autoreorder.report.explain.causes import Cause, Diagnosis, Headroom, Share, saved_share
-from autoreorder.report.explain.sources import Frame, Sources
 from autoreorder.report.explain.stalls import Stall, stalls
 from autoreorder.report.explain.terms import Term, Terms, totals
 

@@ -18,14 +18,15 @@ from autoreorder.model.problem import DONE, KERNEL, Order, Problem
 from autoreorder.rewrites.stages import Stage
 from autoreorder.search.plans.plan import SOURCE_DIGITS, START_MARK, USE_DIGITS, Plan
 from autoreorder.search.plans.stages import rewritten
+from autoreorder.target import Target
 
 _AT_ONCE = -1.0  # the priority of what a plan does not list: barriers and views
 
 
-def planned_rewrites(plan: Plan, module: Module, jax_version: str) -> tuple[Module, tuple[Stage, ...]]:
+def planned_rewrites(plan: Plan, module: Module, target: Target) -> tuple[Module, tuple[Stage, ...]]:
     """The module after the rewrites of a plan that has some, and those."""
     try:
-        module, stages = rewritten(module, plan.stages, jax_version)
+        module, stages = rewritten(module, plan.stages, target)
         if reason := _first_difference(structures(module), plan.rewritten_sequences):
             raise InputError(f"after them {reason}")
     except InputError as error:

@@ -23,8 +23,8 @@ from autoreorder.report.findings import ResultData
 from autoreorder.rewrites.inlining import inline_calls
 from autoreorder.search.plans.stages import PlannedStage, planned_stages
 
-FORMAT, VERSION = "autoreorder-plan", 2
-_READABLE_VERSIONS = (1, VERSION)  # the first had no rewrites
+FORMAT, VERSION = "autoreorder-plan", 3
+_READABLE_VERSIONS = (1, 2, VERSION)  # the first had no rewrites, and the second no variants or parts of them
 START_MARK = "+"
 SOURCE_DIGITS, USE_DIGITS = 8, 6
 _STEP = rf"[0-9a-f]{{{SOURCE_DIGITS}}}(\.[0-9a-f]{{{USE_DIGITS}}})?{re.escape(START_MARK)}?"
@@ -54,7 +54,7 @@ def plan_of(result: ResultData) -> Plan:
     if not result.stages:
         return plan
     given = result.explanations[0].lowered.module
-    stages = tuple(planned_stages(given, result.stages, result.target.jax_version))
+    stages = tuple(planned_stages(given, result.stages, result.target))
     return replace(plan, sequences=make_plan(given).sequences, stages=stages, rewritten_sequences=plan.sequences)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt
@@ -14,11 +14,11 @@ from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.structure import Structure, structures
 from autoreorder.rewrites.barriers import without_barriers
-from autoreorder.rewrites.candidates import OFFLOAD, SPLIT, SPLIT_SUMS, Candidate
+from autoreorder.rewrites.candidates import PARTS, Candidate
 from autoreorder.rewrites.copies import Copy, Reader, why_not_applied
-from autoreorder.rewrites.splitting import find_splits
-from autoreorder.rewrites.stacks import find_stacks
+from autoreorder.rewrites.kinds import KINDS
 from autoreorder.rewrites.stages import Stage
+from autoreorder.target import Target
 
 _DIGITS = 10
 _Path = tuple[NonNegativeInt, ...]
@@ -26,9 +26,11 @@ _Path = tuple[NonNegativeInt, ...]
 
 @dataclass(frozen=True)
 class PlannedCandidate:
-    kind: Literal["offload", "split", "split-sums"]
+    kind: str
     sequence: str
     instruction: str
+    variant: str = ""
+    parts: Annotated[int, Field(ge=1, le=PARTS)] = PARTS
 
 
 @dataclass(frozen=True)
@@ -45,17 +47,17 @@ class PlannedStage:
     copies: tuple[PlannedCopy, ...] = ()
 
 
-def planned_stages(module: Module, stages: Sequence[Stage], jax_version: str) -> Iterator[PlannedStage]:
+def planned_stages(module: Module, stages: Sequence[Stage], target: Target) -> Iterator[PlannedStage]:
     """`module` is the one that the search began with."""
     module = without_barriers(module)
     for stage in stages:
         names = _Identities(module)
         candidates = (
-            PlannedCandidate(each.kind, *names.of(each.computation, each.instruction))  # type: ignore[arg-type]
+            PlannedCandidate(each.kind, *names.of(each.computation, each.instruction), each.variant, each.parts)
             for each in stage.candidates
         )
         yield PlannedStage(tuple(candidates), tuple(_planned_copy(each, names) for each in stage.copies))
-        module, _ = stage.applied_to(module, jax_version)
+        module, _ = stage.applied_to(module, target)
 
 
 def _planned_copy(copy: Copy, names: _Identities) -> PlannedCopy:
@@ -66,29 +68,36 @@ def _planned_copy(copy: Copy, names: _Identities) -> PlannedCopy:
     return PlannedCopy(copy.kind, *names.of(copy.computation, copy.instruction), readers)  # type: ignore[arg-type]
 
 
-def rewritten(module: Module, planned: Sequence[PlannedStage], jax_version: str) -> tuple[Module, tuple[Stage, ...]]:
+def rewritten(module: Module, planned: Sequence[PlannedStage], target: Target) -> tuple[Module, tuple[Stage, ...]]:
     """Raises InputError if a rewrite does not fit this module."""
     module, stages = without_barriers(module), []
     for each in planned:
         if each.candidates and each.copies:
             raise InputError("a stage has both candidates and copies")
         names = _Identities(module)
-        stage = Stage(_candidates(module, each.candidates, names), tuple(_copy(one, names) for one in each.copies))
+        stage = Stage(
+            _candidates(module, each.candidates, names, target), tuple(_copy(one, names) for one in each.copies)
+        )
         if reason := why_not_applied(module, stage.copies):
             raise InputError(reason)
-        module, _ = stage.applied_to(module, jax_version)
+        module, _ = stage.applied_to(module, target)
         stages.append(stage)
     return module, tuple(stages)
 
 
-def _candidates(module: Module, planned: Sequence[PlannedCandidate], names: _Identities) -> tuple[Candidate, ...]:
-    offered = find_splits(module, (SPLIT, SPLIT_SUMS)).candidates if planned else []
-    offered += find_stacks(module).candidates if any(each.kind == OFFLOAD for each in planned) else []
-    found = {(each.kind, *names.of(each.computation, each.instruction)): each for each in offered}
-    wanted = dict.fromkeys((each.kind, each.sequence, each.instruction) for each in planned)
-    if missing := [kind for kind, *place in wanted if (kind, *place) not in found]:
-        raise InputError(f"what it would {missing[0].partition('-')[0]} is not here, or cannot be proven safe")
-    return tuple(found[key] for key in wanted)
+def _candidates(
+    module: Module, planned: Sequence[PlannedCandidate], names: _Identities, target: Target
+) -> tuple[Candidate, ...]:
+    kinds = (kind for name, kind in KINDS.items() if any(each.kind == name for each in planned))
+    offered = (each for kind in kinds for each in kind.find(module, target).candidates)
+    found = {(each.kind, *names.of(each.computation, each.instruction), each.variant): each for each in offered}
+    chosen = {}
+    for each in planned:
+        candidate = found.get((each.kind, each.sequence, each.instruction, each.variant))
+        if candidate is None or (each.parts < PARTS and not candidate.is_divisible):
+            raise InputError(f"what it would {each.kind.partition('-')[0]:.40} is not here, or cannot be proven safe")
+        chosen[candidate.place] = replace(candidate, parts=each.parts)
+    return tuple(chosen.values())
 
 
 def _copy(planned: PlannedCopy, names: _Identities) -> Copy:

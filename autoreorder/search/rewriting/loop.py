@@ -9,10 +9,12 @@ from autoreorder.goal import Goal
 from autoreorder.lowering.lower import Lowered
 from autoreorder.model.problem import UNLIMITED
 from autoreorder.model.step import StepSchedule
-from autoreorder.rewrites.candidates import OFFLOAD, Candidate, Offer, Refusal
-from autoreorder.rewrites.splitting import find_splits
-from autoreorder.rewrites.stacks import find_stacks
-from autoreorder.search.rewriting.rounds import Draft, Proposal, Terms
+from autoreorder.rewrites.candidates import Candidate, Offer, Refusal
+from autoreorder.rewrites.kinds import KINDS
+from autoreorder.search.ordered import StepOrder
+from autoreorder.search.proposal import Allowance, Proposal
+from autoreorder.search.rewriting.caution import LINK_MARGIN
+from autoreorder.search.rewriting.rounds import Draft, carried_out
 
 # Shares of one search's budget. With the last search, they come to about one more.
 _OPENING_SHARE, _ROUND_SHARE, _SQUEEZE_SHARE = 0.15, 0.1, 0.05
@@ -84,6 +86,7 @@ class Rewriter:
     goal: Goal
     deadline: Deadline  # with the least memory as the goal
     orders: Orders
+    drafts: dict[Proposal, tuple[Draft, Allowance]] = field(default_factory=dict)
     refusals: dict[tuple[str, str, str], Refusal] = field(default_factory=dict)
 
     @property
@@ -135,11 +138,11 @@ class Rewriter:
 
     def split(self, draft: Draft, live_limit: int) -> Draft:
         """The program can only guess what splits gain, so they stay only if the search bears it out."""
-        candidates = self.offered(find_splits(draft.lowered.module, self.goal.rewrite))
+        candidates = self.found(draft, True)
         if not candidates or self.orders.is_stopped():
             return draft
-        terms = Terms(self.spare_time(draft)) if self.is_for_memory else Terms(live_limit=draft.schedule.peak)
-        proposal = Proposal(draft, self.goal, terms, candidates, with_arrays=False)
+        terms = Allowance(self.spare_time(draft)) if self.is_for_memory else Allowance(live_limit=draft.schedule.peak)
+        proposal = self.propose(draft, terms, candidates)
         peak, added_time = proposal.choice.forecast
         is_faster = -added_time > _LEAST_SPLIT_GAIN * draft.schedule.time
         is_smaller = peak < draft.schedule.peak * (1 - _LEAST_FURTHER_GAIN)
@@ -164,7 +167,7 @@ class Rewriter:
             squeezed = self.orders.reorder(draft.lowered, draft.schedule, aim)
             if squeezed.peak <= draft.schedule.peak * (1 - _LEAST_ORDER_GAIN):
                 starts.append(draft.in_orders(squeezed.orders))
-        proposals = (self.propose(each, Terms(self.spendable_time(each)), stacks) for each in starts)
+        proposals = (self.propose(each, Allowance(self.spendable_time(each)), stacks) for each in starts)
         return min(proposals, key=lambda each: each.choice.forecast.peak)
 
     def smallest(self, draft: Draft) -> Draft:
@@ -172,18 +175,18 @@ class Rewriter:
         if self.orders.is_stopped():
             return draft
         proposal = self.first_proposal(draft)
-        draft, terms, least_gain, held_back = self.with_stacks(proposal), Terms(), _LEAST_GAIN, 0
+        draft, terms, least_gain, held_back = self.with_stacks(proposal), Allowance(), _LEAST_GAIN, 0
         is_large = sum(map(len, draft.lowered.step)) > _LARGE_STEP
         rounds = _MOST_ROUNDS[self.goal.effort] // (2 if is_large else 1)
         for number in range(rounds + _MOST_RETRIES):
             if not rounds or self.orders.is_stopped():
                 break
-            terms = terms._replace(spare_time=max(self.spendable_time(draft) - held_back, 0))
+            terms = terms._replace(time=max(self.spendable_time(draft) - held_back, 0))
             if number or proposal.choice.switches:
                 proposal = self.propose(draft, terms, [])
             if proposal.is_empty or proposal.choice.forecast.peak > draft.schedule.peak * (1 - least_gain):
                 break
-            found = self.in_time(proposal.carried_out(), draft)
+            found = self.in_time(carried_out(proposal, self.drafts[proposal][0]), draft)
             if late := self.lateness(found, draft):
                 terms, held_back = terms._replace(link_share=terms.link_share * _CAUTION), held_back + 2 * late
             elif found.schedule.peak < draft.schedule.peak:
@@ -194,7 +197,7 @@ class Rewriter:
 
     def with_stacks(self, proposal: Proposal) -> Draft:
         """Where its stacks make the step late, the program is asked again with less time and a slower link."""
-        draft, terms = proposal.draft, proposal.terms
+        draft, terms = self.drafts[proposal]
         for _ in range(_MOST_STACK_TRIES):
             if not proposal.choice.switches or self.orders.is_stopped():
                 break
@@ -202,8 +205,8 @@ class Rewriter:
                 found = self.in_time(found, draft)
                 if not (late := self.lateness(found, draft)) and found.schedule.peak < draft.schedule.peak:
                     return self.leaner(found)
-                spare_time = max(terms.spare_time - late, 0)
-                terms = terms._replace(spare_time=spare_time, link_share=terms.link_share * _CAUTION**2)
+                spare_time = max(terms.time - late, 0)
+                terms = terms._replace(time=spare_time, link_share=terms.link_share * _CAUTION**2)
             proposal = self.propose(draft, terms, self.stacks(draft))
         return draft
 
@@ -222,7 +225,7 @@ class Rewriter:
             if excess <= 0 or self.orders.is_stopped():
                 break
             target = max(int((draft.schedule.peak - excess) * (1 - margin)), 0)
-            proposal = self.propose(draft, Terms(live_limit=target), self.stacks(draft))
+            proposal = self.propose(draft, Allowance(live_limit=target), self.stacks(draft))
             is_out_of_reach = proposal.choice.forecast.peak > target * (1 + margin) and not proposal.choice.switches
             if proposal.is_empty or (is_out_of_reach and was_out_of_reach):
                 break
@@ -232,7 +235,11 @@ class Rewriter:
         return draft
 
     def stacks(self, draft: Draft) -> list[Candidate]:
-        return self.offered(find_stacks(draft.lowered.module)) if OFFLOAD in self.goal.rewrite else []
+        return self.found(draft, False)
+
+    def found(self, draft: Draft, is_for_time: bool) -> list[Candidate]:
+        kinds = [e for e in KINDS.values() if e.option in self.goal.rewrite and e.is_for_time == is_for_time]
+        return [each for kind in kinds for each in self.offered(kind.find(draft.lowered.module, draft.lowered.target))]
 
     def offered(self, offer: Offer) -> list[Candidate]:
         self.note(offer.refusals)
@@ -242,7 +249,7 @@ class Rewriter:
 
     def carried_out(self, proposal: Proposal) -> Draft | None:
         """Stacks and splits are verified at once, so that a form that cannot be proven costs no other rewrite."""
-        found = proposal.carried_out()
+        found = carried_out(proposal, self.drafts[proposal][0])
         if not (proposal.choice.switches and (fault := self.orders.fault(found.lowered, found.schedule))):
             return found
         reason, chosen = f"the verifier cannot prove it: {fault}", found.stages[-1].candidates
@@ -252,10 +259,17 @@ class Rewriter:
     def note(self, refusals: list[Refusal]) -> None:
         self.refusals |= {(each.kind, each.computation, each.instruction): each for each in refusals}
 
-    def propose(self, draft: Draft, terms: Terms, stacks: list[Candidate]) -> Proposal:
+    def propose(self, draft: Draft, terms: Allowance, stacks: list[Candidate]) -> Proposal:
         if isinstance(self.goal.host_memory_limit, int) or draft.lowered.target.rematerializes:
-            terms = terms._replace(spare_host_bytes=self.orders.judge(draft.lowered, draft.schedule).spare_host_bytes)
-        proposal = Proposal(draft, self.goal, terms, stacks)
+            terms = terms._replace(host_bytes=self.orders.judge(draft.lowered, draft.schedule).spare_host_bytes)
+        proposal = Proposal(
+            StepOrder(draft.lowered, draft.schedule),
+            draft.cautious,
+            self.goal,
+            terms._replace(link_share=terms.link_share / LINK_MARGIN),
+            stacks,
+        )
+        self.drafts[proposal] = draft, terms
         if not draft.stages:  # later rounds would also name what earlier ones added
             self.note(proposal.refusals)
         return proposal

@@ -19,8 +19,7 @@ from autoreorder.model.step import StepSchedule
 from autoreorder.model.step_bounds import Bounds
 from autoreorder.report.results import Result
 from autoreorder.rewrites.barriers import without_barriers
-from autoreorder.rewrites.candidates import KINDS
-from autoreorder.rewrites.splitting import find_splits
+from autoreorder.rewrites.candidates import WORDS
 from autoreorder.search import pipeline
 from autoreorder.search.memory import Memory
 from autoreorder.sizes import format_size
@@ -60,7 +59,7 @@ def rewriting_hint(
     is_missed = goal.memory_limit != "input" and lowest_bytes > baseline.memory_limit(goal)
     if goal.rewrite or not is_missed or (stop and stop.is_set()):
         return ""
-    asked = replace(goal, rewrite=KINDS[:3], minimize="time", effort="low", solver="auto")
+    asked = replace(goal, rewrite=WORDS[:3], minimize="time", effort="low", solver="auto")
     option = 'rewrite="all"' if baseline.lowered.target.passes_follow else "--rewrite all"
     try:
         result = search(baseline, asked, stop=stop)
@@ -164,7 +163,7 @@ class _Search:
 
     def may_beat(self, plain: Result) -> bool:
         """Only more memory or a split can make a step faster."""
-        if find_splits(self.baseline.lowered.module, self.goal.rewrite).candidates:
+        if self.rewriter.found(self.first_draft(), is_for_time=True):
             return True
         is_near_bound = plain.output.step_us * (1 - _LEAST_GAIN) <= plain.unlimited_bound_us
         return plain.memory_limit_bytes is not None and not is_near_bound

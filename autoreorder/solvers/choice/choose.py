@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -15,19 +15,21 @@ from autoreorder.solvers.choice.rounding import Relaxation, is_whole, rounded
 from autoreorder.solvers.choice.scales import Scales
 from autoreorder.solvers.choice.timeline import Forecast, Question, Return
 
-_FEW_BINARIES = 60  # up to here the whole program is solved, with nothing fixed
+_FEW_DECISIONS = 60  # up to here the whole program is solved, with nothing fixed
 
 
 class Backend(Protocol):
     @property
     def Relaxation(self) -> Callable[[LinearProgram], Relaxation]: ...
 
-    def solve(self, program: LinearProgram, fixed: Mapping[int, int], hint: Set[int], effort: float) -> Answer: ...
+    def solve(
+        self, program: LinearProgram, fixed: Mapping[int, int], hint: Mapping[int, int], effort: float
+    ) -> Answer: ...
 
 
 @dataclass(frozen=True)
 class Choice:
-    switches: tuple[int, ...]
+    switches: dict[int, int]  # those that are taken, with how many of their parts
     returns: list[Return]
     forecast: Forecast
     greedy: Forecast
@@ -36,7 +38,7 @@ class Choice:
 
 class _Solution(NamedTuple):
     cost: float
-    taken: frozenset[int]
+    taken: dict[int, int]
     stalls: list[int]
     forecast: Forecast
 
@@ -50,9 +52,10 @@ def choose(question: Question, backend: Backend | None, breadth: Breadth, effort
     best, bound = min(_priced(untouched, scales), greedy, key=lambda each: each.cost), -math.inf
     if backend and menu.decisions:
         best, bound = _improved(Formulation(menu, scales), backend, best, effort)
+    counts = {number: menu.counts.get(number, number) for number in range(len(question.switches))}
     return Choice(
-        tuple(number for number in range(len(question.switches)) if number in best.taken),
-        place(menu, best.taken, best.stalls),
+        {number: best.taken[count] for number, count in counts.items() if count in best.taken},
+        place(menu, best.taken.keys(), best.stalls),
         best.forecast,
         greedy.forecast,
         _goal_bound(question, scales, best, bound),
@@ -61,7 +64,7 @@ def choose(question: Question, backend: Backend | None, breadth: Breadth, effort
 
 def _priced(ledger: Ledger, scales: Scales) -> _Solution:
     forecast, stalls = ledger.forecast(), [0] * ledger.menu.checkpoint_count
-    return _Solution(scales.cost(*forecast, ledger.host_size), frozenset(ledger.taken), stalls, forecast)
+    return _Solution(scales.cost(*forecast, ledger.host_size), dict(ledger.taken), stalls, forecast)
 
 
 def _improved(formulation: Formulation, backend: Backend, best: _Solution, effort: float) -> tuple[_Solution, float]:
@@ -71,15 +74,15 @@ def _improved(formulation: Formulation, backend: Backend, best: _Solution, effor
     def better(values: list[float] | None) -> _Solution:
         return min(best, _read(formulation, values) if values else best, key=lambda each: each.cost)
 
-    if program.binaries > _FEW_BINARIES:
+    if program.decisions > _FEW_DECISIONS:
         relaxation = backend.Relaxation(program)
         relaxed, bound = relaxation.solve({})
         if relaxed is None:
             return best, bound
         best = better(rounded(formulation.menu, relaxation, relaxed))
-        settled = {n: round(share) for n, share in enumerate(relaxed[: program.binaries]) if is_whole(share)}
+        settled = {n: round(share) for n, share in enumerate(relaxed[: program.decisions]) if is_whole(share)}
         # Switches stay open: the relaxation takes a part of a large stack where all of a small one would do.
-        switches = len(formulation.question.switches)
+        switches = len(formulation.question.switches) + len(formulation.menu.counts)
         fixed = {n: value for n, value in settled.items() if n >= switches and value == (n in best.taken)}
     values, proven = backend.solve(program, fixed, best.taken, effort)
     return better(values), bound if fixed else max(bound, proven)
@@ -90,7 +93,7 @@ def _read(formulation: Formulation, values: list[float]) -> _Solution:
     added_time = sum(values[variable] * time for variable, time in formulation.time.items()) * scales.time_unit
     return _Solution(
         sum(values[variable] * cost for variable, cost in program.costs.items()),
-        frozenset(number for number in range(program.binaries) if values[number] > 0.5),
+        {number: round(values[number]) for number in range(program.decisions) if values[number] > 0.5},
         [round(values[stall] * scales.tick) for stall in formulation.stalls],
         Forecast(round(values[formulation.peaks[-1]]) * scales.unit, round(added_time)),
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 
 from ortools.linear_solver import linear_solver_pb2, pywraplp
 from ortools.sat.python import cp_model
@@ -42,7 +42,7 @@ class Relaxation:
         return Answer(list(response.variable_value), response.objective_value)
 
 
-def solve(program: LinearProgram, fixed: Mapping[int, int], hint: Set[int], effort: float) -> Answer:
+def solve(program: LinearProgram, fixed: Mapping[int, int], hint: Mapping[int, int], effort: float) -> Answer:
     model, solver = cp_model.CpModel(), cp_model.CpSolver()
     bounds = [(fixed[n], fixed[n]) if n in fixed else each for n, each in enumerate(program.bounds)]
     variables = [model.new_int_var(least, most, "") for least, most in bounds]
@@ -53,8 +53,8 @@ def solve(program: LinearProgram, fixed: Mapping[int, int], hint: Set[int], effo
     for terms, least, is_equation in program.rows:
         model.add_linear_constraint(total(terms), least, least if is_equation else cp_model.INT_MAX)
     model.minimize(total(program.costs))
-    for number in (number for number in range(program.binaries) if number not in fixed):
-        model.add_hint(variables[number], number in hint)
+    for number in (number for number in range(program.decisions) if number not in fixed):
+        model.add_hint(variables[number], hint.get(number, 0))
     parameters = solver.parameters
     parameters.num_workers = 1  # several would race
     parameters.max_deterministic_time = effort * _DETERMINISTIC_UNITS_PER_EFFORT

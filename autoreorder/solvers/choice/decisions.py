@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -31,15 +31,15 @@ class Decision(NamedTuple):
     host_size: int = 0
     traffic: tuple[Traffic, ...] = ()
     stall: tuple[int, int] = (NONE, 0)  # a stage, and how long the main stream must wait for the link there
+    most: int = 1  # it may be taken so many times
 
 
 class Bottleneck(NamedTuple):
-    """What switches copy in the last stretch of a run. The run gets longer if the link's free time is too short."""
+    """What switches copy in a stretch of a run. The run gets longer if the link's free time is too short."""
 
     timeline: int
-    direction: int
     free_time: int
-    sizes: dict[int, int]  # by decision
+    times: dict[int, float]  # on the link, by decision
 
 
 class Literal(NamedTuple):
@@ -82,6 +82,7 @@ class Menu:
     decisions: list[Decision] = field(default_factory=list)
     clauses: list[tuple[Literal, ...]] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
+    counts: dict[int, int] = field(default_factory=dict)  # by switch that has parts: the decision that counts them
 
     @property
     def checkpoint_count(self) -> int:
@@ -89,16 +90,25 @@ class Menu:
 
     @cached_property
     def bottlenecks(self) -> list[Bottleneck]:
-        """One for each moment at which some traffic is released, with all that is released then or later."""
-        copies = [(number, each) for number, decision in enumerate(self.decisions) for each in decision.traffic]
-        found = []
-        for timeline, direction, release in sorted({(e.timeline, e.direction, e.release) for _, e in copies}):
-            sizes = Counter[int]()
-            for number, each in copies:
-                if (each.timeline, each.direction) == (timeline, direction) and each.release >= release:
-                    sizes[number] += each.size
-            idle = self.question.timelines[timeline].idle[direction]
-            found.append(Bottleneck(timeline, direction, int(idle[-1] - idle[release]), sizes))
+        """One for each direction and each stretch from a release to a deadline, with all that lies within it."""
+        question, found = self.question, []
+        copies = defaultdict[int, list[tuple[int, Traffic]]](list)
+        for number, decision in enumerate(self.decisions):
+            for each in decision.traffic:
+                end = len(question.timelines[each.timeline].memory)
+                copies[each.timeline].append((number, each._replace(due=end if each.due is None else each.due)))
+        for index, own in sorted(copies.items()):
+            releases, dues = {(e.direction, e.release) for _, e in own}, {(e.direction, e.due or 0) for _, e in own}
+            stretches = ((way, release, due) for way, release in releases for other, due in dues if other == way)
+            for direction, release, due in sorted(stretches):
+                times = defaultdict[int, float](float)
+                for number, each in own:
+                    if each.release >= release and (each.due or 0) <= due:
+                        # While both directions copy, each takes longer by this share of the other's time.
+                        weight = 1 if each.direction == direction else min(1 / question.duplex_efficiency - 1, 1)
+                        times[number] += weight * each.size / question.links[each.direction].bytes_per_ns
+                idle = question.timelines[index].idle[direction]
+                found.append(Bottleneck(index, max(int(idle[due] - idle[release]), 0), times))
         return found
 
     def add(self, decision: Decision) -> int:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ class Ledger:
     """Prices a set of decisions as the program's rows do, where the main stream never stalls."""
 
     def __init__(self, menu: Menu) -> None:
-        self.menu, self.taken = menu, set[int]()
+        self.menu, self.taken = menu, dict[int, int]()  # how many times, by decision
         self.tracks = zeros(TRACKS, menu.checkpoint_count)
         self.tracks[MEMORY] = np.concatenate([each.timeline.memory[each.positions] for each in menu.checkpoints])
         self.time = self.host_size = 0
@@ -27,20 +28,37 @@ class Ledger:
 
     def toggle(self, numbers: Iterable[int]) -> None:
         for number in numbers:
-            decision, sign = self.menu.decisions[number], -1 if number in self.taken else 1
-            self.taken ^= {number}
-            self.time += sign * decision.time
-            self.host_size += sign * decision.host_size
-            for track, first, stop, size in decision.changes:
-                self.tracks[track, first:stop] += sign * size
+            self.take(number, 0 if number in self.taken else self.menu.decisions[number].most)
+
+    def take(self, number: int, times: int) -> None:
+        decision, more = self.menu.decisions[number], times - self.taken.pop(number, 0)
+        self.taken |= {number: times} if times else {}
+        self.time += more * decision.time
+        self.host_size += more * decision.host_size
+        for track, first, stop, size in decision.changes:
+            self.tracks[track, first:stop] += more * size
 
     def added_time(self) -> int:
-        question, overruns = self.menu.question, defaultdict[int, int](int)
-        for index, direction, free_time, sizes in self.menu.bottlenecks:
-            size = sum(size for number, size in sizes.items() if number in self.taken)
-            overrun = round(size / question.links[direction].bytes_per_ns) - free_time
-            overruns[index] = max(overruns[index], overrun * question.timelines[index].runs)
+        overruns = defaultdict[int, int](int)
+        for index, free_time, times in self.menu.bottlenecks:
+            overrun = round(sum(time * self.taken.get(number, 0) for number, time in times.items())) - free_time
+            overruns[index] = max(overruns[index], overrun * self.menu.question.timelines[index].runs)
         return self.time + sum(overruns.values())
+
+    def is_affordable(self) -> bool:
+        question = self.menu.question
+        return self.added_time() <= question.spare_time and self.host_size <= question.spare_host_size
+
+    def trim(self, count: int) -> None:
+        """To as many parts as can be afforded, and no more than meet the limit."""
+
+        def is_too_many(parts: int) -> bool:
+            self.take(count, parts - 1)
+            is_enough = self.levels()[-1].max() <= (self.menu.question.memory_limit or 0)
+            self.take(count, parts)
+            return bool(is_enough) or not self.is_affordable()
+
+        self.take(count, bisect_left(range(1, self.menu.decisions[count].most + 1), True, key=is_too_many))
 
     def levels(self) -> list[Integers]:
         """By timeline and checkpoint: the memory, with the peaks of callees."""
@@ -89,14 +107,15 @@ def choose_greedily(menu: Menu, scales: Scales) -> Ledger:
         if bid is None:
             break
         bids.remove(bid)
-        added = _completed(menu, clauses_of, ledger.taken, bid.decisions)
+        added = _completed(menu, clauses_of, ledger.taken.keys(), bid.decisions)
         ledger.toggle(added)
+        for count in set(added).intersection(menu.counts.values()):
+            ledger.trim(count)
         new = ledger.levels()
-        is_affordable = ledger.added_time() <= question.spare_time and ledger.host_size <= question.spare_host_size
-        if is_affordable and _rank(new) < _rank(levels):
+        if ledger.is_affordable() and _rank(new) < _rank(levels):
             levels = new
         else:
-            ledger.toggle(added)
+            ledger.toggle([number for number in added if number in ledger.taken])
     return ledger
 
 
@@ -124,13 +143,14 @@ def _bids(menu: Menu, scales: Scales) -> Iterator[_Bid]:
         area = sum((first - stop) * size for _, first, stop, size in freed)
         return _Bid(cost / max(area, 1), tuple((change.first, change.stop) for change in freed), decisions)
 
-    yield from (bid((number,)) for number in range(len(menu.question.switches)))
+    for number in range(len(menu.question.switches)):
+        yield bid((number, menu.counts[number]) if number in menu.counts else (number,))
     for gap in (gap for gap in menu.gaps if gap.end != NONE):
         absent, last = tuple(each.is_absent.decision for each in gap.absences), gap.absences[-1]
         yield from (bid((*absent, source)) for source in (last.load, last.clone) if source != NONE)
 
 
-def _completed(menu: Menu, clauses_of: dict[int, list[int]], taken: set[int], wanted: tuple[int, ...]) -> list[int]:
+def _completed(menu: Menu, clauses_of: dict[int, list[int]], taken: Set[int], wanted: tuple[int, ...]) -> list[int]:
     """What must be newly taken, with the operands that then stay longer. Empty if that breaks a clause."""
     added = [number for number in wanted if number not in taken]
     for number in added:  # it grows meanwhile

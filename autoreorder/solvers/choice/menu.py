@@ -68,6 +68,10 @@ class _Builder:
     def build(self) -> Menu:
         for switch in self.question.switches:
             self.add_switch(switch)
+        for number, switch in enumerate(self.question.switches):
+            self.menu.clauses += [(Literal(number, False), Literal(rival, False)) for rival in switch.rivals]
+            if switch.parts > 1:
+                self.count_parts(number, switch.parts)
         ranked = self.ranked_gaps()[: self.breadth.gaps]
         for _, gap in ranked:
             self.gaps.setdefault((gap.timeline, gap.array), []).append(gap)
@@ -84,6 +88,16 @@ class _Builder:
             stage = self.menu.checkpoints[timeline].stage
             changes.append(Change(MEMORY, stage(first), stage(stop), size))
         self.menu.add(Decision(tuple(changes), switch.time, switch.host_size, switch.traffic))
+
+    def count_parts(self, number: int, parts: int) -> None:
+        """The switch keeps only what it adds to memory. All else goes with each part."""
+        changes, time, host_size, traffic, _, _ = self.menu.decisions[number]
+        self.menu.decisions[number] = Decision(tuple(each for each in changes if each.size > 0))
+        freed = tuple(each._replace(size=-(-each.size // parts)) for each in changes if each.size < 0)
+        copies = tuple(each._replace(size=-(-each.size // parts)) for each in traffic)
+        self.menu.counts[number] = self.menu.add(
+            Decision(freed, time // parts, -(-host_size // parts), copies, most=parts)
+        )
 
     def ranked_gaps(self) -> list[tuple[float, Gap]]:
         """By their bytes, times the share of the high points that they span."""

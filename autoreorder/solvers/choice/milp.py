@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from typing import Any
 
 import highspy
@@ -32,9 +32,9 @@ class Relaxation:
         return Answer(_values(self._highs, self._columns), self._highs.getInfo().objective_function_value)
 
 
-def solve(program: LinearProgram, fixed: Mapping[int, int], hint: Set[int], effort: float) -> Answer:
+def solve(program: LinearProgram, fixed: Mapping[int, int], hint: Mapping[int, int], effort: float) -> Answer:
     """PuLP 3 cannot warm-start HiGHS, so the hint is not used."""
-    model, columns = _model(program, fixed, program.binaries)
+    model, columns = _model(program, fixed, program.decisions)
     most_nodes = max(1, int(effort * _NODES_PER_EFFORT))
     highs, found = run_highs(model, pulp.HiGHS(msg=False, threads=1, gapRel=0, mip_max_nodes=most_nodes))
     return Answer(_values(highs, columns), highs.getInfo().mip_dual_bound) if found else Answer(None, -math.inf)

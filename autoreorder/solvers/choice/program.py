@@ -18,6 +18,7 @@ from autoreorder.solvers.choice.scales import Scales, capacities
 from autoreorder.solvers.choice.timeline import DIRECTIONS, TO_HOST
 
 Terms = dict[int, int]  # coefficients by variable
+_LONGEST_OVERRUN = 1 << 40  # in units of time: 100,000 steps
 
 
 class Row(NamedTuple):
@@ -30,9 +31,9 @@ class Row(NamedTuple):
 
 @dataclass(eq=False)
 class LinearProgram:
-    """Minimizes `costs`. The first `binaries` variables are the decisions; all coefficients and bounds are whole."""
+    """Minimizes `costs`. The first variables are the `decisions`; all coefficients and bounds are whole."""
 
-    binaries: int
+    decisions: int
     bounds: list[tuple[int, int]]
     costs: Terms = field(default_factory=dict)
     rows: list[Row] = field(default_factory=list)
@@ -54,9 +55,9 @@ class Formulation:
     def __init__(self, menu: Menu, scales: Scales) -> None:
         self.menu, self.question, self.scales = menu, menu.question, scales
         count = len(menu.decisions)
-        self.program = program = LinearProgram(count, [(0, 1)] * count)
+        self.program = program = LinearProgram(count, [(0, each.most) for each in menu.decisions])
         self.by_track = self._sorted_changes()
-        sizes = (abs(scales.size(change.size)) for decision in menu.decisions for change in decision.changes)
+        sizes = (abs(scales.size(change.size)) * each.most for each in menu.decisions for change in each.changes)
         self.most = scales.size(scales.peak) + sum(sizes) + len(self.question.timelines)
         self.time: Terms = {number: scales.time(each.time) for number, each in enumerate(menu.decisions)}
         self.peaks = [program.variable(0, self.most) for _ in self.question.timelines]
@@ -88,10 +89,12 @@ class Formulation:
         return stall
 
     def add_clauses(self) -> None:
-        """Whatever reads an array finds it on the device."""
+        """Whatever reads an array finds it on the device, and only a switch that is taken has parts."""
         for clause in self.menu.clauses:
             terms = {literal.decision: 1 if literal.is_taken else -1 for literal in clause}
             self.program.at_least(terms, 1 - sum(not literal.is_taken for literal in clause))
+        for switch, count in self.menu.counts.items():
+            self.program.at_least({switch: self.menu.decisions[count].most, count: -1}, 0)
 
     def add_waits(self) -> None:
         """A transfer that is waited for stalls its stage."""
@@ -142,10 +145,14 @@ class Formulation:
 
     def add_traffic(self) -> None:
         """What switches copy in each run of a sequence fits in the time that the link has free, or lengthens it."""
-        for index, direction, free_time, sizes in self.menu.bottlenecks:
-            terms = {number: -self.scales.size(size) for number, size in sizes.items()}
-            free = int(free_time * self.question.links[direction].bytes_per_ns)
-            self.program.at_least({self.stalls[self.menu.checkpoints[index].first]: 1} | terms, -self.scales.size(free))
+        overruns: dict[int, int] = {}
+        for index, free_time, times in self.menu.bottlenecks:
+            runs = self.question.timelines[index].runs
+            terms = {number: -self.scales.time(time * runs) for number, time in times.items()}
+            if index not in overruns:
+                overruns[index] = self.program.variable(0, _LONGEST_OVERRUN)
+                self.time[overruns[index]] = 1
+            self.program.at_least({overruns[index]: 1} | terms, -self.scales.time(free_time * runs))
 
     def add_host_limit(self) -> None:
         """As if all that is offloaded were in host memory at once."""

@@ -24,7 +24,7 @@ def is_whole(share: float) -> bool:
 def rounded(menu: Menu, relaxation: Relaxation, values: list[float]) -> list[float] | None:
     """Loads and clones are decided first. Any choice of them that time allows is feasible, since arrays can stay."""
     absences = [absence.is_absent for gap in menu.gaps for absence in gap.absences]
-    sources = sorted(set(range(len(menu.decisions))).difference(each.decision for each in absences))
+    sources = sorted(set(range(len(menu.decisions))).difference((e.decision for e in absences), menu.counts.values()))
     found: list[float] | None = values
     for _ in range(_MOST_SOLVES):
         fractional = sorted(
@@ -32,12 +32,18 @@ def rounded(menu: Menu, relaxation: Relaxation, values: list[float]) -> list[flo
         )
         if not fractional:
             break
-        batch = {number: round(values[number]) for number in fractional[: -(-len(fractional) // _BATCHES)]}
+        chosen = fractional[: -(-len(fractional) // _BATCHES)]
+        batch = {number: 1 if number in menu.counts else round(values[number]) for number in chosen}
         found = relaxation.solve(batch).values or relaxation.solve(dict.fromkeys(batch, 0)).values
         if found is None:
             return None
         values = found
     if (found := relaxation.solve({n: int(values[n] > 1 - _TOLERANCE) for n in sources}).values) is None:
         return None
+    if menu.counts:  # a limit needs every part that was begun, and spare time allows none of them
+        slack = 1 - _TOLERANCE if menu.question.memory_limit is not None else _TOLERANCE
+        up, down = ({n: int(found[n] + each) for n in menu.counts.values()} for each in (slack, _TOLERANCE))
+        if (found := relaxation.solve(up).values or relaxation.solve(down).values) is None:
+            return None
     is_absent = [(found[n] if is_taken else 1 - found[n]) > _TOLERANCE for n, is_taken in absences]
     return relaxation.solve({n: int(a == taken) for (n, taken), a in zip(absences, is_absent, strict=True)}).values

@@ -68,16 +68,19 @@ class Traffic(NamedTuple):
     direction: int
     size: int
     release: int = 0  # the first position before which it can start
+    due: int | None = None  # the position before which it must be done
 
 
 class Switch(NamedTuple):
-    """A rewrite that is taken whole or not at all, such as a stack in host memory."""
+    """A rewrite on offer, such as a stack in host memory. Of a part, only the spans that add bytes are whole."""
 
     spans: tuple[Span, ...] = ()
     time: int = 0  # added to the step; an expected gain is negative
     host_size: int = 0
     traffic: tuple[Traffic, ...] = ()
     excludes: tuple[tuple[int, int], ...] = ()  # a timeline and one of its arrays, which then stays as it is
+    rivals: tuple[int, ...] = ()  # switches that cannot be taken with it
+    parts: int = 1  # any number of them may be taken
 
 
 class Link(NamedTuple):
@@ -100,6 +103,7 @@ class Question:
     spare_time: int = UNLIMITED
     memory_limit: int | None = None
     spare_host_size: int = UNLIMITED
+    duplex_efficiency: float = 1.0  # the share of each direction's rate that is left while both copy
 
 
 class Return(NamedTuple):

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from autoreorder.durations.traces.measurement import Factors
-from autoreorder.report.explain.sources import Sources
+from autoreorder.hlo.sources import Sources
 from autoreorder.studies.compare.traced import Traced
 
 

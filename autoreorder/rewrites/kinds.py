@@ -1,0 +1,60 @@
+"""The kinds of rewrite. The search, stages, plans and reports read this list, and name none of them.
+
+Plain arrays are not here: the program that chooses makes up their offloads and clones itself, as `Copy`s.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from autoreorder.hlo.module import Module
+from autoreorder.rewrites import stacks
+from autoreorder.rewrites.candidates import OFFLOAD, SPLIT, SPLIT_SUMS, Candidate, Offer
+from autoreorder.rewrites.effects import Effect, OrderedStep
+from autoreorder.rewrites.split_effect import split_effect
+from autoreorder.rewrites.splitting import find_splits, parts_of, split_collectives
+from autoreorder.rewrites.stacks.effect import stack_effect
+from autoreorder.target import Target
+
+
+class Kind(NamedTuple):
+    option: str  # the word of `--rewrite` that allows it
+    find: Callable[[Module, Target], Offer]
+    effect: Callable[[Candidate, OrderedStep, Sequence[Candidate]], Effect]  # the last are all that are on offer
+    # Candidates of several kinds are applied in the order of this list, so each must keep the others' names.
+    apply: Callable[[Module, Sequence[Candidate], Target], Module]
+    added: Callable[[Module, Candidate], list[str]]  # the starts that it added, in the module that `apply` gave
+    summary: str  # completes "It is ..."
+    is_for_time: bool = False  # it is tried first and by itself, and stays if the step is then faster
+    warning: str = ""  # for a result that has it
+
+
+def _splitting(option: str, warning: str = "") -> Kind:
+    return Kind(
+        option,
+        lambda module, _: find_splits(module, (option,)),
+        split_effect,
+        lambda module, chosen, _: split_collectives(module, chosen),
+        parts_of,
+        "taken apart, so that no array waits",
+        is_for_time=True,
+        warning=warning,
+    )
+
+
+# By `Candidate.kind`, which plans store.
+KINDS = {
+    SPLIT: _splitting(SPLIT),
+    SPLIT_SUMS: _splitting(
+        SPLIT_SUMS, "reductions were split, so NCCL may add in another order, which can change the last bits"
+    ),
+    OFFLOAD: Kind(
+        OFFLOAD,
+        lambda module, _: stacks.find_stacks(module),
+        stack_effect,
+        lambda module, chosen, target: stacks.offload_stacks(module, chosen, target.jax_version),
+        stacks.transfers_of,
+        "kept on the host, and moved slice by slice",
+    ),
+}
