@@ -138,7 +138,7 @@ def test_replay_imports_no_solver_and_no_jax(solved):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 3}, "a plan of version 3, but this release reads 1 to 2"),
+        ({"version": 4}, "a plan of version 4, but this release reads 1 to 3"),
         ({"format": None}, "not a plan"),
         ({"memory_ratio": float("nan")}, "`memory_ratio`: input should be"),
         ({"sequences": {"a": "nonsense"}}, "`sequences`: must be"),
