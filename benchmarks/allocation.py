@@ -22,8 +22,8 @@ import autoreorder
 import autoreorder.jax
 from autoreorder.allocation.allocator import footprint_of
 from autoreorder.allocation.rematerialization import rematerialization_limit
+from autoreorder.allocation.rules import AGREEMENT
 from autoreorder.options import Options
-from autoreorder.report.explain.memory_limit import AGREEMENT
 from benchmarks.random_steps import random_step
 from benchmarks.workloads import WORKLOADS
 from benchmarks.xla_gpu import TRAINING_FLAGS, absent_gpus

@@ -95,10 +95,11 @@ def main() -> None:
     parser.add_argument("module")
     parser.add_argument("--profile")
     parser.add_argument("--overlap")
+    parser.add_argument("--jax-version")
     parser.add_argument("--seconds", type=float, default=10.0, help="for the solver, shared by the computations")
     parser.add_argument("-o", "--output", required=True)
     arguments = parser.parse_args()
-    options = Options(profile=arguments.profile, overlap=arguments.overlap)
+    options = Options(profile=arguments.profile, overlap=arguments.overlap, jax_version=arguments.jax_version)
     baseline = pipeline.prepare(autoreorder.load(arguments.module), options.target, options.profile)
     lowered = baseline.lowered
     best = simulate_step(scaled(lowered.step), lowered.legal_orders())

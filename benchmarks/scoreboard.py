@@ -32,6 +32,7 @@ OURS = {
 }
 BASELINES = ("post-order", "list", "whole-graph")
 NOISE = 0.15
+CORPUS_JAX = "0.11.2"  # a module's text does not tell which release compiled it
 JUDGED = ("Free", "At 1.7,1.1", "At 2,1.3", "Noisy")  # the referee's step times; the last has free overlap too
 
 
@@ -46,14 +47,14 @@ class Case(NamedTuple):
         return ("--profile", self.profile) if self.profile else ()
 
 
-def cases_in(folder: Path, overlap: str | None = None) -> list[Case]:
-    found = []
+def cases_in(folder: Path, overlap: str | None = None, jax_version: str = CORPUS_JAX) -> list[Case]:
+    found, flags = [], ("--jax-version", jax_version, *(("--overlap", overlap) if overlap else ()))
     for path in sorted(folder.glob("*.hlo*")):
         name = path.name.partition(".hlo")[0]
         if "." in name:  # another form of a module, such as NAME.reordered.hlo
             continue
         profile = folder / f"{name}.pbtxt"
-        found.append(Case(name, path, profile if profile.exists() else None, ("--overlap", overlap) if overlap else ()))
+        found.append(Case(name, path, profile if profile.exists() else None, flags))
     return found
 
 
@@ -155,10 +156,13 @@ def main() -> None:
     parser.add_argument("--method", choices=[*OURS, *BASELINES], action="append", help="default: all but high")
     parser.add_argument("--module", action="append", help="default: all")
     parser.add_argument("--referee", type=Path, help="an independent judge of orders; it needs their profiles")
+    parser.add_argument("--jax-version", default=CORPUS_JAX, help="the release that compiled the modules")
     parser.add_argument("--overlap", help="as for the command; by default, the cluster's machine")
     arguments = parser.parse_args()
     cases = [
-        case for case in cases_in(arguments.folder, arguments.overlap) if case.name in (arguments.module or [case.name])
+        case
+        for case in cases_in(arguments.folder, arguments.overlap, arguments.jax_version)
+        if case.name in (arguments.module or [case.name])
     ]
     if not cases:
         parser.error(f"{arguments.folder} has no such NAME.hlo or NAME.hlo.xz")

@@ -44,7 +44,7 @@ def test_an_analysis_has_the_waits_and_the_json_of_the_command(tmp_path, capsys)
 def test_a_limit_out_of_reach_carries_the_lowest_peak_and_the_floor():
     """Two arrays of 1,000 bytes are alive at once, and one of them fits in the result's buffer."""
     with pytest.raises(autoreorder.NoLegalOrderError) as caught:
-        solved(samples.CHAIN, memory_limit=900)
+        solved(samples.CHAIN, memory_limit=900, jax_version="0.12.1")
     error = pickle.loads(pickle.dumps(caught.value))
     assert error.lower_bound_bytes == error.lowest_bytes == 1000
 

@@ -14,6 +14,7 @@ from autoreorder.allocation.call_sites import CallSites, Slots
 from autoreorder.allocation.clock import empty_windows, times
 from autoreorder.allocation.rematerialization import counted_arrays
 from autoreorder.allocation.rematerialization_count import CountedArrays, counted_peak
+from autoreorder.allocation.rules import CHECKED_JAX_RELEASES, SHARE_DONATED, SHARE_NOTHING, SHARE_RESULTS, rules_of
 from autoreorder.allocation.value_arrays import as_arrays, reusable_bytes, value_bytes
 from autoreorder.allocation.values import Dataflow
 from autoreorder.hlo import opcodes
@@ -24,10 +25,8 @@ from autoreorder.lowering.source_map import SourceMap
 from autoreorder.model.problem import NONE, Flags, Order, identity
 from autoreorder.target import Target
 
-# tests/compiler/test_allocation.py compares with the real compiler. Run it before adding a release.
-CHECKED_JAX_RELEASES = ("0.11", "0.12")
-_RELEASES_WITH_OLDER_RULES = ("0.10.", "0.11.")
 _KEPT_ALLOCATIONS = 8
+_NEWEST_ONLY = (SHARE_DONATED, SHARE_NOTHING)
 
 
 class ModuleAllocator:
@@ -36,7 +35,7 @@ class ModuleAllocator:
     def __init__(self, module: Module, target: Target, agreed_workspaces: bool, lowered: Lowered | None = None) -> None:
         slots = {source.computation.name: _slots(source) for source in lowered.sources} if lowered else None
         self._target, self.agreed_workspaces = target, agreed_workspaces
-        self._has_older_rules = target.jax_version.startswith(_RELEASES_WITH_OLDER_RULES)
+        self._has_older_rules = rules_of(target).is_before_0_12
         self._sites = sites = CallSites(module, slots)
         collectives = [each for _, each in sites.collectives]
         self._is_bare = np.array([not opcodes.is_start(each) for each in collectives], np.bool_)
@@ -53,7 +52,7 @@ class ModuleAllocator:
         self.has_real_sizes = not agreed_workspaces or all(
             value_bytes(module, value, True) == value_bytes(module, value, False) for value in flow.values
         )
-        self.values = as_arrays(flow, sites, agreed_workspaces)
+        self.values = as_arrays(flow, sites, agreed_workspaces, rules_of(target))
 
     def _has_passed_the_hook(self, module: Module) -> bool:
         """The hook sees a proto that may have barriers, and in which even a collective that hides nothing is a pair."""
@@ -146,8 +145,17 @@ def footprint_of(module: Module, target: Target, agreed_workspaces: bool = False
     return ModuleAllocator(module, target, agreed_workspaces).as_written()
 
 
-def is_checked_release(jax_version: str) -> bool:
-    return jax_version.startswith(tuple(f"{release}." for release in CHECKED_JAX_RELEASES))
+def with_rules_of(module: Module, target: Target) -> Target:
+    """With what a dump tells of its compile: by its flags, or else by the rules that give XLA's own figure."""
+    target = replace(target, temp_buffer_mode=target.temp_buffer_mode or module.temp_buffer_mode)
+    if target.jax_version or module.stated_temporary_bytes is None or target.temp_buffer_mode in _NEWEST_ONLY:
+        return target
+    modes = [target.temp_buffer_mode] if target.temp_buffer_mode else [SHARE_DONATED, SHARE_RESULTS, SHARE_NOTHING]
+    guesses = [replace(target, temp_buffer_mode=mode) for mode in modes]
+    if SHARE_RESULTS in modes:
+        guesses.append(replace(target, temp_buffer_mode=SHARE_RESULTS, jax_version=CHECKED_JAX_RELEASES[0]))
+    fitting = (each for each in guesses if footprint_of(module, each).temporary_bytes == module.stated_temporary_bytes)
+    return next(fitting, target)
 
 
 def _slots(source: SourceMap) -> Slots:

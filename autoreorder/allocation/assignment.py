@@ -60,6 +60,7 @@ class Values:
     is_direct: Flags  # by victim: whether no view stands between the two
     in_place: Integers  # rows of (result, operand), which share a buffer while the result's pair is asynchronous
     has_reducers: bool  # whether some computation runs for each element; it decides which allocation is last
+    hosts: tuple[int, ...]  # the roles of the buffers that take temporaries in while they are free
 
     @cached_property
     def floor_bytes(self) -> int:
@@ -67,7 +68,7 @@ class Values:
         count, sizes = len(self.buffer), self.synchronous.size
         role = zeros(count)
         np.maximum.at(role, self.buffer, self.role)
-        largest = sizes[np.isin(role[self.buffer], (RESULT, DONATED))].max(initial=0)
+        largest = sizes[np.isin(role[self.buffer], self.hosts)].max(initial=0)
         is_bound = (role[self.buffer] == TEMPORARY) & (sizes > largest) & ~np.isin(self.space, HOST_SPACES)
         readers = np.repeat(identity(count), np.diff(self.operands.offsets))
         _, distinct = np.unique(readers * count + self.buffer[self.operands.values], return_index=True)
@@ -186,7 +187,7 @@ def allocate(values: Values, time: Integers, is_sync: Flags) -> Allocation:
     sizes = table[SIZE, bounds[:-1]]
 
     turns = np.lexsort((_least(number, bounds), _least(form.visit[old], bounds), role == TEMPORARY, -sizes))
-    turns = turns[((role != FIXED) & ~is_table & (sizes > 0))[turns]]
+    turns = turns[(np.isin(role, (TEMPORARY, *values.hosts)) & ~is_table & (sizes > 0))[turns]]
     home = np.full(len(role), NONE)
     lists = new[np.concatenate((values.victims.values, values.operands.values))]
     loops.fill_results(table, bounds, turns, role, lists, zeros(5, len(role)), zeros(len(old)), home)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from autoreorder.hlo.module import Module
-from autoreorder.hlo.shapes import Shape
 from autoreorder.target import Target
 
 # For the CUDA context, NCCL's buffers, kernels and constants.
@@ -42,13 +41,20 @@ def usable_bytes(target: Target) -> int:
 
 def device_memory(module: Module, target: Target) -> DeviceMemory:
     """What lies outside JAX's pool is reserve too."""
-    donated, capacity_bytes = module.donated, usable_bytes(target)
-    arguments = (leaf for each in module.entry.parameters for _, leaf in each.shape.leaves())
-    results = (leaf for index, leaf in module.entry.root.shape.leaves() if index not in donated)
+    capacity_bytes = usable_bytes(target)
     outside_pool = capacity_bytes - (target.pool_bytes or capacity_bytes)
     reserve = max(capacity_bytes * RESERVE_PERCENT // 100, outside_pool) + target.reserve_bytes
-    return DeviceMemory(capacity_bytes, sum(map(_on_device, arguments)), sum(map(_on_device, results)), reserve)
+    return DeviceMemory(capacity_bytes, *_given_bytes(module, on_host=False), reserve)
 
 
-def _on_device(array: Shape) -> int:
-    return 0 if array.on_host else array.size_bytes
+def host_state_bytes(module: Module) -> int:
+    """The arguments and results in host memory. They share the pinned pool with the temporaries there."""
+    return sum(_given_bytes(module, on_host=True))
+
+
+def _given_bytes(module: Module, on_host: bool) -> tuple[int, int]:
+    """Of the arguments, and of the results that no donated argument holds."""
+    donated = module.donated
+    arguments = [leaf for each in module.entry.parameters for _, leaf in each.shape.leaves() if leaf.on_host == on_host]
+    results = [leaf for at, leaf in module.entry.root.shape.leaves() if leaf.on_host == on_host and at not in donated]
+    return sum(leaf.size_bytes for leaf in arguments), sum(leaf.size_bytes for leaf in results)

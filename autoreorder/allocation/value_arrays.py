@@ -10,8 +10,9 @@ from itertools import count
 
 import numpy as np
 
-from autoreorder.allocation.assignment import Form, Ragged, Values
+from autoreorder.allocation.assignment import DONATED, RESULT, Form, Ragged, Values
 from autoreorder.allocation.call_sites import CallSites, Site
+from autoreorder.allocation.rules import Rules
 from autoreorder.allocation.values import Dataflow, Value
 from autoreorder.hlo import opcodes, workspaces
 from autoreorder.hlo.module import Instruction, Module
@@ -27,7 +28,7 @@ def value_bytes(module: Module, value: Value, agreed_workspaces: bool) -> int:
     return workspaces.agreed_bytes(module, value.maker, value.shape) if agreed_workspaces else value.shape.size_bytes
 
 
-def as_arrays(flow: Dataflow, sites: CallSites, agreed_workspaces: bool) -> Values:
+def as_arrays(flow: Dataflow, sites: CallSites, agreed_workspaces: bool, rules: Rules) -> Values:
     kept = [value for value in flow.values if not value.same_as]
     number = {value: at for at, value in enumerate(kept)}
     uses = [list(value.uses) for value in kept]
@@ -50,6 +51,7 @@ def as_arrays(flow: Dataflow, sites: CallSites, agreed_workspaces: bool) -> Valu
         is_direct=np.array([_is_direct(*victim) for value in kept for victim in value.victims], np.bool_),
         in_place=integers([number[each] for pair in flow.in_place for each in pair]).reshape(-1, 2),
         has_reducers=_has_reducers(sites.module),
+        hosts=(RESULT,) * rules.fills_results + (DONATED,) * rules.fills_donated,
     )
 
 

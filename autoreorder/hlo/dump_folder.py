@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from autoreorder import files
 from autoreorder.errors import InputError
 from autoreorder.hlo.archives import Archive
+from autoreorder.hlo.module import Module
 from autoreorder.hlo.streams import MULTI_STREAMING_FLAG
 
 DUMP_ADVICE = "run with XLA_FLAGS=--xla_dump_to=FOLDER and pass that folder, or its *after_optimizations.txt"
 HOOK_SUFFIX = ".hook.pb"  # of what the compiler pass saves
 
-_MULTI_STREAMING = f"{MULTI_STREAMING_FLAG}: true"
+_FLAG_LISTS = re.compile(r"\.(?:debug_options|config\.pbtxt)$")  # the flags that were set, and all flags
 _ALLOCATION = re.compile(rb"^allocation \d+: size (\d{1,19})(.*)", re.MULTILINE)
 
 # From the most wanted to the least. Only text states the device count.
@@ -59,19 +61,25 @@ def final_module_beside(path: Path) -> Path | None:
     return next((each for each in found if each != path), None)
 
 
-def has_multi_streaming(path: Path) -> bool:
-    """Whether the compile that wrote this file had XLA's flag for it. A dump lists the flags that were set."""
+def with_flags_beside(module: Module, path: Path) -> Module:
+    """With the flags of the compile that wrote this file."""
     number = re.match(r"module_\d+\.", path.name)
-    listed = path.parent.glob(f"{number[0]}*.debug_options") if number else ()
-    return any(_MULTI_STREAMING in files.read_text(each) for each in listed)
+    listed = [each for each in path.parent.glob(f"{number[0]}*") if _FLAG_LISTS.search(each.name)] if number else []
+    return _with_flags(module, "".join(map(files.read_text, sorted(listed))))
 
 
-def archive_has_multi_streaming(archive: Archive, member: str) -> bool:
+def with_archived_flags(module: Module, archive: Archive, member: str) -> Module:
     number = re.findall(r"module_\d+\.", member)[-1]
-    listed = archive.members(rf"{re.escape(number)}[^/]*\.debug_options")
-    return any(
-        _MULTI_STREAMING.encode() in archive.read(each, files.expecting("a list of flags", "xla_")) for each in listed
-    )
+    listed = archive.members(rf"{re.escape(number)}[^/]*{_FLAG_LISTS.pattern}")
+    check = files.expecting("a list of flags", "xla_")
+    return _with_flags(module, "".join(archive.read(each, check).decode(errors="replace") for each in listed))
+
+
+def _with_flags(module: Module, flags: str) -> Module:
+    """A release whose whole list lacks the flag for temporaries has the rule that XLA had before it."""
+    named = re.search(r"xla_gpu_experimental_temp_buffer_mode: (\w+)", flags)
+    mode = named[1] if named else "TEMPS_MAY_SHARE_OUTPUTS" if "debug_options {" in flags else ""
+    return replace(module, multi_streaming=f"{MULTI_STREAMING_FLAG}: true" in flags, temp_buffer_mode=mode)
 
 
 def stated_temporary_bytes(path: Path) -> int | None:

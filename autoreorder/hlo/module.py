@@ -240,6 +240,7 @@ class Module:
     stated_temporary_bytes: int | None = None  # what XLA allocated for this very order, if its dump says so
     trip_counts: dict[str, int] = field(default_factory=dict)  # the user's, from `loops.with_trip_counts`
     multi_streaming: bool = False  # whether the dump that it is from says that XLA had this flag
+    temp_buffer_mode: str = ""  # what that dump says of `xla_gpu_experimental_temp_buffer_mode`
     analyses: dict[object, Any] = field(default_factory=dict)  # those that hold for its rewrites too, which share them
 
     def __getstate__(self) -> dict[str, Any]:

@@ -15,11 +15,11 @@ from autoreorder.hlo import wrong_files
 from autoreorder.hlo.archives import Archive, find_archives, refuse_packed
 from autoreorder.hlo.dump_folder import (
     DUMP_ADVICE,
-    archive_has_multi_streaming,
     final_module_beside,
-    has_multi_streaming,
     pick_module,
     stated_temporary_bytes,
+    with_archived_flags,
+    with_flags_beside,
 )
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.text_reader import find_header, parse_module
@@ -46,7 +46,11 @@ def read_module(source: Source) -> Module:
     if isinstance(source, str) and ("\n" in source or source.lstrip().startswith("HloModule ")):
         return _checked(_parse_text(files.plain_text(source.lstrip("\ufeff"), "<text>"), "<text>"))
     if not isinstance(source, str | os.PathLike):
-        return _checked(_parse_text(_compiled_text(source), "<compiled>"))
+        module = _parse_text(_compiled_text(source), "<compiled>")
+        memory = source.memory_analysis() if hasattr(source, "memory_analysis") and module.is_scheduled else None
+        is_for_gpu = "fingerprint_before_lhs" in module.attributes.get("frontend_attributes", "")
+        stated = memory.temp_size_in_bytes if memory and is_for_gpu else None
+        return _checked(replace(module, stated_temporary_bytes=stated))
     if archives := find_archives(source):
         return read_archived_module(archives[0])
     notes = []
@@ -54,7 +58,7 @@ def read_module(source: Source) -> Module:
         source, note = pick_module(Path(source))
         notes.append(note)
     module = _parse(files.read_bytes(source, _check_head), files.display_name(source))
-    module = replace(module, multi_streaming=has_multi_streaming(Path(source)))
+    module = with_flags_beside(module, Path(source))
     return _checked(replace(module, stated_temporary_bytes=stated_temporary_bytes(Path(source))), *notes)
 
 
@@ -63,7 +67,7 @@ def read_archived_module(archive: Archive, program_id: str = "") -> Module:
     member = archive.final_module(program_id)
     notes = [] if program_id else [f"{archive.path}: reading {member}, its largest final module"]
     module = _parse(archive.read(member, _check_head), archive.place(member))
-    return _checked(replace(module, multi_streaming=archive_has_multi_streaming(archive, member)), *notes)
+    return _checked(with_archived_flags(module, archive, member), *notes)
 
 
 def _compiled_text(function: Compiled) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from autoreorder.allocation.device_memory import host_state_bytes
 from autoreorder.rewrites.kinds import KINDS
 from autoreorder.sizes import format_size
 
@@ -19,9 +20,7 @@ _GIB = 1 << 30
 def rewrite_warnings(result: ResultData) -> Iterator[str]:
     kinds, name = {each.kind for stage in result.stages for each in stage.candidates}, result.source.source
     yield from (f"{name}: {kind.warning}" for key, kind in KINDS.items() if key in kinds and kind.warning)
-    entry = result.source.entry
-    given = (leaf for each in (*entry.parameters, entry.root) for _, leaf in each.shape.leaves() if leaf.on_host)
-    pinned = result.output.host_bytes + sum(leaf.size_bytes for leaf in given)
+    pinned = result.output.host_bytes + host_state_bytes(result.source)
     if result.output.host_bytes > result.input.host_bytes and pinned > PINNED_GIB * _GIB:
         yield (
             f"{name}: the step needs {format_size(pinned)} of pinned host memory for each GPU, and JAX allows "

@@ -10,6 +10,7 @@ from autoreorder.allocation.allocator import Allocator, footprint_of
 from autoreorder.allocation.assignment import Footprint, Limits
 from autoreorder.allocation.device_memory import DeviceMemory, device_memory
 from autoreorder.allocation.rematerialization import rematerialization_limit
+from autoreorder.allocation.rules import AGREEMENT
 from autoreorder.errors import NoLegalOrderError
 from autoreorder.goal import Goal
 from autoreorder.hlo.module import Module
@@ -88,7 +89,7 @@ class Memory:
         limits = Limits(limit if limit == UNLIMITED else limit - self.target.correction_bytes)
         if is_relative:
             # A collective that turns asynchronous gains two tables of pointers, which must not forbid its overlap.
-            tolerance = int(own.temporary_bytes * messages.AGREEMENT) if self.target.passes_follow else UNLIMITED
+            tolerance = int(own.temporary_bytes * AGREEMENT) if self.target.passes_follow else UNLIMITED
             windowless, less = own.temporary_bytes - own.window_bytes, self.target.correction_bytes
             limits = Limits(own.temporary_bytes - less, windowless_bytes=windowless - less, tolerance_bytes=tolerance)
         if not (self.target.rematerializes):
@@ -145,12 +146,12 @@ class Memory:
         """
         limits, stated = self.limits(goal), self.stated_limit(goal)
         if goal.memory_limit == "input":
-            allowed = max(plan.memory_ratio, 1 + messages.AGREEMENT)
+            allowed = max(plan.memory_ratio, 1 + AGREEMENT)
             limits = Limits(int(limits.temporary_bytes * allowed), limits.counted_bytes)
             stated = int(stated * allowed)
         found, aim = self.allocator.allocation(planned.orders), limits
         if plan.stages and limits.excess(found) <= 0:  # its user counts on the saving, so mend what costs no time
-            promised = int(self.agreed_input.temporary_bytes * plan.memory_ratio * (1 + messages.AGREEMENT))
+            promised = int(self.agreed_input.temporary_bytes * plan.memory_ratio * (1 + AGREEMENT))
             aim, input_time = Limits(min(promised, limits.temporary_bytes), limits.counted_bytes), planned.time
         if aim.excess(found) > 0:
             from autoreorder.search.repacking import repack
@@ -179,7 +180,7 @@ class Memory:
 
     def warnings(self, goal: Goal, source: Module, temporary_bytes: int, limit: int = UNLIMITED) -> Iterator[str]:
         """About an order of `source` that takes `temporary_bytes`."""
-        if goal.memory_limit == "input" and temporary_bytes > limit * (1 + messages.AGREEMENT):
+        if goal.memory_limit == "input" and temporary_bytes > limit * (1 + AGREEMENT):
             yield f"{source.source}: {messages.workspaces_differ(limit, temporary_bytes)}"
         elif goal.memory_limit != "input" and temporary_bytes > limit:
             yield f"{source.source}: {messages.limit_missed(limit, temporary_bytes)}, and is used"

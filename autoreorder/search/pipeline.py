@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from autoreorder import verify
+from autoreorder.allocation.allocator import with_rules_of
 from autoreorder.allocation.assignment import Footprint
 from autoreorder.durations.profile import Profile
 from autoreorder.errors import NoLegalOrderError
@@ -81,6 +82,7 @@ def figures(schedule: StepSchedule, footprint: Footprint) -> Figures:
 @collector_paused()
 def prepare(module: Module, target: Target, profile: Profile | None = None, as_written: bool = False) -> Baseline:
     """The input is taken with its groups and hints applied, unless `as_written`."""
+    target = with_rules_of(module, target)
     counted = with_trip_counts(module, dict(target.trip_count), must_match=not target.passes_follow)
     opened = lift_barriers(counted) if target.lift_barriers else counted
     inlined = opened if target.keeps_forms else inline_calls(wrap_stream_calls(opened))

@@ -1,6 +1,7 @@
 """XLA's allocation, on modules small enough to pack on paper. `K` stands for an array of 1,024 bytes."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import autoreorder
 from autoreorder import InputError, NoLegalOrderError
 from autoreorder.allocation.allocator import footprint_of
+from autoreorder.allocation.device_memory import host_state_bytes
 from autoreorder.search import pipeline
 from tests import oracle, tiny
 from tests.compiler.support import final_dump, hook_bytes
@@ -27,8 +29,8 @@ def module(*lines, others="", header=""):
     return tiny.module(spelled(entry), spelled(others), ", is_scheduled=true" + header)
 
 
-def allocated(*lines, **parts):
-    return footprint_of(module(*lines, **parts), tiny.target()).temporary_bytes
+def allocated(*lines, facts=(), **parts):
+    return footprint_of(module(*lines, **parts), tiny.target(**dict(facts))).temporary_bytes
 
 
 def in_hook(*lines, jax_version="0.11.2", **parts):
@@ -74,7 +76,7 @@ def test_an_all_reduce_in_a_fusion_is_in_place_only_if_that_is_declared(root, de
 def test_a_result_holds_one_temporary_at_a_time_however_small():
     """It has room for both `a` and `b`, but they are alive together."""
     lines = "a = f32[64] work(x)", "b = f32[64] work(a)", "c = f32[] work(b)", "ROOT out = K work(c)"
-    assert allocated(*lines) == 256 + 4
+    assert allocated(*lines, facts={"jax_version": "0.12.1"}) == 256 + 4
 
 
 def test_a_donated_argument_holds_temporaries_between_its_last_reader_and_its_result():
@@ -82,6 +84,59 @@ def test_a_donated_argument_holds_temporaries_between_its_last_reader_and_its_re
     donated = ", input_output_alias={ {}: (0, {}, may-alias) }"
     assert allocated(*lines, header=donated) == 4
     assert allocated(*lines[:-2], "c = f32[] work(b, x)", lines[-1], header=donated) == K + 4
+
+
+FILLING = "a = f32[] work(x)", "b = K work(a)", "c = u8[0] work(b)", "ROOT out = K work(c)"
+
+
+@pytest.mark.parametrize(
+    ("facts", "in_result", "in_donated"),
+    [
+        ({"jax_version": "0.11.2"}, True, True),
+        ({"jax_version": "0.12.1"}, True, True),
+        ({"jax_version": "0.12.2"}, False, True),
+        ({}, False, True),
+        ({"jax_version": "0.12.2", "temp_buffer_mode": "TEMPS_MAY_SHARE_OUTPUTS"}, True, True),
+        ({"jax_version": "0.12.2", "temp_buffer_mode": "ISOLATE_TEMPS_FROM_ALL_OUTPUTS"}, False, False),
+    ],
+)
+def test_the_release_and_its_flag_decide_what_takes_temporaries_in(facts, in_result, in_donated):
+    for header, is_taken in (("", in_result), (", input_output_alias={ {}: (0, {}, may-alias) }", in_donated)):
+        assert allocated(*FILLING, facts=facts, header=header) == (4 if is_taken else K + 4)
+
+
+@pytest.mark.parametrize("stated", [4, K + 4])
+def test_a_dumps_buffer_assignment_tells_the_rules(tmp_path, stated):
+    stem = tmp_path / "module_0001.step.sm_9.0a_gpu_after_optimizations"
+    autoreorder.save(module(*FILLING), f"{stem}.txt")
+    Path(f"{stem}-buffer-assignment.txt").write_text(f"allocation 0: size {stated}, preallocated-temp:\n")
+    assert autoreorder.analyze(autoreorder.load(tmp_path)).temporary_bytes == stated
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "expected"),
+    [
+        ("config.pbtxt", "debug_options {\n xla_gpu_autotune_level: 0\n}", 4),
+        ("debug_options", "xla_gpu_autotune_level: 0", K + 4),
+        ("debug_options", "xla_gpu_experimental_temp_buffer_mode: TEMPS_MAY_SHARE_OUTPUTS", 4),
+    ],
+)
+def test_a_dumps_flags_tell_the_rules(tmp_path, name, flags, expected):
+    autoreorder.save(module(*FILLING), tmp_path / "module_0001.step.gpu_after_optimizations.txt")
+    (tmp_path / f"module_0001.step.{name}").write_text(flags)
+    assert autoreorder.analyze(autoreorder.load(tmp_path)).temporary_bytes == expected
+
+
+def test_assumed_rules_are_named_where_they_matter():
+    large = tiny.parse_module(tiny.format_module(module(*FILLING)).replace("[256]", "[250000]"))
+    told = (" ".join(autoreorder.analyze(large, jax_version=each).warnings) for each in (None, "0.12.2"))
+    assert ["up to about 1.00 MB less; --jax-version" in each for each in told] == [True, False]
+
+
+def test_donated_state_in_host_memory_counts_once():
+    lines = "\n x = f32[8]{0:S(5)} parameter(0)\n ROOT out = f32[8]{0:S(5)} work(x)"
+    headers = ", is_scheduled=true", ", is_scheduled=true, input_output_alias={ {}: (0, {}, may-alias) }"
+    assert [host_state_bytes(tiny.module(lines, header=header)) for header in headers] == [64, 32]
 
 
 @pytest.mark.parametrize(("reads", "arrays"), [("big", 1), ("big, old", 2)])
@@ -128,13 +183,16 @@ def test_whether_rematerialization_sees_an_all_reduce_in_place_depends_on_the_re
 
 def test_a_real_dump_to_the_byte():
     """The figure is the one that XLA gave when it compiled this module."""
-    assert footprint_of(autoreorder.load(REAL_DUMP), tiny.target()).temporary_bytes == 16_447_127_840
+    assert (
+        footprint_of(autoreorder.load(REAL_DUMP), tiny.target(jax_version="0.11.2")).temporary_bytes == 16_447_127_840
+    )
 
 
 @pytest.mark.parametrize("name", ["data_parallel", "pipeline"])
 def test_the_hook_foresees_the_final_module(name):
     foreseen = footprint_of(autoreorder.load(hook_bytes(name)), tiny.target(for_pass=True, jax_version="0.11.2"))
-    assert foreseen.temporary_bytes == footprint_of(autoreorder.load(final_dump(name)), tiny.target()).temporary_bytes
+    final = footprint_of(autoreorder.load(final_dump(name)), tiny.target(jax_version="0.11.2"))
+    assert foreseen.temporary_bytes == final.temporary_bytes
 
 
 def test_no_order_is_allocated_less_than_the_floors_that_prove_a_limit_impossible():

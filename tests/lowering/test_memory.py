@@ -114,7 +114,7 @@ def test_by_default_a_carried_array_is_not_filled_while_a_temporary_could_live_i
     """Starting `sent` before `big` adds no temporary, but XLA would need one more array."""
     entry = "\n x = A parameter(0)\n init = A work(x)\n ROOT loop = A while(init), condition=more, body=body, trips=2"
     source, costs = tiny.module(entry, CARRYING + MORE), {"init": 1, "small": 1, "big": 10, "sent": 10}
-    within, free = (tiny.optimize(source, costs, memory_limit=limit).output for limit in ("input", None))
+    within, free = (tiny.optimize(source, costs, memory_limit=x, jax_version="0.12.1").output for x in ("input", None))
     assert (within.step_us, free.step_us) == (1 + 2 * 21, 1 + 2 * 11)
     assert within.live_bytes == free.live_bytes == 1001
     assert within.temporary_bytes < 1000 < free.temporary_bytes

@@ -36,7 +36,7 @@ def test_the_trace_nests_a_loops_first_trip(tmp_path, capsys):
 
 
 def test_minimizing_memory_shows_its_bound(tmp_path, capsys):
-    command = "optimize", *samples.CHAIN.save(tmp_path)
+    command = "optimize", *samples.CHAIN.save(tmp_path), "--jax-version", "0.12.1"
     assert printed_json(capsys, *command)["lower_bound_bytes"] is None
     assert "Lower bound on memory" not in printed(capsys, *command)
     assert printed_json(capsys, *command, "--minimize", "memory")["lower_bound_bytes"] == 1000

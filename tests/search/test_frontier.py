@@ -67,9 +67,7 @@ def test_of_two_points_with_all_but_the_same_peak_the_slower_is_dropped_unless_i
 
 def test_with_nothing_to_trade_there_is_one_point(tmp_path, capsys):
     points = printed_json(capsys, "optimize", *samples.CHAIN.save(tmp_path), "--frontier")["frontier"]
-    assert [(point["step_us"], point["temporary_bytes"]) for point in points] == [
-        (21, 1000)
-    ]  # the result holds the other array
+    assert [(point["step_us"], point["temporary_bytes"]) for point in points] == [(21, 1024 + 1000)]
 
 
 def test_a_stop_keeps_only_finished_points():

@@ -66,7 +66,7 @@ def test_a_limit_out_of_reach_gives_the_arithmetic_and_the_arrays_in_the_way():
 
 
 def test_a_limit_under_the_live_bytes_is_met_where_the_result_holds_a_temporary():
-    result = autoreorder.optimize(chain(1, 1), memory_limit=0, effort="low")
+    result = autoreorder.optimize(chain(1, 1), memory_limit=0, effort="low", jax_version="0.12.1")
     assert (result.output.temporary_bytes, result.output.live_bytes) == (0, GB)
 
 
@@ -173,5 +173,6 @@ def test_nccls_user_buffers_keep_the_arrays_of_a_collective_out_of_the_results_m
         whole = u8[{2 * GB}] all-gather(x), channel_id=1, replica_groups={{{{0,1}}}}, dimensions={{0}}
         small = u8[0] work(whole)
         ROOT out = u8[{2 * GB}] work(small)""")
-    found = (footprint_of(module, tiny.target(for_pass=True, user_buffers=on)).temporary_bytes for on in (False, True))
+    targets = (tiny.target(for_pass=True, jax_version="0.12.1", user_buffers=on) for on in (False, True))
+    found = (footprint_of(module, target).temporary_bytes for target in targets)
     assert [size // GB for size in found] == [0, 2]

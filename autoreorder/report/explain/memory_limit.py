@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from autoreorder.allocation.allocator import CHECKED_JAX_RELEASES, is_checked_release
-from autoreorder.allocation.device_memory import DeviceMemory
+from autoreorder.allocation.device_memory import DeviceMemory, device_memory
+from autoreorder.allocation.rules import AGREEMENT, CHECKED_JAX_RELEASES, is_checked_release
 from autoreorder.goal import Goal
 from autoreorder.hlo.module import Module
 from autoreorder.report.explain.peak import Peak
@@ -13,7 +13,7 @@ from autoreorder.sizes import format_size
 from autoreorder.target import Target
 
 _ARRAYS_NAMED = 3
-AGREEMENT = 0.001  # as a share: how near XLA's own figure ours is promised to be
+_NEGLIGIBLE = 1 << 16  # bytes
 
 
 def limit_missed(limit: int, reached: int) -> str:
@@ -94,8 +94,16 @@ def prediction_warnings(module: Module, target: Target, predicted_bytes: int) ->
     """Reasons to doubt our figure for the module as it is written."""
     if target.jax_version and not is_checked_release(target.jax_version):
         yield (
-            f"XLA's allocation is predicted by the rules of JAX {' and '.join(CHECKED_JAX_RELEASES)}, and has not been "
-            f"checked against JAX {target.jax_version}; read `compiled.memory_analysis()` before a tight job runs"
+            f"XLA's allocation is predicted by the rules of JAX {CHECKED_JAX_RELEASES[0]} to "
+            f"{CHECKED_JAX_RELEASES[-1]}, and has not been checked against JAX {target.jax_version}; read "
+            "`compiled.memory_analysis()` before a tight job runs"
+        )
+    at_stake = min(device_memory(module, target).result_bytes, predicted_bytes)
+    if not (target.jax_version or target.temp_buffer_mode) and at_stake > max(AGREEMENT * predicted_bytes, _NEGLIGIBLE):
+        yield (
+            f"{module.source}: nothing tells which JAX compiled it, so the allocation is that of JAX "
+            f"{CHECKED_JAX_RELEASES[-1]}. Earlier ones keep temporaries in results, and allocate up to about "
+            f"{format_size(at_stake)} less; --jax-version names the release"
         )
     stated = module.stated_temporary_bytes
     if stated is not None and abs(predicted_bytes - stated) > AGREEMENT * stated:
