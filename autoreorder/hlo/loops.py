@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from autoreorder.errors import InputError
 from autoreorder.hlo import opcodes
-from autoreorder.hlo.loop_counters import counted_trips
 from autoreorder.hlo.module import Computation, Instruction, Module
+from autoreorder.hlo.scalars import scalars_of
 
 _MOST_RUNS = 1 << 100  # keeps the counts of absurdly nested loops within a float's range
 _LOOPS_SHOWN = 8
@@ -28,7 +28,7 @@ def trip_count(module: Module, computation: Computation, caller: Instruction) ->
     given = [module.trip_counts[name] for name in _names(module, caller) if name in module.trip_counts]
     if given:
         return given[0]
-    return counted_trips(module, computation, loop) if known is None and loop is caller else known
+    return scalars_of(module).trips.get((computation.name, loop.name)) if known is None else known
 
 
 def assumed_trips(module: Module, computation: Computation, caller: Instruction) -> int:

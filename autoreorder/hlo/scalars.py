@@ -1,144 +1,258 @@
-"""Computes a module's whole-number scalars ahead of time, in every iteration, to learn which slice an index names."""
+"""What a module's whole-number scalars are in each iteration of their loop, and how often the loops turn.
+
+A counter is guessed from the first iteration and proven by induction, so nothing here grows with a loop's trips.
+"""
 
 from __future__ import annotations
 
-import operator
 import re
-from collections import defaultdict
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
 
 from autoreorder.hlo import opcodes
-from autoreorder.hlo.loop_counters import counted_trips, values_of
+from autoreorder.hlo.limits import MAX_TRIP_COUNT
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.shapes import Shape
 
-Value: TypeAlias = "int | tuple[Value, ...] | None"  # None: it is no scalar, or depends on the data
 
-# The most iterations that are followed one by one: of an innermost loop, and of a loop around those.
-MOST_TRIPS = (2048, 16)
+@dataclass(frozen=True, slots=True)
+class Affine:
+    """`first + stride * iteration`, clamped to `low` and `high`, which are the least and the most that it takes."""
 
-_OPERATIONS: dict[str, Callable[..., int]] = {
-    "add": operator.add,
-    "and": operator.and_,
-    "clamp": lambda low, value, high: min(max(value, low), high),
-    "maximum": max,
-    "minimum": min,
-    "multiply": operator.mul,
-    "negate": operator.neg,
-    "or": operator.or_,
-    "select": lambda test, if_true, if_false: if_true if test else if_false,
-    "subtract": operator.sub,
-    **dict.fromkeys(("bitcast", "broadcast", "convert", "reshape"), int),
+    first: int
+    stride: int
+    low: int
+    high: int
+    is_clamped: bool = False
+
+    @property
+    def last(self) -> int:
+        return self.high if self.stride > 0 else self.low
+
+
+Scalar: TypeAlias = "Affine | tuple[Scalar, ...] | None"  # None: it is no whole number, or not known to be affine
+
+
+class Scalars(NamedTuple):
+    """By computation and instruction."""
+
+    values: dict[str, dict[str, Scalar]]
+    trips: dict[tuple[str, str], int | None]  # XLA's count, or else the one that the loop's counter shows
+
+
+_KNOWN: WeakKeyDictionary[Module, Scalars] = WeakKeyDictionary()
+
+
+def scalars_of(module: Module) -> Scalars:
+    """Worked out once for each module. Only a body that one loop alone runs is told of its arguments."""
+    if module not in _KNOWN:
+        found, states = Scalars({}, {}), dict[str, Scalar]()
+        sequences = opcodes.sequences(module)
+        callers = Counter(name for c in sequences for each in c.callers_but_fusions for name in each.called)
+        for computation in reversed(sequences):
+
+            def run(loop: Instruction, given: Scalar, home: str = computation.name) -> Scalar:
+                found.trips[home, loop.name], states[loop.called[1]], final = _solved(module, loop, _constants(given))
+                return final
+
+            state = states.get(computation.name) if callers[computation.name] == 1 else None
+            found.values[computation.name] = evaluated(module, computation, [state], run)
+        _KNOWN[module] = found
+    return _KNOWN[module]
+
+
+def evaluated(
+    module: Module,
+    computation: Computation,
+    arguments: Sequence[Scalar],
+    run_loop: Callable[[Instruction, Scalar], Scalar] = lambda *_: None,
+) -> dict[str, Scalar]:
+    values: dict[str, Scalar] = {}
+    for each in computation.instructions:
+        if each.opcode != "while" and not _has_scalar(each.shape):
+            continue
+        operands = [values.get(name) for name in each.operands]
+        if each.opcode == "parameter":
+            values[each.name] = arguments[each.number] if each.number < len(arguments) else None
+        elif each.opcode == "while":
+            values[each.name] = run_loop(each, operands[0])
+        elif each.opcode == "fusion":
+            values[each.name] = _returned(module, module.callees(each)[0], *operands)
+        else:
+            values[each.name] = _result(each, operands)
+    return values
+
+
+def _returned(module: Module, computation: Computation, *arguments: Scalar) -> Scalar:
+    return evaluated(module, computation, arguments).get(computation.root_name)
+
+
+def _solved(module: Module, loop: Instruction, given: Scalar) -> tuple[int | None, Scalar, Scalar]:
+    """The trips, the state in every iteration, and the state after the last."""
+    condition, body = module.callees(loop)
+    steps = _each(lambda first, second: _plus(second, _times(first, -1)), given, _returned(module, body, given))
+
+    def counted(count: int, skipped: int = 0) -> Scalar:
+        """The guess for so many iterations."""
+        return _each(lambda a, step: _line(a.first + skipped * step.first, step.first, count), given, steps)
+
+    def goes_on(count: int, skipped: int = 0) -> Scalar:
+        return _returned(module, condition, counted(count, skipped))
+
+    trips = known = opcodes.trip_count(module, loop)
+    if known is None:
+        trips = bisect_left(range(1, MAX_TRIP_COUNT + 1), True, key=lambda count: goes_on(count) != _TRUE)
+        trips = trips if goes_on(1, trips) == _FALSE else None
+    if trips == 0:
+        return 0, None, given
+    while True:
+        count = trips or MAX_TRIP_COUNT
+        following = _returned(module, body, counted(count))
+        proven = _each(lambda step, a, b: step if a == b else None, steps, counted(count, 1), following)
+        if proven == steps:
+            return trips, counted(count), _each(lambda each: _line(each.last), following) if trips else None
+        steps = proven
+        if known is None and trips and (goes_on(trips), goes_on(1, trips)) != (_TRUE, _FALSE):
+            trips = None
+
+
+def _each(function: Callable[..., Affine | None], first: Scalar, *others: Scalar) -> Scalar:
+    """Element by element. What one of them does not know stays unknown."""
+    if isinstance(first, Affine):
+        return function(first, *others) if all(isinstance(each, Affine) for each in others) else None
+    tuples = [each for each in others if isinstance(each, tuple)]
+    if first is None or len(tuples) < len(others):
+        return None
+    return tuple(_each(function, *elements) for elements in zip(first, *tuples, strict=False))
+
+
+def _constants(state: Scalar) -> Scalar:
+    """What changes with an outer loop is not affine in an inner one."""
+    return _each(lambda each: None if each.stride else each, state)
+
+
+def _line(first: int, stride: int = 0, count: int = 1) -> Affine:
+    return _between(first, stride, first + stride * (count - 1))
+
+
+def _between(first: int, stride: int, last: int) -> Affine:
+    return Affine(first, stride if first != last else 0, min(first, last), max(first, last))
+
+
+_FALSE, _TRUE = _line(0), _line(1)
+
+
+def _plus(left: Affine, right: Affine) -> Affine | None:
+    if left.stride and right.stride:
+        summed = _between(left.first + right.first, left.stride + right.stride, left.last + right.last)
+        return None if left.is_clamped or right.is_clamped else summed
+    line, shift = (left, right.first) if left.stride else (right, left.first)
+    return replace(line, first=line.first + shift, low=line.low + shift, high=line.high + shift)
+
+
+def _times(line: Affine, factor: int) -> Affine:
+    low, high = sorted((line.low * factor, line.high * factor))
+    return Affine(line.first * factor, line.stride * factor, low, high, line.is_clamped and factor != 0)
+
+
+def _product(left: Affine, right: Affine) -> Affine | None:
+    if left.stride and right.stride:
+        return None
+    return _times(left, right.first) if left.stride else _times(right, left.first)
+
+
+def _quotient(left: Affine, right: Affine) -> Affine | None:
+    """XLA rounds towards zero, which is downwards only if the signs agree."""
+    divisor = right.first
+    if right.stride or not divisor or left.is_clamped or left.stride % divisor:
+        return None
+    if left.first % divisor and min(left.low * divisor, left.high * divisor) < 0:
+        return None
+    return _between(left.first // divisor, left.stride // divisor, left.last // divisor)
+
+
+def _larger(left: Affine, right: Affine) -> Affine | None:
+    if left.stride and right.stride:
+        return None
+    line, least = (left, right.first) if left.stride else (right, left.first)
+    if least >= line.high:
+        return _line(least)
+    return replace(line, low=least, is_clamped=True) if least > line.low else line
+
+
+def _smaller(left: Affine, right: Affine) -> Affine | None:
+    negated = _larger(_times(left, -1), _times(right, -1))
+    return negated and _times(negated, -1)
+
+
+def _compared(direction: str, left: Affine, right: Affine) -> Affine | None:
+    """Only where it is the same in all iterations."""
+    gap = _plus(left, _times(right, -1))
+    if gap is None:
+        return None
+    skips_zero = gap.stride and not gap.is_clamped and gap.first % gap.stride
+    signs = {"L": gap.low < 0, "E": gap.low <= 0 <= gap.high and not skips_zero, "G": gap.high > 0}
+    answers = {sign in _SIGNS.get(direction, "") for sign, occurs in signs.items() if occurs}
+    return _line(int(answers.pop())) if len(answers) == 1 and direction in _SIGNS else None
+
+
+_SIGNS = {"LT": "L", "LE": "LE", "EQ": "E", "NE": "LG", "GE": "EG", "GT": "G"}
+_OPERATIONS: dict[str, Callable[..., Affine | None]] = {
+    "add": _plus,
+    "and": lambda left, right: None if left.stride or right.stride else _line(left.first & right.first),
+    "clamp": lambda low, value, high: (raised := _larger(value, low)) and _smaller(raised, high),
+    "divide": _quotient,
+    "maximum": _larger,
+    "minimum": _smaller,
+    "multiply": _product,
+    "negate": lambda value: _times(value, -1),
+    "or": lambda left, right: None if left.stride or right.stride else _line(left.first | right.first),
+    "remainder": lambda left, right: left if 0 <= left.low <= left.high < right.low else None,
+    "select": lambda test, if_true, if_false: None if test.stride else if_true if test.first else if_false,
+    "subtract": lambda left, right: _plus(left, _times(right, -1)),
+    **dict.fromkeys(("bitcast", "broadcast", "convert", "reshape"), lambda value: value),
 }
-_COMPARISONS = {name.upper(): getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
-_TRUTH_VALUES = {"false": 0, "true": 1}
 
 
-class Run(NamedTuple):
-    """One run of a sequence. A loop has its iterations only if they were followed one by one."""
-
-    values: dict[str, Value]
-    iterations: dict[str, list[Run]]
-
-
-class Scalars:
-    def __init__(self, module: Module) -> None:
-        self._module = module
-        self._relevant: dict[str, list[Instruction]] = {}
-        self._heights: dict[str, int] = {}
-        self._runs: dict[str, list[Run]] = defaultdict(list)
-        for each in opcodes.sequences(module):
-            inner = (self._heights[c.name] for i in each.callers for c in opcodes.sequences_run_by(module, i))
-            self._heights[each.name] = 1 + max(inner, default=-1)
-        self._runs[module.entry_name].append(self._run(module.entry, ()))
-
-    def runs(self, computation: Computation) -> list[Run]:
-        """Together they stand for every run of it. What differs between the runs that one stands for is None."""
-        return self._runs.get(computation.name) or [self._run(computation, ())]
-
-    def inside(self, fused: Computation, arguments: Sequence[Value]) -> dict[str, Value]:
-        return self._run(fused, arguments).values
-
-    def _run(self, computation: Computation, arguments: Sequence[Value]) -> Run:
-        if computation.name not in self._relevant:
-            self._relevant[computation.name] = [each for each in computation.instructions if _has_scalar(each.shape)]
-        run = Run({}, {})
-        for each in self._relevant[computation.name]:
-            operands = [run.values.get(name) for name in each.operands]
-            if each.opcode == "parameter":
-                run.values[each.name] = arguments[each.number] if each.number < len(arguments) else None
-            elif each.opcode == "while":
-                run.values[each.name] = self._loop(computation, each, operands[0], run)
-            elif each.opcode == "fusion":
-                fused = self._module.computations[each.called[0]]
-                run.values[each.name] = self.inside(fused, operands).get(fused.root_name)
-            else:
-                run.values[each.name] = _result(each, operands)
-        return run
-
-    def _loop(self, computation: Computation, loop: Instruction, state: Value, caller: Run) -> Value:
-        body = self._module.computations[loop.called[1]]
-        height = self._heights.get(body.name, len(MOST_TRIPS))
-        if height >= len(MOST_TRIPS):
-            return None
-        trips = opcodes.trip_count(self._module, loop)
-        trips = counted_trips(self._module, computation, loop) if trips is None else trips
-        if trips is None or trips > MOST_TRIPS[height]:
-            return self._invariant(body, state)
-        caller.iterations[loop.name] = runs = []
-        for _ in range(trips):
-            runs.append(self._run(body, [state]))
-            state = runs[-1].values.get(body.root_name)
-        self._runs[body.name] += runs
-        return state
-
-    def _invariant(self, body: Computation, state: Value) -> Value:
-        """What holds in every iteration, however many there are."""
-        while True:
-            run = self._run(body, [state])
-            common = _common(state, run.values.get(body.root_name))
-            if common == state:
-                self._runs[body.name].append(run)
-                return state
-            state = common
-
-
-@cache
-def _is_scalar_type(element_type: str) -> bool:
-    return element_type == "pred" or bool(values_of(element_type))
-
-
-def _has_scalar(shape: Shape) -> bool:
-    if shape.is_tuple:
-        return any(map(_has_scalar, shape.elements))
-    return shape.element_count == 1 and _is_scalar_type(shape.element_type)
-
-
-def _common(first: Value, second: Value) -> Value:
-    if isinstance(first, tuple) and isinstance(second, tuple):
-        return tuple(map(_common, first, second))
-    return first if first == second else None
-
-
-def _result(instruction: Instruction, operands: list[Value]) -> Value:
+def _result(instruction: Instruction, operands: list[Scalar]) -> Scalar:
     opcode = instruction.opcode
     if opcode == "tuple":
         return tuple(operands)
     if opcode == "get-tuple-element":
         return operands[0][instruction.number] if isinstance(operands[0], tuple) else None
     if opcode in ("add-dependency", "copy", "opt-barrier"):
-        return operands[0]
+        return operands[0] if operands else None
     if opcode == "constant":
-        is_number = re.fullmatch(r"-?[0-9]{1,20}", instruction.literal)
-        return int(instruction.literal) if is_number else _TRUTH_VALUES.get(instruction.literal)
-    operation = _COMPARISONS.get(instruction.attribute("direction")) if opcode == "compare" else _OPERATIONS.get(opcode)
-    if operation is None or not all(isinstance(each, int) for each in operands):
+        literal = {"false": "0", "true": "1"}.get(instruction.literal, instruction.literal)
+        return _line(int(literal)) if re.fullmatch(r"-?[0-9]{1,20}", literal) else None
+    known = [each for each in operands if isinstance(each, Affine)]
+    if len(known) < len(operands) or (opcode != "compare" and opcode not in _OPERATIONS):
         return None
     try:
-        result = int(operation(*operands))
+        is_test = opcode == "compare"
+        result = _compared(instruction.attribute("direction"), *known) if is_test else _OPERATIONS[opcode](*known)
     except TypeError:  # the wrong number of operands
         return None
-    element_type = instruction.shape.element_type
-    return result if result in (range(2) if element_type == "pred" else values_of(element_type)) else None
+    values = _values_of(instruction.shape.element_type)
+    return result if result and result.low in values and result.high in values else None
+
+
+def _has_scalar(shape: Shape) -> bool:
+    if shape.is_tuple:
+        return any(map(_has_scalar, shape.elements))
+    return shape.size_bytes <= 8 and shape.element_count == 1 and bool(_values_of(shape.element_type))
+
+
+@cache
+def _values_of(element_type: str) -> range:
+    """Empty unless it is a type of whole numbers."""
+    integer = re.fullmatch(r"([su])(8|16|32|64)", element_type)
+    if not integer:
+        return range(2 if element_type == "pred" else 0)
+    count = 1 << int(integer[2])
+    return range(count) if integer[1] == "u" else range(-count // 2, count // 2)

@@ -54,6 +54,7 @@ def _through_fusion(module: Module, body: Computation) -> dict[Index, Source]:
     found: dict[Index, Source] = {}
     if _IN_PLACE.isdisjoint(body.opcodes):
         return found
+    body = body if body.called else body.prototype
     for result, _ in body.root.shape.leaves():
         at, index, updates = body.root, result, 0
         while at.operands:

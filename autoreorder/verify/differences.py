@@ -8,7 +8,7 @@ from functools import cached_property
 
 from autoreorder.verify.buffers import SPOILED
 from autoreorder.verify.programs import Operation
-from autoreorder.verify.runs import Event, Run
+from autoreorder.verify.runs import Event, Execution
 
 _HAZARD = "{} must precede {}: a buffer hazard"
 
@@ -16,7 +16,7 @@ _HAZARD = "{} must precede {}: a buffer hazard"
 class Differences:
     """Values below `first_new` are the input's. Only causes are named, not all that follows from them."""
 
-    def __init__(self, before: Run, after: Run, first_new: int) -> None:
+    def __init__(self, before: Execution, after: Execution, first_new: int) -> None:
         self.before, self.after, self.first_new = before, after, first_new
 
     def sentences(self) -> list[str]:
@@ -28,13 +28,10 @@ class Differences:
         return done.name if done and start not in self._old and done.name in self._old else start
 
     @cached_property
-    def _old(self) -> dict[str, tuple[Run, Event]]:
-        found = {}
-        for run, event in reversed(list(_all_events(self.before))):
-            found[event.operation.instruction.name] = (run, event)
-        return found
+    def _old(self) -> dict[str, Event]:
+        return {event.operation.instruction.name: event for event in reversed(self.before.events)}
 
-    def _overwritten(self, run: Run) -> Iterator[str]:
+    def _overwritten(self, run: Execution) -> Iterator[str]:
         program = run.trace.program
         inherited = {(reader and reader.instruction.name, at) for reader, at in self.before.stale}
         for (reader, at), (value, meant) in run.stale.items():
@@ -51,8 +48,6 @@ class Differences:
                 yield f"{self.name(writer)} overwrites a result of {program.computation.name}: a buffer hazard"
             else:
                 yield f"result {at} of {program.computation.name} needs a copy, to have a buffer of its own"
-        for loop in (event for event in run.observed if event.is_unrolled and event.inner):
-            yield from self._overwritten(loop.inner[0])
 
     def _causes(self) -> Iterator[str]:
         """Goes back from each new value that counts, to where it is made from values of the input."""
@@ -62,33 +57,31 @@ class Differences:
         waiting = [value for value in waiting + _unused(after) if value >= self.first_new]
         if not waiting:
             return
-        makers: dict[int, tuple[Run, Event]] = {}
-        for run, event in _all_events(after):
+        makers: dict[int, Event] = {}
+        for event in after.events:
             for value in (*event.parts, *event.outputs):
-                makers.setdefault(value, (run, event))
+                makers.setdefault(value, event)
         seen = set()
         while waiting:
             made = makers.get(waiting.pop())
-            if made is None or made[1] in seen:
+            if made is None or made in seen:
                 continue
-            run, event = made
-            seen.add(event)
-            used = [part for each in event.inner for part in each.observations()] if event.is_unrolled else []
-            new = [value for value in event.inputs + used if value >= self.first_new]
-            if earlier := [value for value in new if makers.get(value, made)[1] is not event]:
+            seen.add(event := made)
+            new = [value for value in event.inputs if value >= self.first_new]
+            if earlier := [value for value in new if makers.get(value, event) is not event]:
                 waiting += earlier
             elif any(value not in event.outputs or event.signature is None for value in new):
                 yield f"{self.name(event.operation)} reads a part of an array that holds none of the input's values"
             else:
-                yield from self._cause(run, event)
+                yield from self._cause(event)
 
-    def _cause(self, run: Run, event: Event) -> Iterator[str]:
+    def _cause(self, event: Event) -> Iterator[str]:
         name = self.name(event.operation)
         if name not in self._old:
             yield f"{name} is new"
             return
-        old_run, old = self._old[name]
-        inner = [] if event.is_unrolled else zip(old.inner, event.inner, strict=False)
+        old_run, run, old = self.before, self.after, self._old[name]
+        inner = zip(old.inner, event.inner, strict=False)
         if old.signature != event.signature:
             yield f"{name} was changed"
         elif found := [each for each in old_run.trace.stale_reads.get(old.operation, {}).values() if each != SPOILED]:
@@ -123,15 +116,7 @@ class Differences:
                 yield f"{self.name(event.operation)} is new"
 
 
-def _all_events(run: Run) -> Iterator[tuple[Run, Event]]:
-    """Those of loops that were unrolled too."""
-    for event in run.events:
-        for trip in event.inner if event.is_unrolled else ():
-            yield from _all_events(trip)
-        yield run, event
-
-
-def _unused(run: Run) -> list[int]:
+def _unused(run: Execution) -> list[int]:
     """What is computed and never read."""
     program = run.trace.program
     read = {*program.results, *(array for each in program.operations for array in each.reads)}

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Container, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
@@ -18,33 +18,30 @@ from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.shapes import Shape
 from autoreorder.hlo.syntax import integers as listed_integers
 from autoreorder.verify import integers
+from autoreorder.verify.offsets import Offsets, stated_offsets
 from autoreorder.verify.programs import Operation
+from autoreorder.verify.series import Piece
 from autoreorder.verify.signatures import Signatures, anywhere
+from autoreorder.verify.values import Geometry
 
 SLICING = {"dynamic-slice": 1, "dynamic-update-slice": 2, "pad": 2, "slice": 1}  # with their operands but for indices
 _SUMMING = frozenset({"convolution", "custom-call", "dot", "fusion", "reduce", "reduce-window"})
-_MAX_INDEX_DEPTH = 64  # of the arithmetic behind an index, which is followed by recursion
+_MAX_DEPTH = 64  # of the arithmetic behind an index, and of slices of slices, which are followed by recursion
 
 
 class Role(Enum):
     OPERAND = auto()
     COMPUTED = auto()
-    READ = auto()  # one row of a stack
-    WRITE = auto()  # a stack with one row replaced
+    READ = auto()  # one row of a stack, or a piece of a row
+    WRITE = auto()  # a stack with one row replaced, or a row with one piece
     PADDED = auto()  # a stack made of one row and padding
-
-
-class Geometry(NamedTuple):
-    """A stack's bytes are `outer` runs, each of `rows` pieces of `inner` bytes."""
-
-    outer: int
-    rows: int
-    inner: int
 
 
 class Row(NamedTuple):
     geometry: Geometry
     position: Term | int
+    offsets: Offsets | None
+    fallback: Core  # tells the row apart from others where its position is not known
 
 
 @dataclass(eq=False, slots=True)
@@ -54,19 +51,15 @@ class Term:
     instruction: Instruction | None = None
     shapes: tuple[Shape, ...] = ()  # of the operands, as the instruction sees them
     label: Hashable = None  # an operand's number, or what a term with no instruction does
-    row: Row | None = None
+    place: Row | Piece | None = None
     is_constant: bool = False
     integer_depth: int = 0  # 0 unless it is a whole number that can be worked out
+    move_depth: int = 0  # 0 unless it is only cut and put together from operands
 
     @property
     def is_input(self) -> bool:
-        """Whether it is an operand, or a row of one."""
-        if self.role is not Role.READ:
-            return self.role is Role.OPERAND
-        stack = self.operands[0]
-        while stack.role is Role.WRITE:
-            stack = stack.operands[0]
-        return stack.role is Role.OPERAND
+        """Whether it is an operand, or a part of one."""
+        return self.move_depth > 0 and self.role is not Role.WRITE
 
 
 class Core(NamedTuple):
@@ -80,25 +73,17 @@ class Kernel(NamedTuple):
     outputs: list[Term]
     cores: list[Core]  # none if it only moves data
     computed: dict[Term, tuple[int, int]]  # a result's core, and its place there
-    constants: dict[Term, int]  # the values of results that depend on no operand
+    constants: dict[Term, tuple[int, int]]  # of results that depend on no operand: see `_constant`
 
 
-def take_apart(operation: Operation, signatures: Signatures, stack_sizes: Container[int]) -> Kernel:
-    """Arrays of `stack_sizes` bytes are followed row by row."""
-    work, graph = operation.work, _Graph(stack_sizes)
+def take_apart(operation: Operation, signatures: Signatures, follows_rows: bool) -> Kernel:
+    work, graph = operation.work, _Graph(signatures, follows_rows)
     operands = [_operand(number, shape) for number, shape in enumerate(operation.operands)]
-    if operation.kind == "fusion":
-        body, terms = signatures.module.computations[work.called[0]], dict[str, Term]()
-        for each in body.instructions:
-            given = [terms[name] for name in each.operands]
-            shapes = tuple([body.by_name[name].shape for name in each.operands])
-            terms[each.name] = operands[each.number] if each.opcode == "parameter" else graph.term(each, given, shapes)
-        root = terms[body.root_name]
-    else:
-        root = graph.term(work, operands, tuple(operation.operands))
+    is_fusion = operation.kind == "fusion"
+    root = graph.body(work, operands) if is_fusion else graph.term(work, operands, tuple(operation.operands))
     outputs = _leaves(root, opcodes.result_shape(work))
     payloads = [term for output in outputs for term in _payloads(output) if not term.is_input]
-    constants = {term: signatures.numbers[_code([term], signatures)[0]] for term in payloads if term.is_constant}
+    constants = {term: _constant(term, signatures, follows_rows) for term in payloads if term.is_constant}
     results = list(dict.fromkeys(term for term in payloads if not term.is_constant))
     is_joint = len(results) > 1 and rounds_as_a_whole(signatures.module, work)
     cores, computed = list[Core](), {}
@@ -114,8 +99,16 @@ def rounds_as_a_whole(module: Module, fusion: Instruction) -> bool:
     return any(not _SUMMING.isdisjoint(body.opcodes) for body in module.callees(fusion))
 
 
+def _constant(term: Term, signatures: Signatures, follows_rows: bool) -> tuple[int, int]:
+    """Its value and 0, or for an array that repeats one element, that element's value and bytes."""
+    is_fill = term.instruction and term.instruction.opcode == "broadcast" and not term.shapes[0].dimensions
+    if follows_rows and is_fill and term.instruction and ":" not in anywhere(term.instruction.shape.text):
+        return signatures.numbers[_code(term.operands, signatures)[0]], term.shapes[0].size_bytes
+    return signatures.numbers[_code([term], signatures)[0]], 0
+
+
 def _operand(number: int, shape: Shape) -> Term:
-    return Term(Role.OPERAND, [], label=number, integer_depth=1 if integers.is_integer(shape) else 0)
+    return Term(Role.OPERAND, [], label=number, integer_depth=int(integers.is_integer(shape)), move_depth=1)
 
 
 def _derived(label: Hashable, term: Term) -> Term:
@@ -158,8 +151,17 @@ def _code(results: list[Term], signatures: Signatures) -> tuple[Hashable, list[T
 
 
 class _Graph:
-    def __init__(self, stack_sizes: Container[int]) -> None:
-        self.stack_sizes = stack_sizes
+    def __init__(self, signatures: Signatures, follows_rows: bool) -> None:
+        self.signatures, self.follows_rows = signatures, follows_rows
+
+    def body(self, fusion: Instruction, operands: list[Term]) -> Term:
+        body, terms = self.signatures.module.computations[fusion.called[0]], dict[str, Term]()
+        body = body if body.called else body.prototype
+        for each in body.instructions:
+            given = [terms[name] for name in each.operands]
+            shapes = tuple([body.by_name[name].shape for name in each.operands])
+            terms[each.name] = operands[each.number] if each.opcode == "parameter" else self.term(each, given, shapes)
+        return terms[body.root_name]
 
     def term(self, instruction: Instruction, operands: list[Term], shapes: tuple[Shape, ...]) -> Term:
         kind, result = instruction.opcode.removesuffix("-start"), opcodes.result_shape(instruction)
@@ -169,12 +171,16 @@ class _Graph:
             return operands[0].operands[instruction.number]
         if kind == "copy" and not result.is_tuple:
             return _laid_out(operands[0], shapes[0], result, result.dimensions)
+        if kind == "fusion" and self.follows_rows and all(map(integers.is_integer, (result, *shapes))):
+            inner = self.body(instruction, operands)  # whole numbers do not depend on how kernels are cut
+            if inner.integer_depth:
+                return inner
         term = Term(
             Role.COMPUTED, operands, instruction, shapes, is_constant=all(each.is_constant for each in operands)
         )
-        if kind in integers.OPCODES and self.stack_sizes and all(map(integers.is_integer, (result, *shapes))):
+        if kind in integers.OPCODES and self.follows_rows and all(map(integers.is_integer, (result, *shapes))):
             depths = [each.integer_depth for each in operands]
-            term.integer_depth = 1 + max(depths, default=0) if all(0 < d < _MAX_INDEX_DEPTH for d in depths) else 0
+            term.integer_depth = 1 + max(depths, default=0) if all(0 < d < _MAX_DEPTH for d in depths) else 0
         return self.sliced(term, kind, result) if kind in SLICING and len(operands) >= SLICING[kind] else term
 
     def sliced(self, term: Term, kind: str, result: Shape) -> Term:
@@ -187,22 +193,34 @@ class _Graph:
         axes = [axis for axis, size in enumerate(whole.dimensions) if size != part.dimensions[axis]]
         if not axes:  # indices are clamped, so it takes all of the array whatever they are
             return _laid_out(term.operands[at], term.shapes[at], result, result.dimensions)
-        if len(axes) > 1 or part.dimensions[axes[0]] != 1 or whole.size_bytes not in self.stack_sizes:
+        is_reordered = is_update and _order(term.shapes[0], whole.dimensions) != _order(whole, whole.dimensions)
+        if len(axes) > 1 or is_reordered or not self.follows_rows:
             return term
-        geometry, index = _geometry(whole, axes[0]), _index(term, kind, axes[0])
-        if (
-            geometry is None
-            or index is None
-            or (is_update and _order(term.shapes[0], whole.dimensions) != _order(whole, whole.dimensions))
-        ):
+        term.place = self.place(term, kind, whole, part, axes[0])
+        if term.place is None:
             return term
-        term.row = Row(geometry, index)
-        if is_read:
-            term.role = Role.READ
-            return _laid_out(term, whole, part, part.dimensions)
-        term.role = Role.WRITE if is_update else Role.PADDED
-        term.operands[at] = _laid_out(term.operands[at], part, whole, part.dimensions)
-        return term
+        term.role = Role.READ if is_read else Role.WRITE if is_update else Role.PADDED
+        if not is_read:
+            term.operands[at] = _laid_out(term.operands[at], part, whole, part.dimensions)
+        depths = [each.move_depth for each in term.operands[: at + 1]]
+        term.move_depth = 1 + max(depths) if kind != "pad" and all(0 < d < _MAX_DEPTH for d in depths) else 0
+        return _laid_out(term, whole, part, part.dimensions) if is_read else term
+
+    def place(self, term: Term, kind: str, whole: Shape, part: Shape, axis: int) -> Row | Piece | None:
+        assert term.instruction
+        geometry, index, offsets = _geometry(whole, axis), _index(term, kind, axis), stated_offsets(term.instruction)
+        if geometry is None or index is None or (isinstance(index, Term) and not index.integer_depth):
+            return None
+        if part.dimensions[axis] == 1:
+            behind = [] if isinstance(index, int) else [index]
+            code, inputs = _code([Term(Role.COMPUTED, behind, label=None if behind else index)], self.signatures)
+            return Row(geometry, index, offsets, Core(self.signatures.numbers[code, offsets], inputs))
+        if isinstance(index, int) or index.operands or not index.instruction or whole.dimensions != (1, geometry.rows):
+            return None
+        line = integers.evaluate(index.instruction, [])
+        start = line.first * geometry.inner if line else -1
+        is_stated = 0 <= start <= whole.size_bytes - part.size_bytes and offsets == Offsets(start)
+        return Piece(start, start + part.size_bytes, whole.size_bytes) if is_stated else None
 
 
 def _is_dense(instruction: Instruction, kind: str) -> bool:

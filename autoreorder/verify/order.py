@@ -13,7 +13,7 @@ from autoreorder.hlo.streams import Lane, Streams, annotation, inherited, is_hos
 from autoreorder.verify.pairing import Pairing
 from autoreorder.verify.programs import Operation
 from autoreorder.verify.rules import Rules
-from autoreorder.verify.runs import Event, Run
+from autoreorder.verify.runs import Event, Execution
 
 _TRANSFER_DONES = ("recv-done", "send-done")
 _NEVER = 1 << 62
@@ -62,7 +62,7 @@ class Order:
             if first.time > second.time:
                 yield f"{earlier.name} must precede {later.name}: the order of side effects"
 
-    def _effect_constraints(self, run: Run) -> Iterator[tuple[_Moment, _Moment]]:
+    def _effect_constraints(self, run: Execution) -> Iterator[tuple[_Moment, _Moment]]:
         """Effects keep their order. A transfer may start before an earlier one is done, but no done may move up.
 
         Ranks in a ring that all waited for their recv before their send would hang. In a scheduling group only the
@@ -173,7 +173,7 @@ def _is_synchronous(operation: Operation) -> bool:
     return operation.has_idle_window or _blocks(operation)
 
 
-def _windows(run: Run, streams: Streams) -> list[_Window]:
+def _windows(run: Execution, streams: Streams) -> list[_Window]:
     """A send that has no done here is in flight to the end."""
     found = []
     for event in (event for event in run.observed if event.meets_peers):

@@ -10,7 +10,7 @@ from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.verify.buffers import Flaw
 from autoreorder.verify.programs import Operation
-from autoreorder.verify.runs import MOVING, SUMMING, Event, Run
+from autoreorder.verify.runs import MOVING, SUMMING, Event, Execution
 
 # Atomics add in any order, and so may NCCL. A custom call other than these may do anything.
 _UNREPEATABLE = SUMMING | {"collective-reduce", "rng", "rng-get-and-update-state", "scatter", "select-and-scatter"}
@@ -20,7 +20,7 @@ _REPEATABLE_TARGETS = ("__cublas", "AllocateBuffer")
 class Pairing:
     """`original` gives the input's event for each of the output's that has one. Parts and clones share theirs."""
 
-    def __init__(self, before: Run, after: Run) -> None:
+    def __init__(self, before: Execution, after: Execution) -> None:
         self.before, self.after = before, after
         self.original: dict[Event, Event] = {}
         named = {(part, name): old for old in before.events for part in old.parts for name in _names(old.operation)}
@@ -105,7 +105,7 @@ def _names(operation: Operation) -> tuple[str, ...]:
     return (operation.instruction.name, operation.done.name) if operation.done else (operation.instruction.name,)
 
 
-def _keys(run: Run, flaw: Flaw) -> Iterator[tuple[object, ...]]:
+def _keys(run: Execution, flaw: Flaw) -> Iterator[tuple[object, ...]]:
     first, second = run.by_operation[flaw.operation], run.by_operation[flaw.other]
     yield flaw.misuse, flaw.operation.instruction.name, flaw.other.instruction.name
     for part in first.parts:
@@ -122,7 +122,8 @@ def _is_deterministic(module: Module, instruction: Instruction) -> bool:
     kind = instruction.opcode.removesuffix("-start")
     if kind == "custom-call":
         return instruction.attribute("custom_call_target").startswith(_REPEATABLE_TARGETS)
-    inner = (each for callee in module.callees(instruction) for each in callee.instructions)
+    bodies = (body if body.called else body.prototype for body in module.callees(instruction))
+    inner = (each for body in bodies for each in body.instructions)
     return kind not in _UNREPEATABLE and all(_is_deterministic(module, each) for each in inner)
 
 

@@ -41,19 +41,22 @@ def unchanged_computations(before: Module, after: Module) -> set[str]:
     """
     shared: set[str] = set()
     for name, computation in after.computations.items():
-        if before.computations.get(name) is computation and all(
-            shared.issuperset(caller.called) for caller in computation.callers
-        ):
+        if before.computations.get(name) is computation and shared.issuperset(computation.called):
             shared.add(name)
     own = (each for module in (before, after) for name, each in module.computations.items() if name not in shared)
     changed = set(map(_outline, own))
-    if any(each.root.opcode == "tuple" for name, each in after.computations.items() if name not in before.computations):
-        shared = {name for name in shared if after.computations[name].root.opcode != "tuple"}
+    if any(_has_several(each) for name, each in after.computations.items() if name not in before.computations):
+        shared = {name for name in shared if not _has_several(after.computations[name])}
     return {name for name in shared if _outline(after.computations[name]) not in changed}
 
 
 def _outline(computation: Computation) -> Hashable:
-    return len(computation.instructions), computation.root.opcode, computation.root.shape.dimensions
+    body = computation.prototype
+    return len(body.instructions), body.root.opcode, body.root.shape.dimensions
+
+
+def _has_several(computation: Computation) -> bool:
+    return computation.prototype.root.opcode == "tuple"
 
 
 class Shared(NamedTuple):
@@ -111,6 +114,7 @@ class Signatures:
             return self.numbers["unchanged", name]
         if name not in self._computations:
             body, values = self.module.computations[name], dict[str, int]()
+            body = body if body.called else body.prototype
             for each in body.instructions:
                 signature = self.of(each, [body.by_name[operand].shape for operand in each.operands])
                 values[each.name] = self.numbers[signature, *[values[operand] for operand in each.operands]]

@@ -16,10 +16,10 @@ from autoreorder.verify.handles import moved_handles
 from autoreorder.verify.order import Order
 from autoreorder.verify.pairing import Pairing
 from autoreorder.verify.programs import Programs, UseBeforeDefinitionError, may_be_inlined
-from autoreorder.verify.rows import Values
 from autoreorder.verify.rules import Rules
-from autoreorder.verify.runs import Run, Runner, Stacks, TooLongError, new_stack_sizes
+from autoreorder.verify.runs import Execution, Runner, has_new_stacks
 from autoreorder.verify.signatures import Shared, Signatures, unchanged_computations
+from autoreorder.verify.values import Values
 
 _MIXED_FORMS = (
     "one module is a proto and the other is text. They spell constants and attributes differently, so what follows "
@@ -29,20 +29,17 @@ _MIXED_FORMS = (
 
 def find_faults(before: Module, after: Module, rules: Rules | None = None) -> list[str]:
     """Each fault as a sentence. With none, `after` may run in place of `before`."""
-    stacks = Stacks(new_stack_sizes(before, after))
-    found = _compare(before, after, rules or Rules(), stacks)
-    if found and stacks.sizes:  # either way is a proof, and this one takes as many times longer as they have trips
-        found = _compare(before, after, rules or Rules(), stacks._replace(unrolls_outer_loops=True))
+    found = _compare(before, after, rules or Rules())
     if found and (before.origin is None) != (after.origin is None):
         found.insert(0, _MIXED_FORMS)
     return list(dict.fromkeys([*_interface_faults(before, after), *found]))
 
 
-def _compare(before: Module, after: Module, rules: Rules, stacks: Stacks) -> list[str]:
+def _compare(before: Module, after: Module, rules: Rules) -> list[str]:
     try:
         with collector_paused():
-            return _Comparison(before, after, rules, stacks).faults()
-    except (TooLongError, UseBeforeDefinitionError) as fault:
+            return _Comparison(before, after, rules).faults()
+    except UseBeforeDefinitionError as fault:
         return [str(fault)]
 
 
@@ -64,11 +61,11 @@ def _interface_faults(before: Module, after: Module) -> Iterator[str]:
 
 
 class _Comparison:
-    def __init__(self, before: Module, after: Module, rules: Rules, stacks: Stacks) -> None:
+    def __init__(self, before: Module, after: Module, rules: Rules) -> None:
         self.before, self.after, self.rules = before, after, rules
         self.values = Values()
-        self.stacks = stacks
-        self.shared = Shared(self.values.numbers, set() if stacks.sizes else unchanged_computations(before, after), {})
+        self.follows_rows = has_new_stacks(before, after)
+        self.shared = Shared(self.values.numbers, unchanged_computations(before, after), {})
         self.flatten = _calls(before) != _calls(after)
         self.in_control_edges = {
             name
@@ -81,26 +78,25 @@ class _Comparison:
         self.streams = [Streams(module, multi_streaming, rules.collective_call) for module in (before, after)]
         self.order = Order(self.streams[0], self.streams[1], rules)
         self.annotations = Annotations(before, rules.ignore_groups)
-        self.judged: set[tuple[Run, Run]] = set()
+        self.judged: set[tuple[Execution, Execution]] = set()
 
     def faults(self) -> list[str]:
         old = self.run(self.streams[0])
         first_new = len(self.values.numbers)
         return list(self.compared(old, self.run(self.streams[1]), first_new))
 
-    def run(self, streams: Streams) -> Run:
+    def run(self, streams: Streams) -> Execution:
         module = streams.module
         reads_protos = bool(self.before.origin and self.after.origin)
         signatures = Signatures(module, self.shared, reads_protos)
         program = Programs(module, self.in_control_edges, self.flatten).of(module.entry)
-        return Runner(signatures, streams, self.values, self.stacks).run_alone(trace_entry(module, program))
+        return Runner(signatures, streams, self.values, self.follows_rows).run_alone(trace_entry(module, program))
 
-    def compared(self, before: Run, after: Run, first_new: int, is_trip: bool = False) -> Iterator[str]:
-        """One trip of a loop that was unrolled stands for all. Its values were compared with those around it."""
+    def compared(self, before: Execution, after: Execution, first_new: int) -> Iterator[str]:
         if (before, after) in self.judged:
             return
         self.judged.add((before, after))
-        if not is_trip and (differences := Differences(before, after, first_new).sentences()):
+        if differences := Differences(before, after, first_new).sentences():
             yield from differences
             return
         pairing = Pairing(before, after)
@@ -114,8 +110,8 @@ class _Comparison:
         yield from self.annotations.faults(pairing)
         yield from moved_handles(pairing)
         for event, old in pairing.original.items():
-            for inner in zip(old.inner[:1] if old.is_unrolled else old.inner, event.inner, strict=False):
-                yield from self.compared(*inner, first_new, old.is_unrolled)
+            for inner in zip(old.inner, event.inner, strict=False):
+                yield from self.compared(*inner, first_new)
 
 
 def _calls(module: Module) -> Counter[str]:

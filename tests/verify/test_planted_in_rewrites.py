@@ -8,7 +8,6 @@ from autoreorder.hlo.proto_writer import format_proto
 from autoreorder.hlo.text_reader import parse_module
 from autoreorder.options import Options
 from autoreorder.rewrites.candidates import OFFLOAD, RECOMPUTE, SPLIT
-from autoreorder.verify import runs
 from tests import tiny
 from tests.lowering.test_hazards import SUM, addition
 from tests.rewrites import test_same_bits as same_bits
@@ -211,10 +210,12 @@ def test_a_loop_that_stops_early_leaves_a_slice_unwritten(stacks):
     assert autoreorder.check(source, parse_module(text.replace('"n":"2"', '"n":"1"')))
 
 
-def test_a_loop_that_is_too_long_to_follow_is_not_proved(stacks, monkeypatch):
-    monkeypatch.setattr(runs, "MAX_UNROLLED", 5)
-    (fault,) = autoreorder.check(stacks[0], parse_module(stacks[1]))
-    assert fault.startswith("up cannot be proved")
+@pytest.mark.parametrize(
+    "change", [('"init":"1"', '"init":"0"'), ('"step":"1"', '"step":"2"'), ('"tuple_index":"0"', '"tuple_index":"1"')]
+)
+def test_what_xla_knows_of_a_loops_counter_may_not_change(stacks, change):
+    source, text = stacks
+    assert "up was changed" in autoreorder.check(source, parse_module(text.replace(*change)))
 
 
 @pytest.mark.parametrize(("carried", "is_proved"), [("copy(one)", True), ("add(one, one)", False)])

@@ -191,12 +191,12 @@ class _Mover:
         loop, (element,) = self.home[load.visit.loop.name], load.visit.element
         condition, body = (self.editor[name] for name in loop.called)
         initial, state = self.home[loop.operands[0]], body.parameter().name
-        _, first = self.fetch(self.home, initial.operands[element], load, Rows(load.rows.first), initial.name, [])
+        _, first = self.fetch(self.home, initial.operands[element], load, load.rows.only(0), initial.name, [])
         place, slot = body.place(state) + 1, str(len(initial.operands))
         stack = body.add("stack", _ELEMENT, self.host, [state], place=place, index=str(element))
         window = body.add("window", _ELEMENT, self.window, [state], place=place, index=slot)
         readers = [each.last.name for each in load.readers]
-        ahead = Rows(load.rows.first + load.rows.stride, load.rows.stride)
+        ahead = load.rows.shifted(1)
         is_in_place = load.prefetch is Prefetch.IN_PLACE
         overwriter, following = self.fetch(body, stack, load, ahead, body.root_name, readers if is_in_place else [])
         if not is_in_place:

@@ -7,7 +7,6 @@ from functools import cache
 
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
-from autoreorder.hlo.scalars import Scalars
 from autoreorder.hlo.shapes import Index
 from autoreorder.rewrites.candidates import OFFLOAD, Candidate, Offer, Refusal, Transfer
 from autoreorder.rewrites.dead_code import drop_unused_operands
@@ -46,10 +45,10 @@ def offload_stacks(module: Module, chosen: Sequence[Candidate], jax_version: str
         for each in home.instructions
         if (home.name, each.name) in wanted
     ]
-    scalars, editor = Scalars(module), Editor(module)
+    editor = Editor(module)
     copies = SliceCopies(editor, nests_offsets(module, jax_version))
     for stack in stacks:
-        prove(module, stack, scalars)
+        prove(module, stack)
         move_to_host(editor, copies, stack)
     for access in (each for stack in stacks for each in stack.accesses if each.slicing.updates):
         drop_unused_operands(editor, editor[access.computation.name], access.user.name)
@@ -64,13 +63,13 @@ def transfers_of(moved: Module, stack: Candidate) -> list[str]:
 
 def _proved(module: Module, least_bytes: int) -> tuple[list[Stack], list[Refusal]]:
     """What cannot stay on the host for its whole life may still be parked there for one loop."""
-    scalars, fields = cache(lambda: Scalars(module)), cache(lambda: first_config(module).keys())
+    fields = cache(lambda: first_config(module).keys())
     proved: list[Stack] = []
     refused: list[tuple[Stack, str]] = []
 
     def judge(stack: Stack) -> None:
         try:
-            prove(module, stack, scalars())
+            prove(module, stack)
             require(fields() <= CONFIG_FIELDS, f"this XLA spells {CONFIG_KEY} in a way that is not known")
             proved.append(stack)
         except UnprovedError as error:

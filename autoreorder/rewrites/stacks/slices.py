@@ -20,13 +20,36 @@ _CONTEXT, _INDEX = parse_shape("u32[]"), parse_shape("s32[]")
 
 
 class Rows(NamedTuple):
-    """Which slice an instruction takes: `first + stride * iteration`, clamped. Iterations count from 0."""
+    """Which of `total` slices an instruction takes: `first + stride * iteration`, clamped. Iterations count from 0."""
 
     first: int
     stride: int = 0
+    trips: int = 1
+    total: int = 1
 
-    def at(self, iteration: int, count: int) -> int:
-        return min(max(self.first + self.stride * iteration, 0), count - 1)
+    def at(self, iteration: int) -> int:
+        return min(max(self.first + self.stride * iteration, 0), self.total - 1)
+
+    def only(self, iteration: int) -> Rows:
+        return Rows(self.at(iteration), 0, 1, self.total)
+
+    def shifted(self, iterations: int) -> Rows:
+        return self._replace(first=self.first + self.stride * iterations)
+
+    def reaches(self, row: int) -> int | None:
+        """The first iteration in which it takes that slice."""
+        iteration = -((self.first - row) // self.stride) if self.stride and self.at(0) != row else 0
+        return iteration if 0 <= iteration < self.trips and self.at(iteration) == row else None
+
+    def avoids(self, other: Rows) -> bool:
+        """In every iteration. Clamping can only narrow their gap towards the first and the last."""
+        gaps = [self.at(k) - other.at(k) for k in (0, self.trips - 1)]
+        return gaps[0] * gaps[1] > 0
+
+    def corners(self) -> set[int]:
+        """Iterations on both sides of each bend. Two clamped lines that agree in these agree in all."""
+        bends = [(row - self.first) // self.stride for row in (0, self.total - 1) if self.stride]
+        return {k for at in (0, self.trips - 1, *bends) for k in range(max(at - 1, 0), min(at + 3, self.trips))}
 
 
 class Stacking(NamedTuple):
@@ -67,7 +90,8 @@ def slice_by_slice(whole: Shape, axis: int) -> Shape:
 
 def first_config(module: Module) -> dict[str, Any]:
     """It shows how the module's XLA spells them. Empty if there is none."""
-    slicing = (each for c in module.computations.values() if c.opcodes & DYNAMIC_SLICING for each in c.instructions)
+    bodies = (each.prototype for each in module.computations.values() if each.opcodes & DYNAMIC_SLICING)
+    slicing = (each for body in bodies for each in body.instructions)
     configs = (each.backend_config.get(CONFIG_KEY) for each in slicing if CONFIG_KEY in each.attribute_text)
     return next((each for each in configs if each and isinstance(each, dict)), {})
 
@@ -81,18 +105,22 @@ def nests_offsets(module: Module, jax_version: str) -> bool:
     return "linear" in config or "table" in config if config else not jax_version.startswith("0.11.")
 
 
-def configured_offset(op: Instruction, iteration: int) -> int | None:
-    """The byte at which XLA's runtime takes the slice, before clamping. None if it depends on an outer loop."""
+def configured_offsets(op: Instruction, rows: Rows) -> dict[int, int]:
+    """The bytes at which XLA's runtime takes the slice, before clamping, in enough iterations to compare with `rows`.
+
+    Empty if they depend on an outer loop.
+    """
     config: Any = op.backend_config.get(CONFIG_KEY)
     try:
         if int(config.get("loop_index", 0)):
-            return None
+            return {}
         if "table" in config:
-            return int(config["table"]["offsets"][iteration])
+            return {k: int(config["table"]["offsets"][k]) for k in range(rows.trips)}
         linear = config.get("linear", config)
-        return int(linear.get("byte_offset", 0)) + iteration * int(linear.get("byte_stride", 0))
+        first, stride = (int(linear.get(key, 0)) for key in ("byte_offset", "byte_stride"))
+        return {k: first + k * stride for k in rows.corners()}
     except (AttributeError, LookupError, TypeError, ValueError):
-        return None
+        return {}
 
 
 def offset_config(given: dict[str, Any], offset_bytes: int, stride_bytes: int, is_nested: bool) -> str:

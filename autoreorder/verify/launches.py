@@ -1,0 +1,101 @@
+"""The values that a kernel gives, with stacks followed row by row and indices as lines."""
+
+from __future__ import annotations
+
+from autoreorder.verify import integers
+from autoreorder.verify.integers import Line
+from autoreorder.verify.kernels import Core, Kernel, Role, Row, Term
+from autoreorder.verify.series import Piece, Walk
+from autoreorder.verify.values import Put, Trip, Values
+
+
+class Launch:
+    """One run of a kernel."""
+
+    def __init__(self, kernel: Kernel, operands: list[int], values: Values, trip: Trip) -> None:
+        self.kernel, self.operands, self.values, self.trip = kernel, operands, values, trip
+        self._integers: dict[Term, Line | None] = {}
+        self._inputs: dict[Term, int] = {}
+        given = [[self._input(term) for term in core.inputs] for core in kernel.cores]
+        self.inputs = [value for inputs in given for value in inputs]
+        self.cores = [values.numbers[core.signature, *inputs] for core, inputs in zip(kernel.cores, given, strict=True)]
+        self.moved: list[int] = []  # the values that it hands on or stores in a row
+        self.outputs = [self._output(term) for term in kernel.outputs]
+
+    def _input(self, term: Term) -> int:
+        if term.place is None:
+            assert isinstance(term.label, int)
+            return self.operands[term.label]
+        if term not in self._inputs:
+            whole, place = self._input(term.operands[0]), term.place
+            if term.role is Role.WRITE:
+                self._inputs[term] = self._write(term, whole, self._input(term.operands[1]))
+            elif isinstance(place, Piece):
+                self._inputs[term] = self.values.piece(whole, place, self.trip)
+            else:
+                self._inputs[term] = self.values.read(whole, place.geometry, self._row(place), self.trip)
+        return self._inputs[term]
+
+    def _write(self, term: Term, whole: int, part: int) -> int:
+        assert term.place
+        if isinstance(term.place, Piece):
+            return self.values.patch(whole, term.place, part, self.trip)
+        return self.values.write(Put(whole, term.place.geometry, self._row(term.place), part), self.trip)
+
+    def _output(self, term: Term) -> int:
+        writes = []
+        while term.role is Role.WRITE:
+            writes.append((term, term.operands[1]))
+            term = term.operands[0]
+        if term.role is Role.PADDED:
+            writes.append((term, term.operands[0]))
+            value = self.values.numbers["padding", self._payload(term.operands[1])]
+        else:
+            value = self._payload(term)
+        if not writes:
+            self.moved.append(value)
+        for write, part in reversed(writes):
+            self.moved.append(self._payload(part))
+            value = self._write(write, value, self.moved[-1])
+        return value
+
+    def _payload(self, term: Term) -> int:
+        if term.is_input:
+            return self._input(term)
+        if term.is_constant:
+            value, element_bytes = self.kernel.constants[term]
+            value = self.values.uniform(value, element_bytes) if element_bytes else value
+        else:
+            core, place = self.kernel.computed[term]
+            value = self.values.numbers["result", self.cores[core], place]
+        if term.integer_depth and (line := self._integer(term)):
+            self.values.integers[value] = line
+        return value
+
+    def _integer(self, term: Term) -> Line | None:
+        if not term.integer_depth:
+            return None
+        if term.instruction is None:
+            line = self.values.integers.get(self._input(term))
+            return None if line and line.step and line.depth != self.trip.depth else line
+        if term not in self._integers:
+            found = [(self._integer(each), shape) for each, shape in zip(term.operands, term.shapes, strict=True)]
+            known = [integers.held_as(line, shape) for line, shape in found]
+            self._integers[term] = integers.evaluate(term.instruction, known)
+        return self._integers[term]
+
+    def _row(self, row: Row) -> Walk | int:
+        """An index and a stated offset must agree, since it is XLA's choice which of them counts."""
+        rows, trips = row.geometry.rows, self.trip.count
+        line = integers.fixed(row.position) if isinstance(row.position, int) else self._integer(row.position)
+        if line is None:
+            return self._unknown(row.fallback)
+        ends = [min(max(each, 0), rows - 1) for each in (line.start, line.end)]
+        walk = Walk(rows, ends[0]) if ends[0] == ends[1] else Walk(rows, line.first, line.step, line.depth)
+        agrees = row.offsets is None or row.offsets.agree(walk, row.geometry.inner, trips)
+        return walk if agrees and ends == [walk.at(0), walk.at(line.trips - 1)] else self._unknown(row.fallback)
+
+    def _unknown(self, index: Core) -> int:
+        inputs = [self._input(each) for each in index.inputs]
+        self.trip.see(inputs)
+        return self.values.numbers["index", self.trip.depth, index.signature, *inputs]
