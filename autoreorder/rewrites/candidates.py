@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 # The words of `--rewrite`.
-OFFLOAD, RECOMPUTE, SPLIT, SPLIT_SUMS = WORDS = ("offload", "recompute", "split", "split-sums")
+OFFLOAD, RECOMPUTE, SPLIT, SPLIT_SUMS, PIPELINE = WORDS = ("offload", "recompute", "split", "split-sums", "pipeline")
 PARTS = 256  # of a candidate that is taken whole
 
 

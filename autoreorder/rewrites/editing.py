@@ -210,8 +210,8 @@ def _signature(computation: Computation) -> list[Shape]:
 class Editor:
     """`editor[name]` is a computation under change. `module` stays as it was given."""
 
-    def __init__(self, module: Module) -> None:
-        self.module, self.names = module, Names(module)
+    def __init__(self, module: Module, names: Names | None = None) -> None:
+        self.module, self.names = module, names or Names(module)
         self._sources = dict(module.computations)  # with the clones
         self._edited: dict[str, ComputationEditor] = {}
 
@@ -253,6 +253,17 @@ class Editor:
         name, root_name = self.names.fresh(computation.name + suffix), renamed[computation.root_name]
         self._sources[name] = Computation(name, tuple(instructions), root_name, None, computation.closing)
         return name
+
+    def add_state(self, home: str, loop: str, first: str, following: str) -> int:
+        """Appends an element to a plain state: `first` in `home`, `following` in the body. Returns its number."""
+        outer = self[home]
+        condition, body = (self[name] for name in outer[loop].called)
+        shape = tuple_of(*outer[loop].shape.elements, outer[first].shape)
+        for sequence, name, added in ((outer, outer[loop].operands[0], first), (body, body.root_name, following)):
+            sequence.update(sequence[name].edited(shape=shape, operands=(*sequence[name].operands, added)))
+        for sequence, name in ((outer, loop), (body, body.parameter().name), (condition, condition.parameter().name)):
+            sequence.reshape(name, (), shape)
+        return len(shape.elements) - 1
 
     def finish(self) -> Module:
         """Callees come before their callers, and those that lost their last caller are dropped."""

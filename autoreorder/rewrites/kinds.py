@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from autoreorder.hlo.module import Module
 from autoreorder.rewrites import stacks
-from autoreorder.rewrites.candidates import OFFLOAD, SPLIT, SPLIT_SUMS, Candidate, Offer
+from autoreorder.rewrites.candidates import OFFLOAD, PIPELINE, SPLIT, SPLIT_SUMS, Candidate, Offer
 from autoreorder.rewrites.effects import Effect, OrderedStep
-from autoreorder.rewrites.split_effect import split_effect
-from autoreorder.rewrites.splitting import find_splits, parts_of, split_collectives
+from autoreorder.rewrites.pipelining import find_pipelines, pipeline_collectives, pipeline_effect
+from autoreorder.rewrites.splitting import find_splits, parts_of, split_collectives, split_effect
 from autoreorder.rewrites.stacks.effect import stack_effect
 from autoreorder.target import Target
 
@@ -45,6 +45,15 @@ def _splitting(option: str, warning: str = "") -> Kind:
 
 # By `Candidate.kind`, which plans store.
 KINDS = {
+    PIPELINE: Kind(
+        PIPELINE,
+        lambda module, target: Offer([], []) if target.keep_collective_order else find_pipelines(module),
+        pipeline_effect,
+        lambda module, chosen, _: pipeline_collectives(module, chosen),
+        lambda _, moved: [moved.instruction],
+        "run a trip ahead or a trip late, beside that trip's work",
+        is_for_time=True,
+    ),
     SPLIT: _splitting(SPLIT),
     SPLIT_SUMS: _splitting(
         SPLIT_SUMS, "reductions were split, so NCCL may add in another order, which can change the last bits"

@@ -148,7 +148,8 @@ class _Lowering:
             callees, self.lines = f", condition={self.sequence(condition, None)}, body={self.sequence(body, op)}", outer
             return self.unpacked(self.line(opcode, shape.text, [state], callees), shape)
         if op.attribute("custom_call_target") == "AllocateBuffer":
-            return self.emit("broadcast", shape.text, [self.line("constant", "f32[]", "nan")], ", dimensions={}")
+            junk = self.line("constant", "f32[]", "nan") if shape.element_type == "f32" else self.number(-7)
+            return self.emit("broadcast", shape.text, [junk], ", dimensions={}")
         if opcode == "custom-call":
             return self.gemm(op, operands), None
         if from_config and "dynamic_slice_config" in op.backend_config:
