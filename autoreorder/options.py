@@ -282,8 +282,8 @@ class Options:
         _SEARCH | Use.CHECK,
         list[str] | None,
         (),
-        "What may change beside the order: none, all, or some of offload, recompute, split and split-sums. all means "
-        "the first three, which do not change a bit of the results.",
+        "What may change beside the order: none, all, or some of offload, recompute, split, pipeline and split-sums. "
+        "all means the first four, which do not change a bit of the results.",
         _rewrites,
     )
     remat: Remat = _choice(
@@ -331,6 +331,14 @@ class Options:
         (),
         "The target of a custom call that waits for other GPUs, and so counts as a collective. May be repeated.",
         partial(_words, "collective-call"),
+    )
+    pure_call: tuple[str, ...] = _option(
+        _SEARCH | Use.ANALYZE | Use.CHECK,
+        list[str] | None,
+        (),
+        "The target of a custom call that only computes its results, or a pattern such as 'my_*'. Others that are "
+        "not known keep their order, and gain no overlap with a collective. May be repeated.",
+        partial(_words, "pure-call"),
     )
     lift_barriers: bool = _option(Use.PASS, bool, False, "Remove `opt-barrier`s, so that work may cross them.")
     tokens_per_step: int | None = _option(

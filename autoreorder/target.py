@@ -44,6 +44,7 @@ class Target:
     # What the user knows of the job, and requires of an order. Each has the name and the meaning of an option.
     trip_count: tuple[tuple[str, int], ...] = ()
     collective_call: tuple[str, ...] = ()
+    pure_call: tuple[str, ...] = ()
     force_sync: tuple[str, ...] = ()
     max_in_flight: int | None = None
     keep_collective_order: bool = False

@@ -1,6 +1,6 @@
 """Small modules whose optimum can be worked out on paper. `A` stands for an array of 1,000 bytes.
 
-`gather(x)` is a synchronous collective, `begin(x)` and `finish(s)` an asynchronous one, `work(x)` any kernel, and
+`gather(x)` is a synchronous collective, `begin(x)` and `finish(s)` an asynchronous one, `work(x)` any pure kernel, and
 `gemm(x)` a kernel that keeps its scheduling group. Costs are microseconds, by name.
 """
 
@@ -24,7 +24,7 @@ _SHORTHAND = {
     r"\bA\b": ARRAY,
     r"(?<![\w-])gather\(([\w.]+)\)": rf"all-to-all(\1), {COLLECTIVE}",
     r"\bgemm\(([\w., ]+)\)": r'custom-call(\1), custom_call_target="__cublas$gemm"',
-    r"\bwork\(([\w., ]*)\)": r'custom-call(\1), custom_call_target="work"',
+    r"\bwork\(([\w., ]*)\)": r'custom-call(\1), custom_call_target="triton_kernel_call"',
     r"\bbegin\(([\w.]+)\)": r"collective-permute-start(\1), channel_id=1, source_target_pairs={{0,1},{1,0}}",
     r"\bfinish\(([\w.]+)\)": r"collective-permute-done(\1)",
     r"\bafter=([\w.]+)": r"control-predecessors={\1}",
@@ -60,7 +60,7 @@ def optimize(source, costs, **options):
     switches = {
         k: v
         for k, v in options.items()
-        if k in ("ignore_groups", "keep_collective_order", "max_in_flight", "force_sync")
+        if k in ("ignore_groups", "keep_collective_order", "max_in_flight", "force_sync", "pure_call")
     }
     assert autoreorder.check(source, parse_module(format_module(result.module)), **switches) == [], format_module(
         result.module

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from autoreorder.hlo import opcodes
+from autoreorder.hlo import custom_calls, opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.replica_groups import Groups, device_count, device_groups
 
@@ -27,12 +27,6 @@ _PIPELINE_ATTRIBUTE = "_xla_send_recv_pipeline"
 # XLA gives `collective-reduce` no communication stream, so it runs as a kernel does.
 _MEETING = opcodes.COLLECTIVES | {"collective-reduce"}
 _MEETING_OPCODES = _MEETING | {f"{kind}-start" for kind in _MEETING}
-_CUSTOM_CALLS = frozenset({"custom-call", "custom-call-start"})
-_MOSAIC_TARGETS = ("mosaic_gpu", "mosaic_gpu_v2")
-# What JAX writes into the config of a Mosaic kernel that spans devices. With NVSHMEM only the kernel's code tells.
-_MOSAIC_PEERS = re.compile(
-    r"uses_xla_collective_metadata\s*=\s*[tT]rue|xla_replica_ids|(?:symmetric_memory|multimem)_parameters|nvshmem"
-)
 
 Test = Callable[[Instruction], bool]
 
@@ -46,9 +40,16 @@ class Lane(NamedTuple):
 
 
 class Streams:
-    """`collective_calls` are the targets of custom calls that meet their peers."""
+    """`collective_calls` are the targets of custom calls that meet their peers, and `pure_calls` of pure ones."""
 
-    def __init__(self, module: Module, multi_streaming: bool = False, collective_calls: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        module: Module,
+        multi_streaming: bool = False,
+        collective_calls: Iterable[str] = (),
+        pure_calls: Iterable[str] = (),
+    ) -> None:
+        self._known_calls = (*pure_calls, *collective_calls)
         self.module, self.collective_calls = module, frozenset(collective_calls)
         self.multi_streaming = multi_streaming or module.multi_streaming
         self._groups_inside: dict[str, frozenset[Groups] | None] = {}
@@ -56,7 +57,16 @@ class Streams:
     @cached_property
     def meets_peers(self) -> Test:
         """Whether it, or anything that it calls, waits for other devices. Of an async pair, ask the start."""
-        return inherited(self.module, _MEETING_OPCODES | opcodes.POINT_TO_POINT | _CUSTOM_CALLS, self._meets_itself)
+        return inherited(
+            self.module, _MEETING_OPCODES | opcodes.POINT_TO_POINT | custom_calls.OPCODES, self._meets_itself
+        )
+
+    @cached_property
+    def is_opaque(self) -> Test:
+        """Whether it is, or calls, a custom call that may keep state or wait for other devices, for all we know."""
+        return inherited(
+            self.module, custom_calls.OPCODES, lambda call: not custom_calls.is_pure(call, self._known_calls)
+        )
 
     def stream(self, instruction: Instruction) -> str | None:
         """The side stream that it runs on, or would as an async pair. None for the main stream."""
@@ -78,13 +88,10 @@ class Streams:
         return Lane(None if is_dealt else stream, self._groups(collective), collective.opcode in opcodes.POINT_TO_POINT)
 
     def _meets_itself(self, instruction: Instruction) -> bool:
-        if instruction.opcode not in _CUSTOM_CALLS:
+        if instruction.opcode not in custom_calls.OPCODES:
             return not is_host_transfer(instruction)
-        if not self.collective_calls and "mosaic_gpu" not in instruction.attribute_text:
-            return False
-        target = instruction.attribute("custom_call_target")
-        is_mosaic = target in _MOSAIC_TARGETS and _MOSAIC_PEERS.search(instruction.attribute_text) is not None
-        return is_mosaic or target in self.collective_calls
+        is_named = self.collective_calls and instruction.attribute("custom_call_target") in self.collective_calls
+        return bool(is_named) or custom_calls.meets_peers(instruction)
 
     def _is_queued_on_network(self, instruction: Instruction) -> bool:
         if opcodes.kind(self.module, instruction) in opcodes.COMMUNICATING:

@@ -27,6 +27,7 @@ class Reason(StrEnum):
     HAZARD = "a buffer hazard"
     ROUNDING = "the GEMM rounding rule"
     SIDE_EFFECT = "the order of side effects"
+    OPAQUE_CALL = "a custom call that is not known to be pure"
     POINT_TO_POINT = "the order of sends and receives"
     COLLECTIVE_ORDER = "the kept order of collectives"
     GROUP_ORDER = "the kept order in a scheduling group"
@@ -61,6 +62,7 @@ class Dependencies:
         yield from self.side_effect_edges()
         yield from self.done_edges()
         yield from self.network_edges()
+        yield from self.opaque_edges()
 
     def control_edges(self) -> Iterator[Edge]:
         for instruction in self.computation.instructions:
@@ -169,6 +171,22 @@ class Dependencies:
                 if each.opcode not in opcodes.POINT_TO_POINT:
                     yield from (Edge(done, each, Reason.SIDE_EFFECT) for done in dones)
                     dones = []
+
+    def opaque_edges(self) -> Iterator[Edge]:
+        """Such calls keep their order, and collectives their side of each, so that none comes to run beside one.
+
+        A collective in a scheduling group goes where the user has asked.
+        """
+        traits, dones = self.traits, opcodes.dones_by_start(self.computation)
+        launched = [each for each in self.computation.instructions if not opcodes.launches_nothing(each)]
+        queue = [
+            Touch(each, dones.get(each.name, each), is_opaque)
+            for each in launched
+            if (is_opaque := traits.is_opaque(each)) or (traits.communicates(each) and self.group_of(each) is None)
+        ]
+        calls = [touch for touch in queue if touch.writes]
+        yield from (Edge(a.first, b.first, Reason.OPAQUE_CALL, True) for a, b in pairwise(calls))
+        yield from (edge._replace(is_optional=True) for edge in self.hazards(queue, Reason.OPAQUE_CALL))
 
     def group_of(self, instruction: Instruction) -> int | None:
         return None if self.target.ignore_groups else group_id(self.traits.module, instruction)

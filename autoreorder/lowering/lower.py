@@ -10,7 +10,7 @@ from autoreorder.durations.pricer import price
 from autoreorder.durations.profile import Profile
 from autoreorder.durations.table import Durations
 from autoreorder.errors import InputError
-from autoreorder.hlo import opcodes
+from autoreorder.hlo import custom_calls, opcodes
 from autoreorder.hlo.loops import run_counts, trip_count
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.lowering import groups, iterations
@@ -72,12 +72,13 @@ def lower(module: Module, target: Target, profile: Profile | None = None) -> Low
     durations = durations_of(module, target, profile)
     machine, warnings = machine_of(target, durations), list[str]()
     step, sources, runs = list[Problem](), list[SourceMap](), run_counts(module)
-    index, in_place = dict[str, int](), set[Instruction]()
+    index, in_place, opaque = dict[str, int](), set[Instruction](), set[str]()
     for graph, members in grouped_graphs(module, target, warnings):
         graph.nodes = timed_nodes(graph, durations, machine)
         if sum(node.duration for node in graph.nodes) > MAX_STEP_NS:
             raise _too_long(module)
         warnings += _uncounted_loops(graph)
+        opaque |= _opaque_targets(graph)
         problem, source = solvable_problem(graph, members, warnings)
         name = graph.computation.name
         calls = tuple(timed_calls(graph, source.folded_number[source.unfolded_input], index, durations, machine))
@@ -89,6 +90,11 @@ def lower(module: Module, target: Target, profile: Profile | None = None) -> Low
         in_place |= graph.dependencies.storages.split_in_place()
     if sum(problem.runs * sum(node.duration for node in problem.nodes) for problem in step) > MAX_STEP_NS:
         raise _too_long(module)
+    if opaque and any(problem.collectives for problem in step):
+        warnings.append(
+            f"{module.source}: custom calls that are not known to be pure keep their order, and gain no overlap with "
+            f"a collective: {', '.join(sorted(opaque))}. --pure-call names those that only compute their results"
+        )
     return Lowered(module, durations, tuple(step), sources, warnings, in_place, target, profile)
 
 
@@ -104,6 +110,13 @@ def grouped_graphs(module: Module, target: Target, warnings: list[str]) -> Itera
         for transfer in (each for each in computation.instructions if each.opcode in opcodes.POINT_TO_POINT):
             iterations.active_runs(module, transfer)  # so that `check` refuses a malformed value too
         yield graph, {} if target.ignore_groups else groups.legalize(graph, active_ids, warnings)
+
+
+def _opaque_targets(graph: Graph) -> set[str]:
+    traits = graph.dependencies.traits
+    calls = (each for each in graph.instructions if each.opcode in custom_calls.OPCODES and traits.is_opaque(each))
+    unknown = (call for call in calls if not (traits.meets_peers(call) or traits.has_side_effect(call)))
+    return {call.attribute("custom_call_target") for call in unknown}
 
 
 def _too_long(module: Module) -> InputError:

@@ -13,7 +13,7 @@ _CUSTOM_CALLS = frozenset({"custom-call", "custom-call-start", "custom-call-upda
 
 class Traits(Streams):
     def __init__(self, module: Module, target: Target) -> None:
-        super().__init__(module, target.multi_streaming, target.collective_call)
+        super().__init__(module, target.multi_streaming, target.collective_call, target.pure_call)
         self.has_side_effect = inherited(module, _EFFECTS | _CUSTOM_CALLS, _has_own_effect)
         self.is_point_to_point = inherited(module, opcodes.POINT_TO_POINT, lambda each: not is_host_transfer(each))
 

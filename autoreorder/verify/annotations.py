@@ -9,6 +9,7 @@ from itertools import pairwise
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.scheduling_groups import group_id, is_triton_gemm
+from autoreorder.hlo.streams import Streams, Test
 from autoreorder.verify.pairing import Pairing
 from autoreorder.verify.programs import Operation
 
@@ -20,7 +21,7 @@ class Annotations:
     """Those of the input, so that an output cannot escape a group by dropping its id."""
 
     def __init__(self, before: Module, ignores_groups: bool) -> None:
-        self.module = before
+        self.module, self.streams = before, Streams(before)
         launched = [each for computation in opcodes.sequences(before) for each in computation.instructions]
         text = "".join([each.attribute_text for each in launched])
         self.has_groups = opcodes.GROUP_ATTRIBUTE in text and not ignores_groups
@@ -34,7 +35,7 @@ class Annotations:
     def faults(self, pairing: Pairing) -> Iterator[str]:
         if not (self.has_groups or self.has_hints):
             return
-        sequence = _Sequence(pairing)
+        sequence = _Sequence(pairing, self.streams.is_opaque)
         if sequence.is_as_before:  # the input is not blamed for its own faults
             return
         groups = self._groups(pairing, sequence)
@@ -91,7 +92,8 @@ def _keeps_id(operation: Operation) -> bool:
 class _Sequence:
     """What the output launches. A place is an index into `launched`."""
 
-    def __init__(self, pairing: Pairing) -> None:
+    def __init__(self, pairing: Pairing, may_be_opaque: Test) -> None:
+        self.may_be_opaque = may_be_opaque
         self.trace, computation = pairing.after.trace, pairing.after.trace.program.computation
         self.launched = [each for each in computation.instructions if each.opcode not in opcodes.VIEWS]
         place = {each: at for at, each in enumerate(self.launched)}
@@ -124,7 +126,9 @@ class _Sequence:
         if first not in self.events or second not in self.events:  # a barrier, or a call that was followed inside
             return True
         a, b = self.events[first], self.events[second]
-        if a is b or (a.has_effect and b.has_effect) or (a.meets_peers and b.meets_peers):
+        if a is b or (a.has_effect and b.has_effect):
+            return True
+        if all(each.meets_peers or self.may_be_opaque(each.operation.work) for each in (a, b)):
             return True
         (a_reads, a_writes), (b_reads, b_writes) = map(self._touches, (a.operation, b.operation))
         return bool(a_writes & (b_reads | b_writes) or b_writes & a_reads)

@@ -18,6 +18,7 @@ class Rules:
     force_sync: Collection[str] = ()
     multi_streaming: bool = False
     collective_call: Collection[str] = ()
+    pure_call: Collection[str] = ()
     keeps_forms: bool = False  # then `is_sync` is the user's own request
     split_sums: bool = False  # NCCL may add in another order once a combined reduction is split
 

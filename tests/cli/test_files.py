@@ -15,7 +15,7 @@ pair {
 ENTRY main {
   x = f32[8] parameter(0)
   side = f32[8] %s
-  busy = f32[8] custom-call(x), custom_call_target="kernel"
+  busy = f32[8] custom-call(x), custom_call_target="triton_kernel_call"
   ROOT out = (f32[8], f32[8]) tuple(side, busy)
 }
 """
@@ -47,7 +47,7 @@ def test_a_bad_name_or_number_changes_no_file(command, folder, line, cause):
     "side",
     [
         'call(x), to_apply=pair, frontend_attributes={_collectives_group=""}',
-        'custom-call(x), custom_call_target="kernel", frontend_attributes={_xla_stream_annotation="1"}',
+        'custom-call(x), custom_call_target="triton_kernel_call", frontend_attributes={_xla_stream_annotation="1"}',
     ],
 )
 def test_what_xla_wraps_in_an_async_pair_may_overlap(tmp_path, side):

@@ -87,10 +87,10 @@ def test_a_workspace_that_hides_a_saving_on_one_host_does_not_keep_the_order_the
       x = f32[8] parameter(0)
       gemm = (f32[8], s8[SIZE]) custom-call(x), custom_call_target="__cublas$gemm"
       y = f32[8] get-tuple-element(gemm), index=0
-      a = f32[50000000] custom-call(y), custom_call_target="k"
-      b = f32[50000000] custom-call(y), custom_call_target="k"
-      c = f32[8] custom-call(a), custom_call_target="k"
-      d = f32[8] custom-call(b), custom_call_target="k"
+      a = f32[50000000] custom-call(y), custom_call_target="triton_kernel_call"
+      b = f32[50000000] custom-call(y), custom_call_target="triton_kernel_call"
+      c = f32[8] custom-call(a), custom_call_target="triton_kernel_call"
+      d = f32[8] custom-call(b), custom_call_target="triton_kernel_call"
       ROOT r = f32[8] add(c, d)
     }"""
     parse = pytest.importorskip("jaxlib._hlo").hlo_module_from_text

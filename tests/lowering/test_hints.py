@@ -101,9 +101,10 @@ def test_the_baseline_and_the_default_limit_come_from_the_input_with_its_hints_a
 @tiny.EACH_SOLVER
 def test_a_hint_counts_against_the_memory_limit(solver):
     """The result has room for one of the arrays."""
+    given = {"solver": solver, "jax_version": "0.12.1"}
     with pytest.raises(NoLegalOrderError, match="2,049 bytes"):
-        tiny.optimize(tiny.module(UNDONE), {"a": 1}, solver=solver, memory_limit=2000)
-    free = tiny.optimize(tiny.module(UNDONE.replace(EARLIEST, "")), {"a": 1}, solver=solver, memory_limit=2000)
+        tiny.optimize(tiny.module(UNDONE), {"a": 1}, memory_limit=2000, **given)
+    free = tiny.optimize(tiny.module(UNDONE.replace(EARLIEST, "")), {"a": 1}, memory_limit=2000, **given)
     assert free.output.live_bytes == 2000
 
 

@@ -116,8 +116,8 @@ def test_a_kernel_that_meets_its_peers_is_a_collective(name, changes, kernel, ot
     ]
 
 
-def test_a_custom_call_that_nobody_names_is_a_kernel():
-    assert tiny.faults(case("kernel_with_peers.hlo", *NAMED), "s ring d") == []
+def test_a_custom_call_that_is_declared_pure_is_a_kernel():
+    assert tiny.faults(case("kernel_with_peers.hlo", *NAMED), "s ring d", pure_call="my_*") == []
 
 
 def test_a_send_to_the_host_is_not_on_the_network():

@@ -27,7 +27,7 @@ def faults(old, new, text=ORIGINAL):
     ("old", "new", "fault"),
     [
         ("custom-call(x, y)", "custom-call(y, x)", "the operands of busy were changed"),
-        ('target="work"', 'target="other"', "busy was changed"),
+        ('target="triton_kernel_call"', 'target="other"', "busy was changed"),
         ('"b":2', '"b":3', "busy was changed"),
         ("add(p, q)", "multiply(p, q)", "fused was changed"),
         ("{{0,1}}", "{{1,0}}", "sent was changed"),
