@@ -1,9 +1,16 @@
 """The cache of compiled code, on a small package of its own."""
 
 import importlib
+import os
+import subprocess
 import sys
 
 import pytest
+
+from autoreorder.model.problem import identity
+from autoreorder.model.simulator import simulate
+from tests.solvers.samples import layers
+from tests.tiny import FOLDER
 
 CALLER = """
 from autoreorder.model.compiled import compiled
@@ -59,3 +66,21 @@ def test_a_cache_that_can_be_neither_read_nor_written_is_done_without(run, tmp_p
     path.unlink()
     path.mkdir()
     assert [run(), run()] == [(1, False), (1, False)]
+
+
+UNTESTED = """
+import sys, numba
+numba.__version__ = "0.999.0"
+from autoreorder.model.problem import identity
+from autoreorder.model.simulator import simulate
+from tests.solvers.samples import layers
+found = simulate(problem := layers(3), identity(len(problem)))
+print(found.time, found.peak, "autoreorder.model.numba_internals" in sys.modules)
+"""
+
+
+def test_a_release_that_is_not_tested_gets_plain_numba_and_the_same_result(tmp_path):
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    printed = subprocess.check_output([sys.executable, "-c", UNTESTED], env=environment, text=True, cwd=FOLDER.parent)
+    expected = simulate(problem := layers(3), identity(len(problem)))
+    assert printed.split() == [str(expected.time), str(expected.peak), "False"]
