@@ -4,6 +4,8 @@ import random
 
 from tests.tiny import ARRAY, COLLECTIVE
 
+PURE = 'custom_call_target="triton_kernel_call"'
+
 KINDS = ["dot", "dot", "update", "sync", "sync", "async", "stream", "call", "hint", "effect", "gemm", "send"]
 
 
@@ -28,13 +30,13 @@ def random_module(seed, size=7, scheduled=True):
             costs[f"in{i}"] = costs.pop(name)
         text = {
             "dot": f"dot({a}, {b}), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}",
-            "update": f'custom-call({a}), custom_call_target="cu_u", output_to_operand_aliasing={{{{}}: (0, {{}})}}',
+            "update": f"custom-call({a}), {PURE}, output_to_operand_aliasing={{{{}}: (0, {{}})}}",
             "sync": f"all-to-all({a}), {COLLECTIVE}",
             "async": f"collective-permute-start({a}), channel_id=1, source_target_pairs={{{{0,1}},{{1,0}}}}",
             "send": f"send({a}, ready), channel_id=2",
             "stream": f"call({a}), to_apply=callee{i}",
             "call": f"call({a}), to_apply=callee{i}",
-            "hint": f'work({a}), schedule=SCHEDULE_{rng.choice(["EARLIEST", "LATEST"])}',
+            "hint": f"custom-call({a}), {PURE}, schedule=SCHEDULE_{rng.choice(['EARLIEST', 'LATEST'])}",
             "effect": f'custom-call({a}), custom_call_target="e", custom_call_has_side_effect=true',
             "gemm": f'custom-call({b}, {b}, {a}), custom_call_target="__cublas$lt$matmul", '
             'backend_config={"gemm_backend_config":{"beta":1}}',

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.scheduling_groups import group_id
 from autoreorder.hlo.streams import Lane, Streams, annotation, inherited, is_host_transfer, may_overlap
+from autoreorder.verify.opaque_calls import OpaqueCalls
 from autoreorder.verify.pairing import Pairing
 from autoreorder.verify.programs import Operation
 from autoreorder.verify.rules import Rules
@@ -47,6 +48,7 @@ class Order:
 
     def __init__(self, before: Streams, after: Streams, rules: Rules) -> None:
         self.before, self.after, self.rules = before, after, rules
+        self._opaque_calls = OpaqueCalls(before.module, rules)
         self._transfers = inherited(before.module, opcodes.POINT_TO_POINT, lambda each: not is_host_transfer(each))
 
     def faults(self, pairing: Pairing) -> Iterator[str]:
@@ -54,6 +56,7 @@ class Order:
         yield from self._collective_order(pairing)
         yield from self._switches(pairing)
         yield from self._shared_time(pairing)
+        yield from self._opaque_calls.faults(pairing)
 
     def _side_effects(self, pairing: Pairing) -> Iterator[str]:
         now = {pairing.original.get(event): event for event in pairing.after.observed}

@@ -5,6 +5,7 @@ import pytest
 from tests import tiny
 
 COSTS = {"move": 10, "side": 10, "other": 10, "join": 1}
+NOT_PURE = "a custom call that is not known to be pure"
 GATHERING = '"te_gemm_v2_ffi", backend_config={config = {collective_op = 1 : i64, lhs_transposed = false}}'
 
 
@@ -67,3 +68,32 @@ PAIRED = """
 
 def test_the_overlap_that_xla_chose_stays_and_does_not_grow():
     assert tiny.best_us(tiny.module(PAIRED), COSTS | {"move": 20}) == 31
+
+
+@pytest.mark.parametrize(
+    ("order", "faults"),
+    [
+        ("side move moved other", []),
+        ("side other move moved", []),
+        ("move side other moved", [f"move is in flight during other: {NOT_PURE}"]),
+        ("other move side moved", [f"side must precede other: {NOT_PURE}"]),
+    ],
+)
+def test_the_verifier_knows_both_rules(order, faults):
+    assert tiny.faults(tiny.module(PAIRED), order) == faults
+    assert tiny.faults(tiny.module(PAIRED), order, pure_call=["mine", "yours"]) == []
+
+
+def test_a_loop_is_as_opaque_as_its_body():
+    loop = """more {\n tested = A parameter(0)\n ROOT go = pred[] constant(true)\n}
+    body {\n old = A parameter(0)\n ROOT side = A custom-call(old), custom_call_target="mine"\n}"""
+    entry = """
+        p = A parameter(0)
+        init = A work(p)
+        move = (A, A) begin(p)
+        moved = A finish(move)
+        loop = A while(init), condition=more, body=body, trips=1
+        ROOT join = A work(moved, loop)"""
+    source = tiny.module(entry, loop)
+    assert tiny.best_us(source, COSTS | {"init": 0}) == 21
+    assert tiny.faults(source, "init move loop moved") == [f"move is in flight during loop: {NOT_PURE}"]
