@@ -1,5 +1,6 @@
 // Draws each track on a canvas of its own. Bars narrower than a few pixels are blended, so each pixel is painted once.
-const [AXIS, LOOP, LANE, THIN_LANE, MEMORY, GAP] = [18, 20, 24, 18, 64, 3];
+const [AXIS, LOOP, LANE, THIN_LANE, MEMORY, GAP] = [18, 20, 24, 18, 72, 3];
+const [ABOVE_PEAK, PEAK_REACH] = [16, 6];
 const [INK, MUTED, WASH, BAND, AREA, ACCENT] = ["#1c2430", "#5b6779", "#f4f6f9", "#dde3ec", "#b9cbe6", "#2f6fde"];
 const [NARROWEST_BAR, NARROWEST_NAME, NARROW_WINDOW, DIMMED] = [4, 48, 640, 0.14];
 const [FAINTEST_BAR, FAINTEST_MARK] = [0.1, 0.3]; // as opacities: nothing may vanish, least of all a wait or a clone
@@ -7,7 +8,7 @@ const LIGHT_COLOURS = ["other kernel", "reduce-scatter", "repeated by jax.checkp
 const CHANNELS = Object.fromEntries(Object.entries(COLOURS).map(([name, hex]) => [name, [1, 3, 5].map((at) => parseInt(hex.slice(at, at + 2), 16))]));
 
 // All tracks show spans of one length. Each has its own start, so that the same instruction can be lined up in all.
-const view = { span: stepTime, starts: tracks.map(() => 0), chosen: null, query: "", listed: tracks.length - 1, matchAt: -1 };
+const view = { span: stepTime, starts: tracks.map(() => 0), chosen: null, query: "", listed: tracks[0].isMeasured ? 0 : tracks.length - 1, matchAt: -1 };
 const plot = { left: 0, width: 1 };
 const startOf = (track) => view.starts[tracks.indexOf(track)];
 const toX = (track, moment) => plot.left + ((moment - startOf(track)) / view.span) * plot.width;
@@ -95,15 +96,15 @@ function drawAxis(track) {
 }
 
 function drawLoops(track, { depth, top, height }, runs, from, to) {
-  for (const [sequence, place] of runs.filter(([, { trips }]) => trips.length === depth)) {
+  for (const [sequence, place] of runs) {
     for (const loop of between(sequence.loops, place, from, to)) {
-      const [begin, end] = extentOf(loop, place);
-      const [[left, right], length] = [pixels(track, begin, end), (end - begin) / loop.trips];
+      if (loop.depth !== depth) continue;
+      const [left, right] = pixels(track, ...extentOf(loop, place));
       const pixel = view.span / plot.width; // less than one of a trip does not count
-      const [first, last] = [from + pixel, to - pixel].map((moment) => clamp(Math.floor((moment - begin) / length), 0, loop.trips - 1));
+      const [first, last] = [from + pixel, to - pixel].map((moment) => tripAt(loop, place, moment));
       fill(track.pen, BAND, left, top, Math.max(right - left - 1, 0.5), height);
-      const areTripsApart = (length / view.span) * plot.width > NARROWEST_BAR;
-      for (let trip = first + 1; areTripsApart && trip <= last; trip++) fill(track.pen, MUTED, toX(track, begin + trip * length), top + height - 4, 1, 4);
+      const areTripsApart = (tripTime(loop) * place.scale) / pixel > NARROWEST_BAR;
+      for (let trip = first + 1; areTripsApart && trip <= last; trip++) fill(track.pen, MUTED, toX(track, tripBegin(loop, place, trip)), top + height - 4, 1, 4);
       const which = first === last ? `trip ${first + 1}` : `trips ${first + 1} to ${last + 1}`;
       const title = listed(loop.title, last - first < loop.trips - 1 && which);
       if (right - left > NARROWEST_NAME) write(track.pen, title, left + 5, top + height / 2 - 1, right - left - 10, INK, "600 11px");
@@ -154,7 +155,8 @@ function drawBar(pen, { top, height }, bar, left, width) {
   write(pen, name, left + 4, top + height / 2, width - 8, colour);
 }
 
-const memoryHeight = (bytes) => (bytes / memoryScale) * (MEMORY - 8);
+const memoryHeight = (bytes) => (bytes / memoryScale) * (MEMORY - ABOVE_PEAK);
+const peakOf = ({ memory, sequences }) => momentOf(placeOf(sequences[memory.peak[0]]), memory.peak[1]);
 
 function drawMemory(track, { top }, runs, from, to) {
   const { pen, memory } = track;
@@ -175,8 +177,10 @@ function drawMemory(track, { top }, runs, from, to) {
   pen.fill();
   fill(pen, ACCENT, plot.left, Math.round(bottom - memoryHeight(memory.allocated)), plot.width, 1);
   for (let x = 0; drawnLimit(memory) && x < plot.width - 4; x += 8) fill(pen, INK, plot.left + x, Math.round(bottom - memoryHeight(memory.limit)), 4, 1);
-  const x = toX(track, momentOf(placeOf(track.sequences[memory.peak[0]]), memory.peak[1]));
-  if (x >= plot.left && memory.live) write(pen, "▼", x - 4, bottom - memoryHeight(memory.live) - 4, 12, INK, "9px");
+  const x = toX(track, peakOf(track));
+  if (x < plot.left || x > plot.left + plot.width || !memory.live) return;
+  write(pen, "▼", x - 4, bottom - memoryHeight(memory.live) - 4, 12, INK, "9px");
+  write(pen, `peak ${formatSize(memory.live)}`, x + 100 < plot.left + plot.width ? x + 7 : x - 92, top + 7, 90, INK);
 }
 
 // During a loop the caller's curve stands at the body's peak, and the body's own curve is drawn in its place.
@@ -200,7 +204,7 @@ function drawChosen(track) {
   const [left, right] = pixels(track, begin, end);
   [pen.strokeStyle, pen.lineWidth] = [INK, 2];
   if (item.lane) {
-    const row = rows.find((each) => (item.type === "loop" ? each.depth === item.sequence.depth : each.lane === item.lane));
+    const row = rows.find((each) => (item.type === "loop" ? each.depth === item.depth : each.lane === item.lane));
     pen.strokeRect(left, row.top - 1, right - left, row.height + 2);
     return;
   }
@@ -215,8 +219,9 @@ function itemAt(track, x, y) {
   const row = track.rows.find(({ top, height }) => y >= top && y < top + height);
   if (!row || x < plot.left) return null;
   const [moment, grain] = [toMoment(track, x), view.span / plot.width];
+  if (row.isMemory && Math.abs(toX(track, peakOf(track)) - x) <= PEAK_REACH) return [{ peak: track.memory }, STEP];
   const [from, to] = row.lane ? [moment - 2 * grain, moment + 2 * grain] : [moment, moment];
-  const spansOf = (sequence) => (row.isMemory ? sequence.memory : row.lane ? sequence.lanes.get(row.lane) : sequence.depth === row.depth ? sequence.loops : []);
+  const spansOf = (sequence) => (row.isMemory ? sequence.memory : row.lane ? sequence.lanes.get(row.lane) : sequence.loops.filter((loop) => loop.depth === row.depth));
   let [found, least] = [null, Infinity];
   for (const [sequence, place] of runsBetween(track.entry, STEP, from, to, row.lane ? grain / 8 : 1)) {
     for (const span of between(spansOf(sequence), place, from, to)) {

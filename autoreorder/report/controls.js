@@ -24,15 +24,13 @@ function click(track, event) {
   const [x, y] = pointOf(track, event);
   const [item, place] = itemAt(track, x, y) ?? [];
   if (item?.type !== "loop") return choose(item?.type ? item : null, place);
-  const [begin, end] = extentOf(item, place);
-  const trip = Math.min(Math.floor(((toMoment(track, x) - begin) / (end - begin)) * item.trips), item.trips - 1);
-  jump(() => reveal(item, place, trip));
+  jump(() => reveal(item, place, tripAt(item, place, toMoment(track, x))));
 }
 
-// With nothing left to zoom out of, the wheel scrolls the page.
+// By itself, the wheel scrolls the page. A pinch on a touchpad comes as the wheel with Ctrl.
 function wheel(track, event) {
   const [across, down] = [event.deltaX, event.deltaY].map((delta) => (event.deltaMode ? delta * LINE_PIXELS : delta));
-  if (view.span === stepTime && down > 0 && !event.ctrlKey) return;
+  if (Math.abs(across) <= Math.abs(down) && !event.ctrlKey && !event.metaKey) return;
   event.preventDefault();
   if (Math.abs(across) > Math.abs(down)) pan(across / plot.width);
   else zoom(Math.exp(down / WHEEL_PIXELS), clamp((pointOf(track, event)[0] - plot.left) / plot.width, 0, 1));
@@ -60,21 +58,24 @@ function listen(track) {
   on("wheel", (event) => wheel(track, event), { passive: false });
 }
 
-// In a loop, the first bar of its body is chosen, so that `n` goes on inside.
 function zoomToChosen() {
-  const [item, place] = chosen();
-  if (!item) return;
-  jump(() => {
-    reveal(item, place);
-    const [body, inside] = item.type === "loop" && item.callees.length ? enter(item, place, 0).at(-1) : [];
-    if (body?.inTurn.length) choose(body.inTurn[0], inside);
-  });
+  if (view.chosen) jump(() => reveal(...chosen()));
 }
 
-// Among the bars of one run of a sequence. Past either end, the choice leaves the loop.
+// The first or the last bar of one trip, if it has any.
+function barOfTrip(loop, place, trip, step) {
+  const [body, inside] = loop.callees.length ? enter(loop, place, trip).at(-1) : [loop.sequence, place];
+  const bars = loop.callees.length ? body.inTurn : body.inTurn.filter((bar) => bar.loop === loop && bar.within.at(-1) === trip);
+  return bars.length ? [bars.at(Math.min(step, 0)), inside] : null;
+}
+
+// Among the bars of one run of a sequence. It enters a loop of which a trip is shown, and leaves past either end.
 function chooseNeighbour(step) {
-  let [item, place] = chosen();
-  if (item?.lane) {
+  let [item, place, trip] = chosen();
+  const inside = item?.type === "loop" && trip !== undefined && barOfTrip(item, place, trip, step);
+  if (inside) {
+    [item, place] = inside;
+  } else if (item?.lane) {
     const { inTurn, caller } = item.sequence;
     const next = inTurn[inTurn.findIndex((each) => each.name === item.name && each.begin === item.begin && each.type === item.type) + step];
     if (next) item = next;
@@ -125,7 +126,7 @@ function addButtons() {
   for (const [id, handle] of Object.entries(clicks)) byId(id).addEventListener("click", handle);
   if (tracks.length > 1) byId("orders").append(...tracks.map(({ title }, listed) => button(title, () => changeSearch({ listed }))));
   const longest = tracks.at(-1).loops.filter((loop) => loop.trips > 1).sort((a, b) => b.end - b.begin - (a.end - a.begin));
-  for (const loop of longest.slice(0, MOST_LOOP_BUTTONS).sort((a, b) => a.sequence.depth - b.sequence.depth || a.begin - b.begin)) {
+  for (const loop of longest.slice(0, MOST_LOOP_BUTTONS).sort((a, b) => a.depth - b.depth || a.begin - b.begin)) {
     const made = button(withoutTrips(loop.title), () => goTo(loop));
     byId("loops").append(Object.assign(made, { id: `item-${loop.id}`, ariaLabel: `One trip of the ${made.textContent}` }));
   }
@@ -135,19 +136,30 @@ function addButtons() {
 // A name in a table of sums searches for what makes up the sum. The lists change height, so the name is kept in view.
 function linkSums() {
   for (const cell of document.querySelectorAll(".sums td:first-child")) {
-    const query = cell.textContent;
-    if (/^\(|^[\d,]+ more$/.test(query)) continue;
+    const name = cell.textContent;
+    if (/^\(|^[\d,]+ more$/.test(name)) continue;
     const find = () => {
       const top = cell.getBoundingClientRect().top;
-      jump(() => changeSearch({ query: (byId("search").value = query) }));
+      jump(() => searchForName(name));
       scrollBy(0, cell.getBoundingClientRect().top - top);
     };
-    cell.replaceChildren(button(query, find, "link"));
+    cell.replaceChildren(button(name, find, "link"));
   }
 }
 
+// Each table of misses belongs to one measured step.
+function linkMisses() {
+  const measured = tracks.filter((track) => track.isMeasured);
+  document.querySelectorAll(".misses").forEach((table, at) => {
+    for (const cell of table.querySelectorAll("td:first-child")) {
+      const bar = measured[at].byName.get(cell.textContent) ?? tracks[tracks.indexOf(measured[at]) + 1].byName.get(cell.textContent);
+      if (bar) cell.replaceChildren(Object.assign(button(bar.name, () => goTo(bar), "link"), { id: `item-${bar.id}` }));
+    }
+  });
+}
+
 function resize() {
-  document.documentElement.style.scrollPaddingTop = `${byId("bar").offsetHeight + 6}px`;
+  document.body.style.setProperty("--bar", `${byId("bar").offsetHeight + 6}px`);
   tracks.forEach(layOut);
 }
 
@@ -157,6 +169,7 @@ tracks.forEach(addTrack);
 tracks.forEach(listen);
 addButtons();
 linkSums();
+linkMisses();
 onKeys(byId("tracks"), TIMELINE_KEYS);
 onKeys(byId("search"), { Enter: (event) => nextMatch(event.shiftKey ? -1 : 1) });
 onKeys(document, { "/": () => byId("search").select() });

@@ -6,7 +6,7 @@ texts are numbers in `strings`, which keeps the page small. Times are nanosecond
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from autoreorder.durations.traces.timeline import MeasuredTimeline
@@ -14,7 +14,7 @@ from autoreorder.report import markup, wording
 from autoreorder.report.explain.explanation import Explanation
 from autoreorder.report.explain.layers import joined
 from autoreorder.report.findings import Figures
-from autoreorder.report.text import format_time, one_line
+from autoreorder.report.text import one_line
 from autoreorder.report.timeline import Label, Timeline, labels, timeline
 from autoreorder.rewrites.records import Rewrite
 
@@ -56,6 +56,7 @@ class Explorer:
             {
                 "title": title,
                 "summary": wording.step_in_parts(figures),
+                "notes": {},
                 "sequences": [self._sequence(explanation, index, each) for index, each in enumerate(drawn)],
                 "waits": waits,
                 "buffers": buffers,
@@ -70,8 +71,10 @@ class Explorer:
             }
         )
 
-    def add_measured(self, title: str, measured: MeasuredTimeline, like: Explanation) -> None:
-        """Its bars are described as those of `like`, a simulation of the same module."""
+    def add_measured(
+        self, title: str, summary: str, measured: MeasuredTimeline, like: Explanation, notes: Mapping[str, str]
+    ) -> None:
+        """`like` simulates the same module, and is added next. `notes` describe instructions, by their names."""
         problems = range(len(like.lowered.step))
         known = {label.name: label for index in problems for label in self._labels_of(like, index).values()}
         bars = [
@@ -80,9 +83,9 @@ class Explorer:
             for each in measured.bars
         ]  # fmt: skip
         sequence = {"title": "", "time": measured.time, "bars": bars, "pauses": [], "loops": [], "memory": []}
-        summary = f"{format_time(measured.time / 1000)}: the median step, on its slowest GPU"
+        own = {"isMeasured": True, "notes": notes}
         lists: dict[str, Any] = {"waits": [], "buffers": [], "rewrites": [], "memory": None}
-        self._tracks.append({"title": title, "summary": summary, "sequences": [sequence], **lists})
+        self._tracks.append({"title": title, "summary": summary, "sequences": [sequence], **own, **lists})
 
     def scripts(self) -> str:
         """They go at the end of a page that holds `timeline.html`, and may hold lists from `markup.listing`."""

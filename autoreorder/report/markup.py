@@ -50,14 +50,31 @@ def listing(name: str) -> str:
     return f'<div id="{name}" class="listing"></div>'
 
 
+def verdict(*sentences: str) -> str:
+    return box("verdict", *(tag("p", each) for each in sentences if each))
+
+
+def commands(lines: Sequence[str]) -> str:
+    """For a shell. `copy.js` adds a button."""
+    return box("commands", "<pre>" + "\n".join(map(text, lines)) + "</pre>")
+
+
 def table(content: Table) -> str:
+    """Several columns of keys are also given as one, for narrow windows."""
+    keys = content.keys if content.keys > 1 else 0
+
     def row(name: str, cells: Sequence[str]) -> str:
-        styles = ["number" if side == ">" else "" for side in content.sides]
-        styles[0] = "part" if cells[0].startswith(" ") else styles[0]
-        return f"<tr>{''.join(tag(name, cell, style) for cell, style in zip(cells, styles, strict=True))}</tr>"
+        styles = ["key" if at < keys else "number" if side == ">" else "" for at, side in enumerate(content.sides)]
+        styles[0] = "part" if cells[0].startswith(" ") and not keys else styles[0]
+        joined = tag(name, " · ".join(cells[:keys]), "name") if keys else ""
+        return f"<tr>{joined}{''.join(tag(name, cell, style) for cell, style in zip(cells, styles, strict=True))}</tr>"
 
     head = f"<thead>{row('th', content.header)}</thead>" if content.header else ""
     return box("scroll", f"<table>{head}<tbody>{''.join(row('td', cells) for cells in content.rows)}</tbody></table>")
+
+
+def block(content: Table | str) -> str:
+    return box("fitted", table(content)) if isinstance(content, Table) else tag("p", content)
 
 
 def data_block(data: object) -> str:

@@ -56,6 +56,14 @@ function* between(spans = [], { origin, scale }, from, to) {
 const momentOf = ({ origin, scale }, time) => origin + time * scale;
 const tripTime = (loop) => (loop.end - loop.begin) / loop.trips;
 
+// A measured loop has the `beginnings` of its trips. Simulated trips are all alike.
+const tripBegin = (loop, place, trip) => momentOf(place, loop.beginnings ? (loop.beginnings[trip] ?? loop.end) : loop.begin + trip * (tripTime(loop) || 0));
+
+function tripAt(loop, place, moment) {
+  const time = (moment - place.origin) / place.scale;
+  return clamp(loop.beginnings?.findLastIndex((each) => each <= time) ?? Math.floor((time - loop.begin) / tripTime(loop)), 0, loop.trips - 1);
+}
+
 // The place of each of a loop's callees in one trip, stretched over `count` trips.
 // Trips may differ, and the busiest is what is stored, so it may have to shrink to the mean.
 function enter(loop, place, trip, count = 1) {
@@ -145,6 +153,7 @@ function unpackTrack(track) {
   const drawn = [track.entry];
   for (const sequence of drawn) {
     for (const loop of sequence.loops) {
+      loop.depth = sequence.depth;
       const unseen = loop.callees.filter((callee) => !callee.caller);
       drawn.push(...unseen.map((callee) => Object.assign(callee, { caller: loop, depth: sequence.depth + 1 })));
     }
@@ -152,12 +161,39 @@ function unpackTrack(track) {
   const used = drawn.flatMap((each) => [...each.lanes.keys()]).sort();
   const lanes = new Set([COMPUTE, ...FIRST_LANES.filter((lane) => used.includes(lane) || (lane === WAITING && track.memory)), ...used]);
   const loops = drawn.flatMap((each) => each.loops);
-  const depth = loops.reduce((most, loop) => Math.max(most, loop.sequence.depth + 1), 0);
+  const depth = loops.reduce((most, loop) => Math.max(most, loop.depth + 1), 0);
   const byName = new Map(drawn.flatMap((each) => each.bars).reverse().map((bar) => [bar.name, bar]));
   return Object.assign(track, { drawn, lanes: [...lanes], loops, depth, byName });
 }
 
+const loopsAround = (sequence) => (sequence.caller ? [...loopsAround(sequence.caller.sequence), sequence.caller] : []);
+const runName = (name, trips) => `${name} ${trips}`;
+
+// A trace is flat. The nth run of an instruction belongs to the nth trip of the loops that it has in `simulated`.
+function findLoops(track, simulated) {
+  const [sequence, loops] = [track.entry, new Map()];
+  for (const [name, bars] of Map.groupBy(sequence.bars, (bar) => bar.name)) {
+    const around = loopsAround(simulated.byName.get(name)?.sequence ?? {});
+    const runs = around.reduce((product, loop) => product * loop.trips, 1);
+    bars.forEach((bar, at) => {
+      let [run, each] = [Math.floor((at * runs) / bars.length), runs];
+      bar.within = around.map((loop) => Math.floor(run / (each /= loop.trips)) % loop.trips);
+      around.forEach(({ name, label, title, trips }, depth) => {
+        const within = bar.within.slice(0, depth);
+        const fields = { track, sequence, name, label, title, trips, depth, within, lane: COMPUTE, callees: [], beginnings: [], begin: Infinity, end: 0 };
+        bar.loop = loops.get(runName(name, within)) ?? addItem("loop", fields);
+        loops.set(runName(name, within), Object.assign(bar.loop, { begin: Math.min(bar.loop.begin, bar.begin), end: Math.max(bar.loop.end, bar.end) }));
+        bar.loop.beginnings[bar.within[depth]] = Math.min(bar.loop.beginnings[bar.within[depth]] ?? Infinity, bar.begin);
+      });
+    });
+  }
+  track.loops = sequence.loops = indexed([...loops.values()]);
+  track.depth = track.loops.reduce((most, loop) => Math.max(most, loop.depth + 1), 0);
+  track.byRun = new Map([...loops, ...sequence.bars.map((bar) => [runName(bar.name, bar.within), bar]).reverse()]);
+}
+
 const tracks = data.tracks.map(unpackTrack);
+tracks.forEach((track, at) => track.isMeasured && findLoops(track, tracks[at + 1]));
 const SHORTEST_SPAN = 200;
 const stepTime = Math.max(...tracks.map((track) => track.entry.time), SHORTEST_SPAN);
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from autoreorder.hlo.writer import output_warnings
 from autoreorder.report import breakdown, markup, summary, verdicts, wording
-from autoreorder.report.chart import COLOURS, Dot, Line, line_chart
+from autoreorder.report.chart import Dot, Line, Titles, line_charts
 from autoreorder.report.compute import compute_table
 from autoreorder.report.explorer import Explorer
 from autoreorder.report.findings import AnalysisData, Figures, ResultData
@@ -42,7 +42,7 @@ def _page(findings: AnalysisData | ResultData, verdict: str, explorer: Explorer,
         KIND,
         f"{findings.source.name} · autoreorder",
         markup.header(findings.source.name, summary.setting(findings)),
-        markup.tag("p", verdict.replace("`", ""), "verdict"),
+        markup.verdict(verdict.replace("`", "")),
         markup.notices("Warnings", warnings),
         _side_by_side([summary.time_table(findings), summary.memory_table(findings), *tables]),
         markup.asset("timeline.html"),
@@ -89,17 +89,18 @@ def _rewrites(result: ResultData) -> str:
 
 
 def _frontier(result: ResultData) -> str:
-    def dot(name: str, figures: Figures, note: str = "") -> Dot:
-        hint = f"{name}: {format_size(figures.temporary_bytes)}, {format_time(figures.step_us)}"
-        return Dot(figures.temporary_bytes / 1e9, figures.step_us / 1000, hint, note)
+    def dot(figures: Figures, name: str = "", is_result: bool = False) -> Dot:
+        hint = ", ".join(filter(None, (name, format_size(figures.temporary_bytes), format_time(figures.step_us))))
+        return Dot(figures.temporary_bytes / 1e9, figures.step_us / 1000, hint, is_result)
 
     if not result.frontier:
         return ""
-    lines = [
-        Line("reordered", COLOURS[0], [dot(f"--memory-limit {each.memory_limit}", each) for each in result.frontier]),
-        Line("input", COLOURS[1], [dot("input", result.input)]),
-        Line("", COLOURS[0], [dot(summary.THIS_RESULT, result.output, summary.THIS_RESULT)]),
+    points = summary.frontier_points(result)
+    dots = [
+        dot(each, summary.THIS_RESULT if is_result else f"--memory-limit {each.memory_limit}", is_result)
+        for each, is_result in points
     ]
-    chart = markup.box("column", line_chart(lines, "Temporaries that XLA allocates, GB", "Step time, ms"))
-    points = markup.box("column", markup.table(summary.frontier_table(result)))
-    return markup.section("Step time against memory", markup.box("columns", chart, points))
+    titles = Titles("temporaries in GB", "Step time in ms", ring=summary.THIS_RESULT)
+    charts = line_charts([Line("reordered", dots), Line("input", [dot(result.input)])], titles)
+    listed = markup.box("column", markup.table(summary.frontier_table(result)))
+    return markup.section("Step time against memory", markup.box("columns", *charts, listed))

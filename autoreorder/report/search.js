@@ -3,7 +3,8 @@ let matches = []; // in the listed track
 let isDimming = false;
 let isMatch = () => true;
 
-const wanted = () => view.query.trim().toLowerCase().replace(/^%/, "");
+const isQuoted = () => /^".+"$/.test(view.query.trim());
+const wanted = () => view.query.trim().toLowerCase().replace(/^"(.+)"$/, "$1").replace(/^%/, "");
 
 // A transfer and the wait for it are found by the same words, so that the list of waits and the timeline agree.
 function wordsOf(item) {
@@ -17,9 +18,17 @@ const asPattern = (text) => text.replace(/[\\^$.+?()[\]{}|]/g, "\\$&").replaceAl
 const termsOf = (item) => [(item.label ?? item).axis, (item.label ?? item).pass].map((term) => term?.toLowerCase());
 const TERMS = new Set(items.flatMap(termsOf));
 
-// The axis `tp` is not a part of `output`, nor is `model.py:7` a part of `model.py:70`.
-function matcher(text) {
+// All that an item is summed under.
+function namesOf(item) {
+  const { wait, label = item, layers = wait?.layers ?? [[label.layer]] } = item.transfer ?? item;
+  return [item.name, label.axis, label.pass, ...Object.keys(wait?.shares ?? {}), ...layers.map(([name]) => name)];
+}
+
+// The axis `tp` is not a part of `output`, nor is `model.py:7` a part of `model.py:70`. Quotes ask for a whole name.
+function matcher(text, isWhole) {
   if (!text) return () => true;
+  const whole = new RegExp(`^${asPattern(text)}$`, "i");
+  if (isWhole) return (item) => namesOf(item).some((name) => whole.test(name ?? ""));
   if (TERMS.has(text)) return (item) => termsOf(item).includes(text) || item.name.toLowerCase() === text;
   const pattern = new RegExp(asPattern(text) + (/:\d+$/.test(text) ? "(?!\\d)" : ""));
   return (item) => pattern.test(wordsOf(item));
@@ -51,7 +60,7 @@ function light() {
 }
 
 function search() {
-  isMatch = matcher(wanted());
+  isMatch = matcher(wanted(), isQuoted());
   matches = wanted() ? matchesIn(tracks[view.listed]) : [];
   showMatchCount();
   showLists();
@@ -64,9 +73,17 @@ function showMatchCount() {
 }
 
 function changeSearch(changes) {
+  document.body.style.minHeight = `${scrollY + innerHeight}px`; // shorter lists would pull the page up
   Object.assign(view, changes, { matchAt: -1 });
   search();
   choose(null);
+}
+
+// In quotes only if it is also a part of another name.
+function searchForName(name) {
+  const [loosely, wholly] = [false, true].map((isWhole) => matcher(name.toLowerCase(), isWhole));
+  const isPart = items.some((item) => (item.wait || item.type === "buffer") && loosely(item) && !wholly(item));
+  changeSearch({ query: (byId("search").value = isPart ? `"${name}"` : name) });
 }
 
 // Back returns to where the first match was sought from.

@@ -61,12 +61,14 @@ def time_table(findings: AnalysisData | ResultData) -> Table:
 def memory_table(findings: AnalysisData | ResultData) -> Table:
     orders, device = orders_of(findings), findings.device
     allocated, on_host = [each.temporary_bytes for each in orders], [each.host_bytes for each in orders]
+    fit = list(map(device.fits, allocated))
     needed = (format_size(device.needed_bytes(each)) for each in allocated)
     rows = [
         ("Memory on each GPU", *needed, f"of {format_size(device.capacity_bytes)}"),
         _row("  Temporaries, allocated", allocated, format_size),
         _row("  Arguments", [device.argument_bytes] * len(orders), format_size),
         _row("  Results, not donated", [device.result_bytes] * len(orders), format_size),
+        *([] if all(fit) else [("Fits the GPU", *("yes" if each else "no" for each in fit), "")]),
         _row("Temporaries alive at once", [each.live_bytes for each in orders], format_size),
         *([_row("Temporaries on the host", on_host, format_size)] if any(on_host) else []),
     ]

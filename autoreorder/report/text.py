@@ -13,11 +13,12 @@ class Table(NamedTuple):
     header: Sequence[str]
     sides: str
     rows: Sequence[Sequence[str]]
+    keys: int = 1  # how many columns name a row
 
     def without_empty_columns(self) -> Table:
         kept = [at for at in range(len(self.sides)) if any(row[at] for row in self.rows)]
         header, *rows = ([row[at] for at in kept] for row in (self.header, *self.rows))
-        return Table(header, "".join(self.sides[at] for at in kept), rows)
+        return Table(header, "".join(self.sides[at] for at in kept), rows, sum(at < self.keys for at in kept))
 
 
 def printable(text: str) -> str:

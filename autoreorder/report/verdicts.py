@@ -5,6 +5,7 @@ from __future__ import annotations
 from autoreorder.report.explain.causes import Cause
 from autoreorder.report.explain.waits import time_by_cause
 from autoreorder.report.findings import AnalysisData, ResultData
+from autoreorder.report.summary import orders_of
 from autoreorder.report.text import format_time
 from autoreorder.sizes import format_size
 
@@ -20,7 +21,16 @@ _REMEDIES = {
 
 
 def result_verdict(result: ResultData) -> str:
-    return " ".join(filter(None, (_order_verdict(result), _choice_verdict(result))))
+    return " ".join(filter(None, (_fit_verdict(result), _order_verdict(result), _choice_verdict(result))))
+
+
+def _fit_verdict(findings: AnalysisData | ResultData) -> str:
+    """Nothing, if it fits and always did."""
+    room, orders = findings.device.room_bytes, orders_of(findings)
+    before, after = (each.temporary_bytes - room for each in (orders[0], orders[-1]))
+    if not findings.device.fits(orders[-1].temporary_bytes):
+        return f"The step does not fit the GPU: its temporaries are {format_size(after)} more than their room."
+    return f"Before, the step did not fit the GPU, by {format_size(before)}. Now it fits." if before > 0 else ""
 
 
 def _choice_verdict(result: ResultData) -> str:
@@ -47,6 +57,11 @@ def _with_more_memory(result: ResultData) -> str:
     unlimited_us, step_us = result.unlimited_bound_us, result.output.step_us
     if result.memory_limit_bytes is None or unlimited_us >= (1 - _NOTABLE_SHARE) * step_us:
         return ""
+    if result.frontier:  # other limits were tried, so there is no need to guess
+        fastest = min(result.frontier, key=lambda each: each.step_us)
+        gain = 1 - fastest.step_us / step_us
+        found = f"With --memory-limit {fastest.memory_limit}, it is {gain:.1%} faster."
+        return found if gain >= _NEGLIGIBLE_GAP else "No other memory limit was found to be faster."
     if unlimited_us >= (1 - _NOTABLE_SHARE) * result.lower_bound_us:
         return "More memory could gain a part of that: try --memory-limit none."
     return f"More memory could gain up to {1 - unlimited_us / step_us:.1%}: try --memory-limit none."
@@ -81,4 +96,5 @@ def analysis_verdict(analysis: AnalysisData) -> list[str]:
             f"Only another sharding, pipelining or a faster link can remove {format_time(stuck_us)} of waiting."
         )
     notable = [cause for cause in _REMEDIES if by_cause.get(cause, 0.0) > notable_us]
-    return found + [_REMEDIES[cause].format(format_time(by_cause[cause])) for cause in notable]
+    remedies = (_REMEDIES[cause].format(format_time(by_cause[cause])) for cause in notable)
+    return [*filter(None, [_fit_verdict(analysis)]), *found, *remedies]

@@ -3,21 +3,24 @@ const SAVE_DELAY_MS = 200; // browsers ration changes to the history
 let jumps = 0; // that lie behind this entry of the history
 let saveTimer = null;
 
-const chosen = () => (view.chosen ? [items[view.chosen.id], view.chosen.place] : []);
+const chosen = () => (view.chosen ? [items[view.chosen.id], view.chosen.place, view.chosen.trip] : []);
 
 // An item as another track has it: the same instruction in the same trips.
 function counterpart(track, item, place) {
   if (!item || item.track === track) return item && [item, place];
-  const same = item.type === "buffer" ? track.buffers.find((each) => each.name === item.name) : track.byName.get(item.name);
-  return same && [same, placeOf(same.sequence, place.trips)];
+  const trips = item.within ?? place.trips;
+  const same = item.type === "buffer" ? track.buffers.find((each) => each.name === item.name) : (track.byRun?.get(runName(item.name, trips)) ?? track.byName.get(item.name));
+  return same && [same, placeOf(same.sequence, trips)];
 }
 
 function describe(item, place) {
+  if (item.peak) return [`The peak: ${formatSize(item.peak.live)} of temporaries alive`, item.peak.heading];
   if (!item.type) return [`${formatSize(place.held + item.bytes)} of temporaries alive`];
   if (item.type === "rewrite") return [`${item.kind} of ${item.name}`, `${formatSize(item.bytes)}, ${item.detail}`, item.source];
   const { label = item, rewrite } = item;
   const wait = (item.transfer ?? item).wait;
-  const trip = item.sequence.caller && `trip ${place.trips.at(-1) + 1} of ${item.sequence.caller.trips} in the ${withoutTrips(item.sequence.title)}`;
+  const loop = item.loop ?? item.sequence.caller;
+  const trip = loop && `trip ${(item.within ?? place.trips).at(-1) + 1} of ${loop.trips} in the ${withoutTrips(item.sequence.title || loop.title)}`;
   const timing = listed(`${formatTime(item.end - item.begin)}, from ${formatTime(momentOf(place, item.begin), 3)}`, trip);
   const terms = listed(label.pass, label.axis, label.layer);
   if (item.type === "buffer") return [item.name, `${formatSize(item.bytes)}, ${item.shape}`, `alive for ${timing}`, `last used by ${item.lastUser}`, terms, item.source];
@@ -25,6 +28,7 @@ function describe(item, place) {
   return [
     item.type === "pause" ? `Waiting for ${item.name}` : item.name,
     timing,
+    Object.hasOwn(item.track.notes, item.name) && item.track.notes[item.name],
     wait && `${wait.reason}: ${wait.detail}`,
     rewrite && `added by the ${rewrite.kind} of ${rewrite.name}`,
     [label.kind, label.detail].filter(Boolean).join(": "),
@@ -65,9 +69,11 @@ function zoom(factor, share = 0.5) {
 
 const pan = (share) => show(view.starts.map((start) => start + share * view.span), view.span);
 
-function choose(item, place) {
-  view.chosen = item ? { id: item.id, place } : null;
+// `trip` is the one of a loop that is shown.
+function choose(item, place, trip) {
+  view.chosen = item ? { id: item.id, place, trip } : null;
   showDescription(byId("chosen"), item, place);
+  document.body.style.setProperty("--chosen", `${byId("chosen").offsetHeight}px`);
   light();
   draw();
 }
@@ -84,11 +90,8 @@ function jump(change) {
 
 // The moments to show for an item: a wait with its transfer, or one trip of a loop.
 function surroundings(item, place, trip) {
+  if (item.type === "loop") return [tripBegin(item, place, trip), tripBegin(item, place, trip + 1)];
   const [begin, end] = extentOf(item, place);
-  if (item.type === "loop") {
-    const length = (end - begin) / Math.max(item.trips, 1);
-    return [begin + trip * length, begin + (trip + 1) * length];
-  }
   const first = item.transfer ? Math.min(begin, extentOf(item.transfer, place)[0]) : begin;
   const margin = Math.max((end - first) * (item.lane ? 3 : 0.1), 10 * SHORTEST_SPAN);
   return [first - margin, end + margin];
@@ -106,12 +109,12 @@ function reveal(item, place = placeOf(item.sequence ?? item.track.entry), trip =
     return found[at] ? begin + extentOf(...found[at])[0] - anchor : (begin * track.entry.time) / (item.track.entry.time || 1);
   });
   show(starts, Math.max(end - begin, ...trips.map((each) => (each ? each[1] - each[0] : 0))));
-  choose(item, place);
+  choose(item, place, trip);
 }
 
 // As much of it as fits, and at least this track.
 function scrollToTimeline(track) {
-  for (const each of [byId("timeline").firstElementChild, byId("chosen"), track.canvas.parentElement]) each.scrollIntoView({ block: "nearest" });
+  for (const each of [tracks.at(-1).canvas.parentElement, byId("timeline").firstElementChild, track.canvas.parentElement]) each.scrollIntoView({ block: "nearest" });
 }
 
 // From a list. The timeline takes the focus, so that its keys work at once.

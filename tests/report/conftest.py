@@ -41,6 +41,13 @@ def page(_window):
     assert faults == []
 
 
+@pytest.fixture(params=[390, 700, 1280])
+def width(page, request):
+    """A phone, half a screen and a laptop."""
+    page.set_viewport_size({"width": request.param, "height": 700})
+    return request.param
+
+
 @pytest.fixture
 def show(page, tmp_path, capsys):
     """Runs a command on a sample, and opens its page."""

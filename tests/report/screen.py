@@ -59,3 +59,31 @@ def tab_to(page, name):
         if focused(page) == name:
             return
     raise AssertionError(f"Tab never reaches {name}")
+
+
+def is_in_window(locator):
+    """All of it, and nothing lies over its middle."""
+    return locator.evaluate("""(each) => {
+      const { left, top, right, bottom } = each.getBoundingClientRect();
+      const over = document.elementFromPoint((left + right) / 2, (top + bottom) / 2);
+      return left >= 0 && top >= 0 && right <= innerWidth + 1 && bottom <= innerHeight + 1 && each.contains(over);
+    }""")
+
+
+def cut_or_overprinted(page):
+    """The labels of charts that leave their chart, touch another label or are too small to read."""
+    return page.evaluate("""() => [...document.querySelectorAll(".chart")].flatMap((chart) => {
+      const labels = [...chart.querySelectorAll("text")].map((e) => [e.textContent, e.getBoundingClientRect()]);
+      const whole = chart.getBoundingClientRect();
+      const touch = (a, b) => a !== b && a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
+      const isBad = (box) => box.left < whole.left || box.right > whole.right || box.height < 10;
+      return labels.filter(([, box]) => isBad(box) || labels.some(([, b]) => touch(box, b))).map(([text]) => text);
+    })""")
+
+
+def scrolled_to_its_end(page, selector):
+    """The cell that names the first row of a table, once that is scrolled to the right as far as it goes."""
+    table = page.locator(selector).last
+    table.locator("tbody tr").first.scroll_into_view_if_needed()
+    table.evaluate("(each) => (each.scrollLeft = each.scrollWidth)")
+    return table.locator("tbody td").filter(visible=True).first

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from autoreorder.report.chart import Dot, Line, line_chart
+from autoreorder.report.chart import Dot, Line, Titles, line_charts
 from autoreorder.report.terminal import format_result
 from tests.manual import examples, manual
 from tests.report.explain import samples
@@ -74,16 +74,12 @@ def test_an_exported_profile_gives_the_same_step(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("heights", "title", "ticks"),
-    [
-        ((100, 140), "ms", ["100", "110", "120", "130", "140"]),
-        ((110, 900), "ms (log scale)", ["100", "150", "200", "300", "500", "700", "1,000"]),
-    ],
+    ("heights", "ticks"),
+    [((100, 140), ["100", "110", "120", "130", "140"]), ((110, 2100), ["100", "200", "500", "1,000", "2,000"])],
 )
-def test_a_wide_range_gets_a_logarithmic_axis(heights, title, ticks):
-    chart = line_chart([Line("", "red", [Dot(x, y, "") for x, y in enumerate(heights)])], "x", "ms")
-    assert re.findall(r'"start">(.*?)<', chart) == [title]
-    assert re.findall(r'"end">(.*?)<', chart) == ticks
+def test_a_wide_range_gets_a_logarithmic_axis(heights, ticks):
+    (chart,) = line_charts([Line("", [Dot(x, y, "") for x, y in enumerate(heights)])], Titles("x", "ms"), [0, 1])
+    assert re.findall(r">([^<]+)</text>", chart) == ["0", "1", *ticks]
 
 
 def test_the_manuals_examples(tmp_path, monkeypatch, capsys):
@@ -109,7 +105,7 @@ def test_the_manual_has_every_key_of_the_json(tmp_path, capsys):
     arguments = samples.LOOP.save(tmp_path)
     outputs = [printed_json(capsys, "analyze", *arguments), printed_json(capsys, "optimize", *arguments, "--frontier")]
     outputs.append(json.loads(smallest(idle()).to_json()))
-    assert keys(outputs) - set(re.findall(r"[`.]([\w ]+)(?=`)", manual("explain.md") + manual("explain.md"))) == set()
+    assert keys(outputs) - set(re.findall(r"[`.]([\w ]+)(?=`)", manual("explain.md"))) == set()
     assert [each["version"] for each in outputs] == [1, 1, 1]
 
 

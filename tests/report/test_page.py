@@ -10,7 +10,6 @@ from tests.report.screen import RED, WASH, chosen, colour, focused, hint, point,
 from tests.search.test_frontier import STAGES
 from tests.search.test_rewrite_option import idle, smallest
 from tests.studies.compare import job
-from tests.studies.sweep.support import run_in_this_process
 
 NAMES = "#waits button.link"
 
@@ -62,7 +61,9 @@ def test_zoom_and_pan_by_mouse(page, show):
     assert shown_us(page) == [7.25, 17.75]
     page.click("#fit")
     page.mouse.move(*point(page, "compute", 7))
+    page.keyboard.down("Control")
     page.mouse.wheel(0, -277)  # a half, around the pointer
+    page.keyboard.up("Control")
     page.wait_for_selector("#span:text('10.5 us shown')")
     assert shown_us(page) == [3.5, 14]
 
@@ -273,19 +274,8 @@ def test_the_frontier_lists_each_peak_once_and_marks_the_result(page, show):
     assert [(row[1][0], row[3], row[-1]) for row in rows] == [
         ("2", "36.0 us", ""), ("3", "26.0 us", "this result"), ("5", "21.0 us", ""),
     ]  # fmt: skip
-    assert page.locator(".chart .ring").count() == page.locator(".chart text:text('this result')").count() == 1
-
-
-def test_a_sweep_opens_with_its_answer_and_joins_no_names(page, tmp_path, capsys, monkeypatch):
-    run_in_this_process(monkeypatch)
-    for name, sample in (("poor", samples.POOR_ORDER), ("chain", samples.CHAIN)):
-        sample.save(tmp_path, name)
-    modules = tmp_path / "poor.hlo", tmp_path / "chain.hlo"
-    samples.printed(capsys, "sweep", *modules, "--memory-limit", "none", "-o", tmp_path / "rows.csv")
-    page.goto((tmp_path / "rows.html").as_uri())
-    assert texts(page, ".verdict")[0].startswith("The fastest point is poor")
-    assert page.locator(".verdict").bounding_box()["y"] < page.locator(".bars").bounding_box()["y"]
-    assert (page.locator("polyline").count(), page.locator(".lengths").count()) == (0, 2)
+    assert page.locator(".chart .rings title").all_text_contents() == [f"reordered: this result, {rows[1][1]}, 26.0 us"]
+    assert texts(page, ".verdict")[0].endswith(f"With --memory-limit {rows[2][0]}, it is 19.2% faster.")  # 21 / 26
 
 
 @pytest.mark.parametrize(

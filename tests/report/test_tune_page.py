@@ -18,7 +18,7 @@ def test_the_answer_stands_first_and_lines_join_only_numbers(page, tmp_path, mon
     assert commands.inner_text().startswith("# With autoreorder: nodes=1 remat=dots batch=2\nexport XLA_FLAGS=")
     assert commands.bounding_box()["y"] < page.locator(".bars").bounding_box()["y"] < chart.bounding_box()["y"]
     assert chart.get_attribute("aria-label") == "Tokens a second against batch"
-    assert chart.locator("polyline").count() == 4  # two policies, in two orders
+    assert chart.locator(".solid, .dashed").count() == 4  # two policies, in two orders
     assert HOSTILE in page.inner_text(".bars")
     assert page.locator("img").count() == 0
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from autoreorder.report import markup
-from autoreorder.report.chart import COLOURS, Bar, Dot, Line, bar_chart, line_chart
+from autoreorder.report.chart import COLOURS, Bar, Dot, Line, Titles, bar_chart, line_charts
 from autoreorder.report.text import counted, format_time
 from autoreorder.studies.sweep.curves import FLAT_SHARE, Curve, curves, fastest, findings_table, is_numeric
 from autoreorder.studies.sweep.rows import SCOPE, Row, failures, place, rows_table, spelled, varying, warnings
@@ -44,12 +43,12 @@ def sweep_page(rows: Sequence[Row]) -> str:
 def _charts(rows: Sequence[Row]) -> Iterator[str]:
     """Numeric axes come first, since they can show a knee."""
     for axis in sorted(varying(rows), key=lambda key: not is_numeric(rows, key)):
-        found, title = curves(rows, axis), markup.tag("h3", f"Step time against {axis}")
+        found = curves(rows, axis)
         has_lines, values = is_numeric(rows, axis), {row.coordinates[axis] for row in rows}
         count = len(COLOURS) if has_lines else max(_MOST_BARS // len(values), 1)
         for first in range(0, len(found), count):
             shown = found[first : first + count]
-            yield markup.box("column", title, _lines(rows, shown) if has_lines else _bars(shown))
+            yield _lines(shown) if has_lines else _bars(shown)
 
 
 def _bars(shown: Sequence[Curve]) -> str:
@@ -59,23 +58,14 @@ def _bars(shown: Sequence[Curve]) -> str:
             name = ": ".join(filter(None, (curve.label, spelled(row.coordinates[curve.axis]))))
             before, after = (getattr(row.outcome, side).step_us for side in ("input", "output"))
             bars.append(Bar(name, after, before, format_time(after)))
-    return bar_chart(bars, "optimized", "input")
+    return bar_chart(f"Step time by {shown[0].axis}", bars, "optimized", "input")
 
 
-def _lines(rows: Sequence[Row], shown: Sequence[Curve]) -> str:
-    axis = shown[0].axis
-    numbers = sorted({float(row.coordinates[axis]) for row in rows})
-    is_logarithmic = numbers[0] > 0 and numbers[-1] >= 8 * numbers[0]
-    places = {number: math.log(number) if is_logarithmic else number for number in numbers}
-    lines = []
-    for curve, colour in zip(shown, COLOURS, strict=False):
-        for side in ("input", "output"):
-            knee, dots = curve.knee if side == "output" else None, []
-            for row in curve.rows:
-                us, value = getattr(row.outcome, side).step_us, row.coordinates[axis]
-                hint = f"{place(row, varying(curve.rows))}: {side} {format_time(us)}"
-                dots.append(Dot(places[float(value)], us / 1000, hint, spelled(value) if row is knee else ""))
-            lines.append(Line(curve.label if side == "output" else "", colour, dots, side == "input"))
-    stride = math.ceil(len(places) / _MOST_TICKS)
-    names = (spelled(value) if at % stride == 0 else "" for at, value in enumerate(places))
-    return line_chart(lines, axis, "Step time, ms", dict(zip(places.values(), names, strict=True)))
+def _lines(shown: Sequence[Curve]) -> str:
+    def dot(curve: Curve, row: Row, side: str) -> Dot:
+        us, is_knee = getattr(row.outcome, side).step_us, row is curve.knee and side == "output"
+        hint = f"{place(row, [curve.axis])}, {side} {format_time(us)}"
+        return Dot(float(row.coordinates[curve.axis]), us / 1000, hint, is_knee)
+
+    lines = [Line(c.label, *([dot(c, row, side) for row in c.rows] for side in ("output", "input"))) for c in shown]
+    return "".join(line_charts(lines, Titles(shown[0].axis, "Step time in ms", "optimized", "input", "a knee")))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from autoreorder.report import markup
-from autoreorder.report.chart import COLOURS, Bar, Dot, Line, bar_chart, line_chart
+from autoreorder.report.chart import Bar, Dot, Line, Titles, bar_chart, line_charts
 from autoreorder.studies.sweep.rows import spelled
 from autoreorder.studies.tune.answer import CAVEAT, Tuned
 from autoreorder.studies.tune.rows import distinct, failures, label_of, trials_table
@@ -57,7 +57,7 @@ def _bars(trials: Sequence[Trial]) -> str:
         Bar(label_of(each), _speed(each, Order.OURS), _speed(each, Order.XLA), _speed_text(each, Order.OURS))
         for each in trials
     ]
-    return bar_chart(bars, f"{_unit(trials[0])} in our order", "in XLA's, where that fits")
+    return bar_chart(_unit(trials[0]), bars, "in our order", "in XLA's, where that fits")
 
 
 def _lines(trials: Sequence[Trial]) -> Iterator[str]:
@@ -69,13 +69,8 @@ def _lines(trials: Sequence[Trial]) -> Iterator[str]:
         for trial in (each for each in trials if each.fits(Order.OURS)):
             others = (f"{key}={spelled(trial.setting.coordinates[key])}" for key in varied if key != axis)
             curves.setdefault(" ".join(others), []).append(trial)
-        drawn = [
-            Line(label if order is Order.OURS else "", colour, _dots(members, axis, order), order is Order.XLA)
-            for (label, members), colour in zip(curves.items(), COLOURS, strict=False)
-            for order in Order
-        ]
-        ticks = {float(each[axis]): spelled(each[axis]) for each in settings}
-        yield markup.box("column", line_chart(drawn, axis, _unit(trials[0]), ticks))
+        drawn = [Line(label, *(_dots(own, axis, o) for o in (Order.OURS, Order.XLA))) for label, own in curves.items()]
+        yield from line_charts(drawn, Titles(axis, _unit(trials[0])))
 
 
 def _dots(trials: Sequence[Trial], axis: str, order: Order) -> list[Dot]:

@@ -41,7 +41,7 @@ def test_kernels_are_kept_and_the_transfer_is_repriced(tmp_path, capsys):
     text = capsys.readouterr().out
     assert "nic_gbit_per_gpu   stops mattering above 400" in text
     assert "A dump fixes the device count and the sharding." in text
-    assert (tmp_path / "rows.html").read_text(encoding="utf-8").count('<circle class="ring"') == 1
+    assert (tmp_path / "rows.html").read_text(encoding="utf-8").count('<i class="ring"') == 1
 
 
 @pytest.mark.parametrize(
