@@ -12,7 +12,6 @@ from autoreorder.solvers.request import Request, Solution
 
 FreeSolver = Callable[[Step, Request], Solution]
 
-_MOST_TRIES = 3  # at a deadline. The first is enough unless the factors differ between collectives
 _TOLERATED_LOSS = 0.0005  # of the input's step time, should overlap turn out to be free
 
 
@@ -23,14 +22,13 @@ def solve_contended(step: Step, request: Request, minimizes_memory: bool, solve_
     most_saving = max(each.saving if each.pays else 1.0 for each in slowdowns)
     least_scale = min(1.0, *(each.scale for each in slowdowns))
     spare = request.input_time - start.time
-    for _ in range(_MOST_TRIES):
-        deadline = UNLIMITED if request.input_time == UNLIMITED else scaled_start + int(spare / most_saving)
-        solution = solve_free(searched, replace(request, input_time=deadline, least_scale=least_scale))
-        best = simulate_step(step, solution.best.orders)
-        late = best.time - max(request.input_time, start.time)
-        if late <= 0 or not minimizes_memory or solution.best.time > deadline:
-            break
-        spare -= 2 * late
+    deadline = UNLIMITED if request.input_time == UNLIMITED else scaled_start + int(spare / most_saving)
+    solution = solve_free(searched, replace(request, input_time=deadline, least_scale=least_scale))
+    best = simulate_step(step, solution.best.orders)
+    if minimizes_memory and best.time > (due := max(request.input_time, start.time)) and solution.best.time <= deadline:
+        # The scaled deadline is exact only for one pair of factors. An order on the search's way may be on time.
+        earlier = (simulate_step(step, orders) for orders in reversed(solution.stages))
+        best = next((each for each in earlier if each.time <= due), best)
     is_for_time = request.is_final and not minimizes_memory
     if start.peak <= request.memory_limit and is_for_time and _loses_with_free_overlap(best, start):
         safer = solve_free(with_slowdown(step, FREE), replace(request, warm_start=best.orders, input_time=0))

@@ -12,6 +12,7 @@ class Effort(NamedTuple):
     tolerance: float  # the search ends this close to the bound, as a share of the step
 
 
+SMALL_NODES = 200  # a step or a problem of this size is searched in no time, so it is worth every further try
 EFFORT_SIZE = 4000
 EFFORTS = {
     "low": Effort(30_000_000, 0.0, 2.0, 1e-3),

@@ -5,20 +5,20 @@ from __future__ import annotations
 import math
 
 from autoreorder.goal import Goal
-from autoreorder.model.construct import construct
-from autoreorder.model.problem import Problem, positions
+from autoreorder.model.problem import Problem
 from autoreorder.model.simulator import Schedule
 from autoreorder.solvers.anneal import local_search
-from autoreorder.solvers.anneal.justification import justified
 from autoreorder.solvers.effort import EFFORT_SIZE, EFFORTS
 from autoreorder.solvers.exact.search import CP_SAT, MILP, ExactSearch
+from autoreorder.solvers.greedy import packed
 from autoreorder.solvers.request import Request
 from autoreorder.solvers.task import Runner, Task
 
-# Nodes. Up to here an exact solver proves the optimum at once, so no tolerance or caution applies. Where a whole step
-# is that small, there are only a few solves, and each may take longer.
-_TINY, _TINY_STEP = 30, 64
+# Nodes. Up to here an exact solver proves the optimum at once, so no tolerance or caution applies. A problem that is
+# most of its step may be larger, as only a few solves are needed.
+_TINY, _TINY_ALONE = 30, 64
 _TINY_EFFORT, _MOST_TINY_SOLVES = 2.0, 40  # a module with more of them repeats itself, or would take minutes
+_TURNS = 3
 _MOST_SCALE = 30  # of the budget, however large the module
 _WORTHWHILE_GAP = 0.02  # of the time; below it, an exact solver beside the local search does not repay its start-up
 
@@ -36,12 +36,12 @@ class ProblemSearch:
         self.uses_exact = goal.solver != "local-search"
         self.worthwhile_gap = _WORTHWHILE_GAP if self.work and goal.effort != "high" else 0.0
         self.exact = ExactSearch(MILP if goal.solver == "milp" else CP_SAT, runner)
-        self.tiny_size = _TINY_STEP if node_count <= _TINY_STEP else _TINY
+        self.node_count = node_count
         self.tiny_solves_left = _MOST_TINY_SOLVES
         self._proofs: dict[object, tuple[Schedule, int]] = {}
 
     def is_tiny(self, problem: Problem) -> bool:
-        return len(problem) <= self.tiny_size
+        return len(problem) <= (_TINY_ALONE if 2 * len(problem) > self.node_count else _TINY)
 
     def improve(self, task: Task, best: Schedule, share: float) -> Schedule:
         if self.runner.is_stopped:
@@ -52,13 +52,17 @@ class ProblemSearch:
             else:
                 best = local_search.speed_up(task, best, self.runner, int(self.work * share))
         elif not task.minimize_memory and not task.is_done(best):
-            best = self._packed(task, best)
+            best = packed(task, best, self.runner)
         if task.is_done(best):
             return best
         best, bound = self.prove(task, best, share)
         is_open = bound < (best.peak if task.minimize_memory else best.time)
         if is_open and self._is_worthwhile(task, best) and len(task.problem) > min(self.exact.backend.window_sizes):
-            best = self.exact.in_windows(task, best, self.exact_effort * share)
+            # Alone, windows take turns with packing, which makes room for them and leads them off their plateaus.
+            turns = 1 if self.work or task.minimize_memory else _TURNS
+            for turn in range(turns):
+                best = packed(task, best, self.runner) if turn else best
+                best = self.exact.in_windows(task, best, self.exact_effort * share / turns)
         return best
 
     def _is_worthwhile(self, task: Task, best: Schedule) -> bool:
@@ -90,11 +94,3 @@ class ProblemSearch:
 
     def add_slack(self, task: Task, best: Schedule, share: float) -> Schedule:
         return local_search.add_slack(task, best, self.runner, int(self.work * share)) if self.work else best
-
-    def _packed(self, task: Task, best: Schedule) -> Schedule:
-        """A greedy start for an exact solver on its own, whose windows are too narrow to share work among layers."""
-        problem = task.problem
-        orders = [justified(best, steps) for steps in ((1,), (1, -1), (-1, 1), (-1, 1, -1))]
-        if problem.is_restricted:
-            orders = [construct(problem, positions(order).tolist()) for order in orders]
-        return min([best, *filter(None, map(task.legalized, orders))], key=task.rank)

@@ -17,6 +17,7 @@ from autoreorder.model.step_bounds import Bounds, peak_path, rooms
 from autoreorder.solvers.contention import solve_contended
 from autoreorder.solvers.effort import EFFORTS
 from autoreorder.solvers.exact.search import WORK_PER_EFFORT
+from autoreorder.solvers.greedy import just_in_time
 from autoreorder.solvers.problem_search import ProblemSearch
 from autoreorder.solvers.request import Request, Solution
 from autoreorder.solvers.task import Runner, Task
@@ -176,17 +177,18 @@ class _Solver:
 
     def lower_peak(self, target: int, deadline: int, share: float, is_cautious: bool = False) -> None:
         """Lowers the peak towards `target`. Only the chain of calls that is running at the peak can do that."""
-        rounds = 1 if len(self.step) == 1 else _PEAK_ROUNDS
+        rounds, settled = 1 if len(self.step) == 1 else _PEAK_ROUNDS, set[int]()
         for _ in range(rounds):
             before, path = self.best.peak, peak_path(self.best)
             part, waiting = share / len(path) / min(rounds, 2), len(path)  # the last round is seldom needed
-            for batch in by_height(self.step, path):
+            for batch in by_height(self.step, set(path) - settled):
                 if self.best.peak <= target:
                     return
                 room = rooms(self.best, target)
                 slack = UNLIMITED if deadline == UNLIMITED else (deadline - self.best.time) // waiting
                 self.adopt({i: self.smaller(i, room[i], slack, part, is_cautious) for i in batch}, deadline, 0)
                 waiting -= len(batch)
+                settled.update(batch if is_cautious else ())  # a tie is broken once
             if self.best.peak == before:
                 break
 
@@ -201,6 +203,8 @@ class _Solver:
         )
         if is_cautious and not self.search.is_tiny(schedule.problem):  # its few passes cost less than a floor would
             task = replace(task, stressed_deadline=self.stressed_deadline(index, task))
+            if schedule.peak > simulate(schedule.problem, start := self.request.start[index]).peak * _NOTABLY_MORE:
+                schedule = just_in_time(task, schedule, start)
         else:
             task = replace(task, good_enough=max(target, self.bounds.peak_floor(schedule.problem, schedule)))
         return self.search.improve(task, schedule, share).order

@@ -3,10 +3,11 @@
 import pytest
 
 from autoreorder.goal import Goal
-from autoreorder.model.problem import KERNEL, Buffer, Call, Node, Problem, identity
+from autoreorder.model.problem import DONE, KERNEL, NETWORK, START, UNLIMITED, Buffer, Call, Node, Problem, identity
 from autoreorder.model.simulator import simulate
 from autoreorder.solvers.anneal import precompile
 from autoreorder.solvers.exact.search import CP_SAT, MILP, ExactSearch
+from autoreorder.solvers.greedy import packed
 from autoreorder.solvers.solve import Request, solve
 from autoreorder.solvers.task import Runner, Task
 from tests.solvers.samples import layers
@@ -67,3 +68,26 @@ def test_what_a_second_process_compiles_ahead_is_what_a_search_calls():
     precompile._compile()
     assert solved((layers(100),), 20, solver="local-search", effort="low").best.time == 80 + 100 * 100
     assert len(precompile.anneal.signatures) == 1
+
+
+@pytest.mark.parametrize("solver", ["auto", "cp-sat"])
+@pytest.mark.parametrize("gather", [80, 130])
+def test_the_peak_is_the_least_among_equally_fast_orders(solver, gather):
+    """Two weights are alive, one in use and one on its way, whether kernels or gathers set the pace."""
+    best = solved((layers(24, gather=1000 * gather, kernel=100_000),), UNLIMITED, solver=solver).best
+    assert (best.time, best.peak) == (1000 * (min(gather, 100) + 24 * max(gather, 100)), 20)
+
+
+def test_packing_brings_forward_the_kernels_that_transfers_wait_for():
+    """Each layer's gradient is computed last in the input, as XLA does. Done at once, all but one sum are hidden."""
+    count = 40
+    nodes = [Node(KERNEL, 100, (i - 1,) if i else ()) for i in range(count)]
+    for i in range(count):
+        at = len(nodes)
+        nodes += [
+            Node(KERNEL, 10, (i,)),
+            Node(START, 90, (at,), NETWORK, at + 2, communicates=True, is_work=False),
+            Node(DONE, 0, (at + 1,), partner=at + 1, is_work=False),
+        ]
+    problem = Problem(tuple(nodes))
+    assert packed(Task(problem), simulate(problem, identity(len(problem))), Runner()).time == count * 110 + 90

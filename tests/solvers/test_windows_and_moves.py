@@ -6,7 +6,7 @@ from autoreorder.model.construct import construct
 from autoreorder.model.legality import broken_edges, is_legal
 from autoreorder.model.problem import UNLIMITED, identity, integers, zeros
 from autoreorder.model.simulator import simulate
-from autoreorder.solvers.anneal.annealing import Objective, Run, anneal, new_state
+from autoreorder.solvers.anneal.annealing import Annealing, Objective, anneal, new_state
 from autoreorder.solvers.anneal.incremental import CURRENT
 from autoreorder.solvers.anneal.justification import justified
 from autoreorder.solvers.exact.windows import excerpt, joinable
@@ -50,8 +50,8 @@ def test_joined_kernels_take_the_same_time_and_no_less_memory():
 
 def test_packing_hides_every_gather_but_the_first():
     problem = layers(5)
-    assert simulate(problem, justified(simulate(problem, identity(15)), [1])).time == 80 + 5 * 100
-    late = simulate(problem, justified(simulate(problem, identity(15)), [-1]))
+    assert simulate(problem, justified(simulate(problem, identity(15)), [1], 0, identity(15))).time == 80 + 5 * 100
+    late = simulate(problem, justified(simulate(problem, identity(15)), [-1], 0, identity(15)))
     assert (late.time, late.peak) == (80 + 5 * 100, 20)  # each just in time
 
 
@@ -67,7 +67,7 @@ def test_annealing_keeps_exact_books_and_stays_legal(annotated, is_large):
         state = new_state(simulate(problem, order), simulate(problem, order, task.stressed_durations), seed)
         start = order.copy()
         objective = Objective((1.0, 0.5), (UNLIMITED, UNLIMITED), 0.0, 20, 0.1, 10.0, False, 0.01, good_enough=0)
-        run, odds = Run(seed % 7, 40 - seed % 5, 20_000, 30.0, 1.0, 4, is_large), integers([256] * 40)
+        run, odds = Annealing(seed % 7, 40 - seed % 5, 20_000, 30.0, 1.0, 4, is_large), integers([256] * 40)
         for _ in range(2):
             anneal(problem.arrays, state, True, odds, objective, run, zeros(1), order)
         last = simulate(problem, order)

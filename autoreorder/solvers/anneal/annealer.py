@@ -11,7 +11,7 @@ import numpy as np
 
 from autoreorder.model.problem import KERNEL, UNLIMITED, Integers, Order, identity, integers, positions, zeros
 from autoreorder.model.simulator import Schedule, simulate
-from autoreorder.solvers.anneal.annealing import ODDS_BITS, Objective, Run, anneal, new_state
+from autoreorder.solvers.anneal.annealing import ODDS_BITS, Annealing, Objective, anneal, new_state
 from autoreorder.solvers.anneal.precompile import wait_for_annealer
 from autoreorder.solvers.task import LEAST_LANES, MOST_LANES, SPECK, Rank, Runner, Task, Window, merged, typical
 
@@ -111,12 +111,18 @@ class Annealer:
             if total[min(high + width // 2, count)] > total[max(low - width // 2, 0)] or not total[-1]
         ]
 
-    def _run(self, window: Window, level: Level, work: int) -> Run:
+    def _run(self, window: Window, level: Level, work: int) -> Annealing:
         reach_bits = max(1, min(level.reach_bits, (window.high - window.low).bit_length()))
-        return Run(*window, work, level.heat * self.time_unit, level.cooling, reach_bits, level.is_large)
+        return Annealing(*window, work, level.heat * self.time_unit, level.cooling, reach_bits, level.is_large)
 
     def _lane(
-        self, start: Schedule, stressed: Schedule, objective: Objective, odds: Integers, runs: list[Run], seed: int
+        self,
+        start: Schedule,
+        stressed: Schedule,
+        objective: Objective,
+        odds: Integers,
+        runs: list[Annealing],
+        seed: int,
     ) -> Order:
         state, order = new_state(start, stressed, seed), start.order.copy()
         wait_for_annealer()

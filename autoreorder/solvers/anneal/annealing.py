@@ -55,7 +55,7 @@ class Objective(NamedTuple):
     good_enough: int  # a time at which to stop
 
 
-class Run(NamedTuple):
+class Annealing(NamedTuple):
     low: int
     high: int
     work: int  # nodes to visit
@@ -94,7 +94,7 @@ def anneal(
     checks_rules: bool,
     odds: Integers,
     objective: Objective,
-    run: Run,
+    run: Annealing,
     halt: Integers,
     best: Order,
 ) -> None:

@@ -38,11 +38,12 @@ def new_packing(arrays: Arrays) -> Packing:
     return Packing(zeros(count), zeros(count), zeros(streams, count + 1, 2), zeros(streams))
 
 
-def justified(schedule: Schedule, steps: Sequence[int]) -> Order:
-    """The whole order, packed towards its front (1) or its end (-1), in turn. It obeys only the edges."""
+def justified(schedule: Schedule, steps: Sequence[int], low: int, span: Order) -> Order:
+    """With `span` from position `low` on, packed towards its front (1) or its end (-1) in turn. It obeys only edges."""
     arrays, orders, times = schedule.problem.arrays, new_orders(schedule), new_times(schedule)
+    orders.trial[low : low + len(span)] = span
     for step in steps:
-        _justify_compiled(arrays, orders, times, new_packing(arrays), 0, len(schedule.order), step)
+        _justify_span(arrays, orders, times, new_packing(arrays), low, low + len(span), step)
     return orders.trial
 
 
@@ -131,7 +132,12 @@ def _justify(arrays: Arrays, orders: Orders, times: Times, packing: Packing, low
     _delay_dones(arrays, trial, key, times.durations, low, high)
 
 
-_justify_compiled = compiled(_justify)
+@compiled
+def _justify_span(
+    arrays: Arrays, orders: Orders, times: Times, packing: Packing, low: int, high: int, step: int
+) -> None:
+    reach(arrays.nodes, orders, times, low, high)
+    _justify(arrays, orders, times, packing, low, high, step)
 
 
 @compiled_helper

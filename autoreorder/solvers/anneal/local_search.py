@@ -15,6 +15,7 @@ from autoreorder.model.problem import UNLIMITED, Integers
 from autoreorder.model.simulator import Schedule, simulate
 from autoreorder.solvers.anneal.annealer import Annealer, Level
 from autoreorder.solvers.anneal.annealing import Objective
+from autoreorder.solvers.effort import SMALL_NODES
 from autoreorder.solvers.task import Runner, Task
 
 # Cheap passes come first: they end an easy problem, and free memory for the large moves of a hard one.
@@ -30,7 +31,7 @@ _TURNS = (
 )
 # Where memory or groups forbid most large moves, the gain is from a long, hot pass of small ones.
 _LONG = Level(2000, 2500, 0.25, 9)
-_FOR_SLACK = (Level(300, 400, 0.005, 7), Level(600, 2500, 0.02, 8), Level(2000, 5000, 0.05, 9))
+_FOR_SLACK = (Level(300, 400, 0.005, 7), Level(600, 2500, 0.02, 8))
 # How far under the peak the level lies, the window's width, and the pressure on what stands above the level.
 _FOR_MEMORY = ((0.1, 1000, 0.3), (0.03, 400, 1.0), (0.3, 3000, 0.1), (0.01, 2000, 3.0))
 _FIRST_MEMORY_WORK = 500  # for each node; it doubles after a pass with no gain
@@ -147,9 +148,9 @@ def _lower_stepwise(annealer: Annealer, floor: MemoryFloor, best: Schedule) -> S
     """Penalizes everything above a level somewhat under the peak, round after round."""
     task, current = annealer.task, best
     work_per_node, idle_rounds = _FIRST_MEMORY_WORK, 0
-    # Where the peak only breaks a tie, each kind of pass gets one chance.
+    # Where the peak only breaks a tie, the wide passes seldom gain once two narrow ones have not, and cost the most.
     is_tie = task.stressed_deadline != UNLIMITED
-    most_idle_rounds = len(_FOR_MEMORY) if is_tie else _MOST_IDLE_ROUNDS
+    most_idle_rounds = (len(_FOR_MEMORY) if len(best.order) <= SMALL_NODES else 2) if is_tie else _MOST_IDLE_ROUNDS
     for depth, width, pressure in cycle(_FOR_MEMORY):
         if idle_rounds >= most_idle_rounds or annealer.is_spent or task.is_done(best):
             break
