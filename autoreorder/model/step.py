@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 
-from autoreorder.model.problem import DONE, NONE, Call, Order, Problem
+from autoreorder.model.problem import DONE, KERNEL, NONE, Call, Order, Problem
 from autoreorder.model.simulator import Schedule, simulate
 
 Step = tuple[Problem, ...]  # callees before their callers, the entry last
@@ -51,6 +51,27 @@ class StepSchedule:
             on_main &= problem.arrays.role != DONE
             busy.append(problem.mean([int((each.end - each.begin)[on_main].sum()) for each in phases]) - idle_in_calls)
         return self.time - busy[-1]
+
+    @property
+    def slowed(self) -> int:
+        """How much longer the main stream's kernels take in one step than they would with nothing beside them."""
+        total = 0
+        for problem, phases, runs in zip(self.step, self.phases, self.main_stream_runs, strict=True):
+            if problem.is_contended:
+                is_slowed = problem.arrays.role == KERNEL
+                lost = (each.end - each.begin - each.problem.durations for each in phases)
+                total += runs * problem.mean([max(int(each[is_slowed].sum()), 0) for each in lost])
+        return total
+
+    @property
+    def main_stream_runs(self) -> list[int]:
+        """By problem: how often the main stream runs it in one step."""
+        runs = [0] * (len(self.step) - 1) + [1]
+        for index, problem in reversed(list(enumerate(self.step))):
+            for call in (call for call in problem.calls if problem.nodes[call.node].runs_on_main_stream):
+                for callee, count in self.taken_callees(call).items():
+                    runs[callee] += runs[index] * count
+        return runs
 
     def taken_callees(self, call: Call) -> dict[int, int]:
         """With how often each runs. A conditional is priced by its slowest branch."""

@@ -22,7 +22,6 @@ from autoreorder.model.overlap import step_bound
 from autoreorder.model.problem import UNLIMITED, Order
 from autoreorder.model.step import StepSchedule, simulate_step
 from autoreorder.report.explain.explanation import Explanation
-from autoreorder.report.explain.stalls import slowed_ns
 from autoreorder.report.findings import Figures
 from autoreorder.report.results import Analysis, Result
 from autoreorder.report.rewritten import rewrite_warnings
@@ -76,7 +75,7 @@ class Baseline:
 def figures(schedule: StepSchedule, footprint: Footprint) -> Figures:
     times = schedule.time / 1000, schedule.exposed / 1000
     sizes = {"live_bytes": schedule.peak, "host_bytes": footprint.host_bytes}
-    return Figures(*times, footprint.temporary_bytes, **sizes, overlap_us=slowed_ns(schedule) / 1000)
+    return Figures(*times, footprint.temporary_bytes, **sizes, overlap_us=schedule.slowed / 1000)
 
 
 @collector_paused()

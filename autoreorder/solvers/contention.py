@@ -37,8 +37,8 @@ def solve_contended(step: Step, request: Request, minimizes_memory: bool, solve_
         request.input_time if minimizes_memory else 0, start.time
     ):
         best = start
-    if not request.is_final:
-        return Solution(best, 0, None)
+    if not (request.is_final and request.proves):
+        return replace(solution, best=best)
     bound = step_bound(step, solution.lower_bound)
     is_raised = solution.lower_bound != solution.unlimited_bound
     unlimited_bound = step_bound(step, solution.unlimited_bound) if is_raised else bound

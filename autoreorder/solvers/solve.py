@@ -94,6 +94,8 @@ class _Solver:
             self.make_room_for_callees(limit)
             self.lower_peak(0, self.equally_fast(), _TIE_SHARE, is_cautious=True)
         self.finish()
+        if not self.request.proves:
+            return Solution(self.best, 0, None, 0, self.stages)
         floor = self.memory_floor() if self.goal.minimize == "memory" else None
         limit = limit if self.request.most_live_bytes is None else self.request.most_live_bytes
         bound = self.lower_bound(limit)
