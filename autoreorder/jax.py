@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import logging
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from autoreorder.errors import AutoreorderError
@@ -27,16 +28,17 @@ class Installation(ExitStack):
         self.records = records
 
 
-def install(*, check_hosts: bool = False, cache: bool = True, **options: Any) -> Installation:
+def install(*, check_hosts: bool = True, cache: bool = True, **options: Any) -> Installation:
     """Reorders every program that JAX compiles from now on, until `uninstall` or the end of a `with` block.
 
-    It takes the options of `autoreorder.ReorderPass`, and replaces an earlier installation. With `check_hosts`, the
-    processes of a `jax.distributed` job compare their orders of collectives, and a difference fails the compile.
-    It starts no backend, so it may come before `jax.distributed.initialize`.
+    It takes the options of `autoreorder.ReorderPass`, and replaces an earlier installation. It needs none: the
+    machine is read from the job, and a step that does not fit is made to. It starts no backend, and is best called
+    before JAX starts one, as it can then size JAX's pools. Without `check_hosts`, each process decides alone.
     """
     from autoreorder.compiler.reorder_pass import ReorderPass
     from autoreorder.job import hook as jax_hook
     from autoreorder.job.dispatch import OFF_SWITCH, is_switched_off
+    from autoreorder.job.job import Job
 
     _show_log()
     if is_switched_off():
@@ -44,7 +46,9 @@ def install(*, check_hosts: bool = False, cache: bool = True, **options: Any) ->
         return Installation([])
     jax_hook.require_working_jax(AutoreorderError)
     reorder = ReorderPass(cache=cache, **options)
-    hook = jax_hook.Hook(reorder._dispatcher, check_hosts, AutoreorderError)
+    dispatcher = reorder._dispatcher
+    dispatcher.settings = replace(dispatcher.settings, checks_hosts=check_hosts)
+    hook = Job(dispatcher, reorder._solver.ask, AutoreorderError)
     jax_hook.attach(hook)
     installation = Installation(reorder.records)
     installation.callback(jax_hook.detach, hook)

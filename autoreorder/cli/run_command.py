@@ -22,10 +22,10 @@ def run(
     strict: bool = False,
     record: Path | None = None,
     dump_to: Path | None = None,
-    check_hosts: bool = False,
+    check_hosts: Annotated[bool, Parameter(negative="--no-check-hosts")] = True,
     **options: Any,
 ) -> None:
-    """Run a JAX job, and reorder what it compiles. The job's environment needs nothing of autoreorder.
+    """Run a JAX job, reorder what it compiles, and make it fit. The job's environment needs nothing of autoreorder.
 
     Parameters
     ----------
@@ -42,10 +42,9 @@ def run(
     dump_to
         A folder for each module in XLA's order. Its folder `reordered` gets them in ours.
     check_hosts
-        Have the processes of a `jax.distributed` job compare their orders of collectives.
+        Have the processes of a `jax.distributed` job agree on one result. Without that, each decides alone.
     """
     from autoreorder.compiler import launcher
-    from autoreorder.compiler.solver import Solver
     from autoreorder.job.dispatch import OFF_SWITCH, is_switched_off
 
     if not command:
@@ -57,15 +56,11 @@ def run(
     for name in filter(None, inputs):
         if name == "-" or Path(name).is_fifo():
             raise InputError(f"{name}: a stream cannot be used here, because it is read again for each module")
-    solver = Solver.of(options, plan)
-    settings = vars(solver.settings(only, strict, record, dump_to))
+    variables = launcher.job_variables(options, plan, only, strict, record, dump_to, check_hosts)
     check_writable(record, inputs=inputs)
     if dump_to:
         _make_folder(dump_to)
-    launcher.launch(
-        list(command),
-        {"settings": settings, "check_hosts": check_hosts, "options": options, "plan": plan, "digest": solver.digest},
-    )
+    launcher.launch(list(command), variables)
 
 
 def _make_folder(folder: Path) -> None:

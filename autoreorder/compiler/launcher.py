@@ -10,13 +10,15 @@ import os
 import select
 import shutil
 import signal
-import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from autoreorder.compiler.cache import VARIABLE, writable_folder
+from autoreorder.compiler.solver import Solver
 from autoreorder.errors import InputError
+from autoreorder.job.children import command_for
+from autoreorder.job.dispatch import Fields
+from autoreorder.store import CACHE_VARIABLE, open_cache
 
 LAUNCH = "AUTOREORDER_LAUNCH"  # which `startup/sitecustomize.py` reads
 _STARTUP = Path(__file__).parents[1] / "job" / "startup"
@@ -28,12 +30,39 @@ _UNHOOKED = (
 )
 
 
-def launch(command: list[str], settings: dict[str, Any]) -> NoReturn:
-    """`settings` are what `job.py` and `worker.py` read."""
-    program, marker = find_program(command[0]), _new_marker()
-    own = {"worker": _worker(), "folder": os.getcwd(), "pid": os.getpid(), "marker": marker, "unhooked": _UNHOOKED}
+def job_variables(
+    options: Fields,
+    plan: str | None = None,
+    only: str | None = None,
+    strict: bool = False,
+    record: Path | None = None,
+    dump_to: Path | None = None,
+    check_hosts: bool = True,
+    features: Fields | None = None,
+) -> dict[str, str]:
+    """What a job's environment needs for its Pythons to hook JAX. Raises `InputError` for a bad option.
+
+    `features` come beside those that the options bring.
+    """
+    solver = Solver.of(options, plan, strict)
+    settings = vars(solver.settings(only, record, dump_to, check_hosts))
+    launch = {
+        "settings": settings | {"features": settings["features"] | (features or {})},
+        "options": options,
+        "plan": plan,
+        "digest": solver.digest,
+        "worker": command_for("autoreorder.compiler.worker", "answer", isolated=True),
+        "folder": os.getcwd(),
+    }
     search_path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
-    added = {LAUNCH: json.dumps(settings | own, default=os.fspath), "PYTHONPATH": search_path}
+    return {LAUNCH: json.dumps(launch, default=os.fspath), "PYTHONPATH": search_path}
+
+
+def launch(command: list[str], variables: dict[str, str]) -> NoReturn:
+    """`variables` come from `job_variables`."""
+    program, marker = find_program(command[0]), _new_marker()
+    watched = {"pid": os.getpid(), "marker": marker, "unhooked": _UNHOOKED}
+    added = variables | {LAUNCH: json.dumps(json.loads(variables[LAUNCH]) | watched)}
     if Path(program).stem in ("mpirun", "mpiexec") and Path(program).with_name("ompi_info").exists():
         # Open MPI would give them to the ranks of this host alone, and the others would keep XLA's order.
         command = [command[0], *(word for name in added for word in ("-x", name)), *command[1:]]
@@ -60,23 +89,16 @@ def become(command: list[str], environment: dict[str, str]) -> NoReturn:
         raise InputError(f"{command[0]}: cannot be run: {error.strerror}") from None
 
 
-def _worker() -> list[str]:
-    """Deaf to the job's PYTHONPATH and working folder, which may hold another protobuf or numpy."""
-    root = str(Path(__file__).parents[2])
-    find_us = f"import sys; {root!r} in sys.path or sys.path.insert(0, {root!r})"
-    return [sys.executable, "-E", "-P", "-c", f"{find_us}; from autoreorder.compiler.worker import main; main()"]
-
-
 def _new_marker() -> str:
     """A file that the first process to compile deletes. In the cache folder, which other hosts often share."""
-    folder = writable_folder()
-    if folder is None:
-        raise InputError(f"no folder for the cache can be written, not even a temporary one; set {VARIABLE}")
-    marker = folder / f"{os.urandom(16).hex()}.unhooked"
+    cache = open_cache()
+    if cache is None:
+        raise InputError(f"no folder for the cache can be written, not even a temporary one; set {CACHE_VARIABLE}")
+    marker = cache.folder / f"{os.urandom(16).hex()}.unhooked"
     try:
         marker.touch()
     except OSError as error:
-        raise InputError(f"{folder}: cannot be written: {error.strerror}; set {VARIABLE} to another folder") from None
+        raise InputError(f"{cache.folder}: cannot be written: {error.strerror}; set {CACHE_VARIABLE}") from None
     return str(marker)
 
 

@@ -11,6 +11,7 @@ from autoreorder import files
 from autoreorder.compiler.solver import Solver
 from autoreorder.errors import InputError
 from autoreorder.hlo.proto_reader import decode_module
+from autoreorder.job.compile_facts import facts_from_environment
 from autoreorder.job.dispatch import Dispatcher
 from autoreorder.job.outline import outline_of
 from autoreorder.options import Use, takes_options
@@ -26,7 +27,7 @@ class ReorderPass:
 
     - `lift_barriers` removes `opt-barrier`s, so that work may cross them.
     - `plan` is a file from `autoreorder optimize --plan`, or a folder of them. It is replayed instead of a search,
-      so `cluster`, `profile`, `minimize` and `effort` have no say in the order.
+      so `cluster`, `profile`, `minimize` and `effort` have no say in the order. Other modules are searched.
     - `only` is a regular expression. Modules whose names do not contain a match keep their order.
     - `strict` makes an error of a refused plan, an unmet memory limit and a profile with holes.
     - `record` is a file that gets a line of JSON for each module. The attribute `records` has the same.
@@ -50,11 +51,14 @@ class ReorderPass:
         progress: Callable[[float], None] | None = None,
         **options: Any,
     ) -> None:
-        solver = replace(Solver.of(options, plan, cache), progress=progress)
-        self._dispatcher = Dispatcher(solver.settings(only, strict, record, dump_to), solver, _logger.log, InputError)
+        self._solver = replace(Solver.of(options, plan, strict, cache), progress=progress)
+        self._dispatcher = Dispatcher(self._solver.settings(only, record, dump_to), _logger.log, InputError)
         self.records = self._dispatcher.records
 
     def __call__(self, module_proto: bytes, *_further: object) -> bytes | None:
         data = bytes(module_proto)
         bare = decode_module(data, "the module given to ReorderPass").SerializeToString()  # without an HloProto around
-        return self._dispatcher(data, outline_of(bare), None).module
+        outline = outline_of(bare)
+        return self._dispatcher.run(
+            data, outline, lambda: self._solver.answer(data, outline.name, facts_from_environment())
+        )

@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from logging import INFO, WARNING
 
-from autoreorder import verify
+from autoreorder import search, verify
 from autoreorder.allocation.allocator import footprint_of
+from autoreorder.allocation.device_memory import device_memory, host_state_bytes
 from autoreorder.allocation.rematerialization import rematerialization_limit
+from autoreorder.allocation.rules import AGREEMENT
+from autoreorder.compiler import wording
 from autoreorder.compiler.collective_order import collective_order
-from autoreorder.durations.profile import Profile
+from autoreorder.compiler.situation import Situation
 from autoreorder.errors import InputError, NoLegalOrderError
 from autoreorder.goal import Goal
+from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.proto_reader import parse_proto
 from autoreorder.hlo.proto_writer import format_proto
-from autoreorder.job.dispatch import KEPT, REORDERED, REPLAYED, Answer
+from autoreorder.job.dispatch import KEPT, REORDERED, REPLAYED, Answer, Fields
 from autoreorder.model.overlap import step_bound
-from autoreorder.report.explain.memory_limit import AGREEMENT
+from autoreorder.report.describe import describe
 from autoreorder.report.results import Result
 from autoreorder.rewrites.barriers import count_barriers
 from autoreorder.search import pipeline
-from autoreorder.search.plans.matching import choose_plan
-from autoreorder.search.plans.plan import Plan
-from autoreorder.search.rewriting.search import rewriting_hint, search, with_rewriting_hint
-from autoreorder.sizes import format_size
+from autoreorder.search.plans.plan import Plan, format_plan, parse_plan, plan_of
+from autoreorder.search.rewriting.search import rewriting_hint, with_rewriting_hint
 from autoreorder.target import Target
 
 _WORTH_TELLING = 0.99  # of the step time
@@ -33,78 +36,143 @@ _WORTH_TELLING = 0.99  # of the step time
 def solve(
     data: bytes,
     name: str,
-    goal: Goal,
-    target: Target,
-    profile: Profile | None,
+    situation: Situation,
     plans: list[Plan],
-    progress: pipeline.Progress | None,
+    strict: bool,
+    is_shared: bool,
+    progress: Callable[[float], None] | None,
 ) -> tuple[Answer, Module | None]:
     """With the new module, if there is one. An error that every host meets alike leaves XLA's order."""
+    refusal = ""
     try:
-        module = parse_proto(data, name)
-        if not module.is_scheduled:
-            raise InputError("it has no schedule yet; the pass belongs after XLA's scheduler")
-        baseline = pipeline.prepare(module, target, profile)
-        goal = baseline.memory.settled(goal)
-        answer, result = _replay(baseline, goal, plans) if plans else _search(baseline, goal, progress)
-        written = None if answer.outcome == KEPT else _written(result, goal)
+        module = _scheduled(data, name)
+        if plans:
+            try:
+                return _finished(*_replay(module, situation, plans), is_shared)
+            except (InputError, NoLegalOrderError) as error:
+                if strict:
+                    raise
+                refusal = f"{name} is searched instead: {error}"
+        answer, result = _search(module, situation, progress)
+        answer, new = _finished(answer, result, is_shared) if result else (answer, None)
+        return answer.with_warning(refusal) if refusal else answer, new
     except (InputError, NoLegalOrderError) as error:
         message = f"{name} keeps XLA's order: {error}"
         return Answer(KEPT, str(error), messages=[(WARNING, message)], shortfall=str(error)), None
-    is_kept = answer.outcome == KEPT
-    calls = target.collective_call
-    as_it_came = collective_order(module, module, calls)
-    collectives = as_it_came if is_kept else collective_order(module, result.module, calls)
+
+
+def adopt(data: bytes, name: str, situation: Situation, agreed: Fields) -> Answer | None:
+    """Another host's result, as a result for this module. None if that cannot be had without a search."""
+    theirs = Answer.from_json({key: value for key, value in agreed.items() if key != "process"})
+    if not theirs.plan:
+        return theirs
+    unlimited = replace(situation, goal=replace(situation.goal, memory_limit=None))  # or the order might be adjusted
+    try:
+        plan = parse_plan(theirs.plan, f"the result of process {agreed['process']}")
+        ours, _ = _finished(*_replay(_scheduled(data, name), unlimited, [plan]), is_shared=False)
+    except (InputError, NoLegalOrderError):
+        return None
+    if ours.collectives != theirs.collectives:
+        return None
+    reason = f"{plan.source}: {theirs.gist}"
+    return replace(theirs, outcome=REPLAYED, reason=reason, module=ours.module, input=ours.input, output=ours.output)
+
+
+def _scheduled(data: bytes, name: str) -> Module:
+    module = parse_proto(data, name)
+    if not module.is_scheduled:
+        raise InputError("it has no schedule yet; the pass belongs after XLA's scheduler")
+    return module
+
+
+def _target_for(module: Module, target: Target) -> Target:
+    """The step's own arrays on the host lie in the pinned pool too."""
+    if target.host_pool_bytes is None:
+        return target
+    return replace(target, host_pool_bytes=max(target.host_pool_bytes - host_state_bytes(module), 0))
+
+
+def _replay(module: Module, situation: Situation, plans: list[Plan]) -> tuple[Answer, Result]:
+    from autoreorder.search.plans.matching import choose_plan
+
+    plan = choose_plan(module, plans)
+    baseline = pipeline.prepare(module, _target_for(module, situation.target), situation.profile)
+    result = pipeline.replay(baseline, baseline.memory.settled(situation.goal), plan)
+    return Answer(REPLAYED, f"{plan.source}: {wording.change(result, situation.has_figures)}"), result
+
+
+def _search(
+    module: Module, situation: Situation, progress: Callable[[float], None] | None
+) -> tuple[Answer, Result | None]:
+    from autoreorder.solvers.anneal.precompile import annealer_compiled_meanwhile  # a replay needs no solver
+
+    with annealer_compiled_meanwhile():
+        target = _target_for(module, situation.target)
+        outcome = search.run(module, situation.goal, target, situation.profile, progress=progress)
+    baseline, goal = outcome.baseline, outcome.goal
+    try:
+        result = describe(outcome)
+    except NoLegalOrderError as error:
+        why = str(with_rewriting_hint(error, baseline, goal))
+        kept = Answer(KEPT, "nothing was found within the limits", shortfall=why, misses_limit=True)
+        kept = _with_limits(kept, module, goal, target, baseline.memory.stated_limit(goal))
+        figures = asdict(baseline.figures)
+        return replace(kept, input=figures, output=figures).with_warning(
+            f"{module.name} keeps XLA's order: {why}"
+        ), None
+    messages = [(WARNING, warning) for warning in result.warnings]
+    if hint := rewriting_hint(baseline, goal, result.output.temporary_bytes):
+        messages.append((WARNING, f"{module.name}: {hint}"))
+    is_for_time = goal.minimize == "time" and goal.memory_limit == "input"
+    if is_for_time and not (situation.has_figures or situation.profile):
+        return Answer(KEPT, wording.NO_FIGURES), result
+    if situation.has_figures and (dear := wording.dear_fit(result)):
+        messages.append((WARNING, f"{module.name}: {dear}"))
+    if is_for_time and not (target.lift_barriers or goal.rewrite) and count_barriers(module):
+        messages += [(INFO, hint) for hint in _gain_without_barriers(result)]
+    is_better = _is_better(result)
+    reason = wording.change(result, situation.has_figures) if is_better else "none better was found"
+    answer = Answer(REORDERED if is_better else KEPT, reason, messages=messages)
+    return _with_shortfall(answer, result, is_stated=situation.is_profile_stated), result
+
+
+def _finished(answer: Answer, result: Result, is_shared: bool) -> tuple[Answer, Module | None]:
+    source, calls = result.source, result.target.collective_call
+    answer = _with_limits(answer, source, result.goal, result.target, result.memory_limit_bytes)
+    answer = replace(answer, input=asdict(result.input), output=asdict(result.input))
+    if answer.outcome == KEPT:
+        return answer, None
+    collectives = collective_order(source, result.module, calls)
     answer = replace(
         answer,
-        module=written,
-        input=asdict(result.input),
-        output=asdict(result.input if is_kept else result.output),
-        collectives=collectives,
-        moves_collectives=collectives != as_it_came,
+        module=_written(result),
+        output=asdict(result.output),
+        has_slice_copies=_copies_slices(result.module),
+        plan=format_plan(plan_of(result)) if is_shared else "",
+        collectives="" if collectives == collective_order(source, source, calls) else collectives,
     )
-    return answer, None if is_kept else result.module
+    return answer, result.module
 
 
-def _written(result: Result, goal: Goal) -> bytes:
+def _with_limits(answer: Answer, module: Module, goal: Goal, target: Target, limit_bytes: int | None) -> Answer:
+    limit = "size" if isinstance(goal.memory_limit, int) else goal.memory_limit or "none"
+    return replace(
+        answer, limit=limit, limit_bytes=limit_bytes, held_bytes=device_memory(module, target).needed_bytes(0)
+    )
+
+
+def _written(result: Result) -> bytes:
     """A rewrite has the writer make new instructions, so the very bytes that XLA gets are verified too."""
-    data = format_proto(result.module)
-    if result.stages and (
-        found := verify.find_faults(result.source, parse_proto(data), verify.Rules.of(result.target, goal.rewrite))
-    ):
+    data, rules = format_proto(result.module), verify.Rules.of(result.target, result.goal.rewrite)
+    if result.stages and (found := verify.find_faults(result.source, parse_proto(data), rules)):
         raise NoLegalOrderError(f"the rewritten module fails the legality check: {found[0]}")
     return data
 
 
-def _replay(baseline: pipeline.Baseline, goal: Goal, plans: list[Plan]) -> tuple[Answer, Result]:
-    module = baseline.source
-    plan = choose_plan(module, plans)
-    result = pipeline.replay(baseline, goal, plan)
-    reason = f"replayed {plan.source}, made for {plan.time_ratio:.3f} of XLA's step time (simulated)"
-    return Answer(REPLAYED, reason, messages=[(INFO, f"{module.name}: {reason}")]), result
-
-
-def _search(baseline: pipeline.Baseline, goal: Goal, progress: pipeline.Progress | None) -> tuple[Answer, Result]:
-    from autoreorder.solvers.anneal.precompile import annealer_compiled_meanwhile  # a replay needs no solver
-
-    module = baseline.source
-    with annealer_compiled_meanwhile():
-        try:
-            result = search(baseline, goal, progress)
-        except NoLegalOrderError as error:
-            raise with_rewriting_hint(error, baseline, goal) from None
-    messages = [(WARNING, warning) for warning in result.warnings]
-    if hint := rewriting_hint(baseline, goal, result.output.temporary_bytes):
-        messages.append((WARNING, f"{module.name}: {hint}"))
-    if _is_better(result):
-        outcome, reason = REORDERED, _gain(result)
-        messages.append((INFO, f"{module.name}: reordered; {reason}"))
-    else:
-        outcome, reason = KEPT, "none better was found"
-        messages.append((INFO, f"{module.name} keeps XLA's order: {reason}"))
-    if goal.minimize == "time" and not (result.target.lift_barriers or goal.rewrite) and count_barriers(module):
-        messages += [(INFO, hint) for hint in _gain_without_barriers(result)]
-    return Answer(outcome, reason, messages=messages, shortfall=_shortfall(result)), result
+def _copies_slices(module: Module) -> bool:
+    """Whether a loop moves slices to or from the host beside its kernels, by a rewrite of ours or as it came."""
+    starts = (each for part in opcodes.sequences(module) for each in part.instructions if each.opcode == "async-start")
+    return any(leaf.on_host for each in starts for _, leaf in each.shape.leaves())
 
 
 def _is_better(result: Result) -> bool:
@@ -120,23 +188,19 @@ def _is_better(result: Result) -> bool:
     return result.target.rematerializes and after.counted_bytes <= limit < before.counted_bytes
 
 
-def _gain(result: Result) -> str:
-    before, after = result.input, result.output
-    return (
-        f"step {before.step_us / 1e3:.3f} -> {after.step_us / 1e3:.3f} ms, lower bound "
-        f"{result.lower_bound_us / 1e3:.3f} ms, temporaries {format_size(before.temporary_bytes)} -> "
-        f"{format_size(after.temporary_bytes)} (simulated)"
-    )
-
-
-def _shortfall(result: Result) -> str:
+def _with_shortfall(answer: Answer, result: Result, is_stated: bool) -> Answer:
+    """Holes count only in a profile that the user gave: PGLE's always has some."""
     limit, reached, coverage = result.memory_limit_bytes, result.output.temporary_bytes, result.coverage
     tolerance = AGREEMENT if result.goal.memory_limit == "input" else 0
     if limit is not None and reached > limit * (1 + tolerance):
-        return f"the memory limit of {limit:,} bytes is not met: the smallest order found needs {reached:,}"
-    if coverage and coverage.profiled < coverage.priced:
-        return f"the profile covers only {coverage.profiled:,} of {coverage.priced:,} instructions"
-    return ""
+        missed = f"the memory limit of {limit:,} bytes is not met: the smallest order found needs {reached:,}"
+        is_for_all = footprint_of(result.module, result.target, agreed_workspaces=True).temporary_bytes > limit
+        return replace(answer, shortfall=missed, misses_limit=is_for_all)
+    if is_stated and coverage and coverage.profiled < coverage.priced:
+        return replace(
+            answer, shortfall=f"the profile covers only {coverage.profiled:,} of {coverage.priced:,} instructions"
+        )
+    return answer
 
 
 def _gain_without_barriers(result: Result) -> list[str]:

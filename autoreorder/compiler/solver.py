@@ -2,33 +2,32 @@
 
 from __future__ import annotations
 
-import hashlib
+import importlib
+import json
+import logging
 import os
 import re
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from importlib import metadata
-from pathlib import Path
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import autoreorder
-import cost_models
 from autoreorder import files
+from autoreorder.allocation.device_memory import usable_bytes
+from autoreorder.compiler.situation import ASSUMED, Situation, situation_of
 from autoreorder.errors import InputError
 from autoreorder.hlo.structure import digest
-from autoreorder.job.compile_facts import Facts, facts_from_environment
-from autoreorder.job.dispatch import SMALL_BYTES, Answer, Settings
+from autoreorder.job.compile_facts import Facts
+from autoreorder.job.dispatch import SMALL_BYTES, Answer, Fields, Settings
 from autoreorder.options import Options, Use
-from autoreorder.target import Target
+from autoreorder.store import Store, code_digest, open_cache
 
 if TYPE_CHECKING:
-    from autoreorder.compiler.cache import Cache
-    from autoreorder.hlo.module import Module
+    from autoreorder.compiler.stored_results import StoredResults
     from autoreorder.search.plans.plan import Plan
 
-_LIBRARIES = ("highspy", "numba", "numpy", "ortools", "pulp", "scipy")  # those whose release can change an order
-# Of a GPU. A module with less in temporaries is taken to fit it, whatever its arguments.
+# Of a GPU. Where XLA's own figure cannot be read, a module with less in temporaries is taken to fit.
 _AMPLE_SHARE = 0.25
 
 
@@ -36,50 +35,62 @@ _AMPLE_SHARE = 0.25
 class Solver:
     options: Options
     plans: list[Plan]
-    cache: Cache | None = None
+    strict: bool = False
+    cache: Store | None = None
     progress: Callable[[float], None] | None = None
 
     @classmethod
-    def of(cls, options: dict[str, Any], plan: files.PathLike | None, uses_cache: bool = False) -> Solver:
+    def of(cls, options: Fields, plan: files.PathLike | None, strict: bool = False, uses_cache: bool = False) -> Solver:
         """From a caller's keywords."""
-        solver = cls(Options.of(Use.PASS, options), [])
-        if plan is not None:
-            from autoreorder.search.plans.plan import read_plans
+        solver = cls(Options.of(Use.PASS, options), [], strict, open_cache() if uses_cache else None)
+        if plan is None:
+            return solver
+        from autoreorder.search.plans.plan import read_plans
 
-            solver = replace(solver, plans=read_plans(plan))
-        if uses_cache:
-            from autoreorder.compiler.cache import Cache, writable_folder
-
-            folder = writable_folder()
-            solver = replace(solver, cache=Cache(folder) if folder else None)
-        return solver
+        return replace(solver, plans=read_plans(plan))
 
     @cached_property
     def digest(self) -> str:
-        """Of all that decides an order, but for the module and its compile. Files count by their contents."""
-        return digest(_code_digest(), self.options.digest(), self.plans)
+        """Of all that decides an order, but for the module, its compile and the machine, of which a reserve is part.
+
+        Files count by their contents. Under `strict`, no search takes the place of a plan that is refused.
+        """
+        options = replace(self.options, reserve=0)
+        return digest(code_digest(), options.digest(), self.plans, self.strict and bool(self.plans))
 
     def settings(
-        self, only: str | None, strict: bool, record: files.PathLike | None, dump_to: files.PathLike | None
+        self,
+        only: str | None = None,
+        record: files.PathLike | None = None,
+        dump_to: files.PathLike | None = None,
+        checks_hosts: bool = True,
     ) -> Settings:
         try:
             re.compile(only or "")
         except re.error as error:
             raise InputError(f"only must be a regular expression, not {only!r}: {error}") from None
-        searches = not self.plans
+        options, searches = self.options, not self.plans
         return Settings(
             digest=digest(self.digest, only),
             only=only,
-            strict=strict,
+            strict=self.strict,
             record=None if record is None else os.path.abspath(record),
             dump_to=None if dump_to is None else os.path.abspath(dump_to),
+            checks_hosts=checks_hosts,
             planned=[plan.module for plan in self.plans],
-            minimizes_memory=searches and self.options.minimize == "memory",
-            splits=searches and any(kind.startswith("split") for kind in self.options.rewrite),
+            minimizes_memory=searches and options.minimize == "memory",
+            splits=searches and any(kind.startswith("split") for kind in options.rewrite),
             ample_bytes=self._ample_bytes() if searches else None,
-            gpu=self.options.cluster.gpu,
-            fits_device=self.options.memory_limit == "device",
+            makes_fit=options.job_goal.memory_limit in ("fit", "device"),
+            device_bytes=usable_bytes(options.target) if "cluster" in options.stated else None,
+            reserve_bytes=options.reserve if "reserve" in options.stated else None,
+            host_limit_bytes=options.host_memory_limit or 0,
+            features=self._features(),
         )
+
+    def _features(self) -> Fields:
+        """By the name of its module in `job/`, the settings of each feature that is on."""
+        return {}
 
     def _ample_bytes(self) -> int | None:
         options, limit = self.options, self.options.memory_limit
@@ -90,51 +101,82 @@ class Solver:
             amounts.append(SMALL_BYTES)
         return min(amounts, default=None)
 
-    def __call__(self, data: bytes, name: str, facts: Facts | None) -> Answer:
-        """Facts are missing outside JAX's hook."""
-        target = for_compile(self.options.target, facts or facts_from_environment())
-        if self.cache is None:
-            return self._solve(data, name, target)[0]
-        from autoreorder.compiler import stored_results
-        from autoreorder.verify import Rules
+    def ask(self, kind: str, fields: Fields, data: bytes | None) -> tuple[Fields, bytes | None]:
+        """A request of the job's. Its kind is the name of the module in this package that serves it."""
+        serve: Callable[..., tuple[Fields, bytes | None]] = importlib.import_module(f"{__package__}.{kind}").serve
+        return serve(self, fields, data)
 
-        key = digest(self.digest, stored_results.key(data, target, self.options.profile is not None))
-        rules = Rules.of(target, self.options.rewrite)
-        if answer := stored_results.replay(self.cache.load(key), data, name, rules):
-            return answer
-        with self.cache.turn(key):
-            if answer := stored_results.replay(self.cache.load(key), data, name, rules):
-                return answer
-            answer, module = self._solve(data, name, target)
-            self.cache.store(key, stored_results.entry(answer, module, name))
-        return answer
+    def options_for(self, facts: Facts | Fields) -> Situation:
+        """The goal, target and profile of a compile, with the host link as it was last measured on such a node."""
+        facts = facts if isinstance(facts, Facts) else Facts.from_json(facts)
+        machine = facts.machine
+        if machine and machine.is_present and (link := self.recall(machine.link_key)):
+            facts = facts if machine.to_gpu_rate else replace(facts, machine=machine.with_worst_of([link]))
+        return situation_of(self.options, facts)
 
-    def _solve(self, data: bytes, name: str, target: Target) -> tuple[Answer, Module | None]:
+    def keep(self, key: str, value: Any) -> None:
+        self._save(digest(key), json.dumps(value).encode())
+
+    def recall(self, key: str) -> Any:
+        return json.loads(self.cache.load(digest(key)) or b"null") if self.cache else None
+
+    def answer(
+        self, data: bytes, name: str, facts: Facts, agreed: Fields | None = None, shared: bool = False
+    ) -> Answer:
+        """`agreed` is another host's answer, whose order this one is to have. A `shared` answer holds its plan."""
+        from autoreorder.compiler.stored_results import StoredResults
+
+        situation = self.options_for(facts)
+        stored = StoredResults(self.cache, digest(self.digest, shared), data, name, situation) if self.cache else None
+        answer = stored.replay(agreed) if stored else None
+        if answer is None and agreed:
+            from autoreorder.compiler.search import adopt
+
+            answer = adopt(data, name, situation, agreed)
+        if answer is None:
+            with stored.turn() if stored else nullcontext():
+                answer = stored.replay(agreed) if stored else None
+                answer = answer or self._solve(data, name, situation, shared, stored)
+        return _in_situation(answer, situation)
+
+    def _solve(
+        self, data: bytes, name: str, situation: Situation, shared: bool, stored: StoredResults | None
+    ) -> Answer:
         from autoreorder.compiler.search import solve
 
-        return solve(data, name, self.options.goal, target, self.options.profile, self.plans, self.progress)
+        answer, module = solve(data, name, situation, self.plans, self.strict, shared, self.progress)
+        if stored:
+            self._save(*stored.entry(answer, module))
+        return answer
+
+    def _save(self, key: str, entry: bytes) -> None:
+        if self.cache:
+            with suppress(InputError):  # the cache only saves time
+                self.cache.delete_unused()
+                self.cache.save(key, entry)
 
 
-def for_compile(target: Target, facts: Facts) -> Target:
-    from autoreorder.allocation.device_memory import usable_bytes
+def serve(solver: Solver, fields: Fields, data: bytes | None) -> tuple[Fields, bytes | None]:
+    if changes := fields.get("changes"):
+        solver = replace(solver, options=replace(solver.options, **changes, stated=solver.options.stated | {*changes}))
+    facts = Facts.from_json(fields["facts"])
+    answer = solver.answer(data or b"", fields["name"], facts, fields.get("agreed"), fields.get("is_shared", False))
+    return answer.to_json(), answer.module
 
+
+def _in_situation(answer: Answer, situation: Situation) -> Answer:
+    """With what is not stored, because one result may serve several machines."""
+    before, after = answer.input, answer.output
+    if not (before and after):
+        return answer
+    offloads, machine, sources = after["host_bytes"] > before["host_bytes"], situation.machine, situation.sources
     return replace(
-        target,
-        multi_streaming=target.multi_streaming or facts.multi_streaming,
-        jax_version=facts.jax_version,
-        rematerializes=facts.rematerializes and facts.platform != "cpu",
-        slop_factor=target.slop_factor if facts.slop_factor is None else facts.slop_factor,
-        user_buffers=facts.user_buffers,
-        device_memory_size=facts.device_memory_size,
-        pool_bytes=usable_bytes(target) * facts.pool_percent // 100,
+        answer,
+        messages=[*((logging.WARNING, each) for each in situation.warnings), *answer.messages],
+        machine=machine,
+        target=situation.described(),
+        assumptions=situation.assumptions(offloads),
+        wants_link=bool(
+            offloads and machine and machine.is_present and sources and sources["host_gb_per_s"] == ASSUMED
+        ),
     )
-
-
-@cache
-def _code_digest() -> str:
-    """A version number would not tell two checkouts apart."""
-    found = hashlib.blake2b(repr([metadata.version(name) for name in _LIBRARIES]).encode(), digest_size=16)
-    for package in (autoreorder, cost_models):
-        for path in sorted(Path(package.__path__[0]).rglob("*.py")):
-            found.update(path.read_bytes())
-    return found.hexdigest()

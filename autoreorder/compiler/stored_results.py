@@ -10,16 +10,19 @@ A plan would not do: it matches loosely, and a host with a warm cache must reach
 from __future__ import annotations
 
 import hashlib
-import logging
 import re
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
+from autoreorder.compiler.situation import Situation
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.proto_reader import decode_module, parse_proto
-from autoreorder.job.dispatch import REPLAYED, Answer, pack, unpack
-from autoreorder.target import Target
+from autoreorder.hlo.structure import digest
+from autoreorder.job.dispatch import REPLAYED, Answer, Fields, pack, unpack
+from autoreorder.job.meeting import order_of
+from autoreorder.store import Store
 from autoreorder.verify import Rules, find_faults
 
 Origins = list[tuple[int, int] | None]  # for each instruction of a result: its place in the input's proto
@@ -28,34 +31,55 @@ _INHERITED = ("name", "metadata", "backend_config", "backend_config_payload")
 _ALGORITHM = re.compile(rb'"selected_algorithm":"?-?\d+"?,?')
 
 
-def key(data: bytes, target: Target, has_profile: bool) -> str:
-    """A profile and a trip count go by names."""
-    with_names = has_profile or bool(target.trip_count)
-    return target.digest() + structure_digest(data, with_names)
+class StoredResults:
+    """Those for one module. A step that fits gets one order whatever else the GPU holds, and so one key."""
 
+    def __init__(self, cache: Store, settings: str, data: bytes, name: str, situation: Situation) -> None:
+        self._cache, self._data, self._name, self._situation = cache, data, name, situation
+        target, profile = situation.target, situation.profile
+        with_names = profile is not None or bool(target.trip_count)  # those two go by names
+        common = settings, structure_digest(data, with_names), profile and [vars(each) for each in profile.recordings]
+        self._exact_key = digest(common, situation.goal, target.digest())
+        self._roomy_key = digest(common, replace(target, pool_bytes=None, reserve_bytes=0, host_pool_bytes=0).digest())
 
-def entry(answer: Answer, module: Module | None, name: str) -> bytes:
-    """It needs no version, since the key covers our code."""
-    stripped, origins = _strip_labels(module, answer.module) if module and answer.module else (None, [])
-    return pack({"name": name, "answer": vars(replace(answer, module=None)), "origins": origins}, stripped)
+    def turn(self) -> AbstractContextManager[None]:
+        return self._cache.turn(self._roomy_key)
 
+    def entry(self, answer: Answer, module: Module | None) -> tuple[str, bytes]:
+        """With its key. It needs no version, since that covers our code."""
+        stripped, origins = _strip_labels(module, answer.module) if module and answer.module else (None, [])
+        entry = pack({"name": self._name, "answer": answer.to_json(), "origins": origins}, stripped)
+        return self._roomy_key if self._is_roomy(answer) else self._exact_key, entry
 
-def replay(stored: bytes | None, data: bytes, name: str, rules: Rules) -> Answer | None:
-    """None if there is nothing that serves. What is replayed is verified like any result."""
-    if stored is None:
+    def replay(self, agreed: Fields | None) -> Answer | None:
+        """None if there is nothing that serves. What is replayed is verified like any result."""
+        for key in (self._exact_key, self._roomy_key):
+            if (stored := self._cache.load(key)) is None:
+                continue
+            fields, stripped = unpack(stored)
+            answer = Answer.from_json(fields["answer"])
+            is_theirs = agreed is None or order_of(agreed) == order_of(fields["answer"])
+            if is_theirs and (key == self._exact_key or self._is_roomy(answer)):
+                return self._restored(answer, fields, stripped)
         return None
-    fields, stripped = unpack(stored)
-    answer = Answer(**fields["answer"])
-    messages = [(level, text.replace(fields["name"], name, 1)) for level, text in answer.messages]
-    if stripped is None:
-        return replace(answer, messages=messages)
-    module = _restore_labels(stripped, fields["origins"], data)
-    if module is None or find_faults(parse_proto(data, name), parse_proto(module, name), rules):
-        return None
-    messages.append((logging.INFO, f"{name}: that result came from autoreorder's cache, with no new search"))
-    return replace(
-        answer, outcome=REPLAYED, reason=f"from the cache: {answer.reason}", module=module, messages=messages
-    )
+
+    def _is_roomy(self, answer: Answer) -> bool:
+        machine, before, after = self._situation.machine, answer.input, answer.output
+        if not (machine and before and after) or answer.limit != "input" or self._situation.goal.memory_limit != "fit":
+            return False
+        needed = answer.held_bytes + before["temporary_bytes"] + self._situation.target.correction_bytes
+        return bool(self._situation.goal.rewrites_only_to_fit and needed <= machine.free_bytes)
+
+    def _restored(self, answer: Answer, fields: Fields, stripped: bytes | None) -> Answer | None:
+        name, rules = self._name, Rules.of(self._situation.target, self._situation.goal.rewrite)
+        messages = [(level, text.replace(fields["name"], name, 1)) for level, text in answer.messages]
+        if stripped is None:
+            return replace(answer, messages=messages)
+        module = _restore_labels(stripped, fields["origins"], self._data)
+        if module is None or find_faults(parse_proto(self._data, name), parse_proto(module, name), rules):
+            return None
+        reason = f"from the cache: {answer.gist}"
+        return replace(answer, outcome=REPLAYED, reason=reason, module=module, messages=messages)
 
 
 def structure_digest(data: bytes, with_names: bool) -> str:

@@ -52,7 +52,11 @@ def read_profile(path: files.PathLike) -> Profile:
             return _by_fingerprint(profiles, source)
         traces = traces_of_one_run(Path(path))
         return _from_xplanes({str(each): files.read_bytes(each, HAS_MARKS) for each in traces})
-    data = files.read_bytes(path, _check_head)
+    return parse_profile(files.read_bytes(path, _check_head), source)
+
+
+def parse_profile(data: bytes, source: str) -> Profile:
+    """PGLE text or binary, or an `.xplane.pb`."""
     _refuse_mistaken(data, source)
     if not files.is_proto(data):
         text = files.decode(data, source)

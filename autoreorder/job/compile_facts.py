@@ -1,27 +1,37 @@
-"""What decides an order, and is neither in the module nor among the user's options: the settings of one compile."""
+"""What decides a result, and is neither in the module nor among the user's options: one compile's flags and machine."""
 
 from __future__ import annotations
 
+import base64
+import copy
 import os
 import re
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from .machine import Machine
 from .wire import Message
 
 # Field numbers of XLA's compile_options.proto and xla.proto.
 _BUILD_OPTIONS, _DEBUG_OPTIONS, _DEVICE_MEMORY_SIZE = 3, 3, 15
-_DISABLED_PASSES, _SLOP_FACTOR, _MULTI_STREAMING = 30, 260, 470
+_DISABLED_PASSES, _PROFILE_PATH, _GRAPHED, _SLOP_FACTOR, _MULTI_STREAMING, _TEMP_BUFFERS = 30, 210, 258, 260, 470, 593
 # Either puts the arrays of every collective into the collectives' memory.
 _USER_BUFFER_FLAGS = {
     "xla_gpu_enable_nccl_user_buffers": 267,
     "xla_gpu_experimental_enable_nccl_symmetric_buffers": 406,
 }
-
-_FIXED_POOL_PERCENT = 75  # the default of JAX 0.11. From 0.12 on, the default pool can grow.
+_TEMP_BUFFER_MODES = {
+    1: "TEMPS_MAY_SHARE_OUTPUTS",
+    2: "ISOLATE_TEMPS_FROM_ALL_OUTPUTS",
+    3: "ISOLATE_TEMPS_FROM_NON_DONATED_OUTPUTS",
+}
+_SLICES = "DYNAMIC_SLICE_FUSION"
+_GRAPH_KINDS = {  # `CommandBufferCmdType` of JAX 0.11
+    1: "FUSION", 2: "CUBLAS", 3: "CUDNN", 4: "COLLECTIVES", 5: "CONDITIONAL", 6: "WHILE", 7: "CUSTOM_CALL",
+    8: "CUBLASLT", 9: _SLICES, 11: "CONVOLUTION",
+}  # fmt: skip
+_PASSES_FLAG, _GRAPHS_FLAG = "xla_disable_hlo_passes", "xla_gpu_enable_command_buffer"
 _REMATERIALIZATION = "rematerialization"  # the name of the pass
 _FLAG = re.compile(r"""--(\w+)(=?)("[^"]*"|'[^']*'|\S*)""")
 
@@ -36,26 +46,22 @@ class Facts:
     slop_factor: int | None = None  # None: XLA's default
     rematerializes: bool = True
     user_buffers: bool = False
+    temp_buffer_mode: str = ""
     device_memory_size: int | None = None  # None: XLA takes it from the GPU
-    pool_percent: int = 100  # of the GPU's memory: the most that JAX's allocator hands out
+    profile: str = ""  # the one that automatic PGLE gave this compile, in base64
+    profile_path: str = ""  # the one that XLA's flags name
+    machine: Machine | None = None  # for GPUs, inside JAX
+    correction_bytes: int = 0  # by which XLA allocated more than was predicted
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Facts:
+        """The reverse of `asdict`."""
+        return replace(cls(**fields), machine=Machine.from_json(fields["machine"]))
 
 
-def pool_percent(backend: Any) -> int:
-    """From the environment, as JAX reads it. Hosts might differ in the last bytes of the pool's real size."""
-    from jaxlib import xla_client
-
-    options: Any = xla_client.generate_pjrt_gpu_plugin_options() if backend.platform == "gpu" else {}
-    if options.get("allocator") not in ("default", "bfc"):
-        return 100
-    if "memory_fraction" in options:
-        return min(int(round(100 * options["memory_fraction"], 6)), 100)
-    has_no_pool = type(backend).__name__ == "CompileOnlyPyClient"
-    return 100 if has_no_pool or "memory_fraction_policy" in options else _FIXED_POOL_PERCENT
-
-
-def read_facts(platform: str, jax_version: str, compile_options: Any) -> Facts:
+def read_facts(platform: str, jax_version: str, options: Any) -> Facts:
     """From JAX's `CompileOptions`, whose debug options are `XLA_FLAGS` as XLA itself parsed them."""
-    build = Message(compile_options.SerializeAsString()).message(_BUILD_OPTIONS)
+    build = Message(options.SerializeAsString()).message(_BUILD_OPTIONS)
     flags = build.message(_DEBUG_OPTIONS)
     facts = Facts(
         platform,
@@ -63,10 +69,41 @@ def read_facts(platform: str, jax_version: str, compile_options: Any) -> Facts:
         multi_streaming=all(flags.integers(_MULTI_STREAMING)),  # so a flag that is absent counts as set
         slop_factor=next(iter(flags.integers(_SLOP_FACTOR)), None),
         rematerializes=_REMATERIALIZATION not in flags.texts(_DISABLED_PASSES),
+        temp_buffer_mode=_TEMP_BUFFER_MODES.get(flags.integer(_TEMP_BUFFERS), ""),
         device_memory_size=build.integer(_DEVICE_MEMORY_SIZE) or None,
+        profile=base64.b64encode(options.executable_build_options.fdo_profile or b"").decode(),
+        profile_path=flags.text(_PROFILE_PATH),
     )
     parsed = {name: any(flags.integers(number)) for name, number in _USER_BUFFER_FLAGS.items()}
-    return _overridden(facts, parsed | dict(compile_options.env_option_overrides))
+    return _overridden(facts, parsed | dict(options.env_option_overrides))
+
+
+def without_rematerialization(options: Any) -> Any:
+    """It would run after the pass, and change what has been verified. XLA refuses to list passes both ways."""
+    flags, overrides = options.executable_build_options.debug_options, dict(options.env_option_overrides)
+    if overrides.get("xla_enable_hlo_passes_only", flags.xla_enable_hlo_passes_only):
+        return options
+    disabled = overrides.get(_PASSES_FLAG, flags.xla_disable_hlo_passes).replace(" ", "").split(",")
+    return _with_flag(options, _PASSES_FLAG, ",".join(filter(None, dict.fromkeys([*disabled, _REMATERIALIZATION]))))
+
+
+def without_slices_in_graphs(options: Any) -> Any | None:
+    """The CUDA graphs of JAX 0.11 run slice copies in series with the kernels. None if there is nothing to change.
+
+    Users who name that kind of command themselves keep it.
+    """
+    overrides = dict(options.env_option_overrides)
+    if _GRAPHS_FLAG in overrides or _SLICES in flags_from_environment().get(_GRAPHS_FLAG, "").upper():
+        return None
+    flags = Message(options.SerializeAsString()).message(_BUILD_OPTIONS).message(_DEBUG_OPTIONS)
+    kinds = {_GRAPH_KINDS[number] for number in flags.integers(_GRAPHED) if number in _GRAPH_KINDS}
+    return _with_flag(options, _GRAPHS_FLAG, ",".join(sorted(kinds - {_SLICES}))) if _SLICES in kinds else None
+
+
+def _with_flag(options: Any, name: str, value: str) -> Any:
+    changed = copy.deepcopy(options)
+    changed.env_option_overrides = list((dict(options.env_option_overrides) | {name: value}).items())
+    return changed
 
 
 def flags_from_environment() -> dict[str, str]:
@@ -79,9 +116,12 @@ def flags_from_environment() -> dict[str, str]:
 
 def facts_from_environment() -> Facts:
     """For another driver than our hook: XLA's defaults, the text of `XLA_FLAGS`, and the jaxlib that is installed."""
-    version = ""
-    with suppress(metadata.PackageNotFoundError):
+    from importlib import metadata
+
+    try:
         version = metadata.version("jaxlib")
+    except metadata.PackageNotFoundError:
+        version = ""
     return _overridden(Facts("", version, multi_streaming=False), flags_from_environment())
 
 
@@ -91,9 +131,15 @@ def _overridden(facts: Facts, flags: dict[str, Any]) -> Facts:
         facts = replace(facts, multi_streaming=_is_on(streams))
     if (slop_factor := flags.get("xla_gpu_memory_limit_slop_factor")) is not None:
         facts = replace(facts, slop_factor=int(slop_factor))
-    if (disabled := flags.get("xla_disable_hlo_passes")) is not None:
+    if (disabled := flags.get(_PASSES_FLAG)) is not None:
         facts = replace(facts, rematerializes=_REMATERIALIZATION not in disabled.split(","))
-    return replace(facts, user_buffers=any(_is_on(flags.get(name, False)) for name in _USER_BUFFER_FLAGS))
+    if (mode := flags.get("xla_gpu_experimental_temp_buffer_mode")) is not None:
+        facts = replace(facts, temp_buffer_mode=_TEMP_BUFFER_MODES.get(mode, str(mode).upper()))
+    return replace(
+        facts,
+        user_buffers=any(_is_on(flags.get(name, False)) for name in _USER_BUFFER_FLAGS),
+        profile_path=flags.get("xla_gpu_pgle_profile_file_or_directory_path", facts.profile_path),
+    )
 
 
 def _is_on(value: object) -> bool:

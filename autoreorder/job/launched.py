@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import signal
-import subprocess
 import sys
 from functools import partial
 from typing import Any
 
 from . import hook as jax_hook
-from .compile_facts import Facts
-from .dispatch import OFF_SWITCH, Answer, Dispatcher, Settings, is_switched_off, pack, unpack_answer
+from .children import Child
+from .dispatch import OFF_SWITCH, Dispatcher, Fields, Settings, is_switched_off, pack, unpack
+from .job import Job
 
 _MOST_ERROR_CHARACTERS = 2000  # of the last words of our process
 
@@ -22,20 +21,21 @@ class AutoreorderError(RuntimeError):
     """The job's Python does not have the package, and so not its exceptions."""
 
 
-def hook_jax(launch: dict[str, Any]) -> None:
+def hook_jax(launch: Fields) -> None:
     """Right after the job has imported JAX. `launch` is what `launcher.py` put in the environment."""
+    marker = launch.get("marker", "")
     if is_switched_off():
         _say(logging.INFO, f"{OFF_SWITCH} is set, so programs keep XLA's order")
-        _forget(launch["marker"])
+        _forget(marker)
         return
-    dispatcher = Dispatcher(Settings(**launch["settings"]), partial(_ask_worker, launch), _say, AutoreorderError)
-    hook = jax_hook.Hook(dispatcher, launch["check_hosts"], AutoreorderError)
-    hook.on_program = partial(_forget, launch["marker"])
+    dispatcher = Dispatcher(Settings(**launch["settings"]), _say, AutoreorderError)
+    job = Job(dispatcher, partial(_ask_worker, launch), AutoreorderError)
+    job.on_program = partial(_forget, marker)
     try:
         jax_hook.require_working_jax(AutoreorderError)
-        jax_hook.attach(hook)
+        jax_hook.attach(job)
     except AutoreorderError as error:
-        _fail_compiles(error, launch["marker"])
+        _fail_compiles(error, marker)
 
 
 def _fail_compiles(error: AutoreorderError, marker: str) -> None:
@@ -63,19 +63,22 @@ def _say(level: int, message: str) -> None:
         os.write(2, f"autoreorder: {'warning: ' if level >= logging.WARNING else ''}{message}\n".encode())
 
 
-def _ask_worker(launch: dict[str, Any], data: bytes, name: str, facts: Facts | None) -> Answer:
-    """A process for each module, so that none holds memory afterwards. The terminal's signals are not for it."""
-    request = pack({"launch": launch, "name": name, "facts": facts and vars(facts)}, data)
-    command = [*launch["worker"], str(os.getpid())]
+def _ask_worker(launch: Fields, kind: str, fields: Fields, data: bytes | None) -> tuple[Fields, bytes | None]:
+    """A process for each request, so that none holds memory afterwards."""
+    request = pack({"launch": launch, "kind": kind, "fields": fields}, data)
     no_fallback = "The compile fails, because a host that went on with XLA's order would hang the others"
     try:
-        ended = subprocess.run(command, input=request, capture_output=True, start_new_session=True)
+        with Child(launch["worker"], request, folder=_folder_for_streams(launch)) as worker:
+            ended = worker.wait()
     except OSError as error:
         raise AutoreorderError(f"autoreorder's process cannot be started: {error}. {no_fallback}") from None
-    with contextlib.suppress(ValueError):
-        return unpack_answer(ended.stdout)
-    cause = f"ended with status {ended.returncode}"
-    if ended.returncode < 0:
-        cause = f"was killed by signal {-ended.returncode} ({signal.strsignal(-ended.returncode)})"
-    last_words = ended.stderr.decode(errors="replace").strip()[-_MOST_ERROR_CHARACTERS:]
-    raise AutoreorderError(f"autoreorder's process {cause}. {no_fallback}.\n{last_words}".strip())
+    if ended.reply is None:
+        last_words = ended.log.strip()[-_MOST_ERROR_CHARACTERS:]
+        raise AutoreorderError(f"autoreorder's process {ended.cause}. {no_fallback}.\n{last_words}".strip())
+    return unpack(ended.reply)
+
+
+def _folder_for_streams(launch: Fields) -> str | None:
+    """A read-only container may have no temporary folder, but the launcher has found one for the cache."""
+    folder = os.path.dirname(launch.get("marker", ""))
+    return folder if os.access(folder, os.W_OK) else None

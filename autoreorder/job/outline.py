@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 
 from .wire import Message
 
 # Field numbers of XLA's hlo.proto and xla_data.proto.
-_NAME, _COMPUTATIONS, _ENTRY_ID, _DEVICE_ASSIGNMENT = 1, 3, 6, 15
+_NAME, _COMPUTATIONS, _PROGRAM_SHAPE, _ENTRY_ID, _DEVICE_ASSIGNMENT = 1, 3, 4, 6, 15
+_PARAMETERS = 1
 _REPLICAS, _PARTITIONS = 1, 2
 _INSTRUCTIONS, _COMPUTATION_ID = 2, 5
 _OPCODE, _SHAPE, _ID, _OPERANDS, _CONTROL_PREDECESSORS, _CALLED = 2, 3, 35, 36, 37, 38
@@ -17,10 +19,11 @@ _BYTE_TYPES = (2, 6)  # s8 and u8
 
 # An opcode as it is serialized: the shape's tag follows it.
 _ASYNC_OPCODES = (b"-start\x1a", b"\x12\x04send\x1a", b"\x12\x04recv\x1a")
+_COLLECTIVE = re.compile(rb"\x12.(?:all-|collective-|ragged-all-|reduce-scatter|send|recv)[a-z-]*\x1a", re.S)
 _VIEWS = frozenset({"bitcast", "constant", "get-tuple-element", "parameter", "tuple"})
 _CALLERS = frozenset({"async-start", "call", "conditional", "while"})
 _MOST_INSTRUCTIONS = 200  # that are read here, in about 5 ms. A module with more is no helper.
-_WIDEST_ELEMENT_BYTES = 16  # c128
+_WIDEST_ELEMENT_BYTES, _USUAL_ELEMENT_BYTES = 16, 4  # c128 and f32
 
 
 @dataclass(frozen=True)
@@ -28,8 +31,14 @@ class Outline:
     name: str
     devices: int
     has_async: bool
+    has_collectives: bool
     has_one_order: bool  # each instruction that does work depends on the one before it
     most_temporary_bytes: float  # no order needs more, workspaces apart; infinite for a large module
+    argument_bytes: int  # roughly, and only of a large module
+
+    @property
+    def is_large(self) -> bool:
+        return self.most_temporary_bytes == math.inf
 
 
 def outline_of(data: bytes) -> Outline:
@@ -37,14 +46,16 @@ def outline_of(data: bytes) -> Outline:
     grid = module.message(_DEVICE_ASSIGNMENT)
     name, devices = module.text(_NAME), grid.integer(_REPLICAS) * grid.integer(_PARTITIONS)
     has_async = any(opcode in data for opcode in _ASYNC_OPCODES)
+    has_collectives = _COLLECTIVE.search(data) is not None
     sequences = _sequences(module)
     if sequences is None:
-        return Outline(name, devices, has_async, False, math.inf)
+        arguments = sum(map(_elements, module.message(_PROGRAM_SHAPE).messages(_PARAMETERS)))
+        return Outline(name, devices, has_async, has_collectives, False, math.inf, arguments * _USUAL_ELEMENT_BYTES)
     work = [each for sequence in sequences for each in sequence if each.text(_OPCODE) not in _VIEWS]
     is_chain = all(map(_is_chain, sequences))
     # A lone kernel writes the results, which are no temporaries.
     elements = sum(_elements(each.message(_SHAPE)) for each in work) if len(work) > 1 else 0
-    return Outline(name, devices, has_async, is_chain, elements * _WIDEST_ELEMENT_BYTES)
+    return Outline(name, devices, has_async, has_collectives, is_chain, elements * _WIDEST_ELEMENT_BYTES, 0)
 
 
 def _sequences(module: Message) -> list[list[Message]] | None:

@@ -55,7 +55,7 @@ def _hook_jax() -> None:
 def _warn_if_unhooked() -> None:
     """The launcher's watcher does the same, but only after the job, and not if the job is a container's process 1."""
     launch = _launch()
-    if os.getpid() == launch["pid"] and os.path.exists(launch["marker"]):
+    if os.getpid() == launch.get("pid") and os.path.exists(launch["marker"]):
         os.unlink(launch["marker"])
         os.write(2, launch["unhooked"].encode())
 

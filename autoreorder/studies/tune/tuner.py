@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from autoreorder.compiler.solver import for_compile
+from autoreorder.compiler.situation import situation_of
 from autoreorder.errors import InputError
 from autoreorder.options import Options
 from autoreorder.report.text import counted
@@ -114,7 +114,7 @@ class Tuner:
         facts = compiled.facts
         assert facts
         self._modules.setdefault(compiled.digest, compiled.module.encode())
-        target = for_compile(self.options.target, facts if facts.rematerializes else replace(facts, slop_factor=None))
+        target = situation_of(self.options, facts).target
         return Search(compiled.digest, compiled.name, self.options, target)
 
     def _new_run(self, kind: type[AnyOutcome]) -> Run[AnyOutcome]:

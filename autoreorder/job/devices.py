@@ -1,0 +1,105 @@
+"""Reads the machine from JAX's devices."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from . import node, pools
+from .dispatch import Settings
+from .machine import Machine
+
+Argument = tuple[tuple[int, ...], int]  # a global shape, and the bytes of an element
+
+_RESIDENT_STEP = 256 << 20  # so that a batch more or less does not change a result
+_POOL_STEP = 16 << 20
+_MOST_NODE_GPUS, _RACK_NODE_GPUS = 8, 4  # a larger NVLink domain is a rack, whose nodes have four
+
+
+def is_present(device: Any) -> bool:
+    return type(device.client).__name__ != "CompileOnlyPyClient"
+
+
+def stated_amounts(settings: Settings) -> dict[str, Any]:
+    """Those fields of a `Machine` that a process knows before it has any device."""
+    return {
+        "device_bytes": settings.device_bytes,
+        "pool_share": pools.stated_share(),
+        "resident_bytes": settings.reserve_bytes,
+        "pinned_pool_bytes": pools.stated_pinned_pool(),
+    }
+
+
+def read_machine(
+    devices: Sequence[Any], settings: Settings, known: pools.Pools, arguments: Iterable[Argument]
+) -> Machine:
+    """A stated cluster's memory counts, but a GPU that exists is never taken for larger than it is."""
+    first, stated = devices[0], stated_amounts(settings)
+    device_bytes = min(each.device_memory_bytes_limit for each in devices)
+    stated["device_bytes"] = settings.device_bytes or device_bytes
+    machine = Machine(
+        gpu=first.device_kind,
+        is_present=is_present(first),
+        compute_capability=str(getattr(first, "compute_capability", "")),
+        multiprocessors=getattr(first, "core_count", 0),
+        **stated,
+    )
+    if not machine.is_present:  # XLA puts all of these into one NVLink domain, so that tells nothing
+        return replace(machine, gpus_per_node=sum(each.process_index == 0 for each in first.client.devices()) or 1)
+    gpus_per_node, domain_gpus = _topology(first.client.devices())
+    local = [each for each in devices if each.process_index == first.client.process_index()]
+    stats = [each.memory_stats() or {} for each in local or first.client.local_devices()]
+    pool_bytes = min(known.device_pool_bytes(device_bytes, each.get("bytes_limit")) for each in stats)
+    if machine.resident_bytes is None and all("bytes_in_use" in each for each in stats):
+        in_use = max(each["bytes_in_use"] for each in stats)
+        resident = max(in_use - _live_argument_bytes(first.client, arguments), 0)
+        machine = replace(machine, resident_bytes=-(-resident // _RESIDENT_STEP) * _RESIDENT_STEP)
+    return replace(
+        machine,
+        gpus_per_node=gpus_per_node,
+        domain_gpus=domain_gpus,
+        kind=node.kind(),
+        device_bytes=min(machine.device_bytes, device_bytes),
+        pool_bytes=pool_bytes // _POOL_STEP * _POOL_STEP,
+        host_bytes=node.ram_for_each_gpu(node.gpu_count() or gpus_per_node, gpus_per_node) or None,
+        pinned_pool_bytes=known.pinned_pool_bytes(),
+    )
+
+
+def node_mates(device: Any, gpus_per_node: int) -> set[int]:
+    """The processes that have GPUs on the node of `device`. XLA numbers a node's GPUs in a row."""
+    mates = (each for each in device.client.devices() if each.id // gpus_per_node == device.id // gpus_per_node)
+    return {each.process_index for each in mates}
+
+
+def arguments_of(module: Any) -> Iterable[Argument]:
+    """Of a StableHLO module. Nothing is read unless they are asked for."""
+    from jax._src.lib.mlir import ir
+
+    for each in ir.SymbolTable(module.operation)["main"].type.inputs:
+        if found := re.fullmatch(r"tensor<((?:\d+x)*)(complex)?\D*(\d+).*", str(each)):
+            shape = tuple(map(int, found[1].split("x")[:-1]))
+            yield shape, max(int(found[3]) // 8, 1) * (2 if found[2] else 1)
+
+
+def _topology(devices: Sequence[Any]) -> tuple[int, int | None]:
+    """XLA's partitions are the NVLink domains: a node's GPUs, or those of all nodes on one NVLink fabric."""
+    sizes = Counter(getattr(each, "partition_index", each.process_index) for each in devices).values()
+    domain = min(sizes)
+    in_node = node.gpu_count() or (domain if domain <= _MOST_NODE_GPUS else _RACK_NODE_GPUS)
+    return min(in_node, domain), domain
+
+
+def _live_argument_bytes(client: Any, arguments: Iterable[Argument]) -> int:
+    """On each GPU. Ahead of time, an argument may not exist yet, and then takes none of what is in use."""
+    wanted, total = Counter(arguments), 0
+    for array in client.live_arrays() if wanted else ():
+        key = array.shape, array.dtype.itemsize
+        if wanted[key] and array.sharding.memory_kind in (None, "device"):
+            wanted[key] -= 1
+            total += math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+    return total

@@ -1,0 +1,322 @@
+"""The pass inside a job. It sees every program that JAX compiles or loads, and is what features plug into.
+
+A feature is a module of this package with a function `attach(job, settings)`, which `Settings.features` names.
+"""
+
+from __future__ import annotations
+
+import atexit
+import hashlib
+import importlib
+import inspect
+import json
+import logging
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from . import answers, hosts, jax_cache
+from . import devices as gpus
+from .compilation import Compilation, compile_stock, our_options
+from .compile_facts import Facts, read_facts
+from .dispatch import KEPT, Answer, Ask, Dispatcher, Fields, record_of
+from .hook import Hook
+from .machine import Machine
+from .meeting import HOSTS, Meeting, SharedMeeting
+from .outline import outline_of
+from .pools import Pools
+from .program import Program
+
+_TAG = "autoreorder."  # begins the names of our attributes of a StableHLO module
+_POOLS = "_autoreorder_pools"  # on JAX, as the backend outlives an installation
+
+_signature = cache(inspect.signature)
+
+
+class _Scheduled(BaseException):
+    """Carries a module out of a trial compile, past any `except Exception` of JAX's."""
+
+
+@dataclass
+class _Getting:
+    """One call of `compile_or_get_cached`."""
+
+    salt: str  # for the key of JAX's cache
+    compiled: Program | None = None
+    note: Fields | None = None  # of the entry that was loaded instead
+
+
+class _Thread(threading.local):
+    is_trial = False
+    getting: _Getting | None = None
+
+
+class Job(Hook):
+    def __init__(self, dispatcher: Dispatcher, ask: Ask, error: type[Exception]) -> None:
+        super().__init__(error)
+        self.dispatcher, self.settings, self._ask = dispatcher, dispatcher.settings, ask
+        self.listeners: list[Callable[[Program], None]] = []  # each program is shown to them, once it is recorded
+        self.link: dict[str, float] = {}  # the host link's fields of a `Machine`, once this process has measured them
+        self.as_written: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # by StableHLO module that a feature edited
+        self._thread = _Thread()
+
+    # For features.
+
+    def log(self, level: int, message: str) -> None:
+        self.dispatcher.log(level, message)
+
+    def ask(self, kind: str, fields: Fields, data: bytes | None = None) -> tuple[Fields, bytes | None]:
+        """Calls `serve(solver, fields, data)` of `autoreorder.compiler.KIND`: under `run`, in a process of ours."""
+        return self._ask(kind, fields, data)
+
+    def keep(self, key: str, value: Any) -> None:
+        """A small value of JSON's, across restarts on this host. It is lost if the cache is off."""
+        self.ask("kept", {"key": key, "value": value})
+
+    def recall(self, key: str) -> Any:
+        return self.ask("kept", {"key": key})[0]["value"]
+
+    def situation(self, devices: Sequence[Any], options: Any = None, arguments: Iterable[Any] = ()) -> Fields:
+        """What `Solver.options_for` takes. `options` are JAX's `CompileOptions`, and `arguments` are avals."""
+        import jax
+        from jax._src import compiler
+
+        devices = list(devices)
+        facts = read_facts(devices[0].client.platform, jax.__version__, options or compiler.get_compile_options(1, 1))
+        machine = self.machine(devices, ((each.shape, each.dtype.itemsize) for each in arguments))
+        if machine and (store := self.store_for(devices)):
+            machine = machine.with_worst_of(store.posts(HOSTS).values())
+        return asdict(replace(facts, rematerializes=False, machine=machine))
+
+    def scheduled(self, compile_: Callable[[], object]) -> bytes:
+        """The `HloModuleProto` that the pass would get in `compile_()`, which ends there and leaves no trace."""
+        self._thread.is_trial = True
+        try:
+            compile_()
+        except _Scheduled as stopped:
+            return bytes(stopped.args[0])
+        finally:
+            self._thread.is_trial = False
+        raise self.error("XLA compiled a program without scheduling it, or JAX had compiled it before")
+
+    def agree(self, devices: Sequence[Any], key: str, value: bytes) -> bytes:
+        """The value that the first of the devices' hosts gave for this key. Nobody waits."""
+        store = self.store_for(devices)
+        return store.first(self._shared_key(devices, key), value) if store else value
+
+    def agreed(self, devices: Sequence[Any], key: str) -> bytes | None:
+        store = self.store_for(devices)
+        return store.get(self._shared_key(devices, key)) if store else None
+
+    def tag(self, module: Any, key: str, field: Any, line: str = "") -> None:
+        """Gives the record of a StableHLO module a field, and its line some words. JAX's cache key covers both."""
+        from jax._src.lib.mlir import ir
+
+        module.operation.attributes[_TAG + key] = ir.StringAttr.get(json.dumps([field, line]), module.context)
+
+    def amend(self, program: Program, **fields: Any) -> None:
+        """Adds to a program's record, which is then written again."""
+        program.record.update(fields)
+        self.dispatcher.write(program.record)
+
+    def compile_again(self, program: Program, options: Fields | None) -> Program:
+        module = self.as_written.get(program.module, program.module) if options is None else program.module
+        other = Program(self, program.call | {"module": module}, self._unwrapped_compile, options)
+        if options is None:
+            compile_stock(other)
+        else:
+            other.machine = program.machine  # the first executable's arrays may be in the pool by now
+            Compilation(other).run()
+        other.record = record_of(other.name, other.answer, other.allocated_bytes)
+        return other
+
+    def machine(self, devices: Sequence[Any], arguments: Iterable[gpus.Argument]) -> Machine | None:
+        if devices[0].client.platform != "gpu":
+            return None
+        return gpus.read_machine(devices, self.settings, self._pools, arguments).with_worst_of([self.link])
+
+    def measure_link(self, devices: Sequence[Any]) -> None:
+        """For GPUs that exist. It takes three seconds, and from then on a `situation` has the rates."""
+        devices, store = list(devices), self.store_for(devices)
+        meeting = (
+            SharedMeeting(store, "link", hosts.processes_of(devices), "", self.error, False) if store else Meeting()
+        )
+        if machine := self.machine(devices, ()):
+            answers.measure_link(self, meeting, machine, devices[0].client.local_devices())
+
+    def store_for(self, devices: Sequence[Any]) -> hosts.Store | None:
+        """None unless this process shares the devices' programs with others."""
+        store = self._store
+        if store is None:
+            return None
+        processes = hosts.processes_of(list(devices))
+        return store if len(processes) > 1 and store.process in processes else None
+
+    @property
+    def process(self) -> int:
+        return self._store.process if self._store else 0
+
+    # JAX's side.
+
+    def wrap_jax(self) -> None:
+        from jax._src import cache_key, compilation_cache, compiler, distributed
+        from jaxlib import xla_client
+
+        self.wrap(distributed.State, "initialize", self._join)
+        self.wrap(xla_client, "make_c_api_client", self._start_backend)
+        self.wrap(compiler, "compile_or_get_cached", self._get_program)
+        self._unwrapped_compile = compiler.backend_compile_and_load
+        self.wrap(compiler, "backend_compile_and_load", self._compile)
+        self.wrap(cache_key, "custom_hook", self._cache_key)
+        self.wrap(compilation_cache, "combine_executable_and_time", self._write_entry)
+        self.wrap(compilation_cache, "extract_executable_and_time", self._read_entry)
+        self.listeners.clear()
+        for name, settings in self.settings.features.items():
+            importlib.import_module(f".{name}", __package__).attach(self, settings)
+        atexit.register(self.dispatcher.warn_of_unused_options)
+        self._make_known()
+
+    def detach(self) -> None:
+        super().detach()
+        atexit.unregister(self.dispatcher.warn_of_unused_options)
+        self.dispatcher.warn_of_unused_options()
+
+    def on_stray_module(self, data: bytes, is_candidate: bool) -> bytes | None:
+        import jax
+
+        outline = outline_of(data)
+        if is_candidate and not outline.has_async:
+            return None
+        if self.on_program:
+            self.on_program()
+        request = {"name": outline.name, "facts": asdict(Facts("", jax.__version__))}
+        return self.dispatcher.run(data, outline, lambda: Answer.from_json(*self.ask("solver", request, data)))
+
+    def _join(self, inner: Any, *arguments: Any, **named: Any) -> None:
+        inner(*arguments, **named)
+        self._make_known()
+
+    def _start_backend(self, inner: Any, *arguments: Any, **named: Any) -> Any:
+        call = _signature(inner).bind(*arguments, **named)
+        if call.arguments["plugin_name"] not in ("cuda", "rocm"):
+            return inner(*arguments, **named)
+        with self._pools.enlarged(dict(call.arguments.get("options") or {}), self.settings.host_limit_bytes) as options:
+            call.arguments["options"] = options
+            client = inner(*call.args, **call.kwargs)
+        if self._store and client.local_devices():
+            machine = gpus.read_machine(client.local_devices(), self.settings, self._pools, ())
+            self._store.post(HOSTS, vars(machine))
+        return client
+
+    def _make_known(self) -> None:
+        """What a host says before any program reaches all the others in time, however late it compiles."""
+        from jax._src import xla_bridge
+
+        if store := self._store:
+            store.came_first |= not xla_bridge.backends_are_initialized()
+            earlier = store.get(f"{HOSTS}/{store.process}")
+            store.post(HOSTS, json.loads(earlier or "{}") | gpus.stated_amounts(self.settings))
+
+    def _get_program(self, inner: Any, *arguments: Any, **named: Any) -> Any:
+        from jax._src import cache_key, compiler, config
+
+        if self.on_program:
+            self.on_program()
+        given = _signature(inner).bind(*arguments, **named).arguments
+        call = {name: given[name] for name in ("backend", "executable_devices", "host_callbacks")}
+        call |= {"module": given["computation"], "options": given["compile_options"]}
+        if self._thread.is_trial:
+            return compiler.backend_compile_and_load(**call)
+        if self.settings.digest not in cache_key.custom_hook():  # the job has put its own function there
+            self.wrap(cache_key, "custom_hook", self._cache_key)
+        get = partial(inner, *arguments, **named)
+        program, salt = self._get_once(get, call, "")
+        if salt and not config.share_binary_between_hosts.value:  # under that, a key of one host's own is a hang
+            program, salt = self._get_once(get, call, salt)
+        if salt:
+            program, _ = self._get_once(lambda: compiler.backend_compile_and_load(**call), call, "")
+        attributes = program.module.operation.attributes
+        tags = {key: json.loads(attributes[_TAG + key].value) for key in ("remat",) if _TAG + key in attributes}
+        program.record = self.dispatcher.conclude(program.name, program.answer, program.allocated_bytes, tags)
+        for listener in self.listeners:
+            listener(program)
+        return program.executable
+
+    def _get_once(self, get: Callable[[], Any], call: Fields, salt: str) -> tuple[Program, str]:
+        """With a salt for another try, if the executable came from JAX's cache and will not do."""
+        outer, getting = self._thread.getting, _Getting(salt)  # a custom partitioning may compile during a compile
+        self._thread.getting = getting
+        try:
+            executable = get()
+        finally:
+            self._thread.getting = outer
+        if getting.compiled:
+            return getting.compiled, ""
+        program = Program(self, call, self._unwrapped_compile)
+        program.executable = executable
+        salt = jax_cache.accept(program, getting.note)
+        if not self.settings.picks(program.name):
+            program.answer = Answer(KEPT, "its name does not match `only`")
+        elif self.settings.dump_to and not salt:
+            self.dispatcher.say_once(
+                logging.WARNING,
+                f"a program from JAX's compilation cache is not saved in {self.settings.dump_to}; set "
+                "JAX_ENABLE_COMPILATION_CACHE=false on all hosts for one run",
+            )
+        return program, salt
+
+    def _compile(self, inner: Any, *arguments: Any, **named: Any) -> Any:
+        call = dict(_signature(inner).bind(*arguments, **named).arguments)
+        program = Program(self, call, inner)
+        if program.backend.platform == "gpu":
+            self._register_with_gpu_plugins()  # the job may have loaded the plugin by hand
+        if self._thread.is_trial:
+            return program.compile(our_options(program), _stop)
+        if not Compilation(program).run():
+            self.dispatcher.say_once(
+                logging.WARNING,
+                f"XLA compiled a program for the platform {program.backend.platform} without calling the pass. It runs "
+                "only for GPUs and CPUs, and not under xla_disable_all_hlo_passes or xla_enable_hlo_passes_only",
+            )
+        if self._thread.getting:
+            self._thread.getting.compiled = program
+        else:
+            self.dispatcher.conclude(program.name, program.answer, program.allocated_bytes)
+        return program.executable
+
+    def _cache_key(self, inner: Callable[[], str]) -> str:
+        salt = self._thread.getting.salt if self._thread.getting else ""
+        key, ours = inner(), f" autoreorder {self.settings.digest} {salt}"
+        return key if ours in key else key + ours
+
+    def _write_entry(self, inner: Any, *arguments: Any, **named: Any) -> bytes:
+        entry, getting = bytes(inner(*arguments, **named)), self._thread.getting
+        return jax_cache.with_note(entry, getting.compiled) if getting and getting.compiled else entry
+
+    def _read_entry(self, inner: Any, entry: bytes) -> Any:
+        entry, note = jax_cache.split_note(entry)
+        if self._thread.getting:
+            self._thread.getting.note = note
+        return inner(entry)
+
+    def _shared_key(self, devices: Sequence[Any], key: str) -> str:
+        text = f"{self.settings.digest} {[each.id for each in devices]} {key}"
+        return f"values/{hashlib.blake2b(text.encode(), digest_size=16).hexdigest()}"
+
+    @property
+    def _store(self) -> hosts.Store | None:
+        return hosts.job_store(self.error) if self.settings.checks_hosts else None
+
+    @property
+    def _pools(self) -> Pools:
+        import jax
+
+        pools: Pools = vars(jax).setdefault(_POOLS, Pools())
+        return pools
+
+
+def _stop(data: bytes) -> None:
+    raise _Scheduled(data)

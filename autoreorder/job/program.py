@@ -1,0 +1,102 @@
+"""A program that JAX wants compiled, and what has come of it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from . import hosts
+from .compile_facts import Facts, read_facts
+from .devices import arguments_of, is_present
+from .dispatch import KEPT, Answer, Fields
+from .hook import Pass
+from .machine import Machine
+from .meeting import Meeting, SharedMeeting
+
+if TYPE_CHECKING:
+    from .job import Job
+
+
+class Program:
+    """The flags, the machine and the other hosts are looked at only when asked for. A helper program needs none."""
+
+    def __init__(self, job: Job, call: Fields, compile_: Callable[..., Any], changes: Fields | None = None) -> None:
+        """`compile_` is JAX's `backend_compile_and_load`, and `call` has its arguments.
+
+        `changes` are options of the pass that replace the job's.
+        """
+        self.job, self.call, self._compile, self.changes = job, call, compile_, changes or {}
+        self.backend, self.module, self.options = call["backend"], call["module"], call["options"]
+        self.name = str(self.module.operation.attributes["sym_name"].value)
+        self.answer = Answer(KEPT, "XLA did not call the pass")
+        self.executable: Any = None
+        self.is_stock = False  # the executable is what XLA makes without us, its rematerialization included
+        self.record: Fields = {}
+
+    @property
+    def is_step(self) -> bool:
+        """Whether it was worth a search."""
+        return self.answer.input is not None
+
+    @property
+    def allocated_bytes(self) -> int | None:
+        """XLA's own figure for the temporaries on each device, if the backend tells it."""
+        return allocated_bytes(self.executable)
+
+    @property
+    def held_bytes(self) -> int:
+        """The same for arguments and results."""
+        stats = self.executable.get_compiled_memory_stats()
+        return int(stats.argument_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes)
+
+    def compile(self, options: Any, on_module: Pass) -> Any:
+        """An executable, under these `CompileOptions` and with `on_module` for the pass."""
+        return self.job.compile_with(self.name, lambda: self._compile(**self.call | {"options": options}), on_module)
+
+    def again(self, options: Fields | None) -> Program:
+        """Compiled anew, under these options of the pass beside the job's, or with None as XLA would without us.
+
+        Nothing is said, written or taken from JAX's cache. All hosts must make the same call.
+        """
+        return self.job.compile_again(self, options)
+
+    @cached_property
+    def devices(self) -> list[Any]:
+        return list(self.call["executable_devices"])
+
+    @cached_property
+    def flags(self) -> Facts:
+        """As the job set them."""
+        import jax
+
+        return read_facts(self.backend.platform, jax.__version__, self.options)
+
+    @cached_property
+    def machine(self) -> Machine | None:
+        """As this host sees it. None for CPUs."""
+        return self.job.machine(self.devices, arguments_of(self.module))
+
+    @property
+    def has_met(self) -> bool:
+        return "meeting" in vars(self)
+
+    @cached_property
+    def meeting(self) -> Meeting:
+        store = self.job.store_for(self.devices)
+        if store is None:
+            return Meeting()
+        settings = self.job.settings.digest, self.changes, self.flags, self.options.env_option_overrides
+        text = f"{settings}{self.module.operation.get_asm(enable_debug_info=False)}"
+        variant = hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+        folder = store.folder_of(hosts.identify(self.module, self.devices), variant)
+        all_came = store.came_first and is_present(self.devices[0])
+        return SharedMeeting(store, folder, hosts.processes_of(self.devices), self.name, self.job.error, all_came)
+
+
+def allocated_bytes(executable: Any) -> int | None:
+    with suppress(RuntimeError):
+        return int(executable.get_compiled_memory_stats().temp_size_in_bytes)
+    return None
