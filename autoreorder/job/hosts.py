@@ -80,7 +80,7 @@ def job_store(error: type[Exception]) -> Store | None:
     return _store(job.client, job.process_id, error) if job.client is not None and job.num_processes > 1 else None
 
 
-_store: Callable[[Any, int, type[Exception]], Store] = cache(Store)
+_store: Callable[..., Store] = cache(Store)
 
 
 def processes_of(devices: Sequence[Any]) -> set[int]:

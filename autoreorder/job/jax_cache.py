@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from .compilation import DONE, STOCK
 from .dispatch import REPLAYED, SMALL_BYTES, Answer, Fields
+from .machine import Machine
 from .program import Program
 
 _MARK = b"\0autoreorder's note\0"
