@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from autoreorder.hlo.module import Module
-from autoreorder.rewrites import stacks
+from autoreorder.rewrites import branches, stacks
 from autoreorder.rewrites.candidates import OFFLOAD, PIPELINE, SPLIT, SPLIT_SUMS, Candidate, Offer
 from autoreorder.rewrites.effects import Effect, OrderedStep
 from autoreorder.rewrites.pipelining import find_pipelines, pipeline_collectives, pipeline_effect
@@ -47,7 +47,7 @@ def _splitting(option: str, warning: str = "") -> Kind:
 KINDS = {
     PIPELINE: Kind(
         PIPELINE,
-        lambda module, target: Offer([], []) if target.keep_collective_order else find_pipelines(module),
+        find_pipelines,
         pipeline_effect,
         lambda module, chosen, _: pipeline_collectives(module, chosen),
         lambda _, moved: [moved.instruction],
@@ -65,5 +65,13 @@ KINDS = {
         lambda module, chosen, target: stacks.offload_stacks(module, chosen, target.jax_version),
         stacks.transfers_of,
         "kept on the host, and moved slice by slice",
+    ),
+    branches.INTO_BRANCH: Kind(
+        OFFLOAD,
+        lambda module, _: branches.find_operands(module),
+        branches.operand_effect,
+        lambda module, chosen, _: branches.offload_operands(module, chosen),
+        branches.transfers_of,
+        "kept on the host until the branch that reads it",
     ),
 }

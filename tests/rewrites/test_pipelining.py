@@ -63,7 +63,7 @@ def loops(module):
 
 def pipelined(module):
     lifted = without_barriers(module)
-    return pipeline_collectives(lifted, find_pipelines(lifted).candidates)
+    return pipeline_collectives(lifted, find_pipelines(lifted, tiny.target()).candidates)
 
 
 @cache
@@ -88,13 +88,13 @@ def test_the_proof_does_not_follow_the_trips():
         (('"n":"100"', '"n":"1"'), "not known to run twice"),
         (("known_trip_count", "nothing"), "not known to run twice"),
         (("fusion(weights, i), kind=kLoop, calls=slice", "slice(h), slice={[0:1], [0:500]}"), "needed at once"),
-        (("fusion(weights, i), kind=kLoop, calls=slice", 'custom-call(weights), custom_call_target="f"'), "at once"),
+        (("fusion(weights, i), kind=kLoop, calls=slice", 'custom-call(weights), custom_call_target="f"'), "pure"),
         (("dimensions={0}", 'dimensions={0}, frontend_attributes={_scheduling_group_id="1"}'), "annotation"),
         (('$gemm"', '$gemm", output_to_operand_aliasing={{}: (1, {})}'), "may overwrite its result"),
     ],
 )
 def test_what_cannot_move_stays_with_its_reason(change, reason):
-    offer = find_pipelines(layers(change))
+    offer = find_pipelines(layers(change), tiny.target())
     assert not offer.candidates
     assert reason in offer.refusals[0].reason
 
@@ -126,7 +126,7 @@ def test_the_gpu_compilers_loops_are_moved_and_proved(name):
     moved = pipelined(given(name))
     assert sorted(direction for each in loops(moved) for direction, _ in moves_of(each)) == MOVES[name]
     assert autoreorder.check(given(name), moved) == []
-    assert not find_pipelines(moved).candidates
+    assert not find_pipelines(moved, tiny.target()).candidates
 
 
 # The program of each fault.

@@ -13,10 +13,12 @@ from autoreorder.hlo.flow import flow_of
 from autoreorder.hlo.module import Computation, Instruction, Module, parse_aliasing
 from autoreorder.hlo.pipelined import moves_of
 from autoreorder.hlo.shapes import Index
+from autoreorder.hlo.streams import Streams
 from autoreorder.rewrites.candidates import PIPELINE, Candidate, Offer, Refusal
 from autoreorder.rewrites.offloading import why_not_offloaded
 from autoreorder.rewrites.recomputation import why_not_recomputed
 from autoreorder.rewrites.stacks.loads import has_plain_state
+from autoreorder.target import Target
 
 _KINDS = opcodes.COLLECTIVES - {"ragged-all-to-all"}  # that one writes where its operands' values say
 _ANNOTATIONS = (opcodes.GROUP_ATTRIBUTE, opcodes.STREAM_ATTRIBUTE, opcodes.GROUP_LAUNCH_ATTRIBUTE, "slice_sizes")
@@ -24,6 +26,7 @@ _UPDATES = frozenset({"dynamic-update-slice", "scatter"})
 _WORK_IN_PLACE = _UPDATES | opcodes.CONTROL_FLOW | {"add-dependency", "all-reduce", "opt-barrier", "ragged-all-to-all"}
 _ADDEND = 2  # the operand that cuBLAS scales by beta
 _PRODUCTS_PER_BYTE = 128  # that a recent GPU multiplies and adds in the time that it takes to move a byte
+_BESIDE_UNKNOWN = "its loop has a custom call that is not known to be pure"
 _HEAVY = frozenset({"convolution", "custom-call", "dot"})
 # Of the body's work, the share that need not precede a result's readers, from which on the next result is written over
 # it. With less there is nothing to hide behind, and it gets a buffer of its own and a copy.
@@ -56,14 +59,16 @@ class Move(Candidate):
     carried_bytes: int = 0  # what the loop's state grows by
 
 
-def find_pipelines(module: Module) -> Offer:
+def find_pipelines(module: Module, target: Target) -> Offer:
     """The verifier knows a collective by the input's name for it, so these come before any other rewrite."""
     offer = Offer([], [])
-    for loop in loops_of(module):
+    is_opaque = Streams(module, collective_calls=target.collective_call, pure_calls=target.pure_call).is_opaque
+    for loop in () if target.keep_collective_order else loops_of(module):
+        is_unknown = is_opaque(loop.loop)
         starts = [each for each in loop.body.instructions if opcodes.kind(module, each) in _KINDS]
         taken: set[Instruction] = set()
         for start in sorted(starts, key=lambda each: -each.shape.size_bytes):
-            size, move = opcodes.result_shape(start).size_bytes, loop.move_of(start)
+            size, move = opcodes.result_shape(start).size_bytes, _BESIDE_UNKNOWN if is_unknown else loop.move_of(start)
             if isinstance(move, Late):
                 if not taken.isdisjoint(move.moved):
                     move = "the kernel that takes its result also takes that of a larger one"
