@@ -29,8 +29,11 @@ def compute_table(findings: AnalysisData | ResultData) -> Table:
         "Recomputation": compute.recomputation_us,
         "Other kernels": compute.other_us,
     }
+    unknown = [] if compute.is_recomputation_known else [("Recomputation among these", "not known", "no scopes")]
+    if unknown:
+        parts["Other kernels"] += parts.pop("Recomputation")
     total_us = sum(parts.values()) or 1.0
-    rows = [(label, format_time(us), f"{us / total_us:.0%}") for label, us in parts.items() if us]
+    rows = [(label, format_time(us), f"{us / total_us:.0%}") for label, us in parts.items() if us] + unknown
     rows.append(("Hardware FLOPs, all GPUs", f"{compute.hardware_flops:.3g}", f"{findings.throughput.hfu:.1%} of peak"))
     return Table(("Compute", "Each step", "Share"), "<>>", rows if compute.hardware_flops else [])
 

@@ -6,11 +6,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from autoreorder.durations.table import Kind, Work
-from autoreorder.hlo.module import Instruction, Module
+from autoreorder.hlo import loops
+from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.sources import Sources
+from autoreorder.report.text import format_time
+from autoreorder.sizes import format_size
 
 if TYPE_CHECKING:
     from autoreorder.lowering.lower import Lowered
@@ -21,6 +24,16 @@ _NOT_KERNELS = (Kind.COLLECTIVE, Kind.HOST_COPY, Kind.HOST_WORK, Kind.CALL)
 _JAX_REMAT_SCOPE = "rematted_computation"  # in the names of what `jax.checkpoint` runs again
 _EINSUM = re.compile(r"(?<![a-zA-Z])([a-zA-Z]++),([a-zA-Z]++)->([a-zA-Z]++)")
 _CLONE = re.compile(r"\.remat\d*(\.|$)")  # the names that XLA's rematerialization and ours give
+_STACK_PASSES = 4  # times that a stored value's bytes pass through the GPU's memory
+_WORTH_A_HINT = 0.02  # of the step
+
+
+class _Offer(NamedTuple):
+    """A result of a recomputed kernel, in all iterations of its own loop."""
+
+    size: int
+    once_ns: int  # to compute those
+    gain_ns: float  # in a step, if they are stored
 
 
 @dataclass(frozen=True)
@@ -35,6 +48,7 @@ class Compute:
     attention_us: float
     recomputation_us: float
     other_us: float
+    is_recomputation_known: bool = True  # not in a module without JAX's scopes, where it counts as the other parts
 
 
 @dataclass(frozen=True)
@@ -58,19 +72,60 @@ def throughput(step_us: float, compute: Compute, tokens: int | None, model_flops
 
 def find_compute(lowered: Lowered, cluster: Cluster) -> Compute:
     durations, nanoseconds, flops = lowered.durations, Counter[str](), Counter[str]()
-    for part, work, runs in _kernels(lowered):
+    for part, work, computation, _ in _kernels(lowered):
+        runs = durations.runs.get(computation.name, 0)
         nanoseconds[part] += work.duration_ns * runs
         flops[part] += round(work.flops) * runs * durations.device_count
     return Compute(
         float(flops.total()),
         float(flops[_RECOMPUTATION]),
         cluster.bf16_tflops * 1e12 * durations.device_count,
-        *(nanoseconds[part] / 1000 for part in (_GEMM, _ATTENTION, _RECOMPUTATION, _OTHER)),
+        gemm_us=nanoseconds[_GEMM] / 1000,
+        attention_us=nanoseconds[_ATTENTION] / 1000,
+        recomputation_us=nanoseconds[_RECOMPUTATION] / 1000,
+        other_us=nanoseconds[_OTHER] / 1000,
+        is_recomputation_known=_has_scopes(lowered),
     )
 
 
-def _kernels(lowered: Lowered) -> Iterator[tuple[str, Work, int]]:
-    """Each with its part of the split, and how often it runs in a step."""
+def remat_hint(lowered: Lowered, cluster: Cluster, free_bytes: int, step_us: float) -> str:
+    """About what `--remat auto` would gain, if that is worth telling.
+
+    The GEMMs and attention that a checkpoint runs again are stored, those that save the most for a byte first, in the
+    free memory and in what the host link moves while they run. That is about as long as the forward pass.
+    """
+    module, sources, offers = lowered.module, Sources(lowered.module), []
+    callers = ((source.computation, each) for source in lowered.sources for each in source.computation.callers)
+    trips = {body.name: runs for caller in callers for body, runs in loops.callee_runs(module, *caller)}
+    ns_per_byte = _STACK_PASSES / (cluster.hbm_gb_per_s * cluster.hbm_efficiency)
+    for _, work, computation, each in _kernels(lowered):
+        if work.kind in (Kind.GEMM, Kind.ATTENTION) and _JAX_REMAT_SCOPE in sources.op_name(_gemm_in(module, each)):
+            size = next((leaf.size_bytes for _, leaf in each.shape.leaves()), 0)  # the others are mostly workspace
+            count, runs = trips.get(computation.name, 1), lowered.durations.runs.get(computation.name, 0)
+            offers.append(
+                _Offer(size * count, work.duration_ns * count, (work.duration_ns - size * ns_per_byte) * runs)
+            )
+    moved = sum(each.once_ns for each in offers) * cluster.host_copy_gb_per_s(to_host=True, all_gpus=True)
+    room, gain_us = max(free_bytes, 0) + moved, 0.0
+    for offer in sorted((each for each in offers if each.size and each.gain_ns > 0), key=lambda o: -o.gain_ns / o.size):
+        gain_us += offer.gain_ns / 1000 * min(max(room / offer.size, 0), 1)
+        room -= offer.size
+    if free_bytes < 0 or gain_us <= _WORTH_A_HINT * step_us:
+        return ""
+    redone = format_time(find_compute(lowered, cluster).recomputation_us)
+    return (
+        f"{format_size(free_bytes)} are free, and {redone} are recomputation: `run --remat auto` would save about "
+        f"{gain_us / step_us:.0%} of the step (estimated)."
+    )
+
+
+def _has_scopes(lowered: Lowered) -> bool:
+    sources = Sources(lowered.module)
+    return any("/" in sources.op_name(each) for source in lowered.sources for each in source.computation.instructions)
+
+
+def _kernels(lowered: Lowered) -> Iterator[tuple[str, Work, Computation, Instruction]]:
+    """Each with its part of the split."""
     module, durations, sources = lowered.module, lowered.durations, Sources(lowered.module)
     for computation in (source.computation for source in lowered.sources):
         works = {each: work for each in computation.instructions if (work := durations.work(computation, each))}
@@ -83,7 +138,7 @@ def _kernels(lowered: Lowered) -> Iterator[tuple[str, Work, int]]:
             is_repeat = each.opcode == "fusion" and gemms.get(each) in unfused
             op_name = sources.op_name(_gemm_in(module, each) if each in gemms else each)
             part = _RECOMPUTATION if is_repeat or _CLONE.search(each.name) else _part(work.kind, op_name)
-            yield part, work, durations.runs.get(computation.name, 0)
+            yield part, work, computation, each
 
 
 def _gemm_in(module: Module, kernel: Instruction) -> Instruction:

@@ -1,10 +1,15 @@
 """Hardware FLOPs, the split of compute, tokens a second and MFU, on a step that can be worked out by hand."""
 
+import re
+
 import pytest
 
 import autoreorder
 from autoreorder.errors import InputError
 from autoreorder.options import Options
+from autoreorder.report.compute import compute_table
+from autoreorder.report.explain.compute import remat_hint
+from cost_models import load_cluster
 from tests.studies.sweep.support import column, run_in_this_process, sweep
 
 SQUARE = "bf16[1000,1000]{1,0}"
@@ -47,6 +52,22 @@ def test_the_split_and_the_rates(given):
     assert vars(analysis.throughput) == pytest.approx(expected)
     result = autoreorder.optimize(analysis.source, **options)
     assert result.throughput == result.input_throughput == analysis.throughput
+
+
+def test_without_scopes_recomputation_is_not_known():
+    analysis = autoreorder.analyze(autoreorder.load(re.sub(r'op_name=".*"', 'op_name="dot.1"', STEP)))
+    assert not analysis.compute.is_recomputation_known
+    assert [row[1] for row in compute_table(analysis).rows if row[0].startswith("Recomp")] == ["not known"]
+    assert autoreorder.analyze(autoreorder.load(STEP)).compute.is_recomputation_known
+
+
+@pytest.mark.parametrize(("free_bytes", "share"), [(2_000_000, "30%"), (1_000_000, "15%"), (0, None), (-1, None)])
+def test_the_hint_counts_the_share_of_a_recomputed_result_that_fits(given, free_bytes, share):
+    """Only `again` is a checkpoint's: 300 us of 1,000, for 2 MB. This host link moves nothing to speak of."""
+    cluster = load_cluster("dgx-h100").with_values({"host_gb_per_s": 0.01})
+    analysis = autoreorder.analyze(autoreorder.load(given[0]), profile=given[1], overlap="free")
+    hint = remat_hint(analysis.explanations[0].lowered, cluster, free_bytes, analysis.step_us)
+    assert f"450.0 us are recomputation: `run --remat auto` would save about {share}" in hint if share else not hint
 
 
 def test_a_gemm_that_xla_repeats_in_a_fusion_is_recomputation():
