@@ -1,0 +1,1 @@
+"""`--remat auto` in our process."""

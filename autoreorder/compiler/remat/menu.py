@@ -1,0 +1,203 @@
+"""From a program's regions and their prices to the solver's question, and from its solution back to a choice."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from autoreorder.job.remat.messages import ROW_PARTS, Choice, Part, Place, RegionFacts, StepFacts, ValueFacts
+from autoreorder.solvers.remat.question import Cut, Region, Solution, Value, Work
+
+# Times that a value's bytes pass through the GPU's memory.
+_STACK_PASSES = 4  # zeros, then a copy in and a copy out, of which one end is often fused
+_HELD_PASSES = 0.05  # between unrolled layers a GEMM's result just stays where it is
+_WRITTEN_PASSES = 2  # there, what would have been fused is written and read
+_JOIN_PASSES = 2  # to join two shares of rows
+_WORTH_A_PRICE = 1  # a light step that takes less than this is done again in any case
+_SMALLER = 0.75  # of what it is made from: only then can storing a light step's result save memory
+_LARGE_SHARE = 0.1  # of a region's GEMM results: only such a one is offered in shares
+
+
+class Prices(NamedTuple):
+    """Nanoseconds in a whole step, by a step's mark."""
+
+    made: dict[int, float]
+    redone: dict[int, float]
+    ns_per_byte: float  # of the GPU's memory
+    kernel_ns: int  # what any kernel takes
+
+
+class Offer(NamedTuple):
+    """A value as the user is told of it. Its size and time are those of one iteration of the outermost region."""
+
+    facts: ValueFacts
+    size: int
+    time: int  # to compute it again
+
+
+class Menu:
+    def __init__(self, facts: list[RegionFacts], prices: Prices) -> None:
+        self.facts, self._prices = facts, prices
+        self.outermost = [index for index, each in enumerate(facts) if each["outer"] is None]
+        self._numbers = itertools.count(-1, -1)  # for values that the job does not know
+        self._shares: dict[int, tuple[int, int]] = {}  # each one's value, and its eighths
+        self._inner: dict[tuple[int, int], int] = {}  # by region and work: the value of a nested scan that it stacks
+        self._offers: dict[int, Offer] = {}
+        self._makes: dict[tuple[int, int], list[int]] = defaultdict(list)
+        self.regions = [self._region(index) for index in self.outermost]
+
+    def _region(self, index: int) -> Region:
+        facts = self.facts[index]
+        iterations = facts["length"] * facts["runs"]
+        forward = round(sum(self._prices.made.get(mark, 0) for mark in facts["forward"]) / iterations)
+        region = Region({}, [], [], facts["length"], facts["runs"], forward, facts["carried_size"])
+        self._add(region, index, index, 1)
+        if facts["kind"] == "scan":
+            self._add_shares(region, index)
+        return region
+
+    def _add(self, region: Region, top: int, index: int, repeats: int) -> dict[int, int]:
+        """A region's values and works, and those of the scans in it. Returns the works by their marks.
+
+        XLA fuses light steps into their readers, so most of them are left out, and their inputs stand for them.
+        """
+        facts, works, sources = self.facts[index], dict[int, int](), dict[int, frozenset[int]]()
+        values = {each["number"]: each for each in facts["values"]}
+        times, scans = self._times(facts), {each["scan"] for each in self.facts if each["outer"] == index}
+        made = {n for step in facts["steps"] for n in step["outputs"]}
+        for number in sorted(values.keys() - made):
+            sources[number] = frozenset([number])
+            self._add_value(region, facts, values[number], repeats, None, is_light=False)
+        for step, time in zip(facts["steps"], times, strict=True):
+            inputs = frozenset[int]().union(*(sources[n] for n in step["inputs"]))
+            outputs = [n for n in step["outputs"] if n in values and n not in sources]
+            size, mark = sum(values[n]["size"] for n in outputs), next(iter(step["outputs"]), None)
+            is_smaller = size < _SMALLER * sum(values[n]["size"] for n in inputs)
+            if not (step["is_heavy"] or is_smaller or mark in scans or time > self._time(size, _WORTH_A_PRICE)):
+                sources |= dict.fromkeys(outputs, inputs)
+                continue
+            region.works.append(Work(round(time * repeats), tuple(sorted(inputs))))
+            works[mark or 0] = len(region.works) - 1
+            self._makes[top, len(region.works) - 1] = outputs
+            for number in outputs:
+                sources[number] = frozenset([number])
+                self._add_value(region, facts, values[number], repeats, len(region.works) - 1, not step["is_heavy"])
+        region.needs.extend(sorted(frozenset[int]().union(*(sources[n] for n in facts["needs"]))))
+        for inner, nested in enumerate(self.facts):
+            if nested["outer"] == index:
+                self._add_nested(region, top, inner, repeats, works.get(nested["scan"] or -1))
+        return works
+
+    def _add_value(
+        self, region: Region, owner: RegionFacts, facts: ValueFacts, repeats: int, work: int | None, is_light: bool
+    ) -> None:
+        """A value that two regions share, as one that no loop changes, may come from either."""
+        is_stacked, number = owner["kind"] == "scan", facts["number"]
+        passes = _STACK_PASSES if is_stacked else _WRITTEN_PASSES if is_light else _HELD_PASSES
+        time = round(repeats * (self._time(facts["size"], passes) - self._prices.kernel_ns * (not is_stacked)))
+        makers, rounds = () if work is None else (work,), is_light and facts["is_rounded"]
+        region.values.setdefault(number, Value(facts["size"], time, makers, is_stacked and facts["can_move"], rounds))
+        self._offers.setdefault(
+            number, Offer(facts, facts["size"] * repeats, 0 if work is None else region.works[work].time)
+        )
+
+    def _add_nested(self, region: Region, top: int, index: int, repeats: int, scan: int | None) -> None:
+        """To store an inner value is a work of the outer region, which reads the value's stack."""
+        facts, known = self.facts[index], set(region.values)
+        self._add(region, top, index, repeats * facts["length"])
+        for each in facts["values"]:
+            number, size = each["number"], each["size"] * facts["length"]
+            if number in known or (value := region.values.get(number)) is None:
+                continue
+            self._inner[top, len(region.works)] = number
+            region.values[number] = value._replace(store_time=None, makers=(*value.makers, len(region.works)))
+            region.works.append(Work(value.store_time or 0, (each["stack"],), size))
+            stack = ValueFacts(**each) | {"number": each["stack"], "size": size, "name": f"stack of {each['name']}"}
+            self._add_value(region, facts, stack, repeats, scan, is_light=False)
+
+    def _add_shares(self, region: Region, index: int) -> None:
+        gemms = [each for each in self.facts[index]["values"] if each["has_rows"] and each["number"] in region.values]
+        large = _LARGE_SHARE * sum(each["size"] for each in gemms)
+        last = {each["size"]: each for each in gemms if each["size"] >= large and region.values[each["number"]].makers}
+        for facts in sorted(last.values(), key=lambda each: each["size"])[-1:]:
+            number = facts["number"]
+            value = region.values[number]
+            gemm = region.works[value.makers[0]]
+            for eighths in range(1, ROW_PARTS):
+                share, size = next(self._numbers), value.size * eighths // ROW_PARTS
+                self._shares[share] = number, eighths
+                region.values[share] = Value(size, round(self._time(size, _STACK_PASSES)), (), value.can_move)
+                time = gemm.time * (1 - eighths / ROW_PARTS) + self._time(value.size, _JOIN_PASSES)
+                value = value._replace(makers=(*value.makers, len(region.works)))
+                self._makes[index, len(region.works)] = [number]
+                region.works.append(Work(round(time), (*gemm.inputs, share), is_fine=True))
+            region.values[number] = value
+
+    def _time(self, size: int, passes: float) -> float:
+        return size * passes * self._prices.ns_per_byte + self._prices.kernel_ns
+
+    def _times(self, facts: RegionFacts) -> list[float]:
+        """To run each step once more. One that the forward pass does not need runs once, wherever that is.
+
+        XLA merges GEMMs that share an operand under the mark of one, so those share their time by their FLOPs.
+        """
+        steps, iterations = facts["steps"], facts["length"] * facts["runs"]
+        times = [self._prices.redone.get(next(iter(step["outputs"]), -1), 0.0) / iterations for step in steps]
+        for group in _sharing_an_operand(steps):
+            if not all(times[place] for place in group):
+                rate = sum(times[place] for place in group) / sum(steps[place]["flops"] for place in group)
+                for place in group:
+                    times[place] = rate * steps[place]["flops"]
+        priced = [(time, step["flops"]) for time, step in zip(times, steps, strict=True) if time and step["flops"]]
+        rate = sum(time for time, _ in priced) / sum(flops for _, flops in priced) if priced else 0.0
+        return [(time or rate * step["flops"]) * step["is_primal"] for time, step in zip(times, steps, strict=True)]
+
+    def choice(self, solution: Solution) -> Choice:
+        choice: Choice = [[] for _ in self.facts]
+        for index, cuts in zip(self.outermost, solution.cuts, strict=True):
+            choice[index] = [self._part(index, cut) for cut in cuts]
+        return choice
+
+    def _part(self, index: int, cut: Cut) -> Part:
+        gpu, host = ([self._shares[n][0] if n in self._shares else n for n in each] for each in (cut.gpu, cut.host))
+        gpu += [self._inner[index, work] for work in cut.works if (index, work) in self._inner]
+        rows = [[*self._shares[n]] for n in cut.gpu + cut.host if n in self._shares]
+        return Part(count=cut.iterations, every=cut.every, gpu=sorted(gpu), host=sorted(host), rows=rows)
+
+    def fates(self, solution: Solution) -> Iterator[tuple[Place, ValueFacts, int, int]]:
+        """What becomes of each value: `gpu`, `host` or `again`, with its bytes and its time to compute in a step."""
+        for index, region, cuts in zip(self.outermost, self.regions, solution.cuts, strict=True):
+            for cut in cuts:
+                held = cut.every or cut.iterations
+                stored: dict[Place, list[int]] = {"gpu": cut.gpu, "host": cut.host}
+                for place, numbers in stored.items():
+                    for number, eighths in (self._shares.get(n, (n, ROW_PARTS)) for n in numbers):
+                        facts, size, time = self._offers[number]
+                        yield (
+                            place,
+                            facts,
+                            size * held * eighths // ROW_PARTS,
+                            time * cut.iterations * region.runs * eighths // ROW_PARTS,
+                        )
+                for work in cut.works:
+                    if offers := [self._offers[n] for n in self._makes.get((index, work), ())]:
+                        size, time = sum(each.size for each in offers), region.works[work].time
+                        yield "again", offers[0].facts, size * cut.iterations, time * cut.iterations * region.runs
+                if cut.every:
+                    whole = ValueFacts(**self.facts[index]["values"][0]) | {
+                        "name": "forward pass",
+                        "source": self.facts[index]["source"],
+                    }
+                    size = region.carried_size or 0
+                    yield "gpu", whole | {"name": f"carry, once in {cut.every}"}, size * cut.iterations // cut.every, 0
+                    yield "again", whole, size * cut.iterations, region.forward_time * cut.iterations * region.runs
+
+
+def _sharing_an_operand(steps: list[StepFacts]) -> list[list[int]]:
+    groups = defaultdict(list)
+    for place, step in enumerate(steps):
+        if step["flops"]:
+            groups[step["operands"][0]].append(place)
+    return [*groups.values()]

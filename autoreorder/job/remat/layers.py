@@ -1,0 +1,111 @@
+"""Unrolled layers have no loop to mark them. They meet where few of the forward pass's bytes are live."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from .numbering import Program
+from .steps import Body, Loop, Step, ancestors, makers, needed, reads, size_of
+
+_NEIGHBOURS = 4  # heavy steps on either side, about half a transformer layer's
+_NARROW = 1.25  # times the fewest live bytes among those
+_FEWEST_HEAVY_STEPS = 4  # beside a scan, fewer are an embedding and a head
+
+
+@dataclass(frozen=True, eq=False)
+class Layers:
+    pool: list[Step]  # all that can be made from the forward pass's values
+    primal: list[Step]
+    segments: list[list[Step]]  # the rest, by the layer that it reads. The first follows the forward pass at once.
+    needs: list[int]  # of the forward pass's values, those that the later segments read
+    free: set[int]  # those that are stored in any case
+    late: set[int]  # what the segments make
+
+
+def find_layers(program: Program, steps: list[Step], body: Body | Loop, whole: Collection[Step]) -> Layers | None:
+    """The steps of `whole` have regions of their own, so they run once, and what they read is stored."""
+    pool, rest = _passes(steps, whole)
+    late = set(makers(rest)) - set(makers(pool))
+    first_time = [step for step in pool if step.is_heavy and not step.is_redone]
+    given = {*body.inputs, *program.constants}
+    primal = needed(pool, [*makers(first_time), *body.results], given)
+    if not rest or (whole and sum(step not in whole for step in first_time) < _FEWEST_HEAVY_STEPS):
+        return None
+    ends, crossing = _narrows(program, primal)
+    segments = _segments(rest, _layer_of(pool, primal, ends), len(ends))
+    if len(segments) < 2:
+        return None
+    free = given | crossing | {*reads(segments[0], body.results), *makers(step for step in pool if step in whole)}
+    free.update(n for step in steps if step in whole for n in step.inputs)
+    free.update(n for step in rest if not step.is_backward for n in step.inputs)  # the optimizer's
+    needs = [n for n in reads(rest) if n not in free]
+    return Layers(pool, primal, segments, needs, free - late, late)
+
+
+def _passes(steps: list[Step], whole: Collection[Step]) -> tuple[list[Step], list[Step]]:
+    """Effects keep their order: one that follows a late one is late too."""
+    forward_scans = (step for step in whole if isinstance(step.body, Loop) and not step.is_backward)
+    early = ancestors(forward_scans, makers(steps))
+    pool, rest, late, has_late_effect = [], [], set[int](), False
+    for step in steps:
+        if (step.is_backward and step not in early) or late & {*step.inputs} or (step.is_pinned and has_late_effect):
+            rest.append(step)
+            late.update(step.outputs)
+            has_late_effect |= step.is_pinned
+        else:
+            pool.append(step)
+    return pool, rest
+
+
+def _narrows(program: Program, primal: list[Step]) -> tuple[list[int], set[int]]:
+    """The places among the steps after which a layer ends, and the values that are live there."""
+    activations, last_read = set[int](), dict[int, int]()
+    for place, step in enumerate(primal):
+        last_read.update(dict.fromkeys(step.inputs, place))
+        if step.is_heavy:
+            activations.update(step.outputs)
+        elif activations & {*step.inputs}:  # the first residual is no heavy step's result
+            shapes = [getattr(program.avals[n], "shape", None) for n in step.outputs]
+            activations.update(
+                step.outputs, (n for n in step.inputs if getattr(program.avals[n], "shape", ()) in shapes)
+            )
+    born = {n: place for place, step in enumerate(primal) for n in step.outputs}
+    spans = {n: (born.get(n, 0), last_read[n]) for n in activations if n in last_read}
+    changes = [0] * (len(primal) + 1)
+    for number, (first, last) in spans.items():
+        changes[first] += size_of(program.avals[number])
+        changes[last] -= size_of(program.avals[number])
+    live = [*itertools.accumulate(changes)]
+    heavy = [place for place, step in enumerate(primal) if step.is_heavy]
+    gaps = [min(range(*each), key=live.__getitem__) for each in itertools.pairwise(heavy)]
+    ends = [
+        place
+        for index, place in enumerate(gaps)
+        if live[place]
+        <= _NARROW * min(live[each] for each in gaps[max(index - _NEIGHBOURS, 0) :][: 2 * _NEIGHBOURS + 1])
+    ]
+    return ends, {n for n, (first, last) in spans.items() if any(first <= end < last for end in ends)}
+
+
+def _layer_of(pool: list[Step], primal: list[Step], ends: list[int]) -> dict[int, int]:
+    """The last layer that makes or reads each value. What only the gradient reads goes with what it is made from."""
+    found, layer, is_end = dict[int, int](), 0, set(ends)
+    for place, step in enumerate(primal):
+        found.update(dict.fromkeys((*step.inputs, *step.outputs), layer))
+        layer += place in is_end
+    for step in pool:
+        if layers := [found[n] for n in step.inputs if n in found]:
+            found |= {n: min(layers) for n in step.outputs if n not in found}
+    return found
+
+
+def _segments(rest: list[Step], layer_of: dict[int, int], layer: int) -> list[list[Step]]:
+    by_layer: dict[int, list[Step]] = defaultdict(list, {layer: []})
+    for step in rest:
+        if step.is_backward:
+            layer = min([layer, *(layer_of[n] for n in step.inputs if n in layer_of)])
+        by_layer[layer].append(step)
+    return [*by_layer.values()]

@@ -1,0 +1,159 @@
+"""Traces steps, and scans over some of their iterations that store or read more values than they did."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from jax._src import ad_util, core, source_info_util
+
+from .numbering import Program
+from .steps import Loop, Step, Values, needed, reads
+
+_PLAIN_FLOATS = ("bfloat16", "float16", "float32")  # `reduce_precision` would clip the 8-bit ones
+
+
+def trace(
+    program: Program, steps: Sequence[Step], given: Values, wanted: Sequence[int], stored: Iterable[int] = ()
+) -> Values:
+    """A stored value is rounded where it is made, as JAX does for a policy, so that both passes read the same bits."""
+    values = program.constants | given
+    steps = needed(steps, wanted, values)
+    read = {n for step in steps for n in step.inputs}
+    rounded, used = read.intersection(stored), read.union(wanted)
+    for step in steps:
+        with _as_written(step) if step.eqn else nullcontext():
+            for number, value in _results(program, step, values, used).items():
+                if number not in values:
+                    values[number] = _rounded(value) if number in rounded else value
+    return {number: values[number] for number in wanted}
+
+
+@contextmanager
+def _as_written(step: Step) -> Iterator[None]:
+    scope = source_info_util.current_name_stack() + step.scope
+    with source_info_util.user_context(step.eqn.source_info.traceback, name_stack=scope), step.eqn.ctx.manager:
+        yield
+
+
+def _results(program: Program, step: Step, values: Values, used: Collection[int]) -> Values:
+    if step.run:
+        return step.run({n: values[n] for n in step.inputs}, used)
+    if step.is_joined:
+        return whole_scan(program, step, step.loop, values, used)
+    primitive = step.eqn.primitive
+    results = primitive.bind(*(values[n] for n in step.inputs), **primitive.get_bind_params(step.eqn.params))
+    return dict(zip(step.outputs, results if primitive.multiple_results else [results], strict=True))
+
+
+def _rounded(value: Any) -> Any:
+    if jax.typeof(value).dtype.name not in _PLAIN_FLOATS:
+        return value
+    limits = jax.numpy.finfo(value.dtype)
+    return lax.reduce_precision(value, limits.nexp, limits.nmant)
+
+
+def whole_scan(program: Program, step: Step, loop: Loop, values: Values, used: Collection[int]) -> Values:
+    loop = replace(loop, stacks={stack: value for stack, value in loop.stacks.items() if stack in used})
+    sweep = Sweep(program, loop, values, step.eqn.params["unroll"])
+    return sweep.outputs(sweep.run(sweep.start(is_whole=True), loop.length)[0])
+
+
+class State(NamedTuple):
+    """Between two parts of a scan. Parts index the whole arrays, since a slice or a concatenation would be a copy."""
+
+    position: Any  # None if there is only one part, and JAX does the indexing
+    carry: list[Any]
+    stacks: list[Any]
+
+
+class Saved(NamedTuple):
+    """What a forward part leaves for its backward part.
+
+    A value goes to the host an iteration after it was made, and comes back an iteration before it is read, so that each
+    copy has a whole iteration to hide behind. So each row of a stack there holds the value of the iteration before.
+    """
+
+    gpu: Values
+    host: Values
+    latest: Values  # of those on the host, the last iteration's
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    program: Program
+    loop: Loop
+    values: Values  # its operands
+    unroll: int
+
+    def start(self, is_whole: bool) -> State:
+        loop, carry = self.loop, [self.values[each.first] for each in self.loop.carries]
+        if is_whole:
+            return State(None, carry, [])
+        avals = (core.unmapped_leading_aval(loop.length, self.program.avals[n]) for n in loop.stacks.values())
+        return State(np.int32((loop.length - 1) * loop.reverse), carry, [*map(ad_util.zeros_like_aval, avals)])
+
+    def outputs(self, state: State) -> Values:
+        return dict(zip(self.loop.outputs, state.carry + state.stacks, strict=True))
+
+    def run(
+        self, state: State, count: int, gpu: Sequence[int] = (), host: Sequence[int] = (), saved: Saved | None = None
+    ) -> tuple[State, Saved]:
+        """The next iterations. They store the values of `gpu` and `host`, or else read those that were `saved`."""
+        loop, is_whole, read = self.loop, state.position is None, saved or Saved({}, {}, {})
+        wanted = [*loop.results, *gpu, *host]
+        steps = needed(loop.steps, wanted, {*loop.inputs, *read.gpu, *read.host, *self.program.constants})
+        used = reads(steps, wanted)
+        constants = {n: self.values[n] for n in loop.constants if n in used}
+        arrays = {n: self.values[array] for n, array in loop.slices.items() if n in used}
+
+        def iteration(carried: tuple[State, Values], rows: tuple[Values, Values, Values]) -> tuple[Any, Any]:
+            ((position, carry, stacks), held), (slices, from_gpu, from_host) = carried, rows
+            if not is_whole:
+                slices = {n: _row(array, position) for n, array in arrays.items()}
+            given = constants | slices | from_gpu | (held if saved else {})
+            given.update(zip((each.current for each in loop.carries), carry, strict=True))
+            made = trace(self.program, steps, given, wanted, [*gpu, *host])
+            carry, new_rows = [made[each.following] for each in loop.carries], [made[n] for n in loop.stacks.values()]
+            if not is_whole:
+                stacks = [_with_row(*each, position) for each in zip(stacks, new_rows, strict=True)]
+                position, new_rows = position + (-1 if loop.reverse else 1), []
+            to_host = {n: jax.device_put(held[n], jax.memory.Space.Host) for n in host}
+            held = {n: made[n] for n in host} | {
+                n: jax.device_put(x, jax.memory.Space.Device) for n, x in from_host.items()
+            }
+            return (State(position, carry, stacks), held), (new_rows, {n: made[n] for n in gpu}, to_host)
+
+        held = read.latest | {n: ad_util.zeros_like_aval(self.program.avals[n]) for n in host}
+        rows = arrays if is_whole else {}, read.gpu, read.host
+        (state, held), (stacks, on_gpu, on_host) = lax.scan(
+            iteration, (state, held), rows, length=count, reverse=loop.reverse, unroll=self.unroll
+        )
+        return state._replace(stacks=stacks) if is_whole else state, Saved(on_gpu, on_host, held)
+
+    def run_segments(self, state: State, count: int, every: int) -> tuple[State, State]:
+        """With the state before each segment, stacked."""
+        return lax.scan(  # type: ignore[no-any-return]
+            lambda state, _: (self.run(state, every)[0], state._replace(stacks=[])), state, length=count // every
+        )
+
+    def reverse_segments(self, state: State, forward: Sweep, starts: State, every: int, gpu: Sequence[int]) -> State:
+        """Each segment of the forward pass runs again, and stores for as long as its own backward pass takes."""
+
+        def segment(state: State, start: State) -> tuple[State, None]:
+            return self.run(state, every, saved=forward.run(start, every, gpu)[1])[0], None
+
+        return lax.scan(segment, state, starts, reverse=True)[0]  # type: ignore[no-any-return]
+
+
+def _row(array: Any, position: Any) -> Any:
+    return lax.dynamic_index_in_dim(array, position, 0, keepdims=False, allow_negative_indices=False)
+
+
+def _with_row(array: Any, row: Any, position: Any) -> Any:
+    return lax.dynamic_update_index_in_dim(array, row, position, 0, allow_negative_indices=False)

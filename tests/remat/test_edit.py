@@ -1,0 +1,87 @@
+"""The edit of a jaxpr: one graph whatever the checkpoint, and the same numbers whatever the choice."""
+
+from collections import Counter
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.extend.core import jaxprs_in_params
+
+from autoreorder.job.remat.check import difference
+from tests.remat.programs import CHECKPOINTS, Subject, evaluate, try_seed
+
+LAYERS = 6
+ARGUMENTS = np.float32(np.random.default_rng(0).standard_normal((LAYERS, 2, 4, 4)) / 2), np.ones((8, 4), "float32")
+OFFLOADED = jax.checkpoint_policies.offload_dot_with_no_batch_dims("device", "pinned_host")
+
+
+def layer(x, w):
+    return x + jnp.tanh(x @ w[0]) @ w[1], None
+
+
+def scanned(wrap):
+    return jax.grad(lambda w, x: jnp.square(lax.scan(wrap(layer), x, w)[0]).sum(), (0, 1))
+
+
+def unrolled(wrap):
+    def loss(w, x):
+        for each in w:
+            x, _ = wrap(layer)(x, each)
+        return jnp.square(x).sum()
+
+    return jax.grad(loss, (0, 1))
+
+
+def runs(jaxpr, times=1):
+    """How often each primitive runs."""
+    found = Counter()
+    for eqn in jaxpr.eqns:
+        found[eqn.primitive.name] += times
+        for each in jaxprs_in_params(eqn.params):
+            found += runs(each, times * eqn.params.get("length", 1))
+    return found
+
+
+def products(subject):
+    return [each["number"] for each in subject.description.regions[0]["values"] if each["name"] == "dot_general"]
+
+
+@pytest.mark.parametrize("wrap", [*CHECKPOINTS, lambda f: jax.checkpoint(f, policy=OFFLOADED)])
+@pytest.mark.parametrize(("model", "redone"), [(scanned, LAYERS), (unrolled, LAYERS - 1)])
+def test_every_checkpoint_gives_the_same_choices(wrap, model, redone):
+    """A layer has two GEMMs and its gradient four. Only the first is worth running again, and not in the last layer."""
+    subject = Subject(model(wrap), ARGUMENTS)
+    for choice, gemms in ([[{}]], 6 * LAYERS + redone), ([[{"gpu": products(subject)}]], 6 * LAYERS):
+        jaxpr = subject.edited(choice)
+        assert (runs(jaxpr)["dot_general"], runs(jaxpr)["device_put"]) == (gemms, 0)
+        assert difference(subject.jaxpr, jaxpr) == ""
+
+
+def test_all_forms_in_one_loop_give_the_same_gradient():
+    subject = Subject(scanned(jax.checkpoint), ARGUMENTS)
+    (product,) = products(subject)
+    early = {"count": 4, "every": 2, "gpu": [product]}
+    jaxpr = subject.edited([[early, {"count": 2, "host": [product], "rows": [[product, 3]]}]])
+    assert runs(jaxpr)["dot_general"] == 6 * LAYERS + 2 * 4 + 2  # four layers run twice, and two make 5 of 8 rows again
+    assert runs(jaxpr)["device_put"] == 2 * 2
+    for found, right in zip(evaluate(jaxpr, ARGUMENTS), evaluate(subject.jaxpr, ARGUMENTS), strict=True):
+        np.testing.assert_allclose(found, right, rtol=1e-4, atol=1e-4)
+
+
+def test_a_rounding_that_the_user_wrote_stays():
+    def rounding(x, w):
+        return layer(lax.reduce_precision(jnp.sin(x), 8, 23), w)
+
+    subject = Subject(jax.grad(lambda w, x: lax.scan(rounding, x, w)[0].sum()), ARGUMENTS)
+    assert runs(subject.edited([[{}]]))["reduce_precision"] >= runs(subject.jaxpr)["reduce_precision"] + LAYERS
+
+
+def test_a_program_with_no_gradient_has_no_region():
+    assert Subject(lambda w, x: lax.scan(layer, x, w), ARGUMENTS).block is None
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_programs_are_proven_and_give_the_same_numbers(seed):
+    assert try_seed(seed, runs=seed < 3)
