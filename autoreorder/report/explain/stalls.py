@@ -32,7 +32,7 @@ class Pause(NamedTuple):
 def stalls(step: StepSchedule) -> list[Stall]:
     """The costliest first. Together they are the step's exposed time."""
     found = []
-    for index, runs in enumerate(main_stream_runs(step)):
+    for index, runs in enumerate(step.main_stream_runs):
         problem, phases = step.step[index], step.phases[index]
         waited = Counter[int]()
         for phase, schedule in zip(problem.phases, phases, strict=True):
@@ -41,17 +41,6 @@ def stalls(step: StepSchedule) -> list[Stall]:
         all_runs = sum(phase.runs for phase in problem.phases)
         found += [Stall(index, start, ns / all_runs, runs) for start, ns in waited.items() if runs]
     return sorted(found, key=lambda stall: -stall.cost_ns)
-
-
-def slowed_ns(step: StepSchedule) -> int:
-    """How much longer the main stream's kernels take in one step than they would with nothing beside them."""
-    total = 0
-    for problem, phases, runs in zip(step.step, step.phases, main_stream_runs(step), strict=True):
-        if problem.is_contended:
-            is_slowed = problem.arrays.role == KERNEL
-            lost = (each.end - each.begin - each.problem.durations for each in phases)
-            total += runs * problem.mean([max(int(each[is_slowed].sum()), 0) for each in lost])
-    return total
 
 
 def pauses(schedule: Schedule) -> list[Pause]:
@@ -78,14 +67,3 @@ def main_clock(schedule: Schedule) -> Integers:
 
 def calls_on_main_stream(problem: Problem) -> set[int]:
     return {call.node for call in problem.calls if problem.nodes[call.node].runs_on_main_stream}
-
-
-def main_stream_runs(step: StepSchedule) -> list[int]:
-    """How often in a step each problem runs on the main stream."""
-    runs = [0] * (len(step.schedules) - 1) + [1]
-    for index, problem in reversed(list(enumerate(step.step))):
-        for call in problem.calls:
-            if problem.nodes[call.node].runs_on_main_stream:
-                for callee, count in step.taken_callees(call).items():
-                    runs[callee] += runs[index] * count
-    return runs
