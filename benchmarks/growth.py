@@ -8,12 +8,12 @@ from __future__ import annotations
 import argparse
 import json
 import tempfile
-import time
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from benchmarks.processes import measure_python
+from benchmarks.scoreboard import print_header, print_row
 
 if TYPE_CHECKING:
     from autoreorder.hlo.module import Module
@@ -39,51 +39,43 @@ def unrolled(step: Module, count: int) -> Module:
     return inline_calls(replace(step, computations=step.computations | {steps.name: steps}, entry_name=steps.name))
 
 
-def write_and_time_stages(count: int, path: Path) -> dict[str, float]:
+def write(count: int, path: Path) -> dict[str, int]:
     import gc
 
     import autoreorder
-    from autoreorder.options import Options
-    from autoreorder.search import pipeline
 
     gc.disable()  # as good as the command line's setting
-    autoreorder.save(unrolled(step := autoreorder.load(STEP), count), path)
-    autoreorder.analyze(step)  # so that no stage pays for imports
-    began = time.perf_counter()
-    module = autoreorder.load(path)
-    read = time.perf_counter()
-    baseline = pipeline.prepare(module, Options().target)
-    lowered = time.perf_counter()
-    orders = baseline.lowered.legal_orders()
-    autoreorder.save(pipeline.verified_module(baseline.lowered, orders), path.with_suffix(".out.hlo"))
-    stages = {"read": read - began, "lower": lowered - read, "write": time.perf_counter() - lowered}
-    return {"instructions": len(module.entry.instructions), **stages}
+    module = unrolled(autoreorder.load(STEP), count)
+    autoreorder.save(module, path)
+    return {"instructions": len(module.entry.instructions)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, nargs="+", default=[4, 16, 63])
     parser.add_argument("--effort", default="normal")
-    parser.add_argument("--write", type=Path, help="only write the module, and time the stages around the search")
+    parser.add_argument("--write", type=Path, help="only write the module")
     arguments = parser.parse_args()
     if arguments.write:
-        print(json.dumps(write_and_time_stages(arguments.steps[0], arguments.write)))
+        print(json.dumps(write(arguments.steps[0], arguments.write)))
         return
-    print("| Instructions | Text | Read | Lower | Check and write | Whole command | Peak RSS | Step time | Gap |")
-    print("|---" * 9 + "|")
+    print_header("Instructions", "Text", "CPU", "Wall", "Peak RSS", "Step time", "Gap")
     for count in arguments.steps:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "steps.hlo")
-            stages = measure_python("-m", "benchmarks.growth", "--steps", count, "--write", path).report
+            written = measure_python("-m", "benchmarks.growth", "--steps", count, "--write", path).report
             flags = "--overlap", "free", "--effort", arguments.effort
             command = "-m", "autoreorder", "optimize", path, *flags, "-o", path, "--json"
             size = path.stat().st_size
-            report, seconds, rss_bytes, _ = measure_python(*command)
-        print(
-            f"| {stages['instructions']:,} | {size / 1e6:.0f} MB | {stages['read']:.1f} s | {stages['lower']:.1f} s "
-            f"| {stages['write']:.1f} s | {seconds:.0f} s | {rss_bytes / 1e9:.2f} GB "
-            f"| {report['output']['step_us'] / report['input']['step_us']:.3f} | {report['gap']:.1%} |",
-            flush=True,
+            report, seconds, rss_bytes, cpu_seconds = measure_python(*command)
+        print_row(
+            f"{written['instructions']:,}",
+            f"{size / 1e6:.0f} MB",
+            f"{cpu_seconds:.0f} s",
+            f"{seconds:.0f} s",
+            f"{rss_bytes / 1e9:.2f} GB",
+            f"{report['output']['step_us'] / report['input']['step_us']:.3f}",
+            f"{report['gap']:.1%}",
         )
 
 

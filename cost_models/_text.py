@@ -7,6 +7,8 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 def decode_text(data: bytes) -> str | None:
     """None for binary data or an unknown encoding."""
+    if data.isascii():  # as all that XLA writes is
+        return None if b"\0" in data else data.decode()
     from charset_normalizer import from_bytes
 
     # With a sample of one character, the first encoding that fits is taken, and not the most plausible one.

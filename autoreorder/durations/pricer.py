@@ -21,6 +21,7 @@ from cost_models import Cluster, Overlap
 
 _MAX_DURATION_NS = int(MAX_DURATION_US) * 1000
 _DOUBTS_SHOWN = 8
+_NEGLIGIBLE = 0.0005  # of the work in a step: estimates below it may be ten times too low, and still not matter
 
 
 def price(
@@ -82,6 +83,7 @@ class _Pricer:
         self._model_as_profiled = self._model if recorded_on == cluster else Estimator(module, recorded_on)
         self._runs = loops.run_counts(module)
         self._doubts: dict[str, dict[str, float]] = defaultdict(dict)  # for each, the instructions and their estimates
+        self._doubted_us: dict[str, float] = defaultdict(float)  # for each, in one step
 
     def table(self) -> Durations:
         works = {
@@ -99,7 +101,7 @@ class _Pricer:
             )
         devices = self._model.transfers.device_count
         gap_us = self._times.kernel_gap_us if self._times else None
-        warnings += self._doubt_warnings()
+        warnings += self._doubt_warnings(works)
         return Durations(works, self._runs, devices, coverage, holds_contention, gap_us, tuple(warnings))
 
     def _work(self, computation: Computation, instruction: Instruction) -> Work | None:
@@ -125,6 +127,7 @@ class _Pricer:
             duration_ns = _whole_ns(estimate.us)
             if estimate.doubt and self._runs.get(computation.name):
                 self._doubts[estimate.doubt][instruction.name] = estimate.us
+                self._doubted_us[estimate.doubt] += estimate.us * self._runs[computation.name]
         if not (duration_ns or is_caller) and profiled_ns is None:
             return None
         return Work(duration_ns, estimate.kind, estimate.flops, profiled_ns, estimate.transfer)
@@ -184,9 +187,11 @@ class _Pricer:
         )
         return coverage, [*warnings, gaps]
 
-    def _doubt_warnings(self) -> list[str]:
+    def _doubt_warnings(self, works: dict[tuple[str, str], Work]) -> list[str]:
         """One for each cause, the costliest first."""
-        doubts = sorted(self._doubts.items(), key=lambda doubt: -sum(doubt[1].values()))
+        total_us = sum(work.duration_ns * self._runs[name] for (name, _), work in works.items()) / 1000
+        causes = (doubt for doubt, us in self._doubted_us.items() if us >= _NEGLIGIBLE * total_us)
+        doubts = [(doubt, self._doubts[doubt]) for doubt in sorted(causes, key=lambda each: -self._doubted_us[each])]
         lines = [
             f"{self._module.source}: {doubt} ({len(estimates)} in the module; the longest is "
             f"{max(estimates, key=estimates.__getitem__)}, at {max(estimates.values()):,.1f} us); {remedy(doubt)}"

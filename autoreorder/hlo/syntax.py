@@ -9,6 +9,7 @@ from autoreorder.hlo.limits import MAX_BRACKET_DEPTH
 STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
 BLANKS = r"\s*+(?:(?://[^\n]*+|/\*(?s:.*?)\*/)\s*+)*+"  # comments included
 NAME = r"[\w.\-]++"
+_USUAL_DEPTH = 6  # of the brackets that XLA prints
 _PLAIN = r'[^"(){}\[\]]'
 
 
@@ -27,6 +28,20 @@ METADATA = r', metadata=\{(?=\w++=")(?:\w++=(?:"[^"\n]*+(?<!\\)"|\d++) ?+)++\}(?
 
 _ATTRIBUTE = re.compile(rf"{BLANKS},?{BLANKS}({NAME})\s*+=\s*+({VALUE})")
 _ESCAPE = re.compile(r"((?:\\[0-7]{1,3})++)|\\(.)", re.DOTALL)
+
+
+class Nested:
+    """A pattern with `BRACKETED` in it. Each takes 4 ms to compile at the full depth, which few files need.
+
+    A shallow match counts only if `ending` follows, since it may have stopped at a deeper bracket.
+    """
+
+    def __init__(self, pattern: str, ending: str = "") -> None:
+        self.pattern = pattern
+        self._shallow = re.compile(pattern.replace(BRACKETED, _bracketed(_USUAL_DEPTH)) + f"(?={ending})")
+
+    def match(self, text: str, at: int) -> re.Match[str] | None:
+        return self._shallow.match(text, at) or re.compile(self.pattern).match(text, at)
 
 
 def parse_attributes(text: str) -> dict[str, str]:

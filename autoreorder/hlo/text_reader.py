@@ -11,30 +11,32 @@ from autoreorder.errors import InputError
 from autoreorder.hlo.limits import MAX_BRACKET_DEPTH, MAX_INSTRUCTIONS
 from autoreorder.hlo.module import Computation, Deferred, Instruction, Module, collector_paused
 from autoreorder.hlo.shapes import parse_shape
-from autoreorder.hlo.syntax import ATTRIBUTE_LIST, BLANKS, BRACKETED, METADATA, NAME, STRING, parse_attributes
+from autoreorder.hlo.syntax import ATTRIBUTE_LIST, BLANKS, BRACKETED, METADATA, NAME, STRING, Nested, parse_attributes
 from autoreorder.hlo.validation import validate
 
 _ARRAY = r"\w++\[[^\]\n]*+\](?:\{[\d,]*+(?::[^}\n]*+)?\})?+"
 _SHAPE = rf"(?:{_ARRAY}|b?(?=\(){BRACKETED})"
 _TRAILING_COMMENT = r"(?:[ \t]*+//[^\n]*+)?+"
-_HEADER = re.compile(rf"HloModule\s++(\"[^\"\n]*+\"|[^\s,]++)({ATTRIBUTE_LIST})")
+_LINE_END = r"\n(?:  [%R]|\})"  # as XLA prints it
+_HEADER = Nested(rf"HloModule\s++(\"[^\"\n]*+\"|[^\s,]++)({ATTRIBUTE_LIST})", r"\n\n[%\w]")
 _HEADER_START = re.compile(r"HloModule[ \t]++[^\s,]{1,1000}+[ \t]*+(?:,|//|$)", re.MULTILINE)
 _TABLES = re.compile(r"(?:\s*+(?:FileNames|FunctionNames|FileLocations|StackFrames)(?:\s++\d++ [^\n]*+)*+)*+")
-_OPENING = re.compile(
+_OPENING = Nested(
     rf"{BLANKS}(ENTRY(?=[\s/]){BLANKS})?%?({NAME}){BLANKS}(?:(?=\(){BRACKETED}{BLANKS}->{BLANKS}{_SHAPE}{BLANKS})?"
     rf"\{{{_TRAILING_COMMENT}"
 )
 _CLOSING = re.compile(rf"{BLANKS}\}}(?:{BLANKS},{BLANKS}{NAME}\s*+=\s*+{STRING})*+")  # such as execution_thread
-_INSTRUCTION = re.compile(
+_INSTRUCTION = Nested(
     rf"{BLANKS}(ROOT\s{BLANKS})?%?({NAME}){BLANKS}={BLANKS}({_SHAPE}){BLANKS}([\w\-]++)\s*+(?=\()({BRACKETED})"
-    rf"({ATTRIBUTE_LIST}){_TRAILING_COMMENT}"
+    rf"({ATTRIBUTE_LIST}){_TRAILING_COMMENT}",
+    _LINE_END,
 )
 # Most lines are as simple as this, and are read sooner: one callee at most, and no control edge.
 _SIMPLE_LINE = re.compile(
     rf"(\n  (ROOT )?%({NAME}) = ({_ARRAY}) ([\w\-]++)\((?:%({NAME}(?:, %{NAME})*+)|([\w.+\-]++))\)("
     r"(?:, (?:dimensions|direction|slice|index|kind|iota_dimension)=(?:\w++|\{[\d,: \[\]]*+\}))*+"
     rf'(?:, (?:calls|to_apply)=%({NAME}))?+(?:, metadata=\{{(?:\w++=(?:"[^"\n]*+(?<!\\)"|\d++) ?+)*+\}})?+'
-    r"))(?=\n(?:  [%R]|\}))"
+    rf"))(?={_LINE_END})"
 )
 _WITHOUT_SHAPE = re.compile(rf"{BLANKS}(?:ROOT\s++)?%?({NAME})\s*+=\s*+(?!b\()[a-z][\w\-]*+\(")
 _NESTED_OPERAND = re.compile(r"[\w\-]\(")
@@ -92,14 +94,15 @@ class _Reader:
         self.is_as_printed = True  # whether the last computation ended as XLA prints one
 
     def module(self) -> Module:
-        header = _HEADER.search(self.text, max(find_header(self.text), 0))
+        start = max(find_header(self.text), 0)
+        header = _HEADER.match(self.text, start) or re.compile(_HEADER.pattern).search(self.text, start)
         if not header:
             raise InputError(f"{self.source}: not HLO text: there is no `HloModule` line")
         tables = _TABLES.match(self.text, header.end())
         assert tables
         self.at = tables.end()
         computations, entry_name = self.computations, ""
-        while opening := _OPENING.match(self.text, self.at):
+        while self.next_word_at() < len(self.text) and (opening := _OPENING.match(self.text, self.at)):
             if opening[2] in computations:
                 raise self.error(f"computation {opening[2]} is defined twice")
             if opening[1] and entry_name:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 
@@ -43,12 +43,20 @@ def counted(count: int, noun: str) -> str:
 
 
 def aligned(table: Table) -> list[str]:
-    from rich import table as grids
-    from rich.console import Console
+    rows = [list(map(one_line, row)) for row in (table.header, *table.rows) if row]
+    widths = [max(map(_width, column)) for column in zip_longest(*rows, fillvalue="")]
 
-    columns = (grids.Column(justify="left" if side == "<" else "right", no_wrap=True) for side in table.sides)
-    grid = grids.Table.grid(*columns, padding=(0, 3, 0, 0))
-    for row in filter(None, (table.header, *table.rows)):
-        grid.add_row(*map(one_line, row))
-    console = Console(width=sys.maxsize, markup=False, emoji=False, highlight=False)
-    return ["".join(piece.text for piece in line).rstrip() for line in console.render_lines(grid, pad=False)]
+    def padded(text: str, side: str, width: int) -> str:
+        blanks = " " * (width - _width(text))
+        return text + blanks if side == "<" else blanks + text
+
+    return ["   ".join(map(padded, row, table.sides, widths)).rstrip() for row in rows]
+
+
+def _width(text: str) -> int:
+    """In a terminal's cells."""
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)

@@ -105,3 +105,11 @@ def test_latency_metadata_yields_only_to_a_profile():
 def test_bad_latency_metadata(value):
     with pytest.raises(InputError, match=r"m.hlo:\d+: work.1: latency_metadata must be a whole number"):
         priced(annotated(value))
+
+
+@pytest.mark.parametrize(("step_us", "warns"), [(3000, True), (5000, False)])
+def test_a_doubt_about_a_negligible_time_is_not_told(step_us, warns):
+    """The unknown kernel is priced at 2 us, which is 0.05% of 4,000."""
+    known = f'x = {ARRAY} negate(p), frontend_attributes={{latency_metadata="{step_us}000"}}'
+    module = module_of(f"p = {ARRAY} parameter(0)\n {known}\n y = {ARRAY} frobnicate(x)")
+    assert bool(priced(module)[0].warnings) is warns
