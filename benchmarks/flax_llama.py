@@ -2,12 +2,14 @@
 
     autoreorder tune benchmarks/flax_llama.py:build --nodes 4 --vary remat=full,qkv,dots --vary batch=1,2,4 -o llama.csv
 
-Needs the `compiler` and `flax` extras. Attention is unfused, because cuDNN's needs a driver even to compile.
+Needs the `compiler` and `flax` extras. Attention is unfused, or with `flash` a stand-in, because cuDNN's needs a
+driver even to compile.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -33,20 +35,41 @@ class Size(NamedTuple):
 
 SIZES = {"8b": Size(32, 4096, 14336, 32), "70b": Size(80, 8192, 28672, 64), "tiny": Size(4, 1024, 2048, 8, 8, 1024)}
 # What the forward pass keeps for the backward pass, beside each layer's input.
+_saved = jax.checkpoint_policies.save_only_these_names
+_offloaded = partial(
+    jax.checkpoint_policies.save_and_offload_only_these_names,
+    names_which_can_be_saved=(),
+    offload_src="device",
+    offload_dst="pinned_host",
+)
 POLICIES = {
     "full": None,
-    "qkv": jax.checkpoint_policies.save_only_these_names("qkv", "out"),
+    "out": _saved("out"),
+    "only_qkv": _saved("qkv"),
+    "qkv": _saved("qkv", "out"),
+    "qkv_context": _saved("qkv", "out", "context"),
     "dots": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-}
+    "dots_context": _saved("qkv", "out", "mlp", "context"),
+    "qkv_offloaded": _offloaded(names_which_can_be_offloaded=("qkv",)),
+    "dots_offloaded": _offloaded(names_which_can_be_offloaded=("qkv", "out", "mlp")),
+}  # and `none`, which is no checkpoint at all
+# Stand-ins for flash attention, with what the cost model is to take them for. They compile, but cannot run.
+FLASH_KINDS = {"flash_forward": "causal-attention", "flash_backward": "causal-attention-backward"}
 _HEAD_WIDTH = 128
 
 
 def build(
-    devices: Sequence[Any], size: str = "8b", remat: str = "full", batch: int = 2, sequence: int = 2048, tp: int = 1
+    devices: Sequence[Any],
+    size: str = "8b",
+    remat: str = "full",
+    batch: int = 2,
+    sequence: int = 2048,
+    tp: int = 1,
+    flash: bool = False,
 ) -> tuple[Any, int]:
     """The lowered step and its tokens. `batch` counts the sequences of each group of `tp` tensor-parallel GPUs."""
     mesh = Mesh(np.array(devices).reshape(-1, tp), ("fsdp", "tp"))
-    model, shape = _Llama(SIZES[size], remat, mesh), (batch * mesh.shape["fsdp"], sequence)
+    model, shape = _Llama(SIZES[size], remat, mesh, flash), (batch * mesh.shape["fsdp"], sequence)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(3e-4))
 
     def create() -> tuple[Any, Any]:
@@ -79,6 +102,7 @@ def build(
 class _Layer(nn.Module):  # type: ignore[misc]
     size: Size
     mesh: Mesh
+    flash: bool
 
     @nn.compact  # type: ignore[untyped-decorator]
     def __call__(self, x: Array) -> tuple[Array, None]:
@@ -90,11 +114,14 @@ class _Layer(nn.Module):  # type: ignore[misc]
 
         normed = _normalize(x, mesh)
         q, k, v = heads("q", size.heads), heads("k", size.kv_heads), heads("v", size.kv_heads)
-        attended = jax.nn.dot_product_attention(_rotate(q), _rotate(k), v, is_causal=True, implementation="xla")
+        attend = (
+            _flash(mesh) if self.flash else partial(jax.nn.dot_product_attention, is_causal=True, implementation="xla")
+        )
+        attended = attend(_rotate(q), _rotate(k), v)
         out = _dense(size.width, "o", "tp", "fsdp")(attended.reshape(*x.shape[:2], -1))
         x = x + checkpoint_name(_pin(out, mesh, "fsdp", "tp"), "out")
         normed = _normalize(x, mesh)
-        gate, up = (_dense(size.hidden, name, "fsdp", "tp")(normed) for name in ("gate", "up"))
+        gate, up = (checkpoint_name(_dense(size.hidden, name, "fsdp", "tp")(normed), "mlp") for name in ("gate", "up"))
         hidden = _pin(nn.silu(gate) * up, mesh, "fsdp", None, "tp")
         return x + _pin(_dense(size.width, "down", "tp", "fsdp")(hidden), mesh, "fsdp", "tp"), None
 
@@ -103,6 +130,7 @@ class _Llama(nn.Module):  # type: ignore[misc]
     size: Size
     remat: str
     mesh: Mesh
+    flash: bool
 
     @nn.compact  # type: ignore[untyped-decorator]
     def __call__(self, tokens: Array) -> Array:
@@ -110,14 +138,29 @@ class _Llama(nn.Module):  # type: ignore[misc]
         table = self.param("embed", _initializer("tp", "fsdp"), (size.vocabulary, size.width)).astype(jnp.bfloat16)
         x = _pin(jax.nn.one_hot(tokens, size.vocabulary, dtype=jnp.bfloat16) @ table, mesh, "fsdp", "tp")
         layers = nn.scan(
-            nn.remat(_Layer, policy=POLICIES[self.remat], prevent_cse=False),
+            _Layer if self.remat == "none" else nn.remat(_Layer, policy=POLICIES[self.remat], prevent_cse=False),
             variable_axes={"params": 0},
             split_rngs={"params": True},
             length=size.layers,
             metadata_params={nn.PARTITION_NAME: None},
         )
-        x, _ = layers(size, mesh)(x)
+        x, _ = layers(size, mesh, self.flash)(x)
         return _pin(_dense(size.vocabulary, "head", "fsdp", "tp")(_normalize(x, mesh)), mesh, "fsdp", None, "tp")
+
+
+def _flash(mesh: Mesh) -> Any:
+    def forward(*qkv: Array) -> tuple[Array, tuple[Array, ...]]:
+        shapes = jax.ShapeDtypeStruct(qkv[0].shape, qkv[0].dtype), jax.ShapeDtypeStruct(qkv[0].shape[:3], jnp.float32)
+        out, statistics = checkpoint_name(jax.ffi.ffi_call("flash_forward", shapes)(*qkv), "context")
+        return out, (*qkv, out, statistics)
+
+    def backward(saved: tuple[Array, ...], cotangent: Array) -> tuple[Array, ...]:
+        shapes = tuple(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in saved[:3])
+        return tuple(jax.ffi.ffi_call("flash_backward", shapes)(*saved, cotangent))
+
+    attention, heads = jax.custom_vjp(lambda *qkv: forward(*qkv)[0]), P("fsdp", None, "tp")
+    attention.defvjp(forward, backward)
+    return jax.shard_map(attention, mesh=mesh, in_specs=heads, out_specs=heads, check_vma=False)
 
 
 def _pin(x: Array, mesh: Mesh, *axes: str | None) -> Array:

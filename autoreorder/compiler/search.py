@@ -23,6 +23,7 @@ from autoreorder.hlo.proto_writer import format_proto
 from autoreorder.job.dispatch import KEPT, REORDERED, REPLAYED, Answer, Fields
 from autoreorder.model.overlap import step_bound
 from autoreorder.report.describe import describe
+from autoreorder.report.explain.compute import remat_hint
 from autoreorder.report.results import Result
 from autoreorder.rewrites.barriers import count_barriers
 from autoreorder.search import pipeline
@@ -130,6 +131,8 @@ def _search(
         messages.append((WARNING, f"{module.name}: {dear}"))
     if is_for_time and not (target.lift_barriers or goal.rewrite) and count_barriers(module):
         messages += [(INFO, hint) for hint in _gain_without_barriers(result)]
+    if situation.has_figures and situation.stores_as_written and (hint := _gain_by_remat(result)):
+        messages.append((INFO, f"{module.name}: {hint}"))
     is_better = _is_better(result)
     reason = wording.change(result, situation.has_figures) if is_better else "none better was found"
     answer = Answer(REORDERED if is_better else KEPT, reason, messages=messages)
@@ -201,6 +204,11 @@ def _with_shortfall(answer: Answer, result: Result, is_stated: bool) -> Answer:
             answer, shortfall=f"the profile covers only {coverage.profiled:,} of {coverage.priced:,} instructions"
         )
     return answer
+
+
+def _gain_by_remat(result: Result) -> str:
+    free_bytes = result.device.room_bytes - result.output.temporary_bytes
+    return remat_hint(result.explanations[0].lowered, result.target.cluster, free_bytes, result.output.step_us)
 
 
 def _gain_without_barriers(result: Result) -> list[str]:

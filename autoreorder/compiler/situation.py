@@ -42,6 +42,7 @@ class Situation:
     has_figures: bool = True  # for its kind of GPU
     warnings: tuple[str, ...] = ()
     is_profile_stated: bool = False
+    stores_as_written: bool = False  # a step on GPUs, without --remat auto
 
     def described(self) -> dict[str, Any] | None:
         """The `target` of a record."""
@@ -100,7 +101,9 @@ def situation_of(options: Options, facts: Facts) -> Situation:
         machine = Machine(gpu=target.cluster.gpu, is_present=False, device_bytes=usable_bytes(target))
         machine = replace(machine, gpus_per_node=target.cluster.gpus_per_node, resident_bytes=options.reserve)
         return replace(situation, machine=machine)
-    return _on_machine(options, facts.machine, replace(situation, goal=options.job_goal))
+    return _on_machine(
+        options, facts.machine, replace(situation, goal=options.job_goal, stores_as_written=options.remat != "auto")
+    )
 
 
 def _on_machine(options: Options, machine: Machine, situation: Situation) -> Situation:

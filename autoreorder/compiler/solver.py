@@ -90,7 +90,7 @@ class Solver:
 
     def _features(self) -> Fields:
         """By the name of its module in `job/`, the settings of each feature that is on."""
-        return {}
+        return {"remat": True} if self.options.remat == "auto" else {}
 
     def _ample_bytes(self) -> int | None:
         options, limit = self.options, self.options.memory_limit

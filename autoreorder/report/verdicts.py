@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from autoreorder.report.explain.causes import Cause
+from autoreorder.report.explain.compute import remat_hint
 from autoreorder.report.explain.waits import time_by_cause
 from autoreorder.report.findings import AnalysisData, ResultData
 from autoreorder.report.summary import orders_of
@@ -97,4 +98,6 @@ def analysis_verdict(analysis: AnalysisData) -> list[str]:
         )
     notable = [cause for cause in _REMEDIES if by_cause.get(cause, 0.0) > notable_us]
     remedies = (_REMEDIES[cause].format(format_time(by_cause[cause])) for cause in notable)
-    return [*filter(None, [_fit_verdict(analysis)]), *found, *remedies]
+    free_bytes = analysis.device.room_bytes - analysis.temporary_bytes
+    hint = remat_hint(analysis.explanations[0].lowered, analysis.target.cluster, free_bytes, analysis.step_us)
+    return [*filter(None, [_fit_verdict(analysis), *found, *remedies, hint])]

@@ -16,6 +16,7 @@ _HELD_PASSES = 0.05  # between unrolled layers a GEMM's result just stays where 
 _WRITTEN_PASSES = 2  # there, what would have been fused is written and read
 _JOIN_PASSES = 2  # to join two shares of rows
 _WORTH_A_PRICE = 1  # a light step that takes less than this is done again in any case
+_WORTH_A_COPY = 4 << 20  # bytes; a smaller copy to the host is mostly latency
 _SMALLER = 0.75  # of what it is made from: only then can storing a light step's result save memory
 _LARGE_SHARE = 0.1  # of a region's GEMM results: only such a one is offered in shares
 
@@ -98,7 +99,12 @@ class Menu:
         passes = _STACK_PASSES if is_stacked else _WRITTEN_PASSES if is_light else _HELD_PASSES
         time = round(repeats * (self._time(facts["size"], passes) - self._prices.kernel_ns * (not is_stacked)))
         makers, rounds = () if work is None else (work,), is_light and facts["is_rounded"]
-        region.values.setdefault(number, Value(facts["size"], time, makers, is_stacked and facts["can_move"], rounds))
+        region.values.setdefault(
+            number,
+            Value(
+                facts["size"], time, makers, is_stacked and facts["can_move"] and facts["size"] >= _WORTH_A_COPY, rounds
+            ),
+        )
         self._offers.setdefault(
             number, Offer(facts, facts["size"] * repeats, 0 if work is None else region.works[work].time)
         )
