@@ -57,7 +57,8 @@ class ProblemSearch:
             return best
         best, bound = self.prove(task, best, share)
         is_open = bound < (best.peak if task.minimize_memory else best.time)
-        if is_open and self._is_worthwhile(task, best) and len(task.problem) > min(self.exact.backend.window_sizes):
+        has_windows = len(task.problem) > min(self.exact.backend.window_sizes)
+        if is_open and has_windows and self._is_worthwhile(task, best, best.time):
             # Alone, windows take turns with packing, which makes room for them and leads them off their plateaus.
             turns = 1 if self.work or task.minimize_memory else _TURNS
             for turn in range(turns):
@@ -65,10 +66,10 @@ class ProblemSearch:
                 best = self.exact.in_windows(task, best, self.exact_effort * share / turns)
         return best
 
-    def _is_worthwhile(self, task: Task, best: Schedule) -> bool:
+    def _is_worthwhile(self, task: Task, best: Schedule, time: int) -> bool:
         if task.minimize_memory:
             return not self.work
-        return best.time - task.good_enough > self.worthwhile_gap * task.own_time(best)
+        return best.time - task.good_enough > self.worthwhile_gap * time
 
     def prove(self, task: Task, start: Schedule, share: float) -> tuple[Schedule, int]:
         """Solves the whole problem exactly if it is small enough, which also gives a bound. Nothing is asked twice."""
@@ -80,7 +81,7 @@ class ProblemSearch:
                 self.uses_exact
                 and effort
                 and len(problem) <= self.exact.backend.whole_size
-                and (is_tiny or self._is_worthwhile(task, start))
+                and (is_tiny or self._is_worthwhile(task, start, task.own_time(start)))
             )
             or self.runner.is_stopped
         ):

@@ -67,7 +67,7 @@ def test_annealing_keeps_exact_books_and_stays_legal(annotated, is_large):
         state = new_state(simulate(problem, order), simulate(problem, order, task.stressed_durations), seed)
         start = order.copy()
         objective = Objective((1.0, 0.5), (UNLIMITED, UNLIMITED), 0.0, 20, 0.1, 10.0, False, 0.01, good_enough=0)
-        run, odds = Annealing(seed % 7, 40 - seed % 5, 20_000, 30.0, 1.0, 4, is_large), integers([256] * 40)
+        run, odds = Annealing(seed % 7, 40 - seed % 5, 20_000, 30.0, 1.0, 4, is_large, True), integers([256] * 40)
         for _ in range(2):
             anneal(problem.arrays, state, True, odds, objective, run, zeros(1), order)
         last = simulate(problem, order)

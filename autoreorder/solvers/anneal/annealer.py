@@ -113,7 +113,8 @@ class Annealer:
 
     def _run(self, window: Window, level: Level, work: int) -> Annealing:
         reach_bits = max(1, min(level.reach_bits, (window.high - window.low).bit_length()))
-        return Annealing(*window, work, level.heat * self.time_unit, level.cooling, reach_bits, level.is_large)
+        temperature, has_blocks = level.heat * self.time_unit, self.task.problem.is_annotated
+        return Annealing(*window, work, temperature, level.cooling, reach_bits, level.is_large, has_blocks)
 
     def _lane(
         self,

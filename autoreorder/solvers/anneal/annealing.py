@@ -63,6 +63,7 @@ class Annealing(NamedTuple):
     cooling: float  # for each stage
     reach_bits: int  # a small move goes up to 2 ** reach_bits positions, and a large one disturbs as many
     is_large: bool  # of its moves
+    has_blocks: bool  # whether groups or hints glue any nodes together
 
 
 class State(NamedTuple):
@@ -128,7 +129,7 @@ def anneal(
             low, high = propose_large(arrays, orders, nominal, state.packing, state.random, at, window, run.reach_bits)
             work += _PACKING_WORK * (high - low)
         else:
-            move = draw_move(word, run.reach_bits, checks_rules)
+            move = draw_move(word, run.reach_bits, run.has_blocks)
             low, high = propose(arrays, orders, move, at, run.low, run.high, state.marks, state.moving)
         work += _MOVE_OVERHEAD + high - low
         if low >= high:

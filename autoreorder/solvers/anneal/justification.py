@@ -21,6 +21,7 @@ _FROM, _UNTIL = range(2)
 # To shift a few nodes far finds more than to shift many a little, which packing mostly undoes.
 _STAY_BITS = 3  # 7 in 8 stay
 _SHIFT = 4  # widths, at most
+_RUN = 32  # nodes that are sorted by insertion
 _SPAN_SCALES = 6  # the span reaches 1 to 32 widths further: short ones are cheap, and long ones share work among layers
 
 
@@ -163,8 +164,14 @@ def _take_gap(packing: Packing, stream: int, ready: int, length: int) -> int:
 
 @compiled_helper
 def _sort(order: Order, key: Integers, spare: Integers, low: int, high: int) -> None:
-    """By merging, of only what is out of place. It is stable, which keeps edges between equal keys."""
-    width = 1
+    """Short runs by insertion, and then by merging what is out of place. It is stable, which keeps edges."""
+    for at in range(low + 1, high):
+        node, place, first = order[at], at, at - (at - low) % _RUN
+        while place > first and key[order[place - 1]] > key[node]:
+            order[place] = order[place - 1]
+            place -= 1
+        order[place] = node
+    width = _RUN
     while width < high - low:
         for first in range(low, high - width, 2 * width):
             left, count = first + width - 1, 0

@@ -39,7 +39,7 @@ def _compile() -> None:
     none = zeros(1)
     start = Schedule(Problem((Node(),)), identity(1), none, 0, 0, none, none, none, none)
     objective = Objective((1.0, 0.0), (0, 0), 0.0, 0, 0.0, 1.0, True, 0.0, 0)
-    run = Annealing(0, 1, 0, 0.0, 1.0, 1, False)
+    run = Annealing(0, 1, 0, 0.0, 1.0, 1, False, False)
     anneal(start.problem.arrays, new_state(start, start, 0), False, none, objective, run, none, identity(1))
 
 
