@@ -212,7 +212,7 @@ _OPERATIONS: dict[str, Callable[..., Affine | None]] = {
     "multiply": _product,
     "negate": lambda value: _times(value, -1),
     "or": lambda left, right: None if left.stride or right.stride else _line(left.first | right.first),
-    "remainder": lambda left, right: left if 0 <= left.low <= left.high < right.low else None,
+    "remainder": lambda left, right: left if 0 <= left.low <= left.high < right.low == right.high else None,
     "select": lambda test, if_true, if_false: None if test.stride else if_true if test.first else if_false,
     "subtract": lambda left, right: _plus(left, _times(right, -1)),
     **dict.fromkeys(("bitcast", "broadcast", "convert", "reshape"), lambda value: value),

@@ -129,6 +129,18 @@ class ComputationEditor:
         now = self.place(name)
         self.order.insert(place - 1 if place > now else place, self.order.pop(now))
 
+    def sink(self, name: str) -> None:
+        """Moves it, with its bitcasts, down to the first other instruction that needs it."""
+        moving = [name]
+        for each in list(self)[self.place(name) + 1 :]:
+            if set(moving).isdisjoint((*each.operands, *each.control_predecessors)):
+                continue
+            if each.opcode != "bitcast":
+                for moved in moving:
+                    self.move(moved, self.place(each.name))
+                return
+            moving.append(each.name)
+
     def update(self, instruction: Instruction) -> None:
         """Takes the place of the instruction of the same name."""
         self.by_name[instruction.name] = instruction

@@ -199,7 +199,7 @@ class Runner:
         body, working = inner[-1], induction.working
         if follows_rows:
             body.results = [body.results[at] for at in working]
-            body.final_arguments = tuple(each for each in body.final_arguments if each[0] in working)
+            body.final_arguments = ()  # in a body they are the results
         inputs = [given[at] for at in working] if follows_rows else given
         number = self.numbers[signature, self._summary(inner), tuple(working), induction.reread(), *inputs]
         outputs = induction.outputs(number)

@@ -50,6 +50,18 @@ class Series(NamedTuple):
         return self._replace(at=lambda k: self.at(k - 1) if k else first, breaks=breaks)
 
 
+def joined(pieces: dict[Piece, Series]) -> Series:
+    """An array that is put together from these. In a trip in which they are the pieces of one value, it is that."""
+
+    def at(trip: int) -> Member:
+        members = tuple((piece, each.at(trip)) for piece, each in pieces.items())
+        whole = members[0][1]._replace(piece=None)
+        return whole if all(each == whole._replace(piece=piece) for piece, each in members) else Member(members)
+
+    lengths, _, breaks, periods = zip(*pieces.values(), strict=True)
+    return Series(lengths[0], at, frozenset().union(*breaks), math.lcm(*periods))
+
+
 def _telling(length: int, breaks: Iterable[int], period: int) -> set[int]:
     """Two periods after each break: one gives the origins and the first places, and the other their steps."""
     return {k for each in (0, *breaks) for k in range(max(each, 0), min(each + 2 * period, length))}

@@ -19,8 +19,12 @@ _JUDGED_APART = frozenset({
     *CALLEE_ATTRIBUTES, CONTROL_ATTRIBUTE, "backend_config", "channel_id", "frontend_attributes", "metadata", "origin",
     "output_to_operand_aliasing",
 })  # fmt: skip
-# The last is XLA's note on a collective that it has made synchronous.
-_ABOUT_SCHEDULING = (opcodes.GROUP_ATTRIBUTE, opcodes.STREAM_ATTRIBUTE, "async_collective_name")
+# The last three are XLA's notes after the pass: that it made a collective synchronous, and which kernels may start
+# while the one before them still runs.
+_ABOUT_SCHEDULING = (
+    opcodes.GROUP_ATTRIBUTE, opcodes.STREAM_ATTRIBUTE, "async_collective_name", "xla.no_invariant_operands",
+    "xla.pdl_launch",
+)  # fmt: skip
 _MEMORY_SPACE = re.compile(r":S\(\d+\)(?=\})|S\(\d+\)")
 _UNSET = re.compile(r"0|DEFAULT|.*_(?:DEFAULT|INVALID|UNSPECIFIED)")
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from autoreorder.verify.integers import Line
-from autoreorder.verify.series import Member, Piece, Series, Walk, Write, last_written, read_along
+from autoreorder.verify.series import Member, Piece, Series, Walk, Write, joined, last_written, read_along
 from autoreorder.verify.signatures import Numbers
 
 _LONGEST_PERIOD = 1024  # trips; a series with a longer one is taken as unknown
@@ -104,7 +104,7 @@ class Values:
     def of_member(self, member: Member) -> int:
         origin, place, piece = member
         whole = origin if isinstance(origin, int) and place is None else self.numbers["member", origin, place]
-        if place is not None:
+        if whole != origin:
             self._members[whole] = Member(origin, place)
         return self.piece(whole, piece, Trip()) if piece else whole
 
@@ -112,9 +112,7 @@ class Values:
         """Equal series get one number, however they came about."""
         members = set(series.samples())
         first = series.at(0)
-        if first.piece and all(each.piece == first.piece for each in members):
-            return self.piece(self.of_series(series.cut(None), trip, is_fetched), first.piece, trip)
-        if len(members) == 1 and isinstance(first.origin, int) and first.origin in self._uniform:
+        if len(members) == 1 and isinstance(first.origin, int) and first.origin in self._uniform and not first.piece:
             return first.origin
         key = trip.depth, series.length, first, series.at(series.length - 1)
         alike = self._alike.setdefault(key, [])
@@ -123,7 +121,7 @@ class Values:
             alike.append((series, number := self.numbers["series", key, len(alike)]))
         if is_fetched:
             self._series.setdefault((number, trip.depth, trip.count), series)
-            self._members |= {number: first} if len(members) == 1 else {}
+            self._members |= {number: first} if len(members) == 1 and not first.piece else {}
         return number
 
     def piece(self, whole: int, piece: Piece, trip: Trip) -> int:
@@ -133,24 +131,28 @@ class Values:
     def patch(self, under: int, piece: Piece, value: int, trip: Trip) -> int:
         """An array that has been given all pieces of another, each in its place, is that one."""
         patches = (*self._patches.get(under, ()), (piece, value))
-        wholes = {whole if own == place else None for place, each in patches for whole, own in [self._whole(each)]}
         places = sorted(place for place, _ in patches)
-        is_covered = [0, *(each.stop for each in places)] == [*(each.start for each in places), piece.total]
-        if is_covered and len(wholes) == 1 and (whole := wholes.pop()) is not None:
-            return whole
+        if [0, *(each.stop for each in places)] == [*(each.start for each in places), piece.total]:
+            whole, _ = self.pieces.get(value, (None, None))
+            if whole is not None and all(self.pieces.get(each) == (whole, place) for place, each in patches):
+                return whole
+            fetched = {place: series for place, each in patches if (series := self.series(each, trip))}
+            if len(fetched) == len(patches):
+                return self.of_series(joined(fetched), trip)
         self._patches[number := self.numbers["patch", under, piece, value]] = patches
         return trip.derive(number, under, value)
-
-    def _whole(self, value: int) -> tuple[int, Piece | None]:
-        return self.pieces.get(value, (value, None))
 
     def write(self, put: Put, trip: Trip) -> int:
         self.layers[number := self.numbers["put", put]] = put
         return trip.derive(number, put.under, put.value)
 
     def filled(self, filled: Filled) -> int:
+        """Once all rows are written, nothing is left of what the stack held before."""
+        rows, writes, hole = filled.geometry.rows, filled.writes, Member("hole")
+        held = read_along(Walk(rows, 0, 1), rows, [writes], [], lambda row: last_written(writes, row) or hole)
+        under = filled.under if held.period > _LONGEST_PERIOD or hole in held.samples() else None
         written = [(each.walk, self.of_series(each.values, Trip(-1), False)) for each in filled.writes]
-        number = self.numbers["filled", filled.under, filled.geometry, *written]
+        number = self.numbers["filled", under, filled.geometry, *written]
         self.layers.setdefault(number, filled)  # an equal one may have been copied from the first, and refer to it
         return number
 

@@ -152,7 +152,7 @@ class _Lowering:
             return self.emit("broadcast", shape.text, [junk], ", dimensions={}")
         if opcode == "custom-call":
             return self.gemm(op, operands), None
-        if from_config and "dynamic_slice_config" in op.backend_config:
+        if from_config and "dynamic_slice_config" in op.backend_config and "[1," not in self.shapes[operands[0]]:
             operands[1 + (opcode == "dynamic-update-slice")] = self.configured_row(op, self.shapes[operands[0]])
         attributes = format_attributes({key: value for key, value in op.attributes.items() if key not in _DROPPED})
         return self.unpacked(self.emit(opcode, shape.text, op.literal or operands, attributes), shape)

@@ -77,6 +77,50 @@ def normalized(devices):
     return jax.jit(step), (weights, x), {}
 
 
+def by_hand(devices):
+    """One buffer is filled with `.at[i].set`, and another is added to, in two loops."""
+    import jax
+    import jax.numpy as jnp
+
+    def step(weights, x):
+        def fill(i, state):
+            y = jnp.tanh(state[0] @ weights[i])
+            return y, state[1].at[i].set(y), state[2].at[LAYERS - 1 - i].add(2 * y)
+
+        def add(i, state):
+            return jnp.sin(state[0] @ weights[i]), state[1].at[i].add(state[0])
+
+        shape = LAYERS, TOKENS, WIDTH
+        y, kept, summed = jax.lax.fori_loop(0, LAYERS, fill, (x, jnp.zeros(shape), jnp.ones(shape)))
+        y, summed = jax.lax.fori_loop(0, LAYERS, add, (y, summed))
+        return [jax.lax.fori_loop(0, LAYERS, lambda i, y: jnp.tanh(y + kept[LAYERS - 1 - i] * summed[i]), y)]
+
+    return jax.jit(step), _arrays(devices[:1], (LAYERS, WIDTH, WIDTH), (TOKENS, WIDTH)), {}
+
+
+def nested(devices):
+    """A scan inside another reads an earlier scan's stack and updates a buffer, and the outer one keeps a sum."""
+    import jax
+    import jax.numpy as jnp
+
+    def step(weights, x):
+        y, saved = jax.lax.scan(lambda y, w: (jnp.tanh(y @ w), jnp.sin(y @ w)), x, weights)
+
+        def inner(i, state):
+            y = jnp.tanh(state[0] @ weights[i] + saved[i] + state[1][i])
+            return y, state[1].at[i].set(y)
+
+        def outer(state, _):
+            y, buffer = jax.lax.fori_loop(0, LAYERS, inner, state[:2])
+            return (y, buffer, state[2] / 2 + jnp.stack([y, y * y])), None
+
+        first = y, jnp.cos(x) * jnp.arange(LAYERS)[:, None, None], jnp.stack([x, -x])
+        y, buffer, total = jax.lax.scan(outer, first, length=3)[0]
+        return [y + buffer.sum(0) + total.sum(0)]
+
+    return jax.jit(step), _arrays(devices[:1], (LAYERS, WIDTH, WIDTH), (TOKENS, WIDTH)), {}
+
+
 def sharded(devices):
     """Two unrolled layers on two GPUs, whose all-gathers and reduce-scatters XLA combines."""
     import jax

@@ -5,8 +5,10 @@ With y0 = x, y1 = sin(y0), y2 = sin(y1) and y3 = cos(y2) as the stack's four sli
 """
 
 import re
+from dataclasses import replace
 
 from autoreorder.hlo.text_reader import parse_module
+from autoreorder.rewrites.stacks import find_stacks
 
 SLICE_BYTES = 3 * 8 * 4
 
@@ -110,6 +112,12 @@ _COUNTED = (
 )
 
 
+def taken(module, variant="", parts=256, least_bytes=1):
+    """A candidate for every stack: the variant where it has that, and so many parts where it can be divided."""
+    offered = [each for each in find_stacks(module, least_bytes).candidates if each.variant in ("", variant)]
+    return [replace(each, parts=parts) for each in {each.place: each for each in offered}.values()]
+
+
 def scans(*changes, is_major=False):
     """Each change is a piece of the text above, and what takes its place."""
     text = _TEXT
@@ -117,6 +125,6 @@ def scans(*changes, is_major=False):
         assert old in text
         text = text.replace(old, new)
     text = text.replace("SLICE", "f32[1|3,8]{2,1,0}").replace("STACK", "f32[4|3,8]{2,1,0}")
-    text = re.sub(r"(\d_\d)\|(\d_\d)", r"\1x\2" if is_major else r"\2x\1", text)
+    text = re.sub(r"(\d_\d+)\|(\d_\d)", r"\1x\2" if is_major else r"\2x\1", text)
     text = re.sub(r"([\w.]+|\[\d:\d\])\|([\w.]+|\[\d:\d\])", r"\1,\2" if is_major else r"\2,\1", text)
     return parse_module(re.sub(r"COUNTED\((\d+),(\d+)\)", _COUNTED, text), "scans.hlo")

@@ -15,29 +15,50 @@ from autoreorder.rewrites.copies import Copy, add_copies
 from autoreorder.rewrites.editing import Editor
 from autoreorder.rewrites.recomputation import why_not_recomputed
 from autoreorder.rewrites.splitting import find_splits, split_collectives
-from autoreorder.rewrites.stacks import find_stacks, offload_stacks
+from autoreorder.rewrites.stacks import offload_stacks
+from autoreorder.rewrites.stacks.fills import allocate
 from tests.compiler.support import needs_hook
 from tests.rewrites.on_cpu import arguments_for, run_all
 from tests.rewrites.programs import LAYERS, TOKENS, WIDTH, hook_bytes
-from tests.rewrites.scans import scans
+from tests.rewrites.scans import scans, taken
 
 pytestmark = needs_hook
 
 SCANNED = ("rolled", "double_buffered", "double_buffered_jax0.12", "accumulated", "minor axis", "major axis")
+FORMS = {
+    "late": ("late", 256),
+    "divided": ("", 100),
+    "late and divided": ("late", 37),
+    "unfilled": ("unfilled", 256),
+    "accumulator": ("accumulator", 200),
+}
 REWRITTEN = [
+    ("minor axis", "late"),
+    ("rolled", "divided"),
+    ("double_buffered", "late and divided"),
+    ("normalized", "unfilled"),
+    ("by_hand_jax0.12", "divided"),
+    ("nested_jax0.12", "accumulator"),
     *((name, "stacks") for name in SCANNED),
     *((name, "parked") for name in ("normalized", "double_buffered")),
     *(("sharded", kind) for kind in (SPLIT, OFFLOAD, RECOMPUTE)),
 ]
-# Each fault shows where async copies run at their starts, or else where they run at their dones.
+# In which module and rewrite each is planted, and whether it shows only where async copies run at their dones.
 FAULTS = {
-    "wrong slice": ("rolled", False),
-    "early prefetch": ("double_buffered", False),
-    "store never awaited": ("rolled", True),
-    "lost store": ("minor axis", False),
-    "crossed parts": ("sharded", False),
-    "crossed loads": ("sharded", False),
-    "swapped factors": ("sharded", False),
+    "wrong slice": ("rolled", "stacks", False),
+    "early prefetch": ("double_buffered", "stacks", False),
+    "store never awaited": ("rolled", "stacks", True),
+    "lost store": ("minor axis", "stacks", False),
+    "crossed parts": ("sharded", SPLIT, False),
+    "crossed loads": ("sharded", OFFLOAD, False),
+    "swapped factors": ("sharded", RECOMPUTE, False),
+    "shifted piece": ("rolled", "divided", False),
+    "lost piece": ("rolled", "divided", False),
+    "lost last store": ("double_buffered", "late and divided", False),
+    "late store never awaited": ("minor axis", "late", True),
+    "blank first window": ("minor axis", "late", False),
+    "blank fill": ("by_hand_jax0.12", "divided", False),
+    "sum never stored": ("nested_jax0.12", "accumulator", False),
 }
 
 
@@ -48,8 +69,9 @@ def given(name):
 def rewritten(module, kind):
     """With every candidate taken, which is more than a search would choose."""
     if kind in ("stacks", "parked"):
-        offered = find_stacks(module, 1).candidates
-        return offload_stacks(module, [each for each in offered if kind == "parked" or not each.loop])
+        return offload_stacks(module, [each for each in taken(module) if kind == "parked" or not each.loop])
+    if kind in FORMS:
+        return offload_stacks(module, taken(module, *FORMS[kind]))
     module = split_collectives(module, find_splits(module, (SPLIT, SPLIT_SUMS)).candidates)
     if kind == SPLIT:
         return module
@@ -66,6 +88,14 @@ def rewritten(module, kind):
 
 def reordered(module):
     return autoreorder.optimize(module, minimize="memory", effort="low", solver="local-search").module
+
+
+def skip(draft, start, kept):
+    """Takes out a copy. What it gave is then its operand `kept`."""
+    (done,) = draft.users(start.name)
+    draft.redirect(done.name, start.operands[kept])
+    draft.remove(done.name)
+    draft.remove(start.name)
 
 
 def plant(fault, module):
@@ -89,9 +119,29 @@ def plant(fault, module):
             draft.update(each.edited(control_predecessors=()))
         draft.move(done.name, draft.place(draft.root_name))
     elif fault == "lost store":
-        draft, start = named(r".*store-start.*")[0]
+        skip(*named(r".*store-start.*")[0], 0)
+    elif fault == "lost last store":
+        skip(*named(r".*store-start\.2")[-1], 0)
+    elif fault == "lost piece":
+        skip(*named(r".*fetch-start.*")[0], 1)
+    elif fault == "shifted piece":  # its index and its offset agree
+        keep = editor["fused_keep"]
+        piece = next(each for each in keep if each.opcode == "dynamic-slice")
+        keep.update(keep[piece.operands[2]].edited(literal="0"))
+        keep.update(replace(piece, attribute_text=re.sub(r'(byte_offset":")\d+', r"\g<1>0", piece.attribute_text)))
+    elif fault == "late store never awaited":
+        draft, done = named(".*store-done.*")[0]
+        for each in draft:
+            draft.update(each.edited(control_predecessors=()))
+        draft.move(done.name, draft.place(draft.root_name))
+    elif fault in ("blank first window", "blank fill"):
+        pattern = r".*load-done" if fault == "blank first window" else r"window.*"
+        draft, given = [pair for pair in named(pattern) if pair[1].opcode in ("async-done", "fusion")][-1]
+        draft.redirect(given.name, allocate(draft, "blank", given.shape, given.name))
+    elif fault == "sum never stored":
+        draft, start = next(pair for pair in named(r".*store-start.*") if pair[1].opcode == "copy-start")
         (done,) = draft.users(start.name)
-        draft.redirect(done.name, start.operands[0])
+        draft.redirect(done.name, next(each.name for each in draft if each.shape == done.shape))
         draft.remove(done.name)
         draft.remove(start.name)
     elif fault == "swapped factors":
@@ -112,9 +162,8 @@ def results(tmp_path_factory):
     for (name, kind), module in changed.items():
         searched = reordered(module)
         jobs |= {f"{name} {kind} early": (searched, False), f"{name} {kind} late": (searched, True)}
-    kinds = {"crossed parts": SPLIT, "crossed loads": OFFLOAD, "swapped factors": RECOMPUTE}
-    for fault, (name, late) in FAULTS.items():
-        jobs[fault] = plant(fault, changed[name, kinds.get(fault, "stacks")]), late
+    for fault, (name, kind, late) in FAULTS.items():
+        jobs[fault] = plant(fault, changed[name, kind]), late
     return run_all(jobs, tmp_path_factory.mktemp("cpu"))
 
 

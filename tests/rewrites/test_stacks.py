@@ -10,11 +10,11 @@ from autoreorder.hlo.text_writer import format_module
 from autoreorder.rewrites.stacks import find_stacks, offload_stacks, transfers_of
 from tests.compiler.support import finish, needs_gpu_compiler, start_python
 from tests.rewrites.programs import LAYERS, TOKENS, WIDTH, hook_bytes
-from tests.rewrites.scans import SLICE_BYTES, scans
+from tests.rewrites.scans import SLICE_BYTES, scans, taken
 
 
 def moved(module):
-    return offload_stacks(module, find_stacks(module, 1).candidates)
+    return offload_stacks(module, taken(module))
 
 
 def transfers(module):
@@ -35,7 +35,7 @@ def configs(module, computation):
 @pytest.mark.parametrize("is_major", [False, True])
 def test_a_candidate_lists_the_copies_that_it_adds(is_major):
     module = scans(is_major=is_major)
-    (candidate,), refusals = find_stacks(module, 1)
+    (candidate, _), refusals = find_stacks(module, 1)
     assert (candidate.instruction, candidate.size_bytes, refusals) == ("fill", 4 * SLICE_BYTES, [])
     assert (candidate.writer, candidate.copies) == (("forward", "saved.next"), ("again",))
     expected = {("main", True): 2, ("forward", True): 1, ("main", False): 2, ("backward", False): 2}
@@ -48,7 +48,7 @@ def test_a_candidate_lists_the_copies_that_it_adds(is_major):
 @pytest.mark.parametrize("name", ["rolled", "double_buffered", "double_buffered_jax0.12", "accumulated"])
 def test_no_stack_of_activations_stays_on_the_device(name):
     module = parse_proto(hook_bytes(name))
-    candidates = [each for each in find_stacks(module, 1).candidates if not each.loop]
+    candidates = [each for each in taken(module) if not each.loop]
     rewritten = offload_stacks(module, candidates)
     assert len(candidates) == (3 if "double" in name else 1)
     assert {each.size_bytes for each in candidates} <= {LAYERS * TOKENS * WIDTH * 4 * n for n in (1, 2)}
@@ -76,12 +76,12 @@ def test_offsets_are_spelled_as_the_module_spells_them():
 @pytest.mark.parametrize(("jax_version", "key"), [("0.11.2", "byte_offset"), ("0.12.1", "linear"), ("", "linear")])
 def test_with_no_config_in_the_module_the_version_decides(jax_version, key):
     module = scans(('"dynamic_slice_config"', '"other"'))
-    assert key in configs(offload_stacks(module, find_stacks(module, 1).candidates, jax_version), "main")[0]
+    assert key in configs(offload_stacks(module, taken(module), jax_version), "main")[0]
 
 
 def test_a_shared_fill_goes_on_filling_the_other_arrays():
     module = parse_proto(hook_bytes("double_buffered"))
-    first, second = [each for each in find_stacks(module).candidates if each.instruction.startswith("get-tuple")]
+    first, second = [each for each in taken(module) if each.instruction.startswith("get-tuple")]
     (shared,) = module.entry.by_name[first.instruction].operands
     assert len(offload_stacks(module, [first]).entry.by_name[shared].shape.elements) == 1
     assert shared not in offload_stacks(module, [first, second]).entry.by_name
@@ -98,13 +98,13 @@ def test_a_fill_that_is_a_copy_goes_and_takes_an_unused_original_along(other_use
     }
     ENTRY"""
     module = scans(("fill = STACK fusion(x), kind=kLoop, calls=padded", copied), ("ENTRY", write_first))
-    assert [each.instruction for each in find_stacks(module, 1).candidates] == ["own"]
+    assert [each.instruction for each in taken(module)] == ["own"]
     assert {"empty", "own"} & moved(module).entry.by_name.keys() == ({"empty"} if stays else set())
 
 
 def test_a_stack_that_is_needed_whole_is_parked_for_each_loop():
     module = scans(("STACK copy(three)", "STACK negate(three)"), is_major=True)
-    candidates, refusals = find_stacks(module, 1)
+    candidates, refusals = taken(module), find_stacks(module, 1).refusals
     assert ([(each.instruction, each.loop) for each in candidates], refusals) == (
         [("four", "down"), ("fill", "up")],
         [],
@@ -133,6 +133,10 @@ def test_xla_runs_each_transfer_as_an_async_memcpy_and_allocates_less(tmp_path):
     assert found["unconfigured"]["starts_of_kernels"] == 1
     windows = 2 * found["stack_bytes"] // LAYERS
     assert found["moved"]["temporary"] <= found["kept"]["temporary"] - found["stack_bytes"] + windows + 4096
+    divided = found["divided"]
+    assert (divided["host"], divided["starts_of_kernels"]) == (found["stack_bytes"] // 4, 0)
+    stores = divided["streams"].get("memcpy_d2h_stream") or divided["streams"]["computation_stream[4]"]
+    assert stores + divided["streams"]["computation_stream[5]"] == divided["host_starts"]
 
 
 WRONG_CONFIG = ', backend_config={"dynamic_slice_config":{"loop_index":"0","byte_offset":"0","byte_stride":"96"}}'

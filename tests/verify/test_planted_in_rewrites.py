@@ -4,10 +4,11 @@ import pytest
 
 import autoreorder
 from autoreorder.compiler import search
+from autoreorder.compiler.situation import Situation
 from autoreorder.hlo.proto_writer import format_proto
 from autoreorder.hlo.text_reader import parse_module
 from autoreorder.options import Options
-from autoreorder.rewrites.candidates import OFFLOAD, RECOMPUTE, SPLIT
+from autoreorder.rewrites.candidates import OFFLOAD
 from tests import tiny
 from tests.lowering.test_hazards import SUM, addition
 from tests.rewrites import test_same_bits as same_bits
@@ -29,8 +30,8 @@ def test_what_gives_the_same_bits_on_the_cpu_is_proved(name, kind):
 
 @pytest.mark.parametrize("fault", same_bits.FAULTS)
 def test_what_changes_the_bits_on_the_cpu_is_caught(fault):
-    source = same_bits.given(same_bits.FAULTS[fault][0])
-    kind = {"crossed parts": SPLIT, "crossed loads": OFFLOAD, "swapped factors": RECOMPUTE}.get(fault, "stacks")
+    name, kind, _ = same_bits.FAULTS[fault]
+    source = same_bits.given(name)
     assert autoreorder.check(source, same_bits.plant(fault, same_bits.rewritten(source, kind)), **WITH_SUMS)
 
 
@@ -178,6 +179,11 @@ def test_a_split_collective(form):
     assert autoreorder.check(source, parse_module(f"{head}{{{{1,0}}}}{tail}"), **WITH_SUMS)
 
 
+@pytest.mark.parametrize(("key", "is_fault"), [("xla.pdl_launch", 0), ("xla.no_invariant_operands", 0), ("other", 1)])
+def test_what_xla_notes_of_a_kernels_neighbours_after_the_pass_may_differ(key, is_fault):
+    assert len(faults(KEPT, KEPT, ("negate(x)", f'negate(x), frontend_attributes={{{key}="true"}}'))) == is_fault
+
+
 def test_a_collective_counts_even_if_nothing_reads_it():
     assert faults(KEPT.replace("  ROOT", "  sent = A gather(x)\n  ROOT"), KEPT) == ["sent is missing"]
 
@@ -249,7 +255,9 @@ def test_the_pass_verifies_the_bytes_that_it_hands_back(monkeypatch):
 
     def run():
         options = Options(rewrite="offload", minimize="memory", max_slowdown="inf", effort="low", for_pass=True)
-        return search.solve(hook_bytes("rolled"), "rolled", options.goal, options.target, None, [], None)[0]
+        return search.solve(
+            hook_bytes("rolled"), "rolled", Situation(options.goal, options.target, None), [], False, False, None
+        )[0]
 
     assert run().outcome == "reordered"
     monkeypatch.setattr(search, "format_proto", with_another_offset)

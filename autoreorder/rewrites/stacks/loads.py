@@ -1,4 +1,4 @@
-"""Decides which readers of a stack share a window, and which windows are loaded an iteration ahead."""
+"""Decides which readers of a stack share a window, and which copies cross the back edge of their loop."""
 
 from __future__ import annotations
 
@@ -7,9 +7,12 @@ from enum import Enum, auto
 from itertools import accumulate
 
 from autoreorder.hlo import opcodes
+from autoreorder.hlo.flow import flow_of
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.rewrites.stacks.slices import Rows
 from autoreorder.rewrites.stacks.uses import Access, Stack, Visit
+
+_LATE_SHARE = 4  # a store is worth delaying only if over a quarter of the body comes before it
 
 
 class Prefetch(Enum):
@@ -30,36 +33,53 @@ class Load:
         return self.readers[0].rows
 
 
-def plan_loads(module: Module, stack: Stack) -> list[Load]:
+def plan_loads(module: Module, events: list[Access | Visit], visit: Visit | None = None) -> list[Load]:
     """In the order of their first readers."""
     loads: list[Load] = []
-    outside: list[Access] = []
-    for event in stack.events:
-        if isinstance(event, Access):
-            outside.append(event)
-            continue
-        inside = _grouped(event.accesses, event)
-        is_only_read = inside and all(each.result is None for each in event.accesses)
-        if is_only_read and len(event.element) == 1 and has_plain_state(module, stack.home, event.loop):
-            inside[0].prefetch = _prefetch(inside[0], len(inside) > 1)
-        loads += _grouped(outside, None) + inside
-        outside = []
-    return loads + _grouped(outside, None)
-
-
-def _grouped(accesses: list[Access], visit: Visit | None) -> list[Load]:
-    """Readers of one slice share its window until the stack is next written."""
-    loads: list[Load] = []
-    current: dict[Rows, Load] = {}
-    for access in accesses:
-        if access.result is not None:
-            current = {}
-            continue
-        if access.rows not in current:
-            current[access.rows] = Load([], visit)
-            loads.append(current[access.rows])
-        current[access.rows].readers.append(access)
+    current: dict[Rows, Load] = {}  # readers of one slice share its window, until a write or a loop
+    for event in events:
+        if isinstance(event, Visit):
+            loads, current = loads + plan_loads(module, event.events, event), {}
+        elif event.is_write:
+            loads, current = loads + [Load([event], visit)] * event.needs_load, {}
+        elif event.rows in current:
+            current[event.rows].readers.append(event)
+        else:
+            loads.append(current.setdefault(event.rows, Load([event], visit)))
+    own = [each for each in loads if each.visit is visit]
+    if visit and own and not any(each.is_write for each in visit.accesses) and may_grow(module, visit):
+        own[0].prefetch = _prefetch(own[0], len(own) > 1)
     return loads
+
+
+def late_writers(module: Module, stack: Stack) -> list[Access]:
+    """The last writer of each loop that only writes, if much of the body may come before what it writes."""
+    found = []
+    for visit in stack.visits if not stack.is_parked else ():
+        if visit.own and not any(each.needs_load or each.rereads for each in visit.accesses):
+            writer = visit.own[-1]
+            found += [writer] if writer.rows.stride and _comes_late(writer) and may_grow(module, visit) else []
+    return found
+
+
+def _comes_late(writer: Access) -> bool:
+    """Whether its slice is made after an inner loop, or after a good share of the body's launches."""
+    flow = flow_of(writer.computation)
+    made = max(flow.position[name] for name in sources_of(writer))
+    launches = [at for at, each in enumerate(flow.instructions) if not opcodes.launches_nothing(each)]
+    earlier = [flow.instructions[at].opcode for at in launches if at <= made]
+    return "while" in earlier or len(earlier) * _LATE_SHARE > len(launches)
+
+
+def sources_of(writer: Access) -> tuple[str, ...]:
+    """What must have run before its store. An async writer is a copy, which the store replaces."""
+    others = (name for number, name in enumerate(writer.user.operands) if number != writer.number)
+    return tuple(others) if opcodes.is_start(writer.user) else (writer.user.name,)
+
+
+def may_grow(module: Module, visit: Visit) -> bool:
+    """Whether the loop can carry a window or a second stack beside this one."""
+    return len(visit.element) == 1 and has_plain_state(module, visit.home, visit.loop)
 
 
 def has_plain_state(module: Module, home: Computation, loop: Instruction) -> bool:
@@ -80,15 +100,19 @@ def has_plain_state(module: Module, home: Computation, loop: Instruction) -> boo
 
 
 def _prefetch(load: Load, has_others: bool) -> Prefetch | None:
-    """The cheapest form that leaves the copy half of the body to hide behind. Bytes written stand in for time."""
-    instructions = load.readers[0].computation.instructions
-    sizes = (_bytes_written(load.readers[0].computation, each) for each in instructions)
-    work = dict(zip(instructions, accumulate(sizes), strict=True))
-    total = work[instructions[-1]]
-    if has_others or 2 * max(work[each.last] for each in load.readers) <= total:
+    """The cheapest form that leaves the copy half of the body to hide behind."""
+    work = _work(load.readers[0].computation)
+    total = max(work.values())
+    if has_others or 2 * max(work[each.last.name] for each in load.readers) <= total:
         return Prefetch.IN_PLACE
-    earlier = instructions[instructions.index(load.readers[0].user) - 1]
-    return None if 2 * work[earlier] >= total else Prefetch.STAGED
+    first = load.readers[0]
+    earlier = work[first.user.name] - _bytes_written(first.computation, first.user)
+    return None if 2 * earlier >= total else Prefetch.STAGED
+
+
+def _work(body: Computation) -> dict[str, int]:
+    """How much of the body is done after each instruction. Bytes written stand in for time."""
+    return dict(zip(body.names, accumulate(_bytes_written(body, each) for each in body.instructions), strict=True))
 
 
 def _bytes_written(body: Computation, instruction: Instruction) -> int:

@@ -14,7 +14,7 @@ from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.scalars import Affine, Scalar, evaluated, scalars_of
 from autoreorder.hlo.syntax import integers
 from autoreorder.rewrites.stacks.slices import CONFIG_KEY, Rows, configured_offsets, counter_of, stacking
-from autoreorder.rewrites.stacks.uses import UPDATE, Access, Slicing, Stack, Visit, require
+from autoreorder.rewrites.stacks.uses import UPDATE, Access, Slicing, Stack, Visit, filler_of, require
 
 _LONGEST_PERIOD = 256  # rows, after which the writers' pattern repeats; it is the factor by which a loop was unrolled
 
@@ -27,22 +27,38 @@ def prove(module: Module, stack: Stack) -> None:
     require(len(stackings) == 1, "it is sliced along several dimensions")
     _, pieces, count, _ = stackings.pop()
     require(pieces == 1 or not stack.is_parked, "it is needed whole, and its slices are not contiguous")
-    written = [Rows(0, 1, count, count)] if stack.is_parked else []
+    everything = Rows(0, 1, count, count)
+    written = [everything] if stack.keeps_fill else []
+    filler = filler_of(module, stack.home, stack.fill)
+    has_filler = filler is not None and filler.shape.element_type == slicings[0].whole.element_type
     latest: list[int] = []  # the slices written since the last loop
     for event in stack.events:
         if isinstance(event, Access):
             event.rows = _rows(module, event, 1, count)
             _check_missed_writes(event, latest)
-            _check_reads([event], written)
-            latest += [event.rows.first] if event.result is not None else []
+            _check_reads([event], written, has_filler)
+            latest += [event.rows.first] if event.is_write else []
             continue
         latest = []
-        trips, counter = _trips(module, event), counter_of(event.loop)
-        for access in event.accesses:
-            _check_missed_writes(access, latest)
-            access.rows = _rows(module, access, trips, count)
-            require(counter and not access.rows.stride % counter.step, f"the counter of {event.loop.name} is not known")
-        _check_reads(event.accesses, written)
+        is_written_inside = event.own != event.accesses and any(each.is_write for each in event.accesses)
+        require(stack.keeps_fill or not is_written_inside, f"the loops inside {event.loop.name} write it")
+        _check_loop(module, event, written, count, has_filler)
+    if stack.is_parked and not stack.keeps_fill:
+        require(all(_finds_written(everything, written, [], 0)), "a slice of the fill is needed after the loop")
+
+
+def _check_loop(module: Module, visit: Visit, written: list[Rows], count: int, has_filler: bool) -> None:
+    trips, counter = _trips(module, visit), counter_of(visit.loop)
+    for access in visit.own:
+        _check_missed_writes(access, [])
+        access.rows = rows = _rows(module, access, trips, count)
+        access.follows_write = any(each.reaches(rows.at(-1)) is not None for each in written)
+        is_counted = not rows.stride or (counter and not rows.stride % counter.step)
+        require(is_counted, f"the counter of {visit.loop.name} is not known")
+    _check_reads(visit.own, written, has_filler)
+    for inner in visit.events:
+        if isinstance(inner, Visit):
+            _check_loop(module, inner, written, count, has_filler)
 
 
 def _trips(module: Module, visit: Visit) -> int:
@@ -50,38 +66,39 @@ def _trips(module: Module, visit: Visit) -> int:
     is_own = all(callers.count(name) == 1 for name in visit.loop.called)
     require(is_own, f"{visit.loop.name} shares its body or its condition")
     trips = opcodes.trip_count(module, visit.loop) or 0
-    require(trips or not visit.accesses, f"XLA does not know the trip count of {visit.loop.name}")
+    require(trips or not visit.own, f"XLA does not know the trip count of {visit.loop.name}")
     return trips
 
 
 def _check_missed_writes(access: Access, latest: list[int]) -> None:
     """A reader may have missed writes of other slices, since the last loop. It then takes the newest contents."""
     missed = access.missed_writes
-    is_harmless = access.result is None and missed <= len(latest) and access.rows.first not in latest[-missed:]
+    is_harmless = not access.is_write and missed <= len(latest) and access.rows.first not in latest[-missed:]
     require(not missed or is_harmless, f"{access.user.name} needs its older contents")
 
 
-def _check_reads(accesses: Sequence[Access], written: list[Rows]) -> None:
+def _check_reads(accesses: Sequence[Access], written: list[Rows], has_filler: bool) -> None:
     """Of one loop's body, or of one access outside loops. Their writes are then added to `written`."""
-    own = [each.rows for each in accesses if each.result is not None]
+    own = [each.rows for each in accesses if each.is_write]
     passed = 0
     for access in accesses:
-        if access.result is None:
-            found = _finds_written(access, written, own, passed)
-            require(all(found), f"{access.user.name} reads a slice of the fill")
-        passed += access.result is not None
+        if access.rereads or not access.is_write:
+            found = set(_finds_written(access.rows, written, own, passed))
+            access.finds_fill = access.is_write and has_filler and found == {False}
+            require(access.finds_fill or found == {True}, f"{access.user.name} reads a slice of the fill")
+        passed += access.is_write
     written += own
 
 
-def _finds_written(reader: Access, written: list[Rows], own: list[Rows], passed: int) -> Iterator[bool]:
-    """Whether its slice has been written, in enough iterations to stand for all.
+def _finds_written(rows: Rows, written: list[Rows], own: list[Rows], passed: int) -> Iterator[bool]:
+    """Whether a reader's slice has been written, in enough iterations to stand for all.
 
     Between the iterations in which it passes the end of a writer's rows, or passes a writer of its own loop, the answer
     repeats with the writers' period. The first `passed` of its own loop's writers stand before it in the body.
     """
-    rows, writers = reader.rows, written + own
+    writers = written + own
     period = math.lcm(*(each.stride or 1 for each in writers))
-    require(period <= _LONGEST_PERIOD, f"what {reader.user.name} reads is not written in even steps")
+    require(period <= _LONGEST_PERIOD, "its writers do not step evenly through it")
     ends = {0, rows.total - 1, *(each.at(k) for each in writers for k in (0, each.trips - 1))}
     turns = {0, *((row - rows.first) // rows.stride for row in ends if rows.stride)}
     for each in own:
@@ -98,13 +115,12 @@ def _rows(module: Module, access: Access, trips: int, count: int) -> Rows:
     outside = scalars_of(module).values[access.computation.name]
     values = evaluated(module, access.fused, [outside.get(name) for name in access.user.operands])
     rows = _index(access.slicing, values, access.user, trips, count)
-    for update in access.slicing.updates:
-        require(rows.avoids(_index(update, values, access.user, trips, count)), _both(access))
+    skipped, reread = (
+        [_index(each, values, access.user, trips, count) for each in slicings]
+        for slicings in (access.slicing.updates, access.rereads)
+    )
+    require(all(map(rows.avoids, skipped)) and set(reread) <= {rows}, f"{access.user.name} both reads and writes it")
     return rows
-
-
-def _both(access: Access) -> str:
-    return f"{access.user.name} both reads and writes it"
 
 
 def _index(slicing: Slicing, values: dict[str, Scalar], user: Instruction, trips: int, count: int) -> Rows:

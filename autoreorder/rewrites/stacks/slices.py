@@ -1,4 +1,4 @@
-"""Slices of a stack: their shapes, how XLA spells their offsets, and the copies that move one over the host link."""
+"""Slices of a stack: their shapes, which of them an instruction takes, and how XLA spells their offsets."""
 
 from __future__ import annotations
 
@@ -6,17 +6,13 @@ import json
 import math
 from typing import Any, NamedTuple
 
-from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module
-from autoreorder.hlo.shapes import Shape, parse_shape, tuple_of
+from autoreorder.hlo.shapes import Shape, parse_shape
 from autoreorder.hlo.syntax import integers
-from autoreorder.rewrites.editing import ComputationEditor, Editor
-from autoreorder.rewrites.offloading import transfer_name
 
 CONFIG_KEY = "dynamic_slice_config"
 CONFIG_FIELDS = frozenset({"byte_offset", "byte_stride", "linear", "loop_index", "table"})
 DYNAMIC_SLICING = frozenset({"dynamic-slice", "dynamic-update-slice"})
-_CONTEXT, _INDEX = parse_shape("u32[]"), parse_shape("s32[]")
 
 
 class Rows(NamedTuple):
@@ -145,69 +141,3 @@ def counter_of(loop: Instruction) -> Counter | None:
         return found if found.step and loop.shape.elements[element].element_type in ("s32", "s64") else None
     except (AttributeError, LookupError, TypeError, ValueError):
         return None
-
-
-class SliceCopies:
-    """Writes loads and stores. XLA runs one as a memcpy only if its slicing instruction has a config."""
-
-    def __init__(self, editor: Editor, is_nested: bool) -> None:
-        self._editor, self.is_nested = editor, is_nested
-        sequences = opcodes.sequences(editor.module)
-        self._loops = {each.called[1]: each for c in sequences for each in c.callers if each.opcode == "while"}
-        self._indices: dict[tuple[str, Rows], str] = {}
-
-    def add(
-        self, draft: ComputationEditor, fill: str, arrays: list[str], rows: Rows, metadata: dict[str, str]
-    ) -> tuple[str, str]:
-        """A load from `[stack]` or a store to `[stack, source]`. Its start and done stand right behind its operands."""
-        stem = "store" if arrays[1:] else "load"
-        name = transfer_name(fill, stem)
-        operands = [*arrays, self._index(draft, rows)] if rows.stride else arrays
-        shapes = [draft[each].shape for each in operands]
-        fused = self._copy(stem, shapes, rows, len(arrays) > 1)
-        result = fused[fused.root_name].shape
-        wrapper = self._editor.new_computation(f"async_{stem}")
-        given = wrapper.add_parameters(shapes)
-        wrapper.add(stem, "fusion", result, given, callee=fused, attributes={"kind": "kLoop"} | metadata)
-        place, pending = max(map(draft.place, operands)) + 1, tuple_of(tuple_of(*shapes), result, _CONTEXT)
-        start = draft.add(
-            f"{name}-start", "async-start", pending, operands, place=place, callee=wrapper, attributes=metadata
-        )
-        return start, draft.add(f"{name}-done", "async-done", result, [start], place=place + 1, attributes=metadata)
-
-    def _copy(self, stem: str, shapes: list[Shape], rows: Rows, is_store: bool) -> ComputationEditor:
-        fused, stack = self._editor.new_computation(f"fused_{stem}"), shapes[0]
-        window, index_shape = one_slice(stack, 0), shapes[-1] if rows.stride else _INDEX
-        given = fused.add_parameters(shapes)
-        zero = fused.add(f"{stem}.zero", "constant", index_shape, literal=0)
-        row = given[-1] if rows.stride else fused.add(f"{stem}.row", "constant", index_shape, literal=rows.first)
-        starts = [row, *[zero] * (len(stack.dimensions) - 1)]
-        config = offset_config({}, rows.first * window.size_bytes, rows.stride * window.size_bytes, self.is_nested)
-        if is_store:
-            source = given[1] if shapes[1] == window else fused.add(f"{stem}.view", "bitcast", window, [given[1]])
-            fused.add(
-                f"{stem}.slice", "dynamic-update-slice", stack, [given[0], source, *starts], backend_config=config
-            )
-            return fused
-        sizes = f"{{{','.join(map(str, window.dimensions))}}}"
-        operands = [given[0], *starts]
-        fused.add(f"{stem}.slice", "dynamic-slice", window, operands, dynamic_slice_sizes=sizes, backend_config=config)
-        return fused
-
-    def _index(self, body: ComputationEditor, rows: Rows) -> str:
-        """A scalar of its own, made first in the body, since the counter is overwritten in place."""
-        if (body.name, rows) in self._indices:
-            return self._indices[body.name, rows]
-        counter = counter_of(self._loops[body.name])
-        assert counter
-        state, factor = body.parameter(), rows.stride // counter.step
-        shape, place = state.shape.elements[counter.element], body.place(state.name) + 1
-        fused = self._editor.new_computation("fused_row")
-        (given,) = fused.add_parameters([shape])
-        scale = fused.add("row.factor", "constant", shape, literal=factor)
-        shift = fused.add("row.shift", "constant", shape, literal=rows.first - factor * counter.first)
-        fused.add("row.sum", "add", shape, [fused.add("row.product", "multiply", shape, [given, scale]), shift])
-        now = body.add("counter", "get-tuple-element", shape, [state.name], place=place, index=str(counter.element))
-        row = body.add("row", "fusion", shape, [now], place=place + 1, callee=fused, kind="kLoop")
-        self._indices[body.name, rows] = row
-        return row

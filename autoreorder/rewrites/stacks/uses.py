@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from autoreorder.hlo import opcodes
+from autoreorder.hlo.flow import flow_of
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.shapes import Index, Shape
 from autoreorder.hlo.syntax import integers
@@ -48,15 +48,42 @@ class Access:
     slicing: Slicing
     result: Index | None  # where a writer's result has the stack
     missed_writes: int = 0  # a reader of a copy of the stack does not see what was written since
-    rows: Rows = field(default=Rows(0))  # set by the proof
+    rereads: tuple[Slicing, ...] = ()  # of a writer that first reads what it overwrites, as `.at[i].add` does
+    # These are set by the proof.
+    rows: Rows = field(default=Rows(0))
+    finds_fill: bool = False  # all that it rereads is the fill
+    follows_write: bool = False  # the slice before its first one holds data when its loop begins
+
+    @property
+    def is_write(self) -> bool:
+        return self.result is not None
+
+    @property
+    def needs_load(self) -> bool:
+        return not self.is_write or (bool(self.rereads) and not self.finds_fill)
 
 
-class Visit(NamedTuple):
+@dataclass(eq=False)
+class Visit:
     """A loop that carries the stack."""
 
+    home: Computation
     loop: Instruction
     element: Index  # of the loop's state
-    accesses: list[Access]
+    events: list[Access | Visit] = field(default_factory=list)  # of its body, in order
+
+    @property
+    def own(self) -> list[Access]:
+        return [each for each in self.events if isinstance(each, Access)]
+
+    @property
+    def accesses(self) -> list[Access]:
+        return _accesses_in(self.events)
+
+    @property
+    def takers(self) -> list[Instruction]:
+        """What takes the stack out of the state after the loop."""
+        return [each for each in flow_of(self.home).users_of(self.loop.name) if (each.number,) == self.element]
 
 
 @dataclass
@@ -68,21 +95,27 @@ class Stack:
     copies: list[str] = field(default_factory=list)  # of the fill itself, which are fills of other arrays
     fault: str = ""  # the first use that is not understood
     is_parked: bool = False  # it is on the host for its one loop alone, and `fill` is whatever that loop is given
+    keeps_fill: bool = False  # what it holds at first is copied to the host
 
     @property
     def visits(self) -> list[Visit]:
-        return [each for each in self.events if isinstance(each, Visit)]
-
-    @property
-    def takers(self) -> list[Instruction]:
-        """Of a parked stack: what takes it out of the state after its loop."""
-        (visit,) = self.visits
-        users = (each for each in self.home.instructions if visit.loop.name in each.operands)
-        return [each for each in users if (each.number,) == visit.element]
+        """Each loop comes before those inside it."""
+        return list(_visits_in(self.events))
 
     @property
     def accesses(self) -> list[Access]:
-        return [each for event in self.events for each in (event.accesses if isinstance(event, Visit) else [event])]
+        return _accesses_in(self.events)
+
+
+def _visits_in(events: list[Access | Visit]) -> Iterator[Visit]:
+    for each in events:
+        if isinstance(each, Visit):
+            yield each
+            yield from _visits_in(each.events)
+
+
+def _accesses_in(events: list[Access | Visit]) -> list[Access]:
+    return [each for event in events for each in (event.accesses if isinstance(event, Visit) else [event])]
 
 
 def fused_computation(module: Module, user: Instruction) -> Computation | None:
@@ -121,19 +154,44 @@ def is_fill(module: Module, computation: Computation, instruction: Instruction) 
     return is_plain or fused.root.opcode == "pad"
 
 
+def filler_of(module: Module, computation: Computation, fill: Instruction) -> Instruction | None:
+    """The constant that a fill repeats, if that is all it does."""
+    element = None
+    while fill.opcode in ("bitcast", "copy", "fusion", "get-tuple-element", "tuple") and not _retypes(
+        computation, fill
+    ):
+        if fill.opcode == "fusion":
+            computation = module.callees(fill)[0]
+            fill = computation.root
+        else:
+            number = element if fill.opcode == "tuple" and element else 0
+            element = fill.number if fill.opcode == "get-tuple-element" else None
+            fill = computation.by_name[fill.operands[number]]
+    source = computation.by_name[fill.operands[0]] if fill.opcode == "broadcast" else fill
+    return source if source is not fill and source.opcode == "constant" and not source.shape.dimensions else None
+
+
+def _retypes(computation: Computation, view: Instruction) -> bool:
+    return view.opcode == "bitcast" and computation.operands_of(view)[0].shape.element_type != view.shape.element_type
+
+
 def follow(module: Module, home: Computation, fill: Instruction) -> Stack:
     stack = Stack(home, fill)
     _Follower(module, stack).follow()
     return stack
 
 
+def parked(home: Computation, loop: Instruction, element: int) -> Stack:
+    """An array that is on the host during one loop, whose state must be a `tuple` instruction."""
+    initial, visit = home.by_name[loop.operands[0]], Visit(home, loop, (element,))
+    holders = [(home.name, each.name, visit.element) for each in (initial, loop)]
+    return Stack(home, home.by_name[initial.operands[element]], [visit], holders, is_parked=True, keeps_fill=True)
+
+
 def follow_in_loop(module: Module, home: Computation, loop: Instruction, element: int) -> Stack:
-    """The loop's state must be a `tuple` instruction."""
-    initial, visit = home.by_name[loop.operands[0]], Visit(loop, (element,), [])
-    stack = Stack(home, home.by_name[initial.operands[element]], [visit], is_parked=True)
-    stack.holders += [(home.name, each.name, visit.element) for each in (initial, loop)]
+    stack = parked(home, loop, element)
     try:
-        _Follower(module, stack).loop(visit)
+        _Follower(module, stack).loop(stack.visits[0])
     except UnprovedError as error:
         stack.fault = stack.fault or str(error)
     return stack
@@ -155,7 +213,7 @@ class _Follower:
                 self.stack.events.append(Access(home, fill, fill, None, fused, slicing, ()))
                 self.writes = 1
             elif fill.opcode == "get-tuple-element":
-                twins = [each for each in home.instructions if fill.operands[0] in each.operands]
+                twins = flow_of(home).users_of(fill.operands[0])
                 is_alone = all(e.opcode == fill.opcode and (e is fill or e.number != fill.number) for e in twins)
                 require(is_alone and home.root_name != fill.operands[0], "its fill has other users")
         except UnprovedError as error:
@@ -166,6 +224,8 @@ class _Follower:
 
     def sequence(self, computation: Computation, held: _Held, events: list[Access | Visit]) -> _Held:
         for user in computation.instructions:
+            if held.keys().isdisjoint(user.operands):
+                continue
             taken = [(n, index, w) for n, name in enumerate(user.operands) for index, w in held.get(name, {}).items()]
             if not taken:
                 continue
@@ -188,10 +248,9 @@ class _Follower:
     ) -> None:
         found = _viewed(computation, user, taken)
         if user.opcode == "while":
-            require(computation is self.stack.home, "it is carried into a nested loop")
             require(len(taken) == 1, f"{user.name} carries it twice")
             require(taken[0][2] == self.writes, f"{user.name} needs its older contents")
-            events.append(visit := Visit(user, taken[0][1], []))
+            events.append(visit := Visit(computation, user, taken[0][1]))
             self.loop(visit)
             found = {visit.element: self.writes}
         if found:
@@ -209,12 +268,10 @@ class _Follower:
     def loop(self, visit: Visit) -> None:
         condition, body = self.module.callees(visit.loop)
         for callee in (condition, body):
-            events: list[Access | Visit] = []
             state = callee.parameters[0].name
             self.stack.holders.append((callee.name, state, visit.element))
-            held = self.sequence(callee, {state: {visit.element: self.writes}}, events)
-            require(callee is body or not events, f"the condition of {visit.loop.name} reads it")
-        visit.accesses.extend(each for each in events if isinstance(each, Access))
+            held = self.sequence(callee, {state: {visit.element: self.writes}}, visit.events)
+            require(callee is body or not visit.events, f"the condition of {visit.loop.name} reads it")
         require(held.get(body.root_name) == {visit.element: self.writes}, f"{visit.loop.name} does not hand it on")
 
 
@@ -241,11 +298,7 @@ def _accesses(module: Module, computation: Computation, user: Instruction, numbe
     assert fused
     last = opcodes.dones_by_start(computation)[user.name] if opcodes.is_start(user) else user
     require(last is user or last.operands == (user.name,), f"{user.name} is updated before its done")
-    users = defaultdict(list)
-    for each in fused.instructions:
-        for name in dict.fromkeys(each.operands):
-            users[name].append(each)
-    ends = list(_ends(fused, users, fused.parameters[number], user))
+    ends = list(_ends(fused, fused.parameters[number], user))
     reads = [
         _slicing(fused, op, user)._replace(updates=tuple(_slicing(fused, each, user) for each in updates))
         for op, updates, index in ends
@@ -260,28 +313,28 @@ def _accesses(module: Module, computation: Computation, user: Instruction, numbe
         is_copied = all(copied_parameter(fused, update) for each in reads for update in each.updates)
         require(is_copied, f"{user.name} both reads and writes it")
         return [Access(computation, user, last, number, fused, each, None) for each in reads]
-    _, updates, index = ends[0]
-    require(updates or len(ends) > 1, f"{user.name} takes all of it")
-    require(len(ends) == 1, f"{user.name} both reads and writes it")
+    results = [(updates, index) for _, updates, index in ends if index is not None]
+    updates, index = results[0]
+    require(updates and len(results) == 1, f"{user.name} takes all of it")
     require(len(updates) == 1, f"{user.name} writes several slices")
-    takers = [each for each in computation.instructions if last.name in each.operands]
+    written = _slicing(fused, updates[0], user)
+    is_alike = all(not each.updates and each[1:3] == written[1:3] for each in reads)
+    require(not reads or (is_alike and user.opcode == "fusion"), f"{user.name} both reads and writes it")
+    takers = flow_of(computation).users_of(last.name)
     is_unpacked = all(each.opcode == "get-tuple-element" for each in takers) and computation.root is not last
     require(not index or (is_unpacked and any(e.number == index[0] for e in takers)), f"{user.name} is passed on whole")
-    return [Access(computation, user, last, number, fused, _slicing(fused, updates[0], user), index)]
+    return [Access(computation, user, last, number, fused, written, index, rereads=tuple(reads))]
 
 
 def _ends(
-    fused: Computation,
-    users: dict[str, list[Instruction]],
-    start: Instruction,
-    kernel: Instruction,
+    fused: Computation, start: Instruction, kernel: Instruction
 ) -> Iterator[tuple[Instruction, tuple[Instruction, ...], Index | None]]:
     """Where the stack ends inside a fusion: in a read, or in a result. Each comes with the updates on the way."""
     waiting: list[tuple[Instruction, tuple[Instruction, ...]]] = [(start, ())]
     for value, before in waiting:
         if value is fused.root:
             yield value, before, ()
-        for user in users[value.name]:
+        for user in flow_of(fused).users_of(value.name):
             if user is fused.root and user.opcode == "tuple":
                 yield from ((value, before, (n,)) for n, name in enumerate(user.operands) if name == value.name)
                 continue

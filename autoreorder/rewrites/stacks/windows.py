@@ -23,10 +23,12 @@ def window_shape(access: Access) -> Shape:
 def take_window(editor: Editor, access: Access, is_nested: bool) -> None:
     """Changes the kernel's inside, and the shapes around it. The caller gives it its operand."""
     window, fused = window_shape(access), editor[access.fused.name]
-    fused.update(_on_window(fused[access.slicing.op.name], access.slicing, is_nested))
+    for each in (access.slicing, *access.rereads):
+        fused.update(_on_window(fused[each.op.name], each, is_nested))
     if access.number is not None:
         parameter = fused.parameter(access.number).name
-        fused.set_operand(access.slicing.op.name, 0, parameter)
+        for each in (access.slicing, *access.rereads):
+            fused.set_operand(each.op.name, 0, parameter)
         fused.reshape(parameter, (), window)
     if access.result is not None:
         update = access.slicing.op.name
