@@ -47,6 +47,7 @@ _SIDE_COPY_SHARE = 0.47  # of a kernel's rate that copies on a side stream reach
 # A scatter with fewer updates loses under 0.1 ms even if all of them collide, at the 5 ns each that a trace shows.
 _MANY_UPDATES = 1 << 14
 _NAMING = re.compile(rf"{METADATA}|, (?:calls|to_apply)=%{NAME}")
+_NAMED_IN_FUSIONS = ("custom-call", "fusion", "scatter")  # their price may rest on their metadata or their callee
 _CLUSTERS_KEPT = 4  # a sweep or a fit prices one module on many
 _GIVE_A_PROFILE = "give a profile"
 
@@ -69,15 +70,13 @@ class Estimator:
             return Estimate(0.0)
         if self._cluster.custom_call_kinds or instruction.opcode in opcodes.CONTROL_FLOW:  # a kind may go by metadata
             return self._estimate(computation, instruction)
-        by_name, operands = computation.by_name, instruction.operands
-        key = (
-            instruction.opcode,
-            instruction.shape.text,
-            _NAMING.sub("", instruction.attribute_text),
-            *[by_name[name].shape.text for name in operands],
-            *map(dict[str, int]().setdefault, operands, count()),  # an array that is given twice is read once
-            *map(self._module.body_keys.__getitem__, instruction.called),
-        )
+        operands, text = computation.operands_of(instruction), instruction.attribute_text
+        key: tuple[object, ...] = instruction.shape.text, *map(self._module.body_keys.__getitem__, instruction.called)
+        if instruction.opcode == "fusion" and "kCustom" not in text:  # its body says all the rest
+            key += (any(each.shape.on_host for each in operands),)
+        else:
+            repeats = map(dict[Instruction, int]().setdefault, operands, count())  # an array given twice is read once
+            key += (instruction.opcode, _NAMING.sub("", text), *[each.shape.text for each in operands], *repeats)
         if (found := self._known.get(key)) is None:
             found = self._known[key] = self._estimate(computation, instruction)
         return found
@@ -102,7 +101,7 @@ class Estimator:
     def _only_copies(self, work: Instruction) -> bool:
         if not (work.opcode.startswith("fusion") and work.called):
             return work.opcode.removesuffix("-start") in _COPIES
-        inside = self._module.computations[work.called[0]].instructions
+        inside = self._module.computations[work.called[0]].prototype.instructions
         return all(
             each.opcode in _COPIES or each.opcode in opcodes.VIEWS or not each.shape.dimensions for each in inside
         )
@@ -115,7 +114,8 @@ class Estimator:
 
     def _kernel(self, computation: Computation, work: Instruction, opcode: str, moved: Traffic) -> Estimate:
         if opcode == "fusion" and work.called:
-            return self._fusion(self._module.computations[work.called[0]], moved)
+            body = self._module.computations[work.called[0]]
+            return self._fusion(body.prototype if body.opcodes.isdisjoint(_NAMED_IN_FUSIONS) else body, moved)
         streaming = Estimate(kernel_us(self._cluster, moved.total), Kind.STREAMING)
         if opcode in _STREAMING:
             return self._with_atomics(streaming, computation, [work])

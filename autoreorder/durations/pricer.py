@@ -90,7 +90,7 @@ class _Pricer:
             (computation.name, instruction.name): work
             for computation in opcodes.sequences(self._module)
             for instruction in computation.instructions
-            if (work := self._work(computation, instruction))
+            if not opcodes.launches_nothing(instruction) and (work := self._work(computation, instruction))
         }
         coverage, warnings = self._coverage(works)
         holds_contention = self._has_measured_collectives and self._times is not None and self._times.is_in_place
@@ -105,8 +105,6 @@ class _Pricer:
         return Durations(works, self._runs, devices, coverage, holds_contention, gap_us, tuple(warnings))
 
     def _work(self, computation: Computation, instruction: Instruction) -> Work | None:
-        if opcodes.launches_nothing(instruction):
-            return None
         is_caller = bool(opcodes.sequences_run_by(self._module, instruction))
         if is_caller:  # its contents are priced, and a profile or an annotation may time the whole
             transfer = self._model.transfers.describe(computation, instruction)
@@ -203,4 +201,4 @@ class _Pricer:
 
 
 def _whole_ns(us: float) -> int:
-    return min(max(round(us * 1000), 1), _MAX_DURATION_NS) if us else 0
+    return (round(us * 1000) or 1) if 0 < us < MAX_DURATION_US else _MAX_DURATION_NS if us else 0

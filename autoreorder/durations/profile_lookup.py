@@ -23,6 +23,7 @@ class ProfileLookup:
         self._module, self._is_trace = module, profile.is_trace
         self.warnings = list(profile.warnings)
         self._used: set[str] = set()
+        self._found_by_name: list[Instruction] = []
         self._dones: dict[Computation, dict[str, Instruction]] = {}
         self.recording = self._of_trace(profile) if profile.is_trace else self._of_fingerprint(profile)
         self._inner_names = {start: inner for inner, start in self.recording.starts.items()}
@@ -30,14 +31,15 @@ class ProfileLookup:
 
     @property
     def unused_entries(self) -> int:
-        return len(self._costs_us) - len(self._used)
+        unused = self._costs_us.keys() - self._used
+        # Our own export lists an instruction under both of its names.
+        return len(unused.difference(each.scheduling_name for each in self._found_by_name)) if unused else 0
 
     def names(self, computation: Computation, instruction: Instruction) -> list[str]:
         """Of the entries that add up to its time."""
-        costs = self._costs_us
-        if instruction.name in costs:
+        if instruction.name in self._costs_us:
             names = [instruction.name]
-            self._used.update({instruction.scheduling_name} & costs.keys())  # our own export lists both
+            self._found_by_name.append(instruction)
         else:
             names = self._other_name(computation, instruction) or self._kernels_inside(instruction)
         self._used.update(names)

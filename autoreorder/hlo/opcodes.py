@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from weakref import WeakKeyDictionary
 
 from autoreorder.hlo.limits import MAX_TRIP_COUNT
 from autoreorder.hlo.module import Computation, Instruction, Module
@@ -25,6 +26,8 @@ GROUP_LAUNCH_ATTRIBUTE = "_collectives_group"
 LATENCY_ATTRIBUTE = "latency_metadata"
 IS_SYNC = re.compile(r'(is_sync\\?"\s*:\s*)true')
 _UPDATES = frozenset({"async-update", "call-update", "custom-call-update", "fusion-update"})
+_NO_LAUNCH = LAUNCH_NOTHING | _UPDATES
+_SEQUENCES = WeakKeyDictionary[Module, list[Computation]]()  # every pass asks, and a module has thousands of others
 
 
 def is_start(instruction: Instruction) -> bool:
@@ -42,7 +45,7 @@ def is_update(instruction: Instruction) -> bool:
 
 def launches_nothing(instruction: Instruction) -> bool:
     """An async pair's work belongs to its start."""
-    return instruction.opcode in LAUNCH_NOTHING or is_done(instruction) or is_update(instruction)
+    return instruction.opcode in _NO_LAUNCH or instruction.opcode.endswith("-done")
 
 
 def is_marked_sync(start: Instruction) -> bool:
@@ -83,12 +86,13 @@ def sequences_run_by(module: Module, instruction: Instruction) -> list[Computati
 
 def sequences(module: Module) -> list[Computation]:
     """Every computation whose order matters, callees first and the entry last."""
-    reached = {module.entry_name}
-    for computation in reversed(module.computations.values()):
-        if computation.name in reached:
-            for caller in computation.callers_but_fusions:
+    if module not in _SEQUENCES:
+        reached = {module.entry_name}
+        for name in reversed(module.computations):
+            for caller in module.computations[name].callers_but_fusions if name in reached else ():
                 reached.update(callee.name for callee in sequences_run_by(module, caller))
-    return [computation for name, computation in module.computations.items() if name in reached]
+        _SEQUENCES[module] = [each for name, each in module.computations.items() if name in reached]
+    return list(_SEQUENCES[module])
 
 
 def dones_by_start(computation: Computation) -> dict[str, Instruction]:

@@ -24,7 +24,7 @@ _LITERAL = r"(?<=literal=)\w++\[[^\]]*+\](?:\{[^{}]*+\})?+ ++(?!,)"
 _MESH = r"mesh\[[^\[\]]*+\](?:,\s*+device_ids=\((?:[^()]|\([^()]*+\))*+\))?+\s*+\{[^{}]*+\}"
 VALUE = rf'(?:{_MESH}|(?:{_LITERAL})?+(?:[^\s,"(){{}}\[\]/]++|{STRING}|{BRACKETED})++)'
 ATTRIBUTE_LIST = rf"(?:{BLANKS},{BLANKS}{NAME}\s*+=\s*+{VALUE})*+"
-METADATA = r', metadata=\{(?=\w++=")(?:\w++=(?:"[^"\n]*+(?<!\\)"|\d++) ?+)++\}(?![^,\n])'  # as XLA prints it
+METADATA = r', metadata=\{(?=\w++=")(?:\w++=(?:"[^"]*+(?<!\\)"|\d++) ?+)++\}(?![^,\n])'  # as XLA prints it
 
 _ATTRIBUTE = re.compile(rf"{BLANKS},?{BLANKS}({NAME})\s*+=\s*+({VALUE})")
 _ESCAPE = re.compile(r"((?:\\[0-7]{1,3})++)|\\(.)", re.DOTALL)

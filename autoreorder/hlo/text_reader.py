@@ -35,7 +35,7 @@ _INSTRUCTION = Nested(
 _SIMPLE_LINE = re.compile(
     rf"(\n  (ROOT )?%({NAME}) = ({_ARRAY}) ([\w\-]++)\((?:%({NAME}(?:, %{NAME})*+)|([\w.+\-]++))\)("
     r"(?:, (?:dimensions|direction|slice|index|kind|iota_dimension)=(?:\w++|\{[\d,: \[\]]*+\}))*+"
-    rf'(?:, (?:calls|to_apply)=%({NAME}))?+(?:, metadata=\{{(?:\w++=(?:"[^"\n]*+(?<!\\)"|\d++) ?+)*+\}})?+'
+    rf'(?:, (?:calls|to_apply)=%({NAME}))?+(?:, metadata=\{{(?:\w++=(?:"[^"]*+(?<!\\)"|\d++) ?+)*+\}})?+'
     rf"))(?={_LINE_END})"
 )
 _WITHOUT_SHAPE = re.compile(rf"{BLANKS}(?:ROOT\s++)?%?({NAME})\s*+=\s*+(?!b\()[a-z][\w\-]*+\(")
