@@ -66,8 +66,8 @@ def mock_devices(cluster: Cluster | PathLike, nodes: int, *, gpu_target_config: 
     """The GPUs of `nodes` nodes of a cluster, to build a mesh from. Programs compile for them, but cannot run.
 
     It needs the `compiler` extra and no GPU. Compile with `xla_gpu_autotune_level` at 0, as autotuning needs one.
-    Any GPU but the H100 takes `gpu_target_config`: a folder that XLA dumped to on that GPU, or the file of that name
-    in it. Unless `JAX_PLATFORMS` is set, JAX's own devices become the CPU.
+    A GPU whose description is not shipped takes `gpu_target_config`: a folder that XLA dumped to on that GPU, or the
+    file of that name in it. Unless `JAX_PLATFORMS` is set, JAX's own devices become the CPU.
     """
     from autoreorder.compiler.mock_devices import devices_of, target_config, topology
     from autoreorder.options import Options

@@ -24,7 +24,7 @@ def target_config(cluster: Cluster, given: files.PathLike | None) -> str:
         if shipped.is_file():
             return shipped.read_text()
         raise InputError(
-            f"{cluster.name}: only the H100's description is shipped. For the {cluster.gpu}, run any JAX program on "
+            f"{cluster.name}: no description of the {cluster.gpu} is shipped. Run any JAX program on "
             f"one with XLA_FLAGS=--xla_dump_to=FOLDER, and give that folder or its {_DUMPED_NAME} as "
             "--gpu-target-config (in Python, gpu_target_config=)"
         )
@@ -54,6 +54,9 @@ def devices_of(target: str, shape: str) -> list[Any]:
     import jax
     from jax.experimental import topologies
 
+    from autoreorder.job.memory_kinds import keep_memory_kinds
+
+    keep_memory_kinds()
     os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")  # the compiler needs none of CUDA's libraries
     if not jax.config.jax_platforms:
         jax.config.update("jax_platforms", "cpu")  # or JAX would look for a real GPU

@@ -109,14 +109,13 @@ def situation_of(options: Options, facts: Facts) -> Situation:
 def _on_machine(options: Options, machine: Machine, situation: Situation) -> Situation:
     is_stated, gpu = "cluster" in options.stated, cost_models.gpu_named(machine.gpu)
     cluster = options.cluster if is_stated else _cluster_of(machine, gpu)
-    seen = READ if machine.is_present else ASSUMED
     sources = {
         "cluster": STATED if is_stated else ASSUMED,
         "gpu": READ,
         "device_bytes": STATED if is_stated and machine.device_bytes == usable_bytes(options.target) else READ,
-        "pool_bytes": seen,
+        "pool_bytes": READ if machine.pool_bytes else STATED if machine.pool_share < 1 else ASSUMED,
         "reserve_bytes": STATED if "reserve" in options.stated else ASSUMED if machine.resident_bytes is None else READ,
-        "host_bytes": seen if machine.is_present and machine.host_bytes else ASSUMED,
+        "host_bytes": READ if machine.is_present and machine.host_bytes else ASSUMED,
         "host_gb_per_s": STATED if is_stated else MEASURED if machine.to_gpu_rate else ASSUMED,
     }
     machine = _with_host_memory(machine, cluster, options.host_memory_limit or 0)

@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import logging
+import math
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from . import host_link
 from .compile_facts import Facts
-from .devices import node_mates
-from .dispatch import Answer, Fields
+from .devices import arguments_of, node_mates
+from .dispatch import REPLAYED, STEP_ARGUMENT_BYTES, Answer, Fields
 from .machine import Machine
 from .meeting import Meeting
 from .program import Program
 
 if TYPE_CHECKING:
     from .job import Job
+
+
+def introduce_early(program: Program) -> None:
+    """Before XLA starts on what may be a step, so that the others hear of this host before they have a result."""
+    if program.backend.platform == "gpu" and program.job.store_for(program.devices):
+        given = sum(math.prod(shape) * size for shape, size in arguments_of(program.module))
+        if given > STEP_ARGUMENT_BYTES:
+            program.meeting.introduce(program.machine)
 
 
 def agreed_answer(program: Program, data: bytes, facts: Facts) -> Answer:
@@ -29,6 +38,9 @@ def agreed_answer(program: Program, data: bytes, facts: Facts) -> Answer:
         machine = Machine.from_json(result["machine"]) or program.machine
         answer = solve(program, data, replace(facts, machine=machine), result)
     meeting.confirm(answer, result)
+    is_for_another = answer.machine and program.machine and answer.machine.free_bytes < program.machine.free_bytes
+    if is_for_another and answer.limit == "device" and meeting.is_complete():
+        program.job.keep(meeting.key, answer.to_json()["machine"])
     return answer
 
 
@@ -38,18 +50,21 @@ def solve(program: Program, data: bytes, facts: Facts, agreed: Fields | None = N
 
 
 def _searched(program: Program, data: bytes, facts: Facts) -> Answer:
-    """Again for as long as the machine turns out smaller or slower. That ends, as each host says so only once."""
-    machine = program.meeting.smallest(program.machine)
+    """Again for as long as the machine turns out smaller or slower. That ends, as each host says so only once.
+
+    A result from the cache may be there before other hosts have spoken. They are then taken to be as they last were.
+    """
+    job, meeting, machine = program.job, program.meeting, program.meeting.smallest(program.machine)
     while True:
         answer = solve(program, data, replace(facts, machine=machine))
         if answer.machine is None or program.machine is None:
             return answer
         if answer.wants_link:
-            program.machine = measure_link(
-                program.job, program.meeting, program.machine, program.backend.local_devices()
-            )
-        machine = program.meeting.smallest(answer.machine.with_worst_of([vars(program.machine)]))
-        if machine == answer.machine or program.meeting.result():
+            program.machine = measure_link(job, meeting, program.machine, program.backend.local_devices())
+        is_hasty = answer.outcome == REPLAYED and answer.limit == "device" and not meeting.is_complete()
+        readings = [vars(program.machine), (job.recall(meeting.key) if is_hasty else None) or {}]
+        machine = meeting.smallest(answer.machine.with_worst_of(readings))
+        if machine == answer.machine or meeting.result():
             return answer
 
 

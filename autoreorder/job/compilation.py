@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from . import answers
-from .compile_facts import Facts, without_rematerialization, without_slices_in_graphs
+from .compile_facts import Facts, has_slices_in_graphs, without_rematerialization, without_slices_in_graphs
 from .dispatch import KEPT, SMALL_BYTES, Answer, gigabytes
 from .hosts import named
 from .outline import outline_of
@@ -23,6 +23,10 @@ DONE, _SEARCH, _COMPARE, STOCK = "done", "search", "compare", "stock"
 _MOST_SEARCHES = 4
 _TABLES = 0.001  # of the temporaries of XLA's own order: the few tables of pointers that another order may add
 _XLAS_SHARE = 0.8  # of a GPU: beyond that, XLA rematerializes (`gpu_hlo_schedule.cc`)
+_SERIALIZED = (
+    "xla_gpu_enable_command_buffer names DYNAMIC_SLICE_FUSION, so this JAX runs the copies to and from the host in "
+    "series with the kernels, and the step will be slower than predicted; leave that kind out"
+)
 
 
 class _OtherFlags(Exception):
@@ -53,6 +57,7 @@ class Compilation:
         """Returns whether XLA called the pass."""
         program = self._program
         try:
+            answers.introduce_early(program)
             self._compile_ours()
             while self._data and not program.is_stock and self._go_on(*self._agreed_step()):
                 pass
@@ -101,9 +106,11 @@ class Compilation:
         self._searches += 1
         program.answer = answers.agreed_answer(program, data, self._facts())
         is_serialized = program.answer.has_slice_copies and program.flags.jax_version.startswith("0.11.")
-        if is_serialized and (options := without_slices_in_graphs(self._options)):
-            self._options = options
-            raise _OtherFlags
+        if is_serialized and has_slices_in_graphs(self._options):
+            if options := without_slices_in_graphs(self._options):
+                self._options = options
+                raise _OtherFlags
+            program.answer = program.answer.with_warning(f"{program.name}: {_SERIALIZED}")
         return program.answer.module
 
     def _in_hook_again(self, data: bytes) -> bytes | None:

@@ -87,17 +87,25 @@ def without_rematerialization(options: Any) -> Any:
     return _with_flag(options, _PASSES_FLAG, ",".join(filter(None, dict.fromkeys([*disabled, _REMATERIALIZATION]))))
 
 
-def without_slices_in_graphs(options: Any) -> Any | None:
-    """The CUDA graphs of JAX 0.11 run slice copies in series with the kernels. None if there is nothing to change.
+def has_slices_in_graphs(options: Any) -> bool:
+    """The CUDA graphs of JAX 0.11 run slice copies in series with the kernels."""
+    return _SLICES in _graph_kinds(options)
 
-    Users who name that kind of command themselves keep it.
-    """
-    overrides = dict(options.env_option_overrides)
-    if _GRAPHS_FLAG in overrides or _SLICES in flags_from_environment().get(_GRAPHS_FLAG, "").upper():
+
+def without_slices_in_graphs(options: Any) -> Any | None:
+    """None if the user has named that kind of command."""
+    if _GRAPHS_FLAG in dict(options.env_option_overrides):
         return None
+    if _SLICES in flags_from_environment().get(_GRAPHS_FLAG, "").upper():
+        return None
+    return _with_flag(options, _GRAPHS_FLAG, ",".join(sorted(_graph_kinds(options) - {_SLICES})))
+
+
+def _graph_kinds(options: Any) -> set[str]:
+    if (stated := dict(options.env_option_overrides).get(_GRAPHS_FLAG)) is not None:  # it replaces the list
+        return set(re.findall(r"\w+", stated.upper()))
     flags = Message(options.SerializeAsString()).message(_BUILD_OPTIONS).message(_DEBUG_OPTIONS)
-    kinds = {_GRAPH_KINDS[number] for number in flags.integers(_GRAPHED) if number in _GRAPH_KINDS}
-    return _with_flag(options, _GRAPHS_FLAG, ",".join(sorted(kinds - {_SLICES}))) if _SLICES in kinds else None
+    return {_GRAPH_KINDS[number] for number in flags.integers(_GRAPHED) if number in _GRAPH_KINDS}
 
 
 def _with_flag(options: Any, name: str, value: str) -> Any:

@@ -48,26 +48,40 @@ def read_machine(
         multiprocessors=getattr(first, "core_count", 0),
         **stated,
     )
+    machine = _with_pool(machine, devices, device_bytes, known, arguments)
     if not machine.is_present:  # XLA puts all of these into one NVLink domain, so that tells nothing
         return replace(machine, gpus_per_node=sum(each.process_index == 0 for each in first.client.devices()) or 1)
     gpus_per_node, domain_gpus = _topology(first.client.devices())
-    local = [each for each in devices if each.process_index == first.client.process_index()]
-    stats = [each.memory_stats() or {} for each in local or first.client.local_devices()]
-    pool_bytes = min(known.device_pool_bytes(device_bytes, each.get("bytes_limit")) for each in stats)
-    if machine.resident_bytes is None and all("bytes_in_use" in each for each in stats):
-        in_use = max(each["bytes_in_use"] for each in stats)
-        resident = max(in_use - _live_argument_bytes(first.client, arguments), 0)
-        machine = replace(machine, resident_bytes=-(-resident // _RESIDENT_STEP) * _RESIDENT_STEP)
     return replace(
         machine,
         gpus_per_node=gpus_per_node,
         domain_gpus=domain_gpus,
         kind=node.kind(),
         device_bytes=min(machine.device_bytes, device_bytes),
-        pool_bytes=pool_bytes // _POOL_STEP * _POOL_STEP,
         host_bytes=node.ram_for_each_gpu(node.gpu_count() or gpus_per_node, gpus_per_node) or None,
         pinned_pool_bytes=known.pinned_pool_bytes(),
     )
+
+
+def _with_pool(
+    machine: Machine, devices: Sequence[Any], device_bytes: int, known: pools.Pools, arguments: Iterable[Argument]
+) -> Machine:
+    """The worst of this process's GPUs. Those that do not exist have no statistics, and some allocators keep none."""
+    client = devices[0].client
+    local = [each for each in devices if each.process_index == client.process_index()] or client.local_devices()
+    try:
+        stats = [each.memory_stats() for each in local]
+    except RuntimeError:
+        return machine
+    if not (stats and all(stats)):
+        return machine
+    pool_bytes = min(known.device_pool_bytes(device_bytes, each.get("bytes_limit")) for each in stats)
+    machine = replace(machine, pool_bytes=pool_bytes // _POOL_STEP * _POOL_STEP)
+    if machine.resident_bytes is not None:
+        return machine
+    in_use = max(each.get("bytes_in_use", 0) for each in stats)
+    resident = max(in_use - _live_argument_bytes(client, arguments), 0)
+    return replace(machine, resident_bytes=-(-resident // _RESIDENT_STEP) * _RESIDENT_STEP)
 
 
 def node_mates(device: Any, gpus_per_node: int) -> set[int]:

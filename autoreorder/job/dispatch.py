@@ -20,7 +20,7 @@ OFF_SWITCH = "AUTOREORDER_DISABLE"
 REORDERED, REPLAYED, KEPT = "reordered", "replayed", "kept"
 RECORD_VERSION = 1  # keys have only been added
 SMALL_BYTES = 16 << 20  # a module with less in temporaries has nothing that is worth a rewrite
-_STEP_ARGUMENT_BYTES = 256 << 20  # a large module that is given less makes the job's first state, as a rule
+STEP_ARGUMENT_BYTES = 256 << 20  # a large module that is given less makes the job's first state, as a rule
 
 Fields = dict[str, Any]  # that JSON can hold
 Ask = Callable[[str, Fields, bytes | None], tuple[Fields, bytes | None]]  # a kind of request, its fields and a module
@@ -62,7 +62,7 @@ class Settings:
         if self.ample_bytes is not None and temporary_bytes > self.ample_bytes:
             return True
         wants_all = "mock" in self.features or "remat" in self.features  # for a verdict; for the order of an edit
-        is_step = wants_all or (self.makes_fit and outline.argument_bytes > _STEP_ARGUMENT_BYTES)
+        is_step = wants_all or (self.makes_fit and outline.argument_bytes > STEP_ARGUMENT_BYTES)
         if outline.is_large and is_step and platform == "gpu":
             return True
         if outline.has_one_order:

@@ -134,7 +134,7 @@ class Job(Hook):
         return other
 
     def machine(self, devices: Sequence[Any], arguments: Iterable[gpus.Argument]) -> Machine | None:
-        if devices[0].client.platform != "gpu":
+        if not devices or devices[0].client.platform != "gpu":
             return None
         return gpus.read_machine(devices, self.settings, self._pools, arguments).with_worst_of([self.link])
 
@@ -206,19 +206,18 @@ class Job(Hook):
         with self._pools.enlarged(dict(call.arguments.get("options") or {}), self.settings.host_limit_bytes) as options:
             call.arguments["options"] = options
             client = inner(*call.args, **call.kwargs)
-        if self._store and client.local_devices():
-            machine = gpus.read_machine(client.local_devices(), self.settings, self._pools, ())
-            self._store.post(HOSTS, vars(machine))
+        if self._store and (machine := self.machine(client.local_devices(), ())):
+            self._pools.at_start = {name: getattr(machine, name) for name in ("pool_bytes", "pinned_pool_bytes", "host_bytes")}
+            self._make_known(has_started=True)
         return client
 
-    def _make_known(self) -> None:
+    def _make_known(self, has_started: bool = False) -> None:
         """What a host says before any program reaches all the others in time, however late it compiles."""
         from jax._src import xla_bridge
 
         if store := self._store:
-            store.came_first |= not xla_bridge.backends_are_initialized()
-            earlier = store.get(f"{HOSTS}/{store.process}")
-            store.post(HOSTS, json.loads(earlier or "{}") | gpus.stated_amounts(self.settings))
+            store.came_first |= not (has_started or xla_bridge.backends_are_initialized())
+            store.post(HOSTS, gpus.stated_amounts(self.settings) | self._pools.at_start)
 
     def _get_program(self, inner: Any, *arguments: Any, **named: Any) -> Any:
         from jax._src import cache_key, compiler, config

@@ -18,6 +18,7 @@ class Meeting:
     """Of a process alone, which agrees with itself."""
 
     is_shared = False
+    key = ""  # the same on a restart
 
     def introduce(self, machine: Machine | None, **more: Any) -> None:
         """Tells the others what this host has."""
@@ -25,6 +26,10 @@ class Meeting:
     def smallest(self, machine: Machine | None) -> Machine | None:
         """What suits all the hosts that have said what they have."""
         return machine
+
+    def is_complete(self) -> bool:
+        """Whether all hosts have said so."""
+        return True
 
     def result(self) -> Fields | None:
         """The one that holds for the compile in progress, if a host has reached it. `process` tells which."""
@@ -60,7 +65,7 @@ class SharedMeeting(Meeting):
     ) -> None:
         """With `all_came`, a process that has not made itself known by now never will."""
         self._store, self._folder, self._processes, self._name, self._error = store, folder, processes, name, error
-        self._all_came, self._compile = all_came, 0
+        self._all_came, self._compile, self.key = all_came, 0, f"the hosts of {folder}"
 
     def introduce(self, machine: Machine | None, **more: Any) -> None:
         self._store.post(f"{self._folder}/{HOSTS}", (vars(machine) if machine else {}) | more)
@@ -70,6 +75,9 @@ class SharedMeeting(Meeting):
             return None
         earlier = (each for process, each in self._store.posts(HOSTS).items() if process in self._processes)
         return machine.with_worst_of([*earlier, *self._posts().values()])
+
+    def is_complete(self) -> bool:
+        return self._processes <= self._posts().keys()
 
     def result(self) -> Fields | None:
         packed = self._store.get(f"{self._folder}/results/{self._compile}")

@@ -24,6 +24,7 @@ class Pools:
     """What the GPU backend was started with. If it was started without us, the environment has to tell."""
 
     def __init__(self) -> None:
+        self.at_start: dict[str, Any] = {}  # the fields of a `Machine` that were settled then
         self._options: dict[str, Any] | None = None
         self._pinned_gib: int | None = None
 
