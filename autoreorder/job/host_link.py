@@ -33,8 +33,10 @@ def _measure(devices: Sequence[Any]) -> dict[str, float]:
     import jax
     import numpy as np
 
+    meshes = [jax.sharding.Mesh([each], ["gpu"]) for each in devices]
+
     def copy(arrays: list[Any], memory: str) -> list[Any]:
-        places = [jax.sharding.SingleDeviceSharding(each, memory_kind=memory) for each in devices]
+        places = [jax.NamedSharding(mesh, jax.P(), memory_kind=memory) for mesh in meshes]
         return [jax.device_put(array, place, may_alias=False) for array, place in zip(arrays, places, strict=True)]
 
     on_gpus = copy([np.ones(PROBE_BYTES, np.uint8)] * len(devices), "device")

@@ -207,7 +207,9 @@ class Job(Hook):
             call.arguments["options"] = options
             client = inner(*call.args, **call.kwargs)
         if self._store and (machine := self.machine(client.local_devices(), ())):
-            self._pools.at_start = {name: getattr(machine, name) for name in ("pool_bytes", "pinned_pool_bytes", "host_bytes")}
+            self._pools.at_start = {
+                name: getattr(machine, name) for name in ("pool_bytes", "pinned_pool_bytes", "host_bytes")
+            }
             self._make_known(has_started=True)
         return client
 

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import autoreorder.jax
 
 NO_GPU = {"xla_gpu_autotune_level": 0}  # all else is XLA's default
+QUICK = NO_GPU | {"xla_gpu_enable_triton_gemm": False}  # as in MaxText; it compiles in a third of the time
 GB = 10**9
 LAYERS, WIDTH, TOKENS = 8, 4096, 131072
-CARRIES_BYTES = LAYERS * TOKENS * WIDTH * 2  # 8.6 GB, which the backward pass reads
 
 
 def gpus(cluster="dgx-h100", count=1, **named):
@@ -16,7 +16,7 @@ def gpus(cluster="dgx-h100", count=1, **named):
 
 
 def scanned(devices):
-    """Its arguments take 1.6 GB on one GPU, and XLA's order 15 to 17 GB of temporaries."""
+    """Its arguments take 1.6 GB on one GPU, and XLA's order 13.5 GB of temporaries, of which the carries are 8.6."""
     mesh = jax.sharding.Mesh(devices, ["d"])
 
     def array(shape, *axes):
@@ -24,7 +24,9 @@ def scanned(devices):
 
     @jax.checkpoint
     def layer(x, w):
-        return jax.lax.with_sharding_constraint(x + jnp.tanh(x @ w[0]) @ w[1], jax.NamedSharding(mesh, jax.P("d"))), None
+        return jax.lax.with_sharding_constraint(
+            x + jnp.tanh(x @ w[0]) @ w[1], jax.NamedSharding(mesh, jax.P("d"))
+        ), None
 
     def step(weights, x):
         grads = jax.grad(lambda w: jax.lax.scan(layer, x, w)[0].astype(jnp.float32).mean())(weights)
@@ -36,7 +38,12 @@ def scanned(devices):
 
 def total_bytes(compiled):
     memory = compiled.memory_analysis()
-    return memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes + memory.temp_size_in_bytes
+    return (
+        memory.argument_size_in_bytes
+        + memory.output_size_in_bytes
+        - memory.alias_size_in_bytes
+        + memory.temp_size_in_bytes
+    )
 
 
 def pretend_present(patch, pool_bytes, in_use=0, link=None):

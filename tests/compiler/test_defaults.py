@@ -1,4 +1,4 @@
-"""What a job gets with no options, through the real compiler and under its default flags."""
+"""What a job gets with no options, through the real compiler."""
 
 import re
 
@@ -23,9 +23,9 @@ def steps(jax):
 def compile_(steps):
     """Returns the executable and its record."""
 
-    def compile_(devices=None, flags=(), **options):
+    def compile_(devices=None, flags=None, **options):
         with autoreorder.jax.install(effort="low", **options) as installed:
-            compiled = steps.scanned(devices or steps.gpus()).compile(steps.NO_GPU | dict(flags))
+            compiled = steps.scanned(devices or steps.gpus()).compile(flags or steps.QUICK)
         return compiled, installed.records[-1]
 
     return compile_
@@ -42,7 +42,7 @@ def described(folder, *replacements):
 def test_a_step_is_made_to_fit_a_smaller_gpu_and_xla_leaves_the_result_alone(jax, steps, compile_, tmp_path, caplog):
     small = steps.gpus(gpu_target_config=described(tmp_path, ("85017493504", str(14 * GB))))
     plain = steps.scanned(small).compile(steps.NO_GPU | {"xla_disable_hlo_passes": "rematerialization"})
-    compiled, record = compile_(small, {"xla_dump_to": str(tmp_path / "dump")})
+    compiled, record = compile_(small, steps.NO_GPU | {"xla_dump_to": str(tmp_path / "dump")})
     assert steps.total_bytes(compiled) <= 0.95 * 14 * GB < steps.total_bytes(plain)
     assert autoreorder.check(autoreorder.load(plain), autoreorder.load(compiled), rewrite="all") == []
     assert record["allocated_bytes"] == compiled.memory_analysis().temp_size_in_bytes <= record["limit_bytes"]
@@ -57,7 +57,7 @@ def test_a_step_is_made_to_fit_a_smaller_gpu_and_xla_leaves_the_result_alone(jax
 
 def test_if_nothing_fits_the_job_gets_what_xla_alone_makes(steps, compile_, tmp_path, caplog):
     tiny = steps.gpus(gpu_target_config=described(tmp_path, ("85017493504", str(4 * GB))))
-    stock = steps.scanned(tiny).compile(steps.NO_GPU)
+    stock = steps.scanned(tiny).compile(steps.QUICK)
     compiled, record = compile_(tiny)
     assert steps.total_bytes(compiled) == steps.total_bytes(stock)
     assert (record["outcome"], record["fits"]) == ("kept", False)
@@ -80,7 +80,10 @@ def test_xla_has_the_last_word_on_a_rule_that_we_do_not_know(steps, compile_, mo
     add_to_xlas_figure(3 * GB)
     compiled, record = compile_(memory_limit=limit, strict=True)
     assert record["allocated_bytes"] == compiled.memory_analysis().temp_size_in_bytes + 3 * GB <= limit
-    assert (record["output"]["host_bytes"] > 0, record["warnings"]) == (True, [])
+    assert record["output"]["host_bytes"] > 0
+    assert re.search(
+        "making it fit costs [0-9]+% of the step: .* host link .* --?remat", record["warnings"][-1].replace("(", "")
+    )
     add_to_xlas_figure(limit)
     with pytest.raises(autoreorder.AutoreorderError, match=f"limit of {limit:,} bytes is not met: XLA allocated"):
         compile_(memory_limit=limit, strict=True)
@@ -90,10 +93,12 @@ def test_an_order_that_takes_more_than_xlas_own_after_all_is_not_used(steps, com
     from autoreorder.job import program
 
     two = steps.gpus(count=2)
-    stock = steps.scanned(two).compile(steps.NO_GPU).memory_analysis().temp_size_in_bytes
+    stock = steps.scanned(two).compile(steps.QUICK).memory_analysis().temp_size_in_bytes
     assert compile_(two)[1]["outcome"] == "reordered"
     real = program.Program.allocated_bytes.fget
-    monkeypatch.setattr(program.Program, "allocated_bytes", property(lambda p: real(p) + 9 * GB * bool(p.answer.module)))
+    monkeypatch.setattr(
+        program.Program, "allocated_bytes", property(lambda p: real(p) + 9 * GB * bool(p.answer.module))
+    )
     record = compile_(two, strict=True)[1]
     assert (record["outcome"], record["allocated_bytes"], record["limit_bytes"]) == ("kept", stock, stock)
 
@@ -124,7 +129,7 @@ def test_the_profile_of_automatic_pgle_is_ours_too(steps, compile_):
     compiled, estimated = compile_(two)
     kernel = re.search(r"^ +%?(\S+) = \S+ fusion\(", compiled.as_text().partition("\nENTRY")[2], re.M)[1]
     profile = f'costs {{ name: "{kernel}" cost_us: 5000000 }}'.encode()
-    profiled = compile_(two, {"fdo_profile": profile}, strict=True)[1]
+    profiled = compile_(two, steps.QUICK | {"fdo_profile": profile}, strict=True)[1]
     assert estimated["target"]["cluster"] == "dgx-h200"
     assert profiled["input"]["step_us"] > 5e6 > estimated["input"]["step_us"]
 

@@ -25,7 +25,10 @@ def proto(body):
 
 
 def test_a_large_module_is_not_read():
-    assert outline_of(hook_bytes("pipeline")) == outline.Outline("jit_step", 32, True, False, math.inf)
+    elements = 8 * 2048 * 4096 + 12 * 8192 * 4096
+    assert outline_of(hook_bytes("pipeline")) == outline.Outline(
+        "jit_step", 32, True, True, False, math.inf, 4 * elements
+    )
 
 
 def test_a_workspace_does_not_decide_whether_a_module_is_searched():

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import autoreorder.jax
-from autoreorder import compiler
+from autoreorder import job as jobs_side
 from tests.compiler.support import TARGET, finish, free_port, needs_gpu_compiler, needs_hook, start_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs POSIX signals and /proc")
@@ -132,16 +132,13 @@ def test_a_jax_that_cannot_be_hooked_fails_the_compile(tmp_path):
     assert "0.11.2 or newer, and so Python 3.12, but this is JAX 0.10.2" in errors
 
 
-def test_the_jobs_side_imports_only_itself_the_standard_library_and_jax():
-    pending, imported = ["job", "startup/sitecustomize"], set()
-    for name in pending:
-        for node in ast.walk(ast.parse(Path(compiler.__path__[0], f"{name}.py").read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                pending += [each for each in [node.module or node.names[0].name] if each not in pending]
-            elif isinstance(node, ast.Import | ast.ImportFrom):
+def test_the_jobs_side_imports_only_itself_the_standard_library_and_what_jax_needs():
+    imported = set()
+    for path in Path(jobs_side.__path__[0]).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
                 imported |= {getattr(node, "module", each.name).partition(".")[0] for each in node.names}
-    assert "wire" in pending
-    assert imported - sys.stdlib_module_names == {"jax", "jaxlib"}
+    assert imported - sys.stdlib_module_names == {"jax", "jaxlib", "numpy"}
 
 
 @needs_hook
