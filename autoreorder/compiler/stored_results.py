@@ -12,7 +12,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -54,13 +54,12 @@ class StoredResults:
     def replay(self, agreed: Fields | None) -> Answer | None:
         """None if there is nothing that serves. What is replayed is verified like any result."""
         for key in (self._exact_key, self._roomy_key):
-            if (stored := self._cache.load(key)) is None:
-                continue
-            fields, stripped = unpack(stored)
-            answer = Answer.from_json(fields["answer"])
-            is_theirs = agreed is None or order_of(agreed) == order_of(fields["answer"])
-            if is_theirs and (key == self._exact_key or self._is_roomy(answer)):
-                return self._restored(answer, fields, stripped)
+            with suppress(ValueError):  # no entry, or a damaged one
+                fields, stripped = unpack(self._cache.load(key) or b"")
+                answer = Answer.from_json(fields["answer"])
+                is_theirs = agreed is None or order_of(agreed) == order_of(fields["answer"])
+                if is_theirs and (key == self._exact_key or self._is_roomy(answer)):
+                    return self._restored(answer, fields, stripped)
         return None
 
     def _is_roomy(self, answer: Answer) -> bool:

@@ -21,6 +21,7 @@ REORDERED, REPLAYED, KEPT = "reordered", "replayed", "kept"
 RECORD_VERSION = 1  # keys have only been added
 SMALL_BYTES = 16 << 20  # a module with less in temporaries has nothing that is worth a rewrite
 STEP_ARGUMENT_BYTES = 256 << 20  # a large module that is given less makes the job's first state, as a rule
+_UNITS = ((10**12, "TB"), (10**9, "GB"), (10**6, "MB"), (10**3, "kB"))
 
 Fields = dict[str, Any]  # that JSON can hold
 Ask = Callable[[str, Fields, bytes | None], tuple[Fields, bytes | None]]  # a kind of request, its fields and a module
@@ -258,8 +259,9 @@ def _line(name: str, answer: Answer, allocated: int | None, more: list[str]) -> 
     return "; ".join(filter(None, [*parts, answer.assumptions]))
 
 
-def gigabytes(size: int) -> str:
-    return f"{size / 1e9:.2f} GB" if size >= 1e8 else f"{size / 1e6:.2f} MB"
+def size_text(size: int) -> str:
+    unit, name = next((each for each in _UNITS if abs(size) >= each[0]), (1, "B"))
+    return f"{size / unit:.2f} {name}" if unit > 1 else f"{size} B"
 
 
 def pack(fields: Fields, module: bytes | None) -> bytes:

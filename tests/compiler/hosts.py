@@ -21,7 +21,7 @@ from autoreorder.job.compilation import Compilation
 from tests.compiler import steps
 
 POOLS_GB, LINKS = (60, 40, 15, 50), (50.0, 14.0, 25.0, 50.0)
-WORKSPACE = b"\x80\x80\x80\x10"  # 32 MiB, as a shape spells it
+WORKSPACE = b"\x80\x80\x80\x02"  # 4 MiB, as a shape spells it
 
 
 def join(process, count, port):

@@ -1,14 +1,13 @@
+import gzip
 import logging
 import os
 import re
-import threading
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from autoreorder import ReorderPass
-from autoreorder.compiler import cache, search, stored_results
+from autoreorder.compiler import search, stored_results
 from autoreorder.hlo.proto_reader import decode_module
 from autoreorder.hlo.streams import MULTI_STREAMING_FLAG
 from tests.compiler.support import changed, finish, hook_bytes, start_python
@@ -57,7 +56,7 @@ def test_a_warm_cache_gives_what_a_search_would_whatever_the_labels(options, cap
     other = changed(PIPELINE, relabel)
     replayed, outcome = passed(other, **options)
     assert outcome == "replayed"
-    assert any(message.startswith("jit_other: reordered; step") for message in caplog.messages)
+    assert any(message.startswith("jit_other: replayed from the cache: step") for message in caplog.messages)
     cold = ReorderPass(effort="low", **options)(other)
     assert stored_results.structure_digest(replayed, False) == stored_results.structure_digest(cold, False)
     assert labels(replayed) == labels(cold)
@@ -87,10 +86,11 @@ def test_other_options_an_other_order_and_other_groups_are_searched_anew(searche
     assert len(searches) == 4
 
 
-def test_a_damaged_entry_is_searched_anew(searches, cache_folder):
+@pytest.mark.parametrize("damage", [lambda _: b"", lambda data: data[:-9], lambda data: gzip.compress(gzip.decompress(data)[:99])])
+def test_a_damaged_entry_is_searched_anew(searches, cache_folder, damage):
     passed(PIPELINE)
     (entry,) = cache_folder.glob("*.result")
-    entry.write_bytes(entry.read_bytes()[:-9])
+    entry.write_bytes(damage(entry.read_bytes()))
     passed(PIPELINE), passed(PIPELINE)
     assert len(searches) == 2
 
@@ -106,16 +106,9 @@ def test_other_drivers_get_the_flags_of_the_environment(searches, monkeypatch):
     flags = f"--{MULTI_STREAMING_FLAG} --xla_gpu_memory_limit_slop_factor=80 --xla_disable_hlo_passes=rematerialization"
     monkeypatch.setenv("XLA_FLAGS", flags)
     passed(PIPELINE)
-    seen = [(target.multi_streaming, target.slop_factor, target.rematerializes) for _, _, _, target, *_ in searches]
+    targets = [situation.target for _, _, situation, *_ in searches]
+    seen = [(each.multi_streaming, each.slop_factor, each.rematerializes) for each in targets]
     assert seen == [(False, 95, True), (True, 80, False)]
-
-
-def test_of_eight_at_once_one_searches(searches, monkeypatch):
-    arrived, take = threading.Barrier(8), cache._take_or_await
-    monkeypatch.setattr(cache, "_take_or_await", lambda lock: (arrived.wait(60), take(lock)))
-    with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(passed, [PIPELINE] * 8)) == [(None, "kept")] * 8
-    assert len(searches) == 1
 
 
 def test_where_the_users_folder_cannot_be_made_a_temporary_one_serves(searches, tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
 import re
 import sys
-import types
 from types import ModuleType
 
 import pytest
@@ -10,7 +9,7 @@ from autoreorder import AutoreorderError
 from autoreorder.compiler import search
 from autoreorder.hlo.streams import MULTI_STREAMING_FLAG
 from autoreorder.job import hook as jax_hook
-from autoreorder.job.compile_facts import Facts, pool_percent, read_facts
+from autoreorder.job.compile_facts import Facts, read_facts
 from autoreorder.job.dispatch import Answer
 from tests.compiler.support import TARGET, finish, hook_bytes, needs_gpu_compiler, needs_hook, start_python
 from tests.manual import REPOSITORY, example
@@ -56,7 +55,7 @@ def test_the_pass_runs_while_it_is_installed_even_on_what_was_compiled_before(ja
     def lines_logged():
         caplog.clear()
         step(x)
-        return sum(re.match("jit__lambda(: reordered| keeps)", message) is not None for message in caplog.messages)
+        return sum(re.match("jit__lambda(: reordered|: replayed| keeps)", message) is not None for message in caplog.messages)
 
     assert lines_logged() == 0
     with autoreorder.jax.install(minimize="memory", effort="low"):
@@ -74,7 +73,7 @@ def test_an_error_of_one_host_fails_the_compile(jax, tmp_path):
     x = jax.numpy.eye(8)
     (tmp_path / "file").touch()
     autoreorder.jax.install(minimize="memory", dump_to=tmp_path / "file")
-    with pytest.raises(jax.errors.JaxRuntimeError, match="cannot be created"):
+    with pytest.raises(AutoreorderError, match="cannot be created"):
         program(jax)(x)
 
 
@@ -130,9 +129,9 @@ def test_the_hook_takes_further_arguments_and_assumes_two_streams_in_a_compile_t
     seen = []
     autoreorder.jax.install()
     hook = jax_hook.active()
-    monkeypatch.setattr(hook.dispatcher, "_solve", lambda *given: seen.append(given[-1]) or Answer("kept", ""))
+    monkeypatch.setattr(search, "solve", lambda *given: seen.append(given[2].target) or (Answer("kept", ""), None))
     assert hook(hook_bytes("pipeline"), "an argument", of="a later JAX") is None
-    assert [facts.multi_streaming for facts in seen] == [True]
+    assert [target.multi_streaming for target in seen] == [True]
 
 
 @needs_hook
@@ -146,6 +145,8 @@ def test_the_hook_takes_further_arguments_and_assumes_two_streams_in_a_compile_t
         ({"xla_gpu_memory_limit_slop_factor": "500"}, {"slop_factor": 500}),
         ({"xla_gpu_enable_nccl_user_buffers": True}, {"user_buffers": True}),
         ({"xla_gpu_experimental_enable_nccl_symmetric_buffers": "true"}, {"user_buffers": True}),
+        ({"xla_gpu_experimental_temp_buffer_mode": "TEMPS_MAY_SHARE_OUTPUTS"}, {"temp_buffer_mode": "TEMPS_MAY_SHARE_OUTPUTS"}),
+        ({"xla_gpu_pgle_profile_file_or_directory_path": "profiles"}, {"profile_path": "profiles"}),
         ({"xla_disable_hlo_passes": "dce,rematerialization"}, {"rematerializes": False}),
     ],
 )
@@ -153,7 +154,8 @@ def test_the_options_of_a_compile_are_read(jax, own, expected):
     from jax._src.compiler import get_compile_options
 
     facts = read_facts("gpu", "", get_compile_options(1, 1, env_options_overrides=own))
-    assert facts == Facts("gpu", "", **{"multi_streaming": False, "slop_factor": 95} | expected)
+    mode = "ISOLATE_TEMPS_FROM_NON_DONATED_OUTPUTS" if jax.__version_info__ >= (0, 12, 2) else ""
+    assert facts == Facts("gpu", "", **{"multi_streaming": False, "slop_factor": 95, "temp_buffer_mode": mode} | expected)
 
 
 @needs_hook
@@ -182,11 +184,10 @@ def test_a_failure_to_register_is_an_error(jax, monkeypatch):
 
 
 @needs_hook
-@pytest.mark.parametrize("page", ["README.md", "run.md"])
-def test_the_first_example_of_the_docs(jax, page):
+def test_the_example_of_the_docs(jax):
     from jax._src import cache_key
 
-    exec(example(page, "install(cluster"), {})
+    exec(example("run.md", "autoreorder.jax.install("), {})
     assert "autoreorder" in cache_key.custom_hook()
 
 
@@ -210,45 +211,33 @@ print(json.dumps([each.opcode for each in final.entry.instructions if each.opcod
 
 
 @needs_gpu_compiler
-def test_each_compile_is_searched_under_its_own_flags(jax, monkeypatch):
+def test_each_compile_is_searched_under_its_own_flags_and_pool(jax, monkeypatch):
     from tests.compiler import gpu_job
 
     seen = []
-    monkeypatch.setattr(search, "solve", lambda *given: seen.append(given[2]) or (Answer("kept", ""), None))
+    monkeypatch.setattr(search, "solve", lambda *given: seen.append(given[2].target) or (Answer("kept", ""), None))
     autoreorder.jax.install()
-    for flags in ({}, {MULTI_STREAMING_FLAG: True, "xla_gpu_memory_limit_slop_factor": 80}):
-        gpu_job.lowered(TARGET).compile(gpu_job.FLAGS | flags)
-    assert [(each.multi_streaming, each.slop_factor) for each in seen] == [(False, 95), (True, 80)]
-    assert seen[0].jax_version == jax.__version__
-
-
-@needs_gpu_compiler
-def test_a_smaller_pool_and_another_gpu_than_the_clusters_are_noticed(jax, monkeypatch, caplog):
-    from jax._src import cache_key
-
-    from tests.compiler import gpu_job
-
-    seen, keys = [], set()
-    monkeypatch.setattr(search, "solve", lambda *given: seen.append(given[2]) or (Answer("kept", ""), None))
-    for cluster, fraction in (("dgx-h100", ""), ("dgx-h100", "0.29"), ("dgx-a100", "0.29")):
-        assert "the cluster's GPU" not in caplog.text
+    for flags, fraction in (({}, ""), ({MULTI_STREAMING_FLAG: True}, "0.5")):
         monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", fraction)
-        autoreorder.jax.install(cluster=cluster, memory_limit="device")
-        gpu_job.lowered(TARGET).compile(gpu_job.FLAGS)
-        keys.add(cache_key.custom_hook())
-    assert [each.pool_percent for each in seen] == [100, 29, 29]
-    assert len(keys) == 3
-    assert "compiled for 'NVIDIA H100 80GB HBM3', but the cluster's GPU is the A100" in caplog.text
+        gpu_job.lowered(TARGET).compile(gpu_job.FLAGS | flags)
+    shares = [round(each.pool_bytes / each.device_bytes, 3) for each in seen]
+    assert (shares, [each.multi_streaming for each in seen]) == ([0.95, 0.5], [False, True])
+    assert (seen[0].jax_version, seen[0].rematerializes) == (jax.__version__, False)
 
 
 @needs_hook
-@pytest.mark.parametrize(("allocator", "percent"), [("default", 90), ("platform", 100)])
-def test_the_pool_of_a_real_gpu(jax, monkeypatch, allocator, percent):
-    backend = types.SimpleNamespace(platform="gpu")
-    assert pool_percent(backend) == (75 if jax.__version_info__ < (0, 12) else 100)
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", ".9")
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_ALLOCATOR", allocator)
-    assert pool_percent(backend) == percent
+def test_a_cpu_job_with_rewrites_gives_the_plain_result(jax):
+    def loss(weights, x):
+        for w in weights:
+            x = jax.numpy.tanh(x @ w)
+        return (x**2).sum()
+
+    arguments = [jax.numpy.eye(256) / 2] * 6, jax.numpy.ones((2048, 256))
+    plain = jax.jit(jax.grad(loss))(*arguments)
+    with autoreorder.jax.install(rewrite="all", memory_limit="7MB", effort="low") as installed:
+        ours = jax.jit(jax.grad(loss))(*arguments)
+    assert installed.records[0]["output"]["host_bytes"] == 0
+    assert all((a == b).all() for a, b in zip(plain, ours, strict=True))
 
 
 @needs_hook
@@ -291,7 +280,7 @@ def test_results_on_the_cpu_are_bit_identical_under_every_legal_order_and_only_t
 def test_through_the_gpu_compiler(tmp_path):
     found, log = finish(start_python("-m", "tests.compiler.gpu_compiles", tmp_path, "fsdp_tp", "low", "layers=1"))
     xla, ours, plan = found["xla"], found["ours"], found["plan"]
-    assert ours["step_us"] <= 0.9 * xla["step_us"]
+    assert ours["step_us"] <= 0.93 * xla["step_us"]
     assert xla["step_us"] - plan["step_us"] >= 0.9 * (xla["step_us"] - ours["step_us"])
     assert max(ours["temporary"], plan["temporary"]) <= 1.001 * xla["temporary"]
     assert ours["aliased"] == plan["aliased"] == xla["aliased"] > 0

@@ -91,9 +91,9 @@ def test_a_plan_that_overlaps_a_synchronous_collective_is_refused():
     assert replayed(synchronous, make_plan(parse_module(FINAL))) == "copied held right product start done left sum"
 
 
-def test_a_replay_that_needs_too_much_memory_is_refused(solved, caplog):
-    assert ReorderPass(plan=solved[0], memory_limit="1GB")(hook_bytes("data_parallel")) is None
-    assert re.search(r"needs 1,[\d,]{11} temporary bytes here; the limit is 1,000,000,000", caplog.text)
+def test_a_replay_that_needs_too_much_memory_is_refused(solved):
+    with pytest.raises(InputError, match=r"needs 1,[\d,]{11} temporary bytes here; the limit is 1,000,000,000"):
+        ReorderPass(plan=solved[0], memory_limit="1GB", strict=True)(hook_bytes("data_parallel"))
 
 
 @pytest.mark.parametrize(
@@ -118,8 +118,10 @@ def test_a_plan_from_a_final_dump_keeps_its_gain_in_the_hook(solved, name):
     assert autoreorder.check(before, after) == []
 
 
-def test_the_pass_warns_of_a_plan_for_another_program(solved, caplog):
-    assert ReorderPass(plan=solved[0] / "pipeline.json")(hook_bytes("data_parallel")) is None
+def test_the_pass_warns_of_a_plan_for_another_program_and_searches_instead(solved, caplog):
+    reorder = ReorderPass(plan=solved[0] / "pipeline.json", effort="low")
+    assert reorder(hook_bytes("data_parallel"))
+    assert reorder.records[0]["outcome"] == "reordered"
     assert "pipeline.json: the plan is for another program" in caplog.messages[-1]
 
 
