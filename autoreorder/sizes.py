@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from autoreorder.errors import InputError
+from autoreorder.job.sizes import format_size
+
+__all__ = ["format_size", "parse_size"]
 
 
 def parse_size(text: str) -> int:
@@ -17,9 +20,3 @@ def parse_size(text: str) -> int:
     if size < 0:
         raise InputError(f"{text!r} is not a size such as 40GB, 37.5GiB or 4e10{comma}")
     return size
-
-
-def format_size(size: int) -> str:
-    from rich.filesize import decimal
-
-    return f"{size} B" if abs(size) < 1000 else ("-" if size < 0 else "") + decimal(abs(size), precision=2)

@@ -12,9 +12,9 @@ from autoreorder.errors import InputError
 from autoreorder.goal import Goal
 from autoreorder.job import pools
 from autoreorder.job.compile_facts import Facts
-from autoreorder.job.dispatch import gigabytes
 from autoreorder.job.machine import Machine
 from autoreorder.options import Options
+from autoreorder.sizes import format_size
 from autoreorder.target import Target
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class Situation:
         cluster = self.target.cluster
         phrases = {
             "cluster": f"the links of {cluster.name}" if self.has_figures else "every speed, as the GPU is not known",
-            "device_bytes": f"{gigabytes(self.machine.device_bytes)} on each GPU",
+            "device_bytes": f"{format_size(self.machine.device_bytes)} on each GPU",
             "reserve_bytes": "nothing else on the GPUs",
         }
         if offloads:

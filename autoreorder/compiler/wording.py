@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from autoreorder.job.dispatch import gigabytes
+from autoreorder.sizes import format_size
 
 if TYPE_CHECKING:
     from autoreorder.report.results import Result
@@ -21,7 +21,7 @@ def change(result: Result, has_figures: bool) -> str:
     sizes: dict[str, list[int]] = {}
     for each in result.rewrites:
         sizes.setdefault(each.kind, []).append(each.size_bytes)
-    kinds = ", ".join(f"{kind} x{len(each)} ({gigabytes(sum(each))})" for kind, each in sizes.items())
+    kinds = ", ".join(f"{kind} x{len(each)} ({format_size(sum(each))})" for kind, each in sizes.items())
     if not kinds and result.stages:  # a plan's, which are not priced one by one
         kinds = f"{sum(len(stage.candidates) for stage in result.stages)} rewrites"
     return "; ".join(filter(None, [time if has_figures else "step time not known", kinds]))
@@ -39,10 +39,10 @@ def dear_fit(result: Result) -> str:
         cause = f"{work / 1e3:,.0f} ms go to computing values again"
     elif offloaded > 0:
         link = result.target.cluster.host_copy_gb_per_s(to_host=True, all_gpus=True)
-        cause = f"{waits / 1e3:,.0f} ms go to waiting, as {gigabytes(offloaded)} cross a host link of {link:.0f} GB/s"
+        cause = f"{waits / 1e3:,.0f} ms go to waiting, as {format_size(offloaded)} cross a host link of {link:.0f} GB/s"
     else:
         cause = f"{waits / 1e3:,.0f} ms go to collectives that have no room to overlap"
-    shed = gigabytes(before.temporary_bytes - after.temporary_bytes)
+    shed = format_size(before.temporary_bytes - after.temporary_bytes)
     return (
         f"making it fit costs {share:.0%} of the step: to shed {shed}, {cause}. It would cost less to store less for "
         "the backward pass (--remat auto, or jax.checkpoint), to take a smaller batch, or to shard over more GPUs"

@@ -13,10 +13,11 @@ from typing import Any
 
 from . import answers
 from .compile_facts import Facts, has_slices_in_graphs, without_rematerialization, without_slices_in_graphs
-from .dispatch import KEPT, SMALL_BYTES, Answer, gigabytes
+from .dispatch import KEPT, SMALL_BYTES, Answer
 from .hosts import named
 from .outline import outline_of
 from .program import Program, allocated_bytes
+from .sizes import format_size
 
 # What may follow a compile: nothing, a search, XLA's own order for its figure, or XLA without us for good.
 DONE, _SEARCH, _COMPARE, STOCK = "done", "search", "compare", "stock"
@@ -80,7 +81,7 @@ class Compilation:
             self._xlas_bytes = allocated_bytes(program.compile(self._options, lambda _: None))
         elif step == STOCK:
             if program.answer.module:
-                why = f"ours needs {gigabytes(program.allocated_bytes or 0)} of temporaries, which is too much"
+                why = f"ours needs {format_size(program.allocated_bytes or 0)} of temporaries, which is too much"
                 program.answer = program.answer.as_kept(why)
             compile_stock(program)
         return step != DONE

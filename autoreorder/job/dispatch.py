@@ -15,13 +15,13 @@ from typing import Any
 from .machine import Machine
 from .outline import Outline
 from .pools import pinned_bytes
+from .sizes import format_size
 
 OFF_SWITCH = "AUTOREORDER_DISABLE"
 REORDERED, REPLAYED, KEPT = "reordered", "replayed", "kept"
 RECORD_VERSION = 1  # keys have only been added
 SMALL_BYTES = 16 << 20  # a module with less in temporaries has nothing that is worth a rewrite
 STEP_ARGUMENT_BYTES = 256 << 20  # a large module that is given less makes the job's first state, as a rule
-_UNITS = ((10**12, "TB"), (10**9, "GB"), (10**6, "MB"), (10**3, "kB"))
 
 Fields = dict[str, Any]  # that JSON can hold
 Ask = Callable[[str, Fields, bytes | None], tuple[Fields, bytes | None]]  # a kind of request, its fields and a module
@@ -244,24 +244,19 @@ def _line(name: str, answer: Answer, allocated: int | None, more: list[str]) -> 
     )
     if machine and taken is not None:
         needed = (machine.resident_bytes or 0) + answer.held_bytes + taken
-        beside = f" and {gigabytes(machine.resident_bytes)} beside the step" if machine.resident_bytes else ""
+        beside = f" and {format_size(machine.resident_bytes)} beside the step" if machine.resident_bytes else ""
         parts.append(
-            f"{'fits' if needed <= machine.usable_bytes else 'does not fit'}: {gigabytes(needed)} of "
-            f"{gigabytes(machine.usable_bytes)} on each {machine.gpu}, with {gigabytes(taken)} of temporaries "
+            f"{'fits' if needed <= machine.usable_bytes else 'does not fit'}: {format_size(needed)} of "
+            f"{format_size(machine.usable_bytes)} on each {machine.gpu}, with {format_size(taken)} of temporaries "
             f"({'predicted' if allocated is None else 'allocated by XLA'}){beside}"
         )
     elif taken is not None and answer.input:
-        parts.append(f"temporaries {gigabytes(answer.input['temporary_bytes'])} -> {gigabytes(taken)}")
+        parts.append(f"temporaries {format_size(answer.input['temporary_bytes'])} -> {format_size(taken)}")
     if machine and answer.output and answer.output["host_bytes"]:
         pinned = machine.gpus_per_node * pinned_bytes(answer.output["host_bytes"], machine.pinned_pool_bytes or 0)
-        ram = f" of {gigabytes(machine.gpus_per_node * machine.host_bytes)}" if machine.host_bytes else ""
-        parts.append(f"pins {gigabytes(pinned)}{ram} on each node")
+        ram = f" of {format_size(machine.gpus_per_node * machine.host_bytes)}" if machine.host_bytes else ""
+        parts.append(f"pins {format_size(pinned)}{ram} on each node")
     return "; ".join(filter(None, [*parts, answer.assumptions]))
-
-
-def size_text(size: int) -> str:
-    unit, name = next((each for each in _UNITS if abs(size) >= each[0]), (1, "B"))
-    return f"{size / unit:.2f} {name}" if unit > 1 else f"{size} B"
 
 
 def pack(fields: Fields, module: bytes | None) -> bytes:

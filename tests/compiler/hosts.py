@@ -113,7 +113,14 @@ def on_gpus(process, folder, *ports):
             compiled = lowered.compile(steps.QUICK | {"xla_gpu_enable_command_buffer": ""})
         order = [line.split(" = ")[0] for line in compiled.as_text().splitlines() if " = " in line]
         workspaces = sorted(set(re.findall(r"s8\[(\d+)\]", compiled.as_text())))
-        found.append({"order": order, "workspaces": workspaces, "bytes": steps.total_bytes(compiled), "record": installed.records[-1]})
+        found.append(
+            {
+                "order": order,
+                "workspaces": workspaces,
+                "bytes": steps.total_bytes(compiled),
+                "record": installed.records[-1],
+            }
+        )
         global_state.shutdown()
     return found
 

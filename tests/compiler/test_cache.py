@@ -86,7 +86,9 @@ def test_other_options_an_other_order_and_other_groups_are_searched_anew(searche
     assert len(searches) == 4
 
 
-@pytest.mark.parametrize("damage", [lambda _: b"", lambda data: data[:-9], lambda data: gzip.compress(gzip.decompress(data)[:99])])
+@pytest.mark.parametrize(
+    "damage", [lambda _: b"", lambda data: data[:-9], lambda data: gzip.compress(gzip.decompress(data)[:99])]
+)
 def test_a_damaged_entry_is_searched_anew(searches, cache_folder, damage):
     passed(PIPELINE)
     (entry,) = cache_folder.glob("*.result")

@@ -55,7 +55,9 @@ def test_the_pass_runs_while_it_is_installed_even_on_what_was_compiled_before(ja
     def lines_logged():
         caplog.clear()
         step(x)
-        return sum(re.match("jit__lambda(: reordered|: replayed| keeps)", message) is not None for message in caplog.messages)
+        return sum(
+            re.match("jit__lambda(: reordered|: replayed| keeps)", message) is not None for message in caplog.messages
+        )
 
     assert lines_logged() == 0
     with autoreorder.jax.install(minimize="memory", effort="low"):
@@ -145,7 +147,10 @@ def test_the_hook_takes_further_arguments_and_assumes_two_streams_in_a_compile_t
         ({"xla_gpu_memory_limit_slop_factor": "500"}, {"slop_factor": 500}),
         ({"xla_gpu_enable_nccl_user_buffers": True}, {"user_buffers": True}),
         ({"xla_gpu_experimental_enable_nccl_symmetric_buffers": "true"}, {"user_buffers": True}),
-        ({"xla_gpu_experimental_temp_buffer_mode": "TEMPS_MAY_SHARE_OUTPUTS"}, {"temp_buffer_mode": "TEMPS_MAY_SHARE_OUTPUTS"}),
+        (
+            {"xla_gpu_experimental_temp_buffer_mode": "TEMPS_MAY_SHARE_OUTPUTS"},
+            {"temp_buffer_mode": "TEMPS_MAY_SHARE_OUTPUTS"},
+        ),
         ({"xla_gpu_pgle_profile_file_or_directory_path": "profiles"}, {"profile_path": "profiles"}),
         ({"xla_disable_hlo_passes": "dce,rematerialization"}, {"rematerializes": False}),
     ],
@@ -155,7 +160,9 @@ def test_the_options_of_a_compile_are_read(jax, own, expected):
 
     facts = read_facts("gpu", "", get_compile_options(1, 1, env_options_overrides=own))
     mode = "ISOLATE_TEMPS_FROM_NON_DONATED_OUTPUTS" if jax.__version_info__ >= (0, 12, 2) else ""
-    assert facts == Facts("gpu", "", **{"multi_streaming": False, "slop_factor": 95, "temp_buffer_mode": mode} | expected)
+    assert facts == Facts(
+        "gpu", "", **{"multi_streaming": False, "slop_factor": 95, "temp_buffer_mode": mode} | expected
+    )
 
 
 @needs_hook
