@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from autoreorder.api import analyze, check, load, optimize, save
 from autoreorder.errors import AutoreorderError, InputError, NoLegalOrderError
+from autoreorder.figures import Figures
 from autoreorder.hlo.module import Module
-from autoreorder.report.findings import Figures
 from autoreorder.report.results import Analysis, Result
 
 if TYPE_CHECKING:

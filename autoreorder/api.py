@@ -6,7 +6,7 @@ import os
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from autoreorder.errors import NoLegalOrderError
+from autoreorder.figures import FrontierPoint
 from autoreorder.hlo.module import Module
 from autoreorder.options import Options, Use, takes_options
 
@@ -20,18 +20,14 @@ if TYPE_CHECKING:
 Path = str | os.PathLike[str]
 
 
-def load(source: Source | None = None, *, path: Source | None = None) -> Module:
+def load(source: Source) -> Module:
     """Reads HLO text or a proto, compressed or not, from a file, a dump folder or `-` for standard input.
 
-    It also takes the bytes of such a file, HLO text itself, or a compiled JAX function. `path` is the first release's
-    name for `source`.
+    It also takes the bytes of such a file, HLO text itself, or a compiled JAX function.
     """
     from autoreorder.hlo.reader import read_module
 
-    given = [each for each in (source, path) if each is not None]
-    if len(given) != 1:
-        raise TypeError("load takes one source: a path, bytes, HLO text or a compiled function")
-    return read_module(given[0])
+    return read_module(source)
 
 
 def save(module: Module, path: Path) -> None:
@@ -59,31 +55,30 @@ def optimize(
 
     Raises `InputError` for a bad file or option, and `NoLegalOrderError` if no order meets the limits.
     """
-    from autoreorder.search import pipeline
-    from autoreorder.search.frontier import search_with_frontier
-    from autoreorder.search.rewriting.search import search, with_rewriting_hint
-    from autoreorder.solvers.anneal.precompile import annealer_compiled_meanwhile
+    from autoreorder import search
+    from autoreorder.report.describe import describe
+    from autoreorder.search.baseline import prepare
+    from autoreorder.search.frontier import with_frontier
 
     _require_modules(module)
-    chosen = Options.of(Use.OPTIMIZE, options)
-    with annealer_compiled_meanwhile():
-        baseline = pipeline.prepare(module, chosen.target, chosen.profile)
-        goal = baseline.memory.settled(chosen.goal)
-        try:
-            result = (search_with_frontier if frontier else search)(baseline, goal, progress, stop)
-        except NoLegalOrderError as error:
-            raise with_rewriting_hint(error, baseline, goal, stop) from None
-    return replace(result, tokens_per_step=chosen.tokens_per_step, model_flops=chosen.model_flops)
+    chosen, points = Options.of(Use.OPTIMIZE, options), tuple[FrontierPoint, ...]()
+    if frontier:
+        outcome, points = with_frontier(prepare(module, chosen.target, chosen.profile), chosen.goal, progress, stop)
+    else:
+        outcome = search.run(module, chosen.goal, chosen.target, chosen.profile, progress=progress, stop=stop)
+    result = describe(outcome, hints=True, stop=stop)
+    return replace(result, frontier=points, tokens_per_step=chosen.tokens_per_step, model_flops=chosen.model_flops)
 
 
 @takes_options(Use.ANALYZE)
 def analyze(module: Module, **options: Any) -> Analysis:
     """Prices a module in the order that it has, and bounds what any other order could reach."""
-    from autoreorder.search import pipeline
+    from autoreorder.report.describe import describe_input
+    from autoreorder.search.baseline import prepare
 
     _require_modules(module)
     chosen = Options.of(Use.ANALYZE, options)
-    found = pipeline.analyze(module, chosen.goal, chosen.target, chosen.profile)
+    found = describe_input(prepare(module, chosen.target, chosen.profile, as_written=True), chosen.goal)
     return replace(found, tokens_per_step=chosen.tokens_per_step, model_flops=chosen.model_flops)
 
 

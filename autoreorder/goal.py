@@ -10,6 +10,8 @@ EffortName = Literal["low", "normal", "high"]
 SolverName = Literal["auto", "local-search", "cp-sat", "milp"]
 MemoryLimit = int | Literal["input", "device"] | None
 
+HOST_WORTH = 0.001  # of the step time: what offloading as much as the input's peak must gain
+
 
 @dataclass(frozen=True, kw_only=True)
 class Goal:

@@ -186,7 +186,7 @@ def _collectives(given: str | Iterable[str] | None) -> tuple[str, ...]:
     return tuple(sorted(kinds))
 
 
-def _rewrites(given: str | Iterable[str] | None) -> tuple[str, ...]:
+def parse_rewrites(given: str | Iterable[str] | None) -> tuple[str, ...]:
     kinds = {word.lower().replace("_", "-") for word in _words("rewrite", given)}
     if unknown := sorted(kinds - {"none", "all", *WORDS}):
         raise InputError(f"rewrite: {unknown[0]!r} is none of none, all, {', '.join(WORDS)}")
@@ -284,7 +284,7 @@ class Options:
         (),
         "What may change beside the order: none, all, or some of offload, recompute, split, pipeline and split-sums. "
         "all means the first four, which do not change a bit of the results.",
-        _rewrites,
+        parse_rewrites,
     )
     remat: Remat = _choice(
         "remat",
@@ -378,7 +378,11 @@ class Options:
     def job_goal(self) -> Goal:
         """Under `run` and `install`, a step that does not fit is made to fit, as far as the user has left that open."""
         goal = self.goal if "memory_limit" in self.stated else replace(self.goal, memory_limit="fit")
-        return goal if "rewrite" in self.stated else replace(goal, rewrite=_rewrites("all"), rewrites_only_to_fit=True)
+        return (
+            goal
+            if "rewrite" in self.stated
+            else replace(goal, rewrite=parse_rewrites("all"), rewrites_only_to_fit=True)
+        )
 
     @property
     def target(self) -> Target:

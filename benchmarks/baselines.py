@@ -20,7 +20,9 @@ from autoreorder.model.problem import DONE, NONE, START, Problem, positions
 from autoreorder.model.simulator import Schedule
 from autoreorder.model.step import simulate_step
 from autoreorder.options import Options
-from autoreorder.search import pipeline
+from autoreorder.search.baseline import prepare
+from autoreorder.search.candidate import figures_of
+from autoreorder.search.verification import verified
 from benchmarks.list_scheduling import list_schedule
 
 Priorities = list[int]  # by node, lowest first
@@ -100,7 +102,7 @@ def main() -> None:
     parser.add_argument("-o", "--output", required=True)
     arguments = parser.parse_args()
     options = Options(profile=arguments.profile, overlap=arguments.overlap, jax_version=arguments.jax_version)
-    baseline = pipeline.prepare(autoreorder.load(arguments.module), options.target, options.profile)
+    baseline = prepare(autoreorder.load(arguments.module), options.target, options.profile)
     lowered = baseline.lowered
     best = simulate_step(scaled(lowered.step), lowered.legal_orders())
     overlapping = [i for i, problem in enumerate(lowered.step) if (problem.arrays.role == DONE).any()]
@@ -110,8 +112,12 @@ def main() -> None:
         problem = schedule.problem
         seconds = max(deadline - time.monotonic(), 0.1) / (len(overlapping) - done)
         best = best.with_orders({index: construct(problem, BASELINES[arguments.baseline](problem, schedule, seconds))})
-    autoreorder.save(pipeline.verified_module(lowered, best.orders), arguments.output)
-    found = pipeline.figures(simulate_step(lowered.step, best.orders), baseline.memory.allocator.footprint(best.orders))
+    candidate = baseline.plain.in_orders(best.orders)
+    module, fault = verified(candidate, baseline.source)
+    if fault:
+        raise SystemExit(fault)
+    autoreorder.save(module, arguments.output)
+    found = figures_of(candidate.schedule, candidate.footprint)
     print(json.dumps({"output": asdict(found)}))
 
 

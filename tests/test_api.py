@@ -84,8 +84,8 @@ def test_a_slowdown_that_cannot_be_used_is_named():
     assert unused not in tiny.optimize(tiny.module(ENTRY), COSTS, max_slowdown=1e308, minimize="memory").warnings
 
 
-def test_load_takes_its_source_under_either_name():
-    assert autoreorder.load(source=tiny.text(ENTRY)).name == autoreorder.load(path=tiny.text(ENTRY)).name
+def test_load_takes_text_and_refuses_what_is_neither_text_nor_a_file():
+    assert autoreorder.load(source=tiny.text(ENTRY)).name
     with pytest.raises(autoreorder.InputError, match="cannot be read: File name too long"):
         autoreorder.load("x" * 5000)
 

@@ -9,7 +9,6 @@ from logging import INFO, WARNING
 from autoreorder import search, verify
 from autoreorder.allocation.allocator import footprint_of
 from autoreorder.allocation.device_memory import device_memory, host_state_bytes
-from autoreorder.allocation.rematerialization import rematerialization_limit
 from autoreorder.allocation.rules import AGREEMENT
 from autoreorder.compiler import wording
 from autoreorder.compiler.collective_order import collective_order
@@ -26,9 +25,10 @@ from autoreorder.report.describe import describe
 from autoreorder.report.explain.compute import remat_hint
 from autoreorder.report.results import Result
 from autoreorder.rewrites.barriers import count_barriers
-from autoreorder.search import pipeline
-from autoreorder.search.plans.plan import Plan, format_plan, parse_plan, plan_of
-from autoreorder.search.rewriting.search import rewriting_hint, with_rewriting_hint
+from autoreorder.rewrites.stacks import with_copy_streams
+from autoreorder.search.baseline import prepare
+from autoreorder.search.loop import search as search_from
+from autoreorder.search.plans.plan import Plan, format_plan, parse_plan
 from autoreorder.target import Target
 
 _WORTH_TELLING = 0.99  # of the step time
@@ -97,33 +97,28 @@ def _replay(module: Module, situation: Situation, plans: list[Plan]) -> tuple[An
     from autoreorder.search.plans.matching import choose_plan
 
     plan = choose_plan(module, plans)
-    baseline = pipeline.prepare(module, _target_for(module, situation.target), situation.profile)
-    result = pipeline.replay(baseline, baseline.memory.settled(situation.goal), plan)
+    target = _target_for(module, situation.target)
+    result = describe(search.run(module, situation.goal, target, situation.profile, plan=plan))
     return Answer(REPLAYED, f"{plan.source}: {wording.change(result, situation.has_figures)}"), result
 
 
 def _search(
     module: Module, situation: Situation, progress: Callable[[float], None] | None
 ) -> tuple[Answer, Result | None]:
-    from autoreorder.solvers.anneal.precompile import annealer_compiled_meanwhile  # a replay needs no solver
-
-    with annealer_compiled_meanwhile():
-        target = _target_for(module, situation.target)
-        outcome = search.run(module, situation.goal, target, situation.profile, progress=progress)
+    target = _target_for(module, situation.target)
+    outcome = search.run(module, situation.goal, target, situation.profile, progress=progress)
     baseline, goal = outcome.baseline, outcome.goal
     try:
-        result = describe(outcome)
+        result = describe(outcome, uses_nearest=isinstance(goal.memory_limit, int), hints=True)
     except NoLegalOrderError as error:
-        why = str(with_rewriting_hint(error, baseline, goal))
+        why = str(error)
         kept = Answer(KEPT, "nothing was found within the limits", shortfall=why, misses_limit=True)
-        kept = _with_limits(kept, module, goal, target, baseline.memory.stated_limit(goal))
+        kept = _with_limits(kept, module, goal, target, outcome.limit_bytes)
         figures = asdict(baseline.figures)
         return replace(kept, input=figures, output=figures).with_warning(
             f"{module.name} keeps XLA's order: {why}"
         ), None
     messages = [(WARNING, warning) for warning in result.warnings]
-    if hint := rewriting_hint(baseline, goal, result.output.temporary_bytes):
-        messages.append((WARNING, f"{module.name}: {hint}"))
     is_for_time = goal.minimize == "time" and goal.memory_limit == "input"
     if is_for_time and not (situation.has_figures or situation.profile):
         return Answer(KEPT, wording.NO_FIGURES), result
@@ -133,7 +128,7 @@ def _search(
         messages += [(INFO, hint) for hint in _gain_without_barriers(result)]
     if situation.has_figures and situation.stores_as_written and (hint := _gain_by_remat(result)):
         messages.append((INFO, f"{module.name}: {hint}"))
-    is_better = _is_better(result)
+    is_better = outcome.is_better
     reason = wording.change(result, situation.has_figures) if is_better else "none better was found"
     answer = Answer(REORDERED if is_better else KEPT, reason, messages=messages)
     return _with_shortfall(answer, result, is_stated=situation.is_profile_stated), result
@@ -151,7 +146,7 @@ def _finished(answer: Answer, result: Result, is_shared: bool) -> tuple[Answer, 
         module=_written(result),
         output=asdict(result.output),
         has_slice_copies=_copies_slices(result.module),
-        plan=format_plan(plan_of(result)) if is_shared else "",
+        plan=format_plan(result.plan) if is_shared else "",
         collectives="" if collectives == collective_order(source, source, calls) else collectives,
     )
     return answer, result.module
@@ -166,7 +161,10 @@ def _with_limits(answer: Answer, module: Module, goal: Goal, target: Target, lim
 
 def _written(result: Result) -> bytes:
     """A rewrite has the writer make new instructions, so the very bytes that XLA gets are verified too."""
-    data, rules = format_proto(result.module), verify.Rules.of(result.target, result.goal.rewrite)
+    module = (
+        with_copy_streams(result.source, result.module, result.target.jax_version) if result.stages else result.module
+    )
+    data, rules = format_proto(module), verify.Rules.of(result.target, result.goal.rewrite)
     if result.stages and (found := verify.find_faults(result.source, parse_proto(data), rules)):
         raise NoLegalOrderError(f"the rewritten module fails the legality check: {found[0]}")
     return data
@@ -176,19 +174,6 @@ def _copies_slices(module: Module) -> bool:
     """Whether a loop moves slices to or from the host beside its kernels, by a rewrite of ours or as it came."""
     starts = (each for part in opcodes.sequences(module) for each in part.instructions if each.opcode == "async-start")
     return any(leaf.on_host for each in starts for _, leaf in each.shape.leaves())
-
-
-def _is_better(result: Result) -> bool:
-    """By the workspace sizes that hosts agree on. The result's figures have this host's own."""
-    if result.output.step_us < result.input.step_us:
-        return True
-    before, after = (
-        footprint_of(each, result.target, agreed_workspaces=True) for each in (result.source, result.module)
-    )
-    if after.temporary_bytes < before.temporary_bytes:
-        return True
-    limit = rematerialization_limit(result.source, result.target)
-    return result.target.rematerializes and after.counted_bytes <= limit < before.counted_bytes
 
 
 def _with_shortfall(answer: Answer, result: Result, is_stated: bool) -> Answer:
@@ -216,10 +201,10 @@ def _gain_without_barriers(result: Result) -> list[str]:
     worth_telling_us = _WORTH_TELLING * result.output.step_us
     goal, target = replace(result.goal, effort="low"), replace(result.target, lift_barriers=True)
     try:
-        baseline = pipeline.prepare(result.source, target, result.explanations[0].lowered.profile)
+        baseline = prepare(result.source, target, result.explanations[0].profile)
         if step_bound(baseline.lowered.step) / 1e3 >= worth_telling_us:
             return []
-        lifted = pipeline.search(baseline, goal)
+        lifted = describe(search_from(baseline, goal))
     except NoLegalOrderError:
         return []
     if lifted.output.step_us >= worth_telling_us:

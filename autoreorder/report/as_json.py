@@ -6,15 +6,16 @@ import json
 from dataclasses import asdict, fields
 from typing import Any
 
+from autoreorder.figures import Figures
 from autoreorder.report.compute import compute_keys
 from autoreorder.report.explain.terms import TERMS
-from autoreorder.report.findings import AnalysisData, Figures, ResultData
+from autoreorder.report.results import Analysis, Result
 
 JSON_VERSION = 1
 _PLACES_IN_THE_MODEL = ("problem", "node", "position", "first", "last")  # which mean nothing to a user
 
 
-def result_json(result: ResultData) -> str:
+def result_json(result: Result) -> str:
     own = {
         "input": asdict(result.input),
         "output": asdict(result.output),
@@ -30,7 +31,7 @@ def result_json(result: ResultData) -> str:
     return _with_common_keys(result, own)
 
 
-def analysis_json(analysis: AnalysisData) -> str:
+def analysis_json(analysis: Analysis) -> str:
     from autoreorder.report.explain.waits import time_by_cause
     from autoreorder.report.verdicts import analysis_verdict
 
@@ -54,7 +55,7 @@ def _public(record: object) -> dict[str, Any]:
     return {key: value for key, value in vars(record).items() if key not in _PLACES_IN_THE_MODEL}
 
 
-def _with_common_keys(findings: ResultData | AnalysisData, own: dict[str, Any]) -> str:
+def _with_common_keys(findings: Result | Analysis, own: dict[str, Any]) -> str:
     common = {
         "version": JSON_VERSION,
         "module": findings.source.name,

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from autoreorder.report.explain.compute import Throughput
-from autoreorder.report.findings import AnalysisData, ResultData
+from autoreorder.report.results import Analysis, Result
 from autoreorder.report.text import Table, format_time
 
 
@@ -20,7 +20,7 @@ def throughput_cells(rates: Throughput) -> dict[str, tuple[float, str]]:
     return cells
 
 
-def compute_table(findings: AnalysisData | ResultData) -> Table:
+def compute_table(findings: Analysis | Result) -> Table:
     """It has no rows for a module with no GEMM, convolution or attention."""
     compute = findings.compute
     parts = {
@@ -38,7 +38,7 @@ def compute_table(findings: AnalysisData | ResultData) -> Table:
     return Table(("Compute", "Each step", "Share"), "<>>", rows if compute.hardware_flops else [])
 
 
-def compute_keys(findings: AnalysisData | ResultData) -> dict[str, Any]:
+def compute_keys(findings: Analysis | Result) -> dict[str, Any]:
     """For the JSON."""
-    before = {"input_throughput": asdict(findings.input_throughput)} if isinstance(findings, ResultData) else {}
+    before = {"input_throughput": asdict(findings.input_throughput)} if isinstance(findings, Result) else {}
     return {"compute": asdict(findings.compute), "throughput": asdict(findings.throughput), **before}

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from autoreorder.durations.traces.timeline import MeasuredTimeline
+from autoreorder.figures import Figures
 from autoreorder.report import markup, wording
 from autoreorder.report.explain.explanation import Explanation
 from autoreorder.report.explain.layers import joined
-from autoreorder.report.findings import Figures
 from autoreorder.report.text import one_line
 from autoreorder.report.timeline import Label, Timeline, labels, timeline
 from autoreorder.rewrites.records import Rewrite

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
+from autoreorder.figures import Figures
 from autoreorder.hlo.writer import output_warnings
 from autoreorder.report import breakdown, markup, summary, verdicts, wording
 from autoreorder.report.chart import Dot, Line, Titles, line_charts
 from autoreorder.report.compute import compute_table
 from autoreorder.report.explorer import Explorer
-from autoreorder.report.findings import AnalysisData, Figures, ResultData
+from autoreorder.report.results import Analysis, Result
 from autoreorder.report.text import Table, format_time
 from autoreorder.sizes import format_size
 
@@ -17,13 +18,13 @@ KIND = "autoreorder report"
 _MOST_GROUPS = 8  # rows of a table of sums, until it is opened
 
 
-def analysis_page(analysis: AnalysisData) -> str:
+def analysis_page(analysis: Analysis) -> str:
     explorer, limit = Explorer(), analysis.goal.memory_limit
     explorer.add_simulated("Input", analysis.explanations[0], analysis, limit if isinstance(limit, int) else None)
     return _page(analysis, " ".join(verdicts.analysis_verdict(analysis)), explorer, [compute_table(analysis)])
 
 
-def result_page(result: ResultData) -> str:
+def result_page(result: Result) -> str:
     explorer, (before, after) = Explorer(), result.explanations
     explorer.add_simulated(before.label, before, result.input, result.memory_limit_bytes)
     explorer.add_simulated(after.label, after, result.output, result.memory_limit_bytes, result.rewrites)
@@ -32,7 +33,7 @@ def result_page(result: ResultData) -> str:
     return _page(result, verdict, explorer, [*tables, compute_table(result)])
 
 
-def _page(findings: AnalysisData | ResultData, verdict: str, explorer: Explorer, tables: list[Table]) -> str:
+def _page(findings: Analysis | Result, verdict: str, explorer: Explorer, tables: list[Table]) -> str:
     orders = findings.explanations
     waits = _sums(lambda most: [breakdown.reason_table(orders), *breakdown.wait_tables(orders, most)])
     memory = _sums(lambda most: breakdown.memory_tables(orders, most))
@@ -47,7 +48,7 @@ def _page(findings: AnalysisData | ResultData, verdict: str, explorer: Explorer,
         _side_by_side([summary.time_table(findings), summary.memory_table(findings), *tables]),
         markup.asset("timeline.html"),
         "" if orders[0].terms.sources.has_lines else markup.tag("p", wording.NO_SOURCES, "muted"),
-        *([_frontier(findings), _rewrites(findings)] if isinstance(findings, ResultData) else []),
+        *([_frontier(findings), _rewrites(findings)] if isinstance(findings, Result) else []),
         markup.section("Waits", waits, markup.listing("waits")),
         markup.section("Memory at the peak", memory, markup.listing("buffers")),
         explorer.scripts(),
@@ -68,7 +69,7 @@ def _sums(tables: Callable[[int | None], list[Table]]) -> str:
     return markup.box("figures", *map(opening, tables(_MOST_GROUPS), tables(None)))
 
 
-def _changes(result: ResultData) -> str:
+def _changes(result: Result) -> str:
     def change(old: float, new: float, less: str, more: str) -> str:
         share = new / old - 1 if old else 0.0
         return f"{abs(share):.1%} {less if share < 0 else more}" if f"{abs(share):.1%}" != "0.0%" else ""
@@ -80,7 +81,7 @@ def _changes(result: ResultData) -> str:
     return f"The step takes {' and '.join(filter(None, (time, memory)))}." if time or memory else ""
 
 
-def _rewrites(result: ResultData) -> str:
+def _rewrites(result: Result) -> str:
     totals = markup.box("fitted", markup.table(summary.rewrite_totals(result)))
     chosen = totals + markup.listing("rewrites") if result.rewrites else ""
     refused = markup.table(summary.refusal_table(result)) if result.refusals else ""
@@ -88,7 +89,7 @@ def _rewrites(result: ResultData) -> str:
     return markup.section("Rewrites", chosen, folded if refused else "") if chosen or refused else ""
 
 
-def _frontier(result: ResultData) -> str:
+def _frontier(result: Result) -> str:
     def dot(figures: Figures, name: str = "", is_result: bool = False) -> Dot:
         hint = ", ".join(filter(None, (name, format_size(figures.temporary_bytes), format_time(figures.step_us))))
         return Dot(figures.temporary_bytes / 1e9, figures.step_us / 1000, hint, is_result)

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any
 
+from autoreorder.figures import Figures, FrontierPoint
 from autoreorder.report.compute import throughput_cells
 from autoreorder.report.explain.robustness import HARSH, MILD, Robustness
-from autoreorder.report.findings import AnalysisData, Figures, Findings, FrontierPoint, ResultData
+from autoreorder.report.results import Analysis, Findings, Result
 from autoreorder.report.text import Table, counted, format_change, format_time
 from autoreorder.rewrites.candidates import OFFLOAD, RECOMPUTE
 from autoreorder.sizes import format_size
@@ -34,12 +35,12 @@ def setting(findings: Findings) -> str:
     return f"{counted(devices, 'GPU')} of {findings.target.cluster.name}, simulated{machine}; {source}"
 
 
-def orders_of(findings: AnalysisData | ResultData) -> list[Figures]:
+def orders_of(findings: Analysis | Result) -> list[Figures]:
     """They run in step with its explanations."""
-    return [findings.input, findings.output] if isinstance(findings, ResultData) else [findings]
+    return [findings.input, findings.output] if isinstance(findings, Result) else [findings]
 
 
-def time_table(findings: AnalysisData | ResultData) -> Table:
+def time_table(findings: Analysis | Result) -> Table:
     """The indented rows add up to the one above them."""
     orders = orders_of(findings)
     lost = [each.overlap_us for each in orders]
@@ -50,7 +51,7 @@ def time_table(findings: AnalysisData | ResultData) -> Table:
         _row("  Exposed communication", [each.exposed_us for each in orders], format_time),
         _last("Lower bound", orders, format_time(findings.lower_bound_us), f"gap {findings.gap:.2%}"),
     ]
-    rates = [findings.input_throughput] if isinstance(findings, ResultData) else []
+    rates = [findings.input_throughput] if isinstance(findings, Result) else []
     cells = list(map(throughput_cells, [*rates, findings.throughput]))
     for label in cells[0]:
         values, texts = zip(*(each[label] for each in cells), strict=True)
@@ -58,7 +59,7 @@ def time_table(findings: AnalysisData | ResultData) -> Table:
     return _by_order(orders, rows)
 
 
-def memory_table(findings: AnalysisData | ResultData) -> Table:
+def memory_table(findings: Analysis | Result) -> Table:
     orders, device = orders_of(findings), findings.device
     allocated, on_host = [each.temporary_bytes for each in orders], [each.host_bytes for each in orders]
     fit = list(map(device.fits, allocated))
@@ -72,7 +73,7 @@ def memory_table(findings: AnalysisData | ResultData) -> Table:
         _row("Temporaries alive at once", [each.live_bytes for each in orders], format_size),
         *([_row("Temporaries on the host", on_host, format_size)] if any(on_host) else []),
     ]
-    if isinstance(findings, ResultData) and (floor := findings.lower_bound_bytes) is not None:
+    if isinstance(findings, Result) and (floor := findings.lower_bound_bytes) is not None:
         gap = f"gap {allocated[-1] / floor - 1:.2%}" if floor else ""
         rows.append(_last("Lower bound on memory", orders, format_size(floor), gap))
     return _by_order(orders, rows)
@@ -102,7 +103,7 @@ def robustness_table(robustness: Robustness) -> Table:
     return Table(("How far to trust it", "Gain", ""), "<><", rows)
 
 
-def rewrite_totals(result: ResultData) -> Table:
+def rewrite_totals(result: Result) -> Table:
     rows = []
     for kind, count in Counter(each.kind for each in result.rewrites).items():
         own = [each for each in result.rewrites if each.kind == kind]
@@ -111,14 +112,14 @@ def rewrite_totals(result: ResultData) -> Table:
     return Table(("Rewrite", "Count", "Size", "Takes in each step"), "<>><", rows)
 
 
-def refusal_table(result: ResultData, most: int | None = None) -> Table:
+def refusal_table(result: Result, most: int | None = None) -> Table:
     rows = [(e.instruction, e.kind, format_size(e.size_bytes), e.reason) for e in result.refusals[:most]]
     if others := result.refusals[len(rows) :]:
         rows.append((f"{len(others):,} more", "", format_size(sum(each.size_bytes for each in others)), ""))
     return Table(("Left alone", "Rewrite", "Size", "Because"), "<<><", rows)
 
 
-def frontier_points(result: ResultData) -> list[tuple[FrontierPoint, bool]]:
+def frontier_points(result: Result) -> list[tuple[FrontierPoint, bool]]:
     """With whether each is the result. One that other points beat is listed too, with no limit."""
     own = {each.name: getattr(result.output, each.name) for each in fields(Figures)}
     points = [(each, each == FrontierPoint(**own, memory_limit=each.memory_limit)) for each in result.frontier]
@@ -127,7 +128,7 @@ def frontier_points(result: ResultData) -> list[tuple[FrontierPoint, bool]]:
     return sorted(points, key=lambda each: each[0].temporary_bytes)
 
 
-def frontier_table(result: ResultData) -> Table:
+def frontier_table(result: Result) -> Table:
     points = frontier_points(result)
     alike = Counter(format_size(each.temporary_bytes) for each, _ in points)
     rows = [

@@ -7,14 +7,14 @@ from autoreorder.report.compute import compute_table
 from autoreorder.report.explain.layers import joined
 from autoreorder.report.explain.peak import Peak
 from autoreorder.report.explain.waits import Wait
-from autoreorder.report.findings import AnalysisData, ResultData
+from autoreorder.report.results import Analysis, Result
 from autoreorder.report.text import Table, aligned, counted, format_time, one_line
 from autoreorder.sizes import format_size
 
 _MOST_ROWS = 5  # of each of the lists that `optimize` prints; the page and the JSON have them all
 
 
-def format_result(result: ResultData) -> str:
+def format_result(result: Result) -> str:
     tables = [_figures(result), *breakdown.wait_tables(result.explanations, _MOST_ROWS, ("mesh_axis", "model_pass"))]
     tables[1:] = [each for each in tables[1:] if len(each.rows) > 1]  # a single row would repeat the exposed time
     tables += [compute_table(result), summary.rewrite_totals(result), _rewrites(result)]
@@ -27,7 +27,7 @@ def format_result(result: ResultData) -> str:
     return _joined([[summary.heading(result)], *blocks, [verdicts.result_verdict(result)]])
 
 
-def format_analysis(analysis: AnalysisData, top: int) -> str:
+def format_analysis(analysis: Analysis, top: int) -> str:
     """`top` is how many waits, buffers and rows of each group to list."""
     waits, peak, orders = analysis.waits, analysis.peak, analysis.explanations
     blocks = [[summary.heading(analysis)], aligned(_figures(analysis))]
@@ -48,7 +48,7 @@ def format_analysis(analysis: AnalysisData, top: int) -> str:
     return _joined([*blocks, verdicts.analysis_verdict(analysis)])
 
 
-def _figures(findings: AnalysisData | ResultData) -> Table:
+def _figures(findings: Analysis | Result) -> Table:
     time, memory = summary.time_table(findings), summary.memory_table(findings)
     return time._replace(rows=[*time.rows, *memory.rows])
 
@@ -69,7 +69,7 @@ def _buffers(peak: Peak, most: int) -> Table:
     return Table(("Size", "Made by", "Shape", "Pass", "Layer", "Source"), "><<<<<", rows).without_empty_columns()
 
 
-def _rewrites(result: ResultData) -> Table:
+def _rewrites(result: Result) -> Table:
     largest = sorted(result.rewrites, key=lambda each: -each.size_bytes)[:_MOST_ROWS]
     rows = [(e.instruction, e.kind, format_size(e.size_bytes), wording.short_source(e.source)) for e in largest]
     return Table(("The largest", "Rewrite", "Size", "Source"), "<<><", rows).without_empty_columns()

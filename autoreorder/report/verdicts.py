@@ -5,7 +5,7 @@ from __future__ import annotations
 from autoreorder.report.explain.causes import Cause
 from autoreorder.report.explain.compute import remat_hint
 from autoreorder.report.explain.waits import time_by_cause
-from autoreorder.report.findings import AnalysisData, ResultData
+from autoreorder.report.results import Analysis, Result
 from autoreorder.report.summary import orders_of
 from autoreorder.report.text import format_time
 from autoreorder.sizes import format_size
@@ -21,11 +21,11 @@ _REMEDIES = {
 }
 
 
-def result_verdict(result: ResultData) -> str:
-    return " ".join(filter(None, (_fit_verdict(result), _order_verdict(result), _choice_verdict(result))))
+def result_verdict(result: Result) -> str:
+    return " ".join(filter(None, (_fit_verdict(result), _order_verdict(result))))
 
 
-def _fit_verdict(findings: AnalysisData | ResultData) -> str:
+def _fit_verdict(findings: Analysis | Result) -> str:
     """Nothing, if it fits and always did."""
     room, orders = findings.device.room_bytes, orders_of(findings)
     before, after = (each.temporary_bytes - room for each in (orders[0], orders[-1]))
@@ -34,18 +34,11 @@ def _fit_verdict(findings: AnalysisData | ResultData) -> str:
     return f"Before, the step did not fit the GPU, by {format_size(before)}. Now it fits." if before > 0 else ""
 
 
-def _choice_verdict(result: ResultData) -> str:
-    if not result.rounds or result.goal.solver == "local-search":
-        return ""
-    gap = max(each.gap for each in result.rounds)
-    return f"In each round, the choice of rewrites ended within {gap:.2%} of its own bound."
-
-
-def _order_verdict(result: ResultData) -> str:
-    """With rewrites, the bounds hold for the rewritten module: other rewrites might do better."""
+def _order_verdict(result: Result) -> str:
+    """With rewrites, the bounds hold for every choice of them, and not only for the orders of this one."""
     if result.interrupted:
         return "The search was stopped early; this is the best order so far."
-    order = "order of the rewritten module" if result.rewrites else "order"
+    order = "choice of rewrites" if result.rewrites else "order"
     unused = "No rewrite was found to help. " if result.goal.rewrite and not result.rewrites else ""
     if (floor := result.lower_bound_bytes) is not None:
         least = format_size(floor) if floor < result.output.temporary_bytes else "this one"
@@ -53,7 +46,7 @@ def _order_verdict(result: ResultData) -> str:
     return unused + " ".join(filter(None, (_time_verdict(result, order), _with_more_memory(result))))
 
 
-def _with_more_memory(result: ResultData) -> str:
+def _with_more_memory(result: Result) -> str:
     """Where the bounds with and without the limit are alike, it is not proven that the limit is what costs time."""
     unlimited_us, step_us = result.unlimited_bound_us, result.output.step_us
     if result.memory_limit_bytes is None or unlimited_us >= (1 - _NOTABLE_SHARE) * step_us:
@@ -68,7 +61,7 @@ def _with_more_memory(result: ResultData) -> str:
     return f"More memory could gain up to {1 - unlimited_us / step_us:.1%}: try --memory-limit none."
 
 
-def _time_verdict(result: ResultData, order: str) -> str:
+def _time_verdict(result: Result, order: str) -> str:
     within = "" if result.memory_limit_bytes is None else " within the memory limit"
     if result.gap > _NEGLIGIBLE_GAP:
         most = 1 - result.lower_bound_us / result.output.step_us
@@ -82,7 +75,7 @@ def _at_the_bound(order: str) -> str:
     return f"No {order} can make this step faster: the input is at the lower bound."
 
 
-def analysis_verdict(analysis: AnalysisData) -> list[str]:
+def analysis_verdict(analysis: Analysis) -> list[str]:
     gain_us, notable_us = analysis.step_us - analysis.lower_bound_us, _NOTABLE_SHARE * analysis.step_us
     by_cause, found = time_by_cause(analysis.waits), [_at_the_bound("order")]
     waited_us, saving_us = sum(by_cause.values()), sum(wait.saving_us for wait in analysis.waits)

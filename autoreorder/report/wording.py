@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from autoreorder.figures import Figures
 from autoreorder.report.explain.layers import joined
 from autoreorder.report.explain.peak import Peak
 from autoreorder.report.explain.waits import Wait
-from autoreorder.report.findings import Figures
 from autoreorder.report.text import counted, format_time
 from autoreorder.rewrites.records import Rewrite
 from autoreorder.sizes import format_size

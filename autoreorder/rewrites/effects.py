@@ -45,6 +45,7 @@ class Effect(NamedTuple):
     traffic: tuple[Traffic, ...] = ()
     holds: tuple[str, ...] = ()  # instructions of its sequence whose arrays no other rewrite may move
     cost: int = 0  # for reports: how long its new work takes in a step, hidden or not
+    replaces: tuple[tuple[str, str], ...] = ()  # by computation and name: all kernels that it may make needless
 
 
 class OrderedSequence(Protocol):

@@ -1,34 +1,20 @@
-"""The one way through: lower, search or replay, apply, verify."""
+"""The one way through: lower, search or replay, apply, verify. It gives numbers, and `report` makes the sentences."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from autoreorder.errors import NoLegalOrderError
-
 if TYPE_CHECKING:
+    import threading
+    from collections.abc import Callable, Sequence
+
     from autoreorder.durations.profile import Profile
     from autoreorder.goal import Goal
     from autoreorder.hlo.module import Module
     from autoreorder.model.problem import Order
-    from autoreorder.report.results import Result
-    from autoreorder.search.pipeline import Baseline
+    from autoreorder.search.outcome import Outcome
+    from autoreorder.search.plans.plan import Plan
     from autoreorder.target import Target
-
-
-@dataclass(frozen=True, eq=False)
-class Outcome:
-    baseline: Baseline
-    goal: Goal
-    found: Result | NoLegalOrderError
-
-    def result(self) -> Result:
-        if isinstance(self.found, NoLegalOrderError):
-            raise self.found
-        return self.found
 
 
 def run(
@@ -37,17 +23,22 @@ def run(
     target: Target,
     durations: Profile | None = None,
     *,
+    plan: Plan | None = None,
     warm_start: Sequence[Order] | None = None,
     progress: Callable[[float], None] | None = None,
     stop: threading.Event | None = None,
 ) -> Outcome:
-    """What `durations` has not measured comes from the cost model."""
-    from autoreorder.search import pipeline
-    from autoreorder.search.rewriting.search import search
+    """What `durations` has not measured comes from the cost model. With a `plan`, nothing is searched for.
 
-    baseline = pipeline.prepare(module, target, durations)
-    goal = baseline.memory.settled(goal)
-    try:
-        return Outcome(baseline, goal, search(baseline, goal, progress, stop, warm_start))
-    except NoLegalOrderError as error:
-        return Outcome(baseline, goal, error)
+    `warm_start` holds the orders of an earlier outcome with no rewrites, for the same module and rules. `progress` gets
+    the share of the effort that is spent. Limits that are missed are no error: the outcome says so.
+    """
+    from autoreorder.search.baseline import prepare
+    from autoreorder.search.loop import replay, search
+
+    if plan:
+        return replay(prepare(module, target, durations), goal, plan)
+    from autoreorder.solvers.anneal.precompile import annealer_compiled_meanwhile
+
+    with annealer_compiled_meanwhile():
+        return search(prepare(module, target, durations), goal, warm_start, progress, stop)

@@ -20,6 +20,8 @@ from autoreorder.rewrites.recomputation import why_not_recomputed
 from autoreorder.search.ordered import SequenceOrder
 from autoreorder.solvers.choice.timeline import Array, Read, Work
 
+Place = tuple[str, str, str]  # of a rewrite: its kind, its computation and its instruction
+
 _ADDEND = "the addend of a GEMM, whose rounding depends on what reads it last"
 # Hidden behind kernels, an all-gather still slows them by about this share of its own time.
 _LEAST_GATHER_COST = 0.5
@@ -38,8 +40,11 @@ class _Life(NamedTuple):
 class MovableArrays:
     """Arrays under `least_bytes` are left where they are, and holding one for longer is taken to be free."""
 
-    def __init__(self, order: SequenceOrder, allowed: Collection[str], least_bytes: int) -> None:
+    def __init__(
+        self, order: SequenceOrder, allowed: Collection[str], banned: Collection[Place], least_bytes: int
+    ) -> None:
         self.order, self.allowed, self.computation = order, allowed, order.computation
+        self._banned = {name for _, computation, name in banned if computation == order.computation.name}
         self.module, self.dependencies = order.step.lowered.module, order.dependencies
         self.flow = flow_of(self.computation)
         self.arrays: list[Array] = []
@@ -83,6 +88,8 @@ class MovableArrays:
         flow, span, sharing = self.flow, self.order.span, defaultdict[Storage, list[_Life]](list)
         for at, maker in enumerate(flow.instructions):
             if maker.opcode in VIEWS or maker.shape.size_bytes < least_bytes or flow.done[at] != at:
+                continue
+            if maker.name in self._banned:
                 continue
             made = span(self._name(flow.start[at]))
             for value, (_, storage) in zip(flow.values.held_by(at), self._storages(maker.name), strict=True):

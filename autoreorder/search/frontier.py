@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from decimal import ROUND_CEILING, Context, Decimal
 from itertools import pairwise
 
-from autoreorder.errors import NoLegalOrderError
+from autoreorder.figures import Figures, FrontierPoint
 from autoreorder.goal import Goal
-from autoreorder.options import parse_memory_limit
-from autoreorder.report.findings import Figures, FrontierPoint
-from autoreorder.report.results import Result
-from autoreorder.search import pipeline
-from autoreorder.search.rewriting import search as rewriting
+from autoreorder.search.baseline import Baseline
+from autoreorder.search.loop import search
+from autoreorder.search.outcome import Outcome
 from autoreorder.sizes import format_size, parse_size
 
 _SEARCHES = 8  # for time, beside the one for the least memory
@@ -24,36 +21,33 @@ _FOUR_DIGITS_UP = Context(prec=4, rounding=ROUND_CEILING)
 _LEAST_STEP = 0.001  # of the time or the memory; no point is sought between two that are closer
 
 
-def search_with_frontier(
-    baseline: pipeline.Baseline, goal: Goal, progress: pipeline.Progress | None, stop: threading.Event | None
-) -> Result:
+def with_frontier(
+    baseline: Baseline, goal: Goal, progress: Callable[[float], None] | None, stop: threading.Event | None
+) -> tuple[Outcome, tuple[FrontierPoint, ...]]:
     """A search that `stop` cuts short is left out of the frontier."""
     tell, stop = progress or (lambda _: None), stop or threading.Event()
-    result = rewriting.search(baseline, goal, lambda share: tell(share / (_SEARCHES + 1)), stop)
-    if result.interrupted:
-        return result
+    own = search(baseline, goal, progress=lambda share: tell(share / (_SEARCHES + 1)), stop=stop)
+    if own.interrupted or own.missed:
+        return own, ()
     found: dict[str, Figures | None] = {}
 
-    def search(limit: str) -> None:
-        if limit in found or stop.is_set():
-            return
-        found[limit] = None
-        with suppress(NoLegalOrderError):
-            within = replace(goal, minimize="time", memory_limit=parse_memory_limit(limit))
-            point = rewriting.search(baseline, within, stop=stop)
-            found[limit] = None if point.interrupted else point.output
-        tell((len(found) + 1) / (_SEARCHES + 1))
+    def add(limit: int | None) -> None:
+        if _spelled(limit) not in found and not stop.is_set():
+            point = search(baseline, replace(goal, minimize="time", memory_limit=limit, max_slowdown=None), stop=stop)
+            found[_spelled(limit)] = None if point.interrupted or point.missed else point.figures
+            tell((len(found) + 1) / (_SEARCHES + 1))
 
     if goal.minimize == "time":
-        found["none" if result.memory_limit_bytes is None else _spelled(result.memory_limit_bytes)] = result.output
-    search("none")
-    at_any_time = replace(goal, minimize="memory", memory_limit=None, max_slowdown=math.inf)
-    least = rewriting.search(baseline, at_any_time, stop=stop).output
-    search(_spelled(_rounded_up(least.temporary_bytes)))
+        found[_spelled(own.limit_bytes)] = own.figures
+    add(None)
+    least = search(
+        baseline, replace(goal, minimize="memory", memory_limit=None, max_slowdown=math.inf), stop=stop
+    ).figures
+    add(_rounded_up(least.temporary_bytes))
     while len(found) < _SEARCHES and not stop.is_set() and (limit := _next_limit(found, least)):
-        search(limit)
+        add(parse_size(limit))
     points = (FrontierPoint(**vars(figures), memory_limit=limit) for limit, figures in found.items() if figures)
-    return replace(result, frontier=_apart(_undominated(points), result.output))
+    return own, _apart(_undominated(points), own.figures)
 
 
 def _next_limit(found: dict[str, Figures | None], least: Figures) -> str | None:
@@ -92,8 +86,10 @@ def _rounded_up(size: int) -> int:
     return int(_FOUR_DIGITS_UP.create_decimal(size))
 
 
-def _spelled(size: int) -> str:
+def _spelled(size: int | None) -> str:
     """Exactly: with a unit if four digits hold it, else in bytes."""
+    if size is None:
+        return "none"
     for power, unit in ((9, "GB"), (6, "MB")):
         if size >= 10**power and size == _rounded_up(size):
             return f"{Decimal(size).scaleb(-power).normalize():f}{unit}"

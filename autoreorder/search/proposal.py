@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,12 +16,14 @@ from autoreorder.lowering.lower import Lowered
 from autoreorder.model.construct import construct
 from autoreorder.model.problem import DONE, NONE, UNLIMITED, Integers, Order
 from autoreorder.model.step import StepSchedule
-from autoreorder.rewrites.candidates import OFFLOAD, PARTS, RECOMPUTE, Candidate, Refusal
+from autoreorder.rewrites.candidates import OFFLOAD, PARTS, RECOMPUTE, Refusal
+from autoreorder.rewrites.candidates import Candidate as Edit
 from autoreorder.rewrites.copies import Copy, Reader
 from autoreorder.rewrites.kinds import KINDS
 from autoreorder.rewrites.records import Rewrite, Round
 from autoreorder.rewrites.stages import Stage
-from autoreorder.search.arrays import MovableArrays
+from autoreorder.search.arrays import MovableArrays, Place
+from autoreorder.search.candidate import Candidate, Rewritten
 from autoreorder.search.ordered import SequenceOrder, StepOrder
 from autoreorder.solvers.choice.choose import Backend, choose
 from autoreorder.solvers.choice.menu import Breadth
@@ -33,7 +35,7 @@ _NUDGE = 1e-8  # of a position: transfers that start at one place go in the orde
 # By effort: how large the program may be, and the work for its solver, in about seconds.
 _EFFORTS = {
     "low": (Breadth(checkpoints=60, gaps=400, clones=300), 0.5),
-    "normal": (Breadth(checkpoints=150, gaps=600, clones=900), 2.0),
+    "normal": (Breadth(checkpoints=150, gaps=600, clones=900), 1.0),
     "high": (Breadth(checkpoints=400, gaps=2000, clones=4000), 60.0),
 }
 
@@ -50,28 +52,31 @@ class Allowance(NamedTuple):
 
 
 class Proposal:
-    """Candidates and plain arrays are chosen together. Where any candidate is taken, the stage has only those.
+    """Edits and plain arrays are chosen together. Where any edit is taken, the stage has only those.
 
-    The host link is timed by `timed`, which has the same orders.
+    The host link is timed on the cautious machine.
     """
 
     def __init__(
-        self, step: StepOrder, timed: StepSchedule, goal: Goal, allowance: Allowance, offered: Sequence[Candidate]
+        self, candidate: Candidate, goal: Goal, allowance: Allowance, offered: Sequence[Edit], banned: Collection[Place]
     ) -> None:
-        self.step, self.allowance, self.offered = step, allowance, offered
+        self.candidate, self.allowance, self.offered = candidate, allowance, offered
+        self.step = step = StepOrder(candidate.rewritten.lowered, candidate.schedule)
         self._problems = _highest_problems(step.schedule)  # by timeline
         self._least_bytes = max(step.schedule.peak // _SMALLEST_PART, 1)
         is_for_time = any(KINDS[each.kind].is_for_time for each in offered)
         least_bytes = UNLIMITED if is_for_time else self._least_bytes
-        self._arrays = [MovableArrays(step.sequences[index], goal.rewrite, least_bytes) for index in self._problems]
+        self._arrays = [
+            MovableArrays(step.sequences[index], goal.rewrite, banned, least_bytes) for index in self._problems
+        ]
         self._timeline_of = {each.computation.name: at for at, each in enumerate(self._arrays)}
-        self._effects = [KINDS[each.kind].effect(each, step, offered) for each in offered]
+        self.effects = [KINDS[each.kind].effect(each, step, offered) for each in offered]
         to_host, from_host = (
             each._replace(bytes_per_ns=each.bytes_per_ns * allowance.link_share) for each in step.links
         )
         switches = tuple(map(self._switch, range(len(offered))))
         question = Question(
-            tuple(self._timelines(StepOrder(step.lowered, timed))),
+            tuple(self._timelines(StepOrder(step.lowered, candidate.cautious))),
             (to_host, from_host),
             switches,
             allowance.time,
@@ -80,21 +85,35 @@ class Proposal:
             step.lowered.target.cluster.host_duplex_efficiency,
         )
         self.choice = choose(question, _backend(goal), *_EFFORTS[goal.effort])
-        self._returns = [] if self.choice.switches else self.choice.returns
+        self._returns = self.choice.returns
         taken = self.choice.switches.items()
         chosen = tuple(replace(offered[n], parts=parts * PARTS // switches[n].parts) for n, parts in taken)
         self.stage = Stage(chosen, tuple(self._copies()))
 
-    @property
-    def is_empty(self) -> bool:
-        return not (self.choice.switches or self.choice.returns)
+    def carried_out(self) -> Candidate:
+        """In the order that the program has in mind. It is the candidate itself if nothing was chosen."""
+        old = self.candidate.rewritten
+        if not (self.stage.candidates or self.stage.copies):  # instructions may still move
+            return (
+                self.candidate.in_orders(orders_by(self._priorities(()), old.lowered))
+                if self._returns
+                else self.candidate
+            )
+        module, added = self.stage.applied_to(old.lowered.module, old.lowered.target)
+        stages = (*old.stages, self.stage) if old.has_rewrites else (self.stage,)
+        rewrites, rounds = (*old.rewrites, *self._rewrites(added)), (*old.rounds, self._round())
+        new = Rewritten(old.lower(module), old.origin, stages, rewrites, rounds)
+        return new.in_orders(orders_by(self._priorities(added), new.lowered))
+
+    def by_gain(self) -> list[Edit]:
+        """The edits that were taken, those first that are expected to gain the most time."""
+        return [self.offered[n] for n in sorted(self.choice.switches, key=lambda n: self.effects[n].time)]
 
     @property
     def refusals(self) -> list[Refusal]:
         return [refusal for arrays in self._arrays for refusal in arrays.refusals]
 
-    @property
-    def round(self) -> Round:
+    def _round(self) -> Round:
         forecast, greedy, bound = self.choice.forecast, self.choice.greedy, self.choice.bound
         if self.allowance.live_limit is None:
             gap = 1 - bound / max(forecast.peak, 1)
@@ -104,18 +123,18 @@ class Proposal:
 
     def _switch(self, number: int) -> Switch:
         """What it does in sequences that are not among the timelines is left out."""
-        candidate, effect, timeline = self.offered[number], self._effects[number], self._timeline_of
+        edit, effect, timeline = self.offered[number], self.effects[number], self._timeline_of
         spans = (Span(timeline[name], *rest) for name, *rest in effect.spans if name in timeline)
         traffic = (
             Traffic(timeline[name], TO_HOST if to_host else FROM_HOST, size, release, due)
             for name, to_host, size, release, due in effect.traffic
             if name in timeline
         )
-        home = timeline.get(candidate.computation)
+        home = timeline.get(edit.computation)
         held = [] if home is None else [(home, a) for name in effect.holds for a in self._arrays[home].held_by(name)]
-        rivals = (other for other, each in enumerate(self.offered[:number]) if each.place == candidate.place)
-        parts = PARTS if candidate.is_divisible else 1
-        while parts > 1 and candidate.size_bytes // parts < self._least_bytes:
+        rivals = (other for other, each in enumerate(self.offered[:number]) if each.place == edit.place)
+        parts = PARTS if edit.is_divisible else 1
+        while parts > 1 and edit.size_bytes // parts < self._least_bytes:
             parts //= 2
         return Switch(tuple(spans), effect.time, effect.host_bytes, tuple(traffic), tuple(held), tuple(rivals), parts)
 
@@ -146,7 +165,7 @@ class Proposal:
             kind = OFFLOAD if each.work == NONE else RECOMPUTE
             yield Copy(kind, movable.computation.name, movable.origin(readers[0][0])[0], by_path)
 
-    def priorities(self, added: Sequence[Sequence[str]]) -> Priorities:
+    def _priorities(self, added: Sequence[Sequence[str]]) -> Priorities:
         """The present order, with the instructions of each copy where its return wants them."""
         found, new = priorities_of(self.step), iter(added)
         for each in self._returns:
@@ -156,11 +175,11 @@ class Proposal:
                 found[movable.computation.name, name, is_done] = wanted
         return found
 
-    def rewrites(self, added: Sequence[Sequence[str]]) -> Iterator[Rewrite]:
+    def _rewrites(self, added: Sequence[Sequence[str]]) -> Iterator[Rewrite]:
         """For reports, in the order of the stage."""
         computations, sources = self.step.lowered.module.computations, Sources(self.step.lowered.module)
         for number, each, names in zip(self.choice.switches, self.stage.candidates, added, strict=False):
-            kind, share, effect = KINDS[each.kind], each.parts / PARTS, self._effects[number]
+            kind, share, effect = KINDS[each.kind], each.parts / PARTS, self.effects[number]
             where, name = each.writer or (each.computation, each.instruction)
             place = sources.of(computations[where].by_name[name])
             size, cost = round(each.size_bytes * share), effect.cost * share / 1000

@@ -7,18 +7,20 @@ So moves are aimed at what really fills the heap, sifted by their time, and only
 
 from __future__ import annotations
 
-import random
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from random import Random
+from typing import NamedTuple
 
 import numpy as np
 
+from autoreorder.allocation.allocator import Allocator
 from autoreorder.allocation.assignment import Allocation, Limits
 from autoreorder.model.construct import settle
 from autoreorder.model.legality import faults, is_legal
 from autoreorder.model.problem import NONE, UNLIMITED, Order, Problem, integers, positions
 from autoreorder.model.simulator import Schedule, simulate
 from autoreorder.model.step import Step, StepSchedule, simulate_step
+from autoreorder.search.candidate import Candidate
 
 # A judgement costs as much as a hundred simulations, so each gets several moves. Measured on the benchmark's modules.
 _MOST_MOVES, _DRAWS_FOR_A_MOVE = 12, 4
@@ -33,22 +35,7 @@ _WORK, _PAIRS_IN_A_UNIT = 500_000, 2000  # about two seconds; a judgement takes 
 GAIN_PARTS = 10  # a repair may give up one part in so many of the time that an order has gained
 
 
-class Judge(Protocol):
-    @property
-    def reusable_bytes(self) -> int:
-        """No order has more live bytes than this above what XLA allocates for it."""
-
-    def allocation(self, orders: Sequence[Order]) -> Allocation: ...
-
-    def node_at(self, point: int) -> tuple[int, int]: ...
-
-
-class Judged(NamedTuple):
-    schedule: StepSchedule
-    allocation: Allocation
-
-
-class _Aim(NamedTuple):
+class _Handle(NamedTuple):
     size: int
     problem: int
     node: int
@@ -61,71 +48,74 @@ def usual_tries(step: Step) -> int:
     return max(min(_WORK // (nodes + nodes**2 // _PAIRS_IN_A_UNIT), _MOST_TRIES, _TRIES_FOR_A_NODE * nodes), 4)
 
 
-def repack(schedule: StepSchedule, limits: Limits, judge: Judge, input_time: int) -> Judged:
-    """For an order that no search will improve on, such as a plan's. It gives up more of the gain until it fits."""
-    repacker = Repacker(judge, limits.excess, lambda: False)
-    found, gain = Judged(schedule, judge.allocation(schedule.orders)), max(input_time - schedule.time, 0)
-    for parts in (GAIN_PARTS, GAIN_PARTS // 2, 2):
-        found = repacker.lower(found, schedule.time + gain // parts, usual_tries(schedule.step))
-    return found
+def repack(
+    start: Candidate,
+    on: StepSchedule,
+    limits: Limits,
+    deadline: int,
+    tries: int,
+    stops_at_fit: bool = True,
+    is_stopped: Callable[[], bool] = lambda: False,
+) -> Candidate:
+    """`on` is `start` on the machine that `deadline` is for.
+
+    The moves that it tries do not depend on the limit, so a looser one only ends the same walk sooner.
+    """
+    if stops_at_fit and limits.excess(start.allocation) <= 0:
+        return start
+    walk = _Walk(start.rewritten.allocator, limits, Random(on.time + deadline))
+    schedules, current, orders, best = on.schedules, start.allocation, on.orders, start.allocation
+    spent, handles = 0, walk.handles(current)
+    for turn in range(1, tries + 1):
+        if not handles or is_stopped() or (stops_at_fit and limits.excess(best) <= 0):
+            break
+        # Time is handed out slowly, or the first moves would waste it.
+        spare = max(min(deadline, 2 * on.time) - on.time, 0) * turn**2 // tries**2 - spent
+        index = walk.draw(handles).problem
+        runs, before = max(on.step[index].runs, 1), schedules[index]
+        moved = walk.shaken(
+            before, before.time + spare // runs, [handle for handle in handles if handle.problem == index]
+        )
+        if moved is before:
+            continue
+        trial = [*schedules[:index], moved, *schedules[index + 1 :]]
+        found = walk.allocator.allocation([schedule.order for schedule in trial])
+        lowered = limits.excess(best) - limits.excess(found)
+        if lowered > best.most_bytes // _LEAST_GAIN_PARTS or limits.excess(found) <= 0 < limits.excess(best):
+            orders, best = [schedule.order for schedule in trial], found
+        if walk.cost(found) <= walk.cost(current):
+            schedules, current, handles = trial, found, walk.handles(found)
+            spent += (moved.time - before.time) * runs
+    # The moves saw one phase of one problem each.
+    is_better = best is not start.allocation and simulate_step(on.step, orders).time <= max(deadline, on.time)
+    return start.in_orders(orders) if is_better else start
 
 
-class Repacker:
-    """`excess` is what it lowers: the bytes by which an allocation misses its limits."""
-
-    def __init__(self, judge: Judge, excess: Callable[[Allocation], int], is_stopped: Callable[[], bool]) -> None:
-        self.judge, self.excess, self.is_stopped = judge, excess, is_stopped
-        self.random = random.Random(0)
-
-    def lower(self, start: Judged, deadline: int, tries: int, stops_at_fit: bool = True) -> Judged:
-        """The moves that it tries do not depend on the limit, so a looser one only ends the same walk sooner."""
-        if stops_at_fit and self.excess(start.allocation) <= 0:
-            return start
-        self.random = random.Random(start.schedule.time + deadline)
-        step, schedules, current = start.schedule.step, start.schedule.schedules, start.allocation
-        best_orders, best = start.schedule.orders, current
-        spent, aims = 0, self.aims(current)
-        for turn in range(1, tries + 1):
-            if not aims or self.is_stopped() or (stops_at_fit and self.excess(best) <= 0):
-                break
-            # Time is handed out slowly, or the first moves would waste it.
-            spare = max(min(deadline, 2 * start.schedule.time) - start.schedule.time, 0) * turn**2 // tries**2 - spent
-            index = self.draw(aims).problem
-            runs, before = max(step[index].runs, 1), schedules[index]
-            moved = self.shaken(before, before.time + spare // runs, [aim for aim in aims if aim.problem == index])
-            if moved is before:
-                continue
-            trial = [*schedules[:index], moved, *schedules[index + 1 :]]
-            found = self.judge.allocation([schedule.order for schedule in trial])
-            lowered = self.excess(best) - self.excess(found)
-            if lowered > best.most_bytes // _LEAST_GAIN_PARTS or self.excess(found) <= 0 < self.excess(best):
-                best_orders, best = [schedule.order for schedule in trial], found
-            if self.cost(found) <= self.cost(current):
-                schedules, current, aims = trial, found, self.aims(found)
-                spent += (moved.time - before.time) * runs
-        if best is start.allocation:
-            return start
-        whole = simulate_step(step, best_orders)  # the moves saw one phase of one problem each
-        return Judged(whole, best) if whole.time <= max(deadline, start.schedule.time) else start
+class _Walk(NamedTuple):
+    allocator: Allocator
+    limits: Limits
+    random: Random
 
     def cost(self, allocation: Allocation) -> int:
         """The packing jumps about, so the bytes that a perfect one would need count too: they show progress."""
         overhang = int(allocation.overhang.sum()) // _OVERHANG_PARTS
-        return self.excess(allocation) + allocation.fullest_bytes + overhang
+        return self.limits.excess(allocation) + allocation.fullest_bytes + overhang
 
-    def aims(self, allocation: Allocation) -> list[_Aim]:
-        found = (_Aim(size, *self.judge.node_at(point), direction) for size, point, direction in allocation.handles())
-        return [aim for aim in found if aim.node != NONE]
+    def handles(self, allocation: Allocation) -> list[_Handle]:
+        found = (
+            _Handle(size, *self.allocator.node_at(point), direction) for size, point, direction in allocation.handles()
+        )
+        return [handle for handle in found if handle.node != NONE]
 
-    def draw(self, aims: list[_Aim]) -> _Aim:
-        return self.random.choices(aims, [aim.size for aim in aims])[0]
+    def draw(self, handles: list[_Handle]) -> _Handle:
+        return self.random.choices(handles, [handle.size for handle in handles])[0]
 
-    def shaken(self, schedule: Schedule, deadline: int, aims: list[_Aim]) -> Schedule:
+    def shaken(self, schedule: Schedule, deadline: int, handles: list[_Handle]) -> Schedule:
         problem, wanted = schedule.problem, self.random.randint(1, _MOST_MOVES)
         most_live = UNLIMITED if self.random.random() < _RISING_SHARE else schedule.peak
         for _ in range(wanted * _DRAWS_FOR_A_MOVE):
             if self.random.random() < _AIMED_SHARE:
-                _, _, node, direction = self.draw(aims)
+                _, _, node, direction = self.draw(handles)
             else:
                 node, direction = self.random.randrange(len(problem)), self.random.choice((-1, 1))
             direction *= -1 if self.random.random() < _LENGTHENING_SHARE else 1

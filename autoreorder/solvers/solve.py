@@ -104,7 +104,7 @@ class _Solver:
 
     def between_rounds(self, limit: int) -> Solution:
         if self.goal.minimize == "memory":
-            self.lower_peak(0, max(self.request.input_time, self.best.time), 1.0)
+            self.lower_peak(limit if limit != UNLIMITED else 0, max(self.request.input_time, self.best.time), 1.0)
         else:
             self.speed_up(limit, 1.0)
         return Solution(self.best, 0, None)

@@ -23,11 +23,11 @@ from autoreorder import ReorderPass
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.proto_reader import parse_proto
 from autoreorder.hlo.proto_writer import format_proto
-from autoreorder.lowering.apply import apply_orders
 from autoreorder.lowering.edges import Dependencies
 from autoreorder.model.construct import construct
 from autoreorder.options import Options
-from autoreorder.search import pipeline
+from autoreorder.search.baseline import prepare
+from autoreorder.search.verification import verified
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
@@ -87,10 +87,13 @@ def without_control_edges(data):
 def random_order(seed, is_verified=True):
     def reorder(data):
         target = Options(for_pass=True).target
-        lowered = pipeline.prepare(parse_proto(data), target).lowered
+        baseline = prepare(parse_proto(data), target)
+        lowered = baseline.lowered
         shuffled = random.Random(seed)
         orders = [construct(each, [shuffled.random() for _ in each.nodes]) for each in lowered.step]
-        return format_proto(pipeline.verified_module(lowered, orders) if is_verified else apply_orders(lowered, orders))
+        module, fault = verified(baseline.plain.in_orders(orders), baseline.source)
+        assert not (fault and is_verified), fault
+        return format_proto(module)
 
     return reorder
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 import autoreorder
-from autoreorder import InputError, NoLegalOrderError, ReorderPass
+from autoreorder import InputError, NoLegalOrderError, ReorderPass, search
 from autoreorder.hlo.proto_reader import parse_proto
 from autoreorder.hlo.text_reader import parse_module
 from autoreorder.options import Options
-from autoreorder.search import pipeline
+from autoreorder.report.describe import describe
 from autoreorder.search.plans.matching import choose_plan
 from autoreorder.search.plans.plan import format_plan, make_plan, parse_plan, read_plans
 from tests.compiler.support import final_dump, finish, hook_bytes, start_python
@@ -53,7 +53,7 @@ ENTRY main {
 
 def replay(module, plan, memory_limit="input"):
     options = Options(for_pass=True, memory_limit=memory_limit)
-    return pipeline.replay(pipeline.prepare(module, options.target), options.goal, choose_plan(module, [plan])).module
+    return describe(search.run(module, options.goal, options.target, plan=choose_plan(module, [plan]))).module
 
 
 def replayed(hook, plan, memory_limit=1000):

@@ -13,7 +13,7 @@ from autoreorder.hlo.proto_reader import parse_proto
 from autoreorder.hlo.proto_writer import format_proto
 from autoreorder.hlo.shapes import parse_shape
 from autoreorder.rewrites.barriers import count_barriers
-from autoreorder.search import pipeline
+from autoreorder.search import loop
 from tests.compiler.support import changed, finish, hook_bytes, start_python
 from tests.hlo.samples import dump
 from tests.manual import REPOSITORY, example
@@ -142,7 +142,7 @@ def test_an_error_that_one_host_could_meet_alone_is_raised(monkeypatch, tmp_path
     def exhaust(*_, **__):
         raise MemoryError
 
-    monkeypatch.setattr(pipeline, "search", exhaust)
+    monkeypatch.setattr(loop, "search", exhaust)
     with pytest.raises(MemoryError):
         ReorderPass()(DATA_PARALLEL)
 

@@ -10,7 +10,7 @@ import autoreorder
 from autoreorder import InputError, NoLegalOrderError
 from autoreorder.allocation.allocator import footprint_of
 from autoreorder.allocation.device_memory import host_state_bytes
-from autoreorder.search import pipeline
+from autoreorder.search.baseline import prepare
 from tests import oracle, tiny
 from tests.compiler.support import final_dump, hook_bytes
 from tests.random_modules import random_module
@@ -199,10 +199,10 @@ def test_no_order_is_allocated_less_than_the_floors_that_prove_a_limit_impossibl
     checked = 0
     for seed in range(25):
         try:
-            baseline = pipeline.prepare(tiny.parse_module(random_module(seed, 4)[0]), tiny.target())
+            baseline = prepare(tiny.parse_module(random_module(seed, 4)[0]), tiny.target())
         except (InputError, NoLegalOrderError):
             continue
-        allocator, callees = baseline.memory.allocator, baseline.schedule.orders[:-1]
+        allocator, callees = baseline.plain.allocator, baseline.schedule.orders[:-1]
         for order, (_, live) in list(oracle.legal_prices(baseline.schedule.schedules[-1].problem).items())[:20]:
             found = allocator.footprint([*callees, np.array(order)]).temporary_bytes
             assert found >= max(live - allocator.reusable_bytes, allocator.values.floor_bytes), seed

@@ -8,7 +8,8 @@ import numpy as np
 import autoreorder
 from autoreorder import InputError, NoLegalOrderError
 from autoreorder.hlo import opcodes
-from autoreorder.search import pipeline
+from autoreorder.search.baseline import prepare
+from autoreorder.search.budget import Budget
 from tests import oracle, tiny
 from tests.random_modules import random_module
 
@@ -49,8 +50,8 @@ def solved(seed, size, **options):
 def prices(seed):
     """The time of each legal order that XLA allocates within the input's bytes."""
     result = solved(seed, 5, memory_limit="input")
-    baseline = pipeline.prepare(result.source, result.target)
-    limits, allocator = baseline.memory.limits(result.goal), baseline.memory.allocator
+    baseline = prepare(result.source, result.target)
+    limits, allocator = Budget.of(baseline, result.goal).limits, baseline.plain.allocator
     found = oracle.legal_prices(result.explanations[-1].schedule.schedules[-1].problem)
     callees = result.explanations[-1].schedule.orders[:-1]
     allocations = {order: allocator.allocation([*callees, np.array(order)]) for order in found}

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from autoreorder.report.findings import FrontierPoint
+from autoreorder.figures import FrontierPoint
 from autoreorder.search.frontier import _apart
 from tests import tiny
 from tests.report.explain import samples

@@ -11,7 +11,8 @@ from autoreorder.allocation.allocator import footprint_of
 from autoreorder.allocation.rematerialization import rematerialization_limit
 from autoreorder.goal import Goal
 from autoreorder.report.describe import describe
-from autoreorder.search import pipeline
+from autoreorder.search.baseline import prepare
+from autoreorder.search.budget import Budget
 from tests import tiny
 from tests.compiler.support import final_dump, hook_bytes
 
@@ -71,14 +72,14 @@ def test_a_limit_under_the_live_bytes_is_met_where_the_result_holds_a_temporary(
 
 
 def test_a_looser_limit_never_fails_where_a_tighter_one_is_met():
-    baseline = pipeline.prepare(autoreorder.load(final_dump("pipeline")), tiny.target())
-    own = baseline.figures.temporary_bytes
+    module = autoreorder.load(final_dump("pipeline"))
+    own = autoreorder.analyze(module).temporary_bytes
     with pytest.raises(NoLegalOrderError) as raised:
-        pipeline.search(baseline, Goal(effort="low", memory_limit=own // 2))
+        describe(search.run(module, Goal(effort="low", memory_limit=own // 2), tiny.target()))
     lowest = raised.value.lowest_bytes
     assert lowest < own
     for limit in (lowest, (lowest + own) // 2, own - 1):
-        assert pipeline.search(baseline, Goal(effort="low", memory_limit=limit)).output.temporary_bytes <= limit
+        assert autoreorder.optimize(module, effort="low", memory_limit=limit).output.temporary_bytes <= limit
 
 
 def test_in_the_pass_a_limit_out_of_reach_gives_the_smallest_order_found(caplog):
@@ -86,12 +87,12 @@ def test_in_the_pass_a_limit_out_of_reach_gives_the_smallest_order_found(caplog)
     smallest = ReorderPass(effort="low", memory_limit="1kB")(given)
     before, after = (autoreorder.analyze(autoreorder.load(each)).temporary_bytes for each in (given, smallest))
     assert after < before
-    assert f"({after:,} bytes), and is used" in caplog.text
+    assert f"is used, with {after:,} bytes" in caplog.text
 
 
 def in_pass(module, memory_limit="input", **facts):
     target = tiny.target(for_pass=True, **{"jax_version": "0.11.2"} | facts)
-    return describe(search.run(module, Goal(effort="low", memory_limit=memory_limit), target))
+    return describe(search.run(module, Goal(effort="low", memory_limit=memory_limit), target), uses_nearest=True)
 
 
 def test_the_limit_of_rematerialization():
@@ -155,8 +156,8 @@ def with_workspace(target, size, is_fused):
 )
 def test_hosts_decide_alike_whatever_workspace_they_autotuned_and_each_reports_its_own(target, is_fused):
     job = tiny.target(for_pass=True)
-    small, large = (pipeline.prepare(with_workspace(target, n << 20, is_fused), job) for n in (4, 32))
-    assert small.memory.limits(Goal()) == large.memory.limits(Goal())
+    small, large = (prepare(with_workspace(target, n << 20, is_fused), job) for n in (4, 32))
+    assert Budget.of(small, Goal()).limits == Budget.of(large, Goal()).limits
     assert small.lowered.step[-1].buffers == large.lowered.step[-1].buffers
     assert small.lowered.step[-1].nodes == large.lowered.step[-1].nodes
     assert [each.figures.temporary_bytes for each in (small, large)] == [(4 << 20) + 256, (32 << 20) + 256]

@@ -7,17 +7,15 @@ from dataclasses import replace
 import pytest
 
 import autoreorder
+from autoreorder import search
 from autoreorder.errors import InputError, NoLegalOrderError
 from autoreorder.hlo.text_reader import parse_module
 from autoreorder.hlo.text_writer import format_module
-from autoreorder.model.problem import UNLIMITED
 from autoreorder.options import Options
-from autoreorder.report.verdicts import result_verdict
-from autoreorder.search import pipeline
+from autoreorder.report.describe import describe
+from autoreorder.search.ordering import Ordering
 from autoreorder.search.plans.matching import choose_plan
 from autoreorder.search.plans.plan import read_plans
-from autoreorder.search.rewriting.loop import Judgement
-from autoreorder.search.rewriting.search import _Search, search
 from cost_models import load_cluster
 from tests import tiny
 from tests.random_modules import random_module
@@ -64,7 +62,7 @@ def test_an_idle_array_waits_in_host_memory_at_no_cost_in_time(solver):
     assert (moved.source, moved.operation) == ("model.py:7", "layer/gelu")
     assert moved.cost_us == pytest.approx(2000, rel=0.02)
     assert pickle.loads(pickle.dumps(result)).rewrites == result.rewrites
-    assert ("within 0.00% of its own bound" in result_verdict(result)) == (solver != "local-search")
+    assert result.rounds[0].gap < 0.0001 or solver == "local-search"
 
 
 def test_nothing_is_rewritten_unless_it_is_asked_for():
@@ -81,19 +79,10 @@ def test_a_link_that_all_gpus_share_may_be_too_slow():
     assert smallest(idle(), cluster=crowded).rewrites == ()
 
 
-def test_an_order_that_packs_a_little_worse_than_the_input_is_no_reason_to_be_late(monkeypatch):
-    monkeypatch.setattr(
-        _Search,
-        "judge",
-        lambda self, lowered, _: Judgement(256 * (len(lowered.module.entry.instructions) <= 8), UNLIMITED),
-    )
-    result = smallest(idle(), cluster=CLUSTER.with_values({"host_shared_efficiency": 0.25}))
-    assert (result.rewrites, result.output.step_us) == ((), 4500)
-
-
 def test_rewrites_have_to_beat_a_full_search_for_the_order_of_a_small_step(monkeypatch):
     """`kept` could be made after `spike` has died, which the short searches are made to miss."""
-    monkeypatch.setattr(_Search, "reorder", lambda self, lowered, schedule, aim: schedule)
+    for short in ("faster", "leaner"):
+        monkeypatch.setattr(Ordering, short, lambda self, start, *_: start)
     result = smallest(tiny.module("\n p = A parameter(0)" + idle_body().replace("work(kept)", "work(p)")))
     assert (megabytes(result), result.rewrites) == (50, ())
 
@@ -109,7 +98,7 @@ def test_each_direction_of_the_link_has_its_own_rate():
 def test_in_the_pass_a_step_is_made_to_fit_although_xla_will_rematerialize():
     """XLA counts host memory too, so no offload can stop that. This step has no barriers to lift first."""
     options = Options(cluster=CLUSTER, rewrite="all", memory_limit="51MB", for_pass=True)
-    result = search(pipeline.prepare(idle(), replace(options.target, device_memory_size=60 * MB)), options.goal)
+    result = describe(search.run(idle(), options.goal, replace(options.target, device_memory_size=60 * MB)))
     assert (megabytes(result), result.output.host_bytes) == (50, 50 * MB)
     assert any("will still rematerialize" in warning for warning in result.warnings)
 
@@ -168,7 +157,7 @@ def test_a_weight_is_gathered_again():
 @pytest.mark.parametrize(
     ("maker", "reason"),
     [
-        ("work(p)", "nothing says that work gives the same bits twice"),
+        ("work(p)", "gives the same bits twice"),
         ("rng-bit-generator(p), algorithm=rng_philox", "rng-bit-generator is not known to be repeatable"),
         ('gemm(p, p), backend_config={"gemm_backend_config":{"damax_output":true}}', "atomics"),
         ('gemm(p, p), backend_config={"gemm_backend_config":{"beta":1}}', "rounding"),
@@ -252,15 +241,13 @@ def test_bad_options_are_refused(option, cause):
 
 
 def test_all_leaves_out_what_may_change_bits():
-    assert Options(rewrite="all").rewrite == ("offload", "recompute", "split")
-    assert Options(rewrite=["All", "split_sums"]).rewrite == ("offload", "recompute", "split", "split-sums")
+    assert Options(rewrite="all").rewrite == ("offload", "recompute", "split", "pipeline")
+    assert Options(rewrite=["All", "split_sums"]).rewrite == ("offload", "recompute", "split", "split-sums", "pipeline")
 
 
 def replayed(module, path):
     options = Options(cluster=CLUSTER)
-    return pipeline.replay(
-        pipeline.prepare(module, options.target), options.goal, choose_plan(module, read_plans(path))
-    )
+    return describe(search.run(module, options.goal, options.target, plan=choose_plan(module, read_plans(path))))
 
 
 def test_a_replay_that_needs_more_than_its_plan_did_is_repacked_at_no_cost_in_time(tmp_path):
@@ -292,7 +279,7 @@ def test_a_plan_replays_its_rewrites_under_other_names(make, tmp_path):
         ({"instruction": "0123456789"}, "an instruction that this module lacks"),
         ({"readers": [[[3], 0]]}, "kept has no such reader"),
         ({"readers": [[[], 7]]}, "kept has no such reader"),
-        ({"kind": "recompute"}, "nothing says that work gives the same bits twice"),
+        ({"kind": "recompute"}, "gives the same bits twice"),
         ({"readers": []}, "the plan is damaged: `stages`"),
     ],
 )

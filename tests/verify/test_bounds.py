@@ -16,7 +16,7 @@ from autoreorder import InputError, NoLegalOrderError
 from autoreorder.hlo import opcodes
 from autoreorder.options import Options
 from autoreorder.rewrites.async_pairs import split
-from autoreorder.search import pipeline
+from autoreorder.search.baseline import prepare
 from tests import tiny
 from tests.lowering.test_hazards import ALIASED, EFFECT, SUM
 
@@ -95,7 +95,7 @@ def brute_force(seed, folder):
         # The input passes as it stands, even if it breaks a group; the search and its bound take the group as given.
         if not is_grouped or [name for name in tiny.names(module) if ".start" not in name] != tiny.names(source):
             priced, limit = (
-                pipeline.prepare(module, pricing.target, pricing.profile, as_written=True).figures,
+                prepare(module, pricing.target, pricing.profile, as_written=True).figures,
                 result.memory_limit_bytes,
             )
             fits = limit is None or priced.temporary_bytes <= limit

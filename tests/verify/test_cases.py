@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 
 import autoreorder
+from autoreorder import search
 from autoreorder.hlo.streams import MULTI_STREAMING_FLAG
 from autoreorder.options import Options
-from autoreorder.search import pipeline
+from autoreorder.report.describe import describe
 from autoreorder.search.plans.plan import make_plan
 from tests import tiny
 from tests.compiler.support import final_dump, hook_bytes
@@ -204,7 +205,5 @@ def test_a_plan_is_replayed_on_the_streams_of_the_compile_that_it_meets():
     assert autoreorder.check(source, queued, multi_streaming=True) == [f"a and c {DEADLOCK}"]
     for multi_streaming in (False, True):
         options = Options(multi_streaming=multi_streaming, memory_limit=None, for_pass=True)
-        order = tiny.names(
-            pipeline.replay(pipeline.prepare(source, options.target), options.goal, make_plan(queued)).module
-        )
+        order = tiny.names(describe(search.run(source, options.goal, options.target, plan=make_plan(queued))).module)
         assert (order.index("a.done") < order.index("c")) == multi_streaming

@@ -6,7 +6,6 @@ from unittest import mock
 
 import pytest
 
-from autoreorder import NoLegalOrderError
 from autoreorder.lowering import aliasing, apply, graph, groups, problems, storage
 from autoreorder.lowering.edges import Dependencies
 from autoreorder.lowering.traits import Traits
@@ -15,7 +14,8 @@ from autoreorder.model.legality import is_legal
 from autoreorder.model.problem import DONE, START
 from autoreorder.options import Options
 from autoreorder.rewrites import async_pairs, barriers, inlining
-from autoreorder.search import pipeline
+from autoreorder.search import baseline as preparing
+from autoreorder.search.verification import verified
 from tests import tiny
 from tests.lowering import test_groups as grouped
 from tests.lowering import test_hazards as hazards
@@ -47,10 +47,10 @@ def racing(writer, others=""):
 
 
 def without_options(**values):
-    def lower(module, target, profile, lower=pipeline.lower):
+    def lower(module, target, profile, lower=preparing.lower):
         return replace(lower(module, replace(target, **values), profile), target=target)
 
-    return mock.patch.object(pipeline, "lower", lower)
+    return mock.patch.object(preparing, "lower", lower)
 
 
 def crossed(instruction, *_):
@@ -259,18 +259,15 @@ PLANTED = {
 
 
 def refusals(source, options):
-    baseline, found = pipeline.prepare(source, options.target), []
+    baseline, found = preparing.prepare(source, options.target), []
     step = baseline.lowered.step
     for seed in range(ORDERS):
         shuffled = random.Random(seed)
         later = {START: -0.5, DONE: 0.5} if seed % 2 else {}  # so that not all windows are empty
         orders = [construct(each, [shuffled.random() + later.get(n.role, 0) for n in each.nodes]) for each in step]
-        try:
-            if all(map(is_legal, step, orders)):
-                pipeline.verified_module(baseline.lowered, orders, options.rewrite, source)
-        except NoLegalOrderError as error:
-            found.append(str(error))
-    return found
+        if all(map(is_legal, step, orders)):
+            found.append(verified(baseline.plain.in_orders(orders), source, options.rewrite)[1])
+    return list(filter(None, found))
 
 
 @pytest.mark.parametrize("rule", PLANTED)

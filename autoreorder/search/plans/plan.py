@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
@@ -13,15 +13,15 @@ from typing import Annotated
 from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
 
 from autoreorder import files
-from autoreorder.allocation.rematerialization import rematerialized
 from autoreorder.errors import InputError
+from autoreorder.figures import Figures
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.replica_groups import device_count
 from autoreorder.hlo.structure import Structure, structures
-from autoreorder.report.findings import ResultData
-from autoreorder.rewrites.inlining import inline_calls
+from autoreorder.rewrites.stages import Stage
 from autoreorder.search.plans.stages import PlannedStage, planned_stages
+from autoreorder.target import Target
 
 FORMAT, VERSION = "autoreorder-plan", 3
 _READABLE_VERSIONS = (1, 2, VERSION)  # the first had no rewrites, and the second no variants or parts of them
@@ -47,27 +47,16 @@ class Plan:
     source: str = field(default="", compare=False, repr=False)
 
 
-def plan_of(result: ResultData) -> Plan:
-    before, after = result.input, result.output
+def plan_of(
+    given: Module, stages: Sequence[Stage], found: Module, target: Target, before: Figures, after: Figures
+) -> Plan:
+    """`found` is `given` after the stages, in its new order."""
     time_ratio = after.step_us / before.step_us if before.step_us else 1.0
-    plan = make_plan(result.module, time_ratio, after.temporary_bytes / max(before.temporary_bytes, 1))
-    if not result.stages:
+    plan = make_plan(found, time_ratio, after.temporary_bytes / max(before.temporary_bytes, 1))
+    if not stages:
         return plan
-    given = result.explanations[0].lowered.module
-    stages = tuple(planned_stages(given, result.stages, result.target))
-    return replace(plan, sequences=make_plan(given).sequences, stages=stages, rewritten_sequences=plan.sequences)
-
-
-def replay_warnings(result: ResultData) -> Iterator[str]:
-    """Each completes a sentence that begins with the plan's file."""
-    if inline_calls(result.source) is not result.source:
-        yield "has the module's calls inlined, so it will not fit a compile that keeps them"
-    if copies := rematerialized(result.source):
-        yield (
-            f"comes from a module that XLA has rematerialized ({copies[0].name} is such a copy), so it will not fit "
-            "what the pass sees. Dump and run the job with --xla_disable_hlo_passes=rematerialization in XLA_FLAGS, "
-            "or with a higher --xla_gpu_memory_limit_slop_factor, and make the plan again"
-        )
+    planned = tuple(planned_stages(given, stages, target))
+    return replace(plan, sequences=make_plan(given).sequences, stages=planned, rewritten_sequences=plan.sequences)
 
 
 def make_plan(module: Module, time_ratio: float = 1.0, memory_ratio: float = 1.0) -> Plan:

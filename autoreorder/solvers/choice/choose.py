@@ -11,7 +11,7 @@ from autoreorder.solvers.choice.greedy import Ledger, choose_greedily
 from autoreorder.solvers.choice.menu import Breadth, build_menu
 from autoreorder.solvers.choice.placement import place
 from autoreorder.solvers.choice.program import Answer, Formulation, LinearProgram
-from autoreorder.solvers.choice.rounding import Relaxation, is_whole, rounded
+from autoreorder.solvers.choice.rounding import Relaxation, is_whole, rounded, with_switches_rounded
 from autoreorder.solvers.choice.scales import Scales
 from autoreorder.solvers.choice.timeline import Forecast, Question, Return
 
@@ -30,7 +30,7 @@ class Backend(Protocol):
 @dataclass(frozen=True)
 class Choice:
     switches: dict[int, int]  # those that are taken, with how many of their parts
-    returns: list[Return]
+    returns: list[Return]  # none where a switch is taken, since that changes what they would refer to
     forecast: Forecast
     greedy: Forecast
     bound: int  # for this order and these candidates: on the peak or, under a memory limit, on the added time
@@ -53,9 +53,10 @@ def choose(question: Question, backend: Backend | None, breadth: Breadth, effort
     if backend and menu.decisions:
         best, bound = _improved(Formulation(menu, scales), backend, best, effort)
     counts = {number: menu.counts.get(number, number) for number in range(len(question.switches))}
+    switches = {number: best.taken[count] for number, count in counts.items() if count in best.taken}
     return Choice(
-        {number: best.taken[count] for number, count in counts.items() if count in best.taken},
-        place(menu, best.taken.keys(), best.stalls),
+        switches,
+        [] if switches else place(menu, best.taken.keys(), best.stalls),
         best.forecast,
         greedy.forecast,
         _goal_bound(question, scales, best, bound),
@@ -69,7 +70,7 @@ def _priced(ledger: Ledger, scales: Scales) -> _Solution:
 
 def _improved(formulation: Formulation, backend: Backend, best: _Solution, effort: float) -> tuple[_Solution, float]:
     """Also returns a bound on the cost."""
-    program, fixed, bound = formulation.program, dict[int, int](), -math.inf
+    menu, program, fixed, bound = formulation.menu, formulation.program, dict[int, int](), -math.inf
 
     def better(values: list[float] | None) -> _Solution:
         return min(best, _read(formulation, values) if values else best, key=lambda each: each.cost)
@@ -79,11 +80,16 @@ def _improved(formulation: Formulation, backend: Backend, best: _Solution, effor
         relaxed, bound = relaxation.solve({})
         if relaxed is None:
             return best, bound
-        best = better(rounded(formulation.menu, relaxation, relaxed))
+        switches = len(menu.question.switches)
+        if switches and (relaxed := with_switches_rounded(menu, relaxation, relaxed)) is None:
+            return best, bound
+        if any(round(each) for each in relaxed[:switches]):  # the rest is chosen again once they are applied
+            return better(relaxed), bound
+        best = better(rounded(menu, relaxation, relaxed))
+        if best.cost - bound <= formulation.scales.negligible_cost:
+            return best, bound
         settled = {n: round(share) for n, share in enumerate(relaxed[: program.decisions]) if is_whole(share)}
-        # Switches stay open: the relaxation takes a part of a large stack where all of a small one would do.
-        switches = len(formulation.question.switches) + len(formulation.menu.counts)
-        fixed = {n: value for n, value in settled.items() if n >= switches and value == (n in best.taken)}
+        fixed = {n: value for n, value in settled.items() if value == best.taken.get(n, 0)}
     values, proven = backend.solve(program, fixed, best.taken, effort)
     return better(values), bound if fixed else max(bound, proven)
 

@@ -44,17 +44,23 @@ class Relaxation:
 
 def solve(program: LinearProgram, fixed: Mapping[int, int], hint: Mapping[int, int], effort: float) -> Answer:
     model, solver = cp_model.CpModel(), cp_model.CpSolver()
-    bounds = [(fixed[n], fixed[n]) if n in fixed else each for n, each in enumerate(program.bounds)]
-    variables = [model.new_int_var(least, most, "") for least, most in bounds]
-
-    def total(terms: Mapping[int, int]) -> cp_model.LinearExpr:
-        return cp_model.LinearExpr.weighted_sum([variables[number] for number in terms], list(terms.values()))
-
-    for terms, least, is_equation in program.rows:
-        model.add_linear_constraint(total(terms), least, least if is_equation else cp_model.INT_MAX)
-    model.minimize(total(program.costs))
-    for number in (number for number in range(program.decisions) if number not in fixed):
-        model.add_hint(variables[number], hint.get(number, 0))
+    proto, free = model.proto, [number for number in range(len(program.bounds)) if number not in fixed]
+    column = {number: at for at, number in enumerate(free)}
+    for number in free:
+        proto.variables.add().domain.extend(program.bounds[number])
+    for terms, least, is_equation in program.rows:  # most of them hold only fixed decisions
+        if open_terms := [number for number in terms if number in column]:
+            rest = least - sum(factor * fixed.get(number, 0) for number, factor in terms.items())
+            linear = proto.constraints.add().linear
+            linear.vars.extend([column[number] for number in open_terms])
+            linear.coeffs.extend([terms[number] for number in open_terms])
+            linear.domain.extend((rest, rest if is_equation else cp_model.INT_MAX))
+    proto.objective.vars.extend([column[number] for number in program.costs if number in column])
+    proto.objective.coeffs.extend([cost for number, cost in program.costs.items() if number in column])
+    proto.objective.offset = sum(program.costs.get(number, 0) * value for number, value in fixed.items())
+    decisions = [number for number in free if number < program.decisions]
+    proto.solution_hint.vars.extend([column[number] for number in decisions])
+    proto.solution_hint.values.extend([hint.get(number, 0) for number in decisions])
     parameters = solver.parameters
     parameters.num_workers = 1  # several would race
     parameters.max_deterministic_time = effort * _DETERMINISTIC_UNITS_PER_EFFORT
@@ -69,4 +75,5 @@ def solve(program: LinearProgram, fixed: Mapping[int, int], hint: Mapping[int, i
         raise AssertionError(f"CP-SAT refuses our model: {model.validate()}")
     if status not in (cp_model.OPTIMAL, cp_model.FEASIBLE):
         return Answer(None, -math.inf)
-    return Answer([float(value) for value in solver.response_proto.solution], solver.best_objective_bound)
+    values = {**fixed, **dict(zip(free, solver.response_proto.solution, strict=True))}
+    return Answer([float(values[number]) for number in range(len(program.bounds))], solver.best_objective_bound)

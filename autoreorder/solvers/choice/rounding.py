@@ -9,8 +9,8 @@ from autoreorder.solvers.choice.decisions import Menu
 from autoreorder.solvers.choice.program import Answer
 
 _TOLERANCE = 1e-4
-_BATCHES = 5  # each takes this part of the decisions that are still open
-_MOST_SOLVES = 60
+_BATCHES = 3  # each takes this part of the decisions that are still open
+_MOST_SOLVES = 20
 
 
 class Relaxation(Protocol):
@@ -21,10 +21,33 @@ def is_whole(share: float) -> bool:
     return abs(share - round(share)) < _TOLERANCE
 
 
+def with_switches_rounded(menu: Menu, relaxation: Relaxation, values: list[float]) -> list[float] | None:
+    """Each is tried both ways, since the relaxation takes a part of a large stack where all of a small one would do."""
+    switches = range(len(menu.question.switches))
+    for _ in range(_MOST_SOLVES):
+        if (
+            number := max((n for n in switches if not is_whole(values[n])), key=values.__getitem__, default=None)
+        ) is None:
+            break
+        off, on = (relaxation.solve({number: way}) for way in (0, 1))
+        found = on if on.values and not (off.values and off.bound <= on.bound) else relaxation.solve({number: 0})
+        if found.values is None:
+            return None
+        values = found.values
+    # A limit needs every part that was begun, and spare time allows none of them.
+    begun = 1 - _TOLERANCE if menu.question.memory_limit is not None else _TOLERANCE
+    settled = {number: int(values[number] + _TOLERANCE) for number in switches}
+    up, down = (
+        settled | {count: int(values[count] + slack) * settled[number] for number, count in menu.counts.items()}
+        for slack in (begun, _TOLERANCE)
+    )
+    return relaxation.solve(up).values or relaxation.solve(down).values
+
+
 def rounded(menu: Menu, relaxation: Relaxation, values: list[float]) -> list[float] | None:
     """Loads and clones are decided first. Any choice of them that time allows is feasible, since arrays can stay."""
     absences = [absence.is_absent for gap in menu.gaps for absence in gap.absences]
-    sources = sorted(set(range(len(menu.decisions))).difference((e.decision for e in absences), menu.counts.values()))
+    sources = sorted(set(range(len(menu.decisions))).difference(each.decision for each in absences))
     found: list[float] | None = values
     for _ in range(_MOST_SOLVES):
         fractional = sorted(
@@ -32,18 +55,12 @@ def rounded(menu: Menu, relaxation: Relaxation, values: list[float]) -> list[flo
         )
         if not fractional:
             break
-        chosen = fractional[: -(-len(fractional) // _BATCHES)]
-        batch = {number: 1 if number in menu.counts else round(values[number]) for number in chosen}
+        batch = {number: round(values[number]) for number in fractional[: -(-len(fractional) // _BATCHES)]}
         found = relaxation.solve(batch).values or relaxation.solve(dict.fromkeys(batch, 0)).values
         if found is None:
             return None
         values = found
     if (found := relaxation.solve({n: int(values[n] > 1 - _TOLERANCE) for n in sources}).values) is None:
         return None
-    if menu.counts:  # a limit needs every part that was begun, and spare time allows none of them
-        slack = 1 - _TOLERANCE if menu.question.memory_limit is not None else _TOLERANCE
-        up, down = ({n: int(found[n] + each) for n in menu.counts.values()} for each in (slack, _TOLERANCE))
-        if (found := relaxation.solve(up).values or relaxation.solve(down).values) is None:
-            return None
     is_absent = [(found[n] if is_taken else 1 - found[n]) > _TOLERANCE for n, is_taken in absences]
     return relaxation.solve({n: int(a == taken) for (n, taken), a in zip(absences, is_absent, strict=True)}).values

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from autoreorder.goal import HOST_WORTH
 from autoreorder.model.problem import Integers
 from autoreorder.solvers.choice.checkpoints import Checkpoints
 from autoreorder.solvers.choice.timeline import TO_HOST, Link, Question
@@ -14,8 +15,9 @@ _MEMORY_UNITS, _TIME_UNITS = 100_000, 10_000_000  # in the peak and in the step
 # For the least memory: 1% of the step is not spent for under 0.2% of the peak, nor is an array offloaded to free under
 # 0.5% of its size. The figures are the worth of the peak, of the step, and of offloading as much as the peak.
 _FOR_MEMORY = (1.0, 0.2, 0.005)
-# For the least time: the limit comes first, and offloading as much as the peak is worth 0.1% of the step.
-_FOR_TIME = (1000.0, 1.0, 0.001)
+# For the least time: the limit comes first.
+_FOR_TIME = (1000.0, 1.0, HOST_WORTH)
+_NEGLIGIBLE = (0.005, 0.0005)  # of the peak and of the step: so near its bound, a choice is not improved on
 _LEAST_WEIGHT = 2  # of a unit, so that whole weights keep the proportions
 
 
@@ -24,11 +26,12 @@ class Scales:
         self.peak, step_time = max(peak, 1), max(int(question.timelines[-1].clock[-1]), 1)
         self.unit, self.time_unit = -(-self.peak // _MEMORY_UNITS), -(-step_time // _TIME_UNITS)
         self.tick = self.unit / min(link.bytes_per_ns for link in question.links)  # ns
-        self.level = (question.memory_limit or 0) // self.unit  # a lower peak earns nothing
+        self.level = min(question.memory_limit or 0, 100 * self.peak) // self.unit  # a lower peak earns nothing
         of_peak, of_time, of_host = _FOR_MEMORY if question.memory_limit is None else _FOR_TIME
         per_unit, per_time_unit = self.unit / self.peak, self.time_unit / step_time
         scale = _LEAST_WEIGHT / min(of_time * per_time_unit, of_peak * per_unit)
         self.peak_weight, self.time_weight = round(of_peak * per_unit * scale), round(of_time * per_time_unit * scale)
+        self.negligible_cost = _NEGLIGIBLE[question.memory_limit is not None] * scale
         self._host_weight = of_host / self.peak * scale
 
     def size(self, size: int) -> int:

@@ -14,8 +14,9 @@ from autoreorder.errors import InputError
 from autoreorder.hlo.loops import with_trip_counts
 from autoreorder.hlo.module import Module
 from autoreorder.options import Options
+from autoreorder.report.describe import describe_input
 from autoreorder.report.results import Analysis
-from autoreorder.search import pipeline
+from autoreorder.search.baseline import Baseline, prepare
 from autoreorder.studies.compare.fits import Fit, efficiency_fits, pause_fits
 from autoreorder.studies.compare.inputs import Pair
 from autoreorder.studies.compare.misses import KindError, Miss, by_kind, misses
@@ -126,7 +127,7 @@ def _gpu_warnings(run: Traced, cluster: Cluster) -> list[str]:
 
 
 def _run(run: Traced, options: Options, fitted: Cluster, factors: Factors, warnings: list[str]) -> Run:
-    prediction = pipeline.analyze(run.module, options.goal, options.target, options.profile)
+    prediction = describe_input(_predicted(run.module, options), options.goal)
     refitted = _predicted(run.module, replace(options, cluster=fitted, overlap=None)).figures
     replay = _predicted(run.module, replace(options, profile=run.trace))
     warnings += [*prediction.warnings, *replay.warnings]
@@ -158,8 +159,8 @@ def _run(run: Traced, options: Options, fitted: Cluster, factors: Factors, warni
     )
 
 
-def _predicted(module: Module, options: Options) -> pipeline.Baseline:
-    return pipeline.prepare(module, options.target, options.profile, as_written=True)
+def _predicted(module: Module, options: Options) -> Baseline:
+    return prepare(module, options.target, options.profile, as_written=True)
 
 
 def _gain(runs: list[Run], traces: list[Traced], options: Options) -> Gain:

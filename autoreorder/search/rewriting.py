@@ -1,0 +1,256 @@
+"""Proposes rewrites. The program chooses for the present order, and the order of the new module is searched again."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+from autoreorder.model.problem import UNLIMITED
+from autoreorder.rewrites.candidates import Candidate as Edit
+from autoreorder.rewrites.candidates import Refusal
+from autoreorder.rewrites.effects import Effect
+from autoreorder.rewrites.kinds import KINDS, Kind
+from autoreorder.search.arrays import Place
+from autoreorder.search.budget import WORTHWHILE
+from autoreorder.search.candidate import LINK_MARGIN, Candidate, Rewritten
+from autoreorder.search.fit_bounds import least_bytes
+from autoreorder.search.ordering import Ordering, Proposals, is_small
+from autoreorder.search.proposal import Allowance, Proposal
+from autoreorder.search.take_back import changes_of, needless, resized, with_more_parts
+
+# Shares of the effort. A whole search with rewrites spends about one and a half.
+_OPENING_SHARE, _ROUND_SHARE, _LEAN_SHARE, _LAST_SHARE = 0.15, 0.1, 0.05, 0.3
+_ROUNDS = {"low": 2, "normal": 2, "high": 8}  # of copies, for the least memory
+_LARGE_NODES = 5000  # such a step gets half the rounds, since each takes as long as a search for the order alone
+_MOST_MISSES = 6  # rounds that end late, or over the limit
+_NOTABLE = 0.015  # of the peak: a smaller gain does not repay another round
+_LEAST_TIME_GAIN = 0.0005  # of the step; two searches of one module differ by as much
+_LEAST_ORDER_GAIN = 0.15  # of the peak; rewrites nearly always gain more with the same time
+_CAUTION = 0.85  # of the link's rate, after a round whose transfers did not hide
+
+
+class Rewriting:
+    def __init__(self, ordering: Ordering, banned: Collection[Place]) -> None:
+        self.ordering, self.budget, self.goal, self.banned = ordering, ordering.budget, ordering.goal, banned
+        self.refusals: dict[Place, Refusal] = {}
+        self.effects: dict[Edit, Effect] = {}  # of all that was on offer before any stack moved
+        self._offers: dict[Rewritten, list[Edit]] = {}
+
+    def fit(self, start: Candidate, best: Candidate) -> Iterator[Candidate]:
+        """The fastest step within the limit, given the `best` order alone.
+
+        Time may be better spent on the order than on rewrites, as by running microbatches one after the other. So
+        where a fit costs time, a second one starts from a smaller order; or from the least memory within that time, if
+        that is quick to find or the last hope.
+        """
+        budget, ordering = self.budget, self.ordering
+        has_room = budget.fits(start)
+        plain = ordering.faster(best if has_room else start, _OPENING_SHARE, UNLIMITED if has_room else 0)
+        fast = self._for_time(plain, UNLIMITED)
+        if budget.fits(best) and fast.time >= best.time * (1 - WORTHWHILE):
+            return
+        fast = fast if budget.fits(fast) else ordering.leaner(fast, _LEAN_SHARE, 0)
+        best = min(best, (yield from self.fitted(fast)), key=budget.rank)
+        if (budget.fits(best) and best.time <= fast.time * (1 + 2 * WORTHWHILE)) or ordering.runner.is_stopped:
+            return
+        if budget.fits(best) and not (is_small(start) or self.goal.effort == "high"):
+            lean = ordering.leaner(fast, _ROUND_SHARE, (best.time - fast.time) // 2)
+            yield from self.fitted(lean) if lean.peak < fast.peak * (1 - _NOTABLE) else ()
+        elif least_bytes(start) <= budget.stated_bytes:
+            deadline = best.time if budget.fits(best) else UNLIMITED
+            for_memory = replace(budget, goal=replace(self.goal, minimize="memory"), deadline=deadline)
+            smallest = yield from Rewriting(ordering.under(for_memory), self.banned).minimize(start)
+            yield from self.fitted(smallest) if budget.fits(smallest) or not budget.fits(best) else ()
+
+    def fitted(self, current: Candidate) -> Proposals:
+        """Frees as many live bytes as XLA's allocation is over the limit, until it fits; then takes back the rest."""
+        budget, ordering = self.budget, self.ordering
+        yield current
+        for turn in range(_MOST_MISSES):
+            if (excess := budget.excess(current)) <= 0 or ordering.runner.is_stopped:
+                break
+            # The margin is for what XLA's packing may add.
+            guide = max(int((current.peak - excess) * (1 - WORTHWHILE * 2**turn)), 0)
+            found = self._settled(self._lowered_to(current, guide), guide)
+            is_stuck = found is current or found.peak > max(guide, current.peak * (1 - _NOTABLE)) * (1 + WORTHWHILE)
+            yield (current := found)
+            if is_stuck:
+                break
+        if not budget.fits(current) and current.rewritten.has_rewrites:
+            yield (current := ordering.smallest(current, UNLIMITED, _OPENING_SHARE, stops_at_fit=True))
+        if budget.fits(current):
+            yield (current := self._taken_back(current))
+            current = yield from ordering.speed_up(current, _LAST_SHARE)
+            yield (current := self._taken_back(current))
+        return current
+
+    def _lowered_to(self, current: Candidate, guide: int) -> Candidate:
+        """At the least cost in time. Where the order falls short of the forecast, it may pay as much for each byte."""
+        more = with_more_parts(current.rewritten, current.peak - guide)
+        if more and (found := resized(current, more)) and self.budget.spare_host_bytes(found) >= 0:
+            return found
+        proposal = self._propose(current, Allowance(live_limit=guide), self._edits(current))
+        found = proposal.carried_out()
+        if proposal.stage.candidates and found.peak > guide:
+            proposal = self._propose(found, Allowance(live_limit=guide))
+            found = proposal.carried_out()
+        peak, added_time = proposal.choice.forecast
+        if found.peak <= (enough := max(peak, guide)):
+            return found
+        time = max(added_time, 0) * (found.peak - enough) // max(proposal.candidate.peak - peak, 1)
+        return self.ordering.leaner(found, _LEAN_SHARE, time, enough=enough)
+
+    def _settled(self, found: Candidate, guide: int) -> Candidate:
+        """In a faster order, and repacked where that mends a miss for next to no time."""
+        found = self.ordering.faster(found, _ROUND_SHARE, guide)
+        is_near = self.budget.excess(found) < 2 * _NOTABLE * found.peak or is_small(found)
+        return (
+            self.ordering.repacked(found, int(found.time * (1 + _LEAST_TIME_GAIN)), _ROUND_SHARE) if is_near else found
+        )
+
+    def _taken_back(self, fit: Candidate) -> Candidate:
+        """Without the rewrites that the limit does not need. Where XLA then packs worse, fewer of them go."""
+        share = 1.0
+        for _ in range(_MOST_MISSES // 2):
+            guide = min(fit.peak + int(self.budget.headroom(fit) * share), UNLIMITED)
+            parts = list(needless(fit, guide).items()) if fit.rewritten.rewrites else []
+            if not parts or self.ordering.runner.is_stopped:
+                break
+            if found := resized(fit, dict(parts[: max(int(len(parts) * share), 1)])):
+                found = self._settled(found, guide)
+            if found and self.budget.rank(found) < self.budget.rank(fit):
+                fit = found
+            else:
+                share /= 2
+        return fit
+
+    def minimize(self, start: Candidate) -> Proposals:
+        """The least memory. Each round spends the time that is left; after one that overspends, the next gets less."""
+        budget, current = self.budget, self._with_time_gained(start, _OPENING_SHARE)
+        current = self._for_time(self._leaner(current, budget.spare_time(current) // 10), current.peak)
+        proposal = self._first_proposal(current)
+        current, least_gain, held_back, link_share = proposal.candidate, WORTHWHILE, 0, 1.0
+        rounds = _ROUNDS[self.goal.effort] // (2 if sum(map(len, start.schedule.step)) > _LARGE_NODES else 1)
+        edits, misses = self._edits(current), 0
+        while not self.ordering.runner.is_stopped and proposal.choice.forecast.peak < current.peak * (1 - least_gain):
+            found = self._in_time(proposal.carried_out(), current)
+            if (late := min(budget.spare_time(current), 0) - budget.spare_time(found)) > 0:
+                misses, held_back, link_share = misses + 1, held_back + 2 * late, link_share * _CAUTION
+            elif proposal.stage.candidates:
+                current, held_back, link_share, edits = self._leaner(found), 0, 1.0, []
+            elif found.peak < current.peak:
+                rounds, held_back, least_gain, edits = rounds - 1, 0, _NOTABLE, []
+                current = self._leaner(found) if rounds else found
+            else:
+                break
+            if not rounds or misses > _MOST_MISSES // 2:
+                break
+            allowance = Allowance(max(self._spendable(current) - held_back, 0), link_share=link_share)
+            proposal = self._propose(current, allowance, edits if misses < _MOST_MISSES // 2 else [])
+        if not current.rewritten.has_rewrites:
+            return current
+        return (yield from self._finished(current))
+
+    def _finished(self, current: Candidate) -> Proposals:
+        """Without the rewrites that free nothing near the peak, in its smallest order."""
+        budget, parts = self.budget, needless(current, int(current.peak * (1 - 4 * _NOTABLE)))
+        if parts and (fewer := resized(current, parts)) and fewer.peak <= current.peak and not budget.is_late(fewer):
+            current = fewer
+        yield current
+        for on in (current.cautious, current.schedule):  # what costs no time on the first seldom does on the second
+            deadline = min(on.time + max(budget.spare_time(current), 0), UNLIMITED)
+            yield (found := self.ordering.smallest(current, deadline, _OPENING_SHARE, stops_at_fit=False, on=on))
+            if not budget.is_late(found):
+                break
+        return min(current, found, key=budget.rank)
+
+    def _first_proposal(self, current: Candidate) -> Proposal:
+        """The time may be better spent on the order. For that only the stated machine counts, as without rewrites."""
+        lean = self.ordering.leaner(current, _LEAN_SHARE, max(self.budget.latest - current.time, 0))
+        starts = [current, lean] if lean.peak <= current.peak * (1 - _LEAST_ORDER_GAIN) else [current]
+        proposals = (self._propose(each, Allowance(self._spendable(each)), self._edits(each)) for each in starts)
+        return min(proposals, key=lambda each: each.choice.forecast.peak)
+
+    def _spendable(self, current: Candidate) -> int:
+        """A round that overspends is lost, whereas what it leaves over goes to the next."""
+        spare = max(self.budget.spare_time(current), 0)
+        return spare if spare == UNLIMITED else spare - spare // 12
+
+    def _with_time_gained(self, current: Candidate, share: float, live_limit: int = 0) -> Candidate:
+        """What one machine gains, the other may lose."""
+        for on in self.budget.tightest_first(current):
+            found = self.ordering.faster(current, share, live_limit, on)
+            if self.budget.spare_time(found) >= self.budget.spare_time(current):
+                return found
+        return current
+
+    def _in_time(self, found: Candidate, before: Candidate) -> Candidate:
+        """If it is late, it gives back some of the memory that it has gained, which may be cheaper than a new round."""
+        found = self._with_time_gained(found, _LEAN_SHARE)
+        if not self.budget.is_late(found):
+            return found
+        return self._with_time_gained(found, _ROUND_SHARE, (3 * found.peak + before.peak) // 4)
+
+    def _leaner(self, current: Candidate, spare_time: int = 0) -> Candidate:
+        """On the cautious machine: the stated one would give up slack that only the overlap factors provide."""
+        found = self.ordering.leaner(current, _LEAN_SHARE, max(spare_time, 0), current.cautious)
+        before, after = map(self.budget.spare_time, (current, found))
+        is_worthwhile = before - after <= spare_time or found.peak < current.peak * (1 - _NOTABLE)
+        return found if is_worthwhile and after >= min(before, 0) else current
+
+    def _for_time(self, current: Candidate, live_limit: int) -> Candidate:
+        """The program can only guess what such rewrites gain, so they stay only if a search bears it out."""
+        is_for_memory = self.goal.minimize == "memory"
+        for kind in (each for each in KINDS.values() if each.is_for_time):
+            edits = self._found(kind, current)
+            while edits and not self.ordering.runner.is_stopped:
+                allowance = Allowance(self._spendable(current)) if is_for_memory else Allowance(live_limit=live_limit)
+                proposal = self._propose(current, allowance, edits)
+                peak, added_time = proposal.choice.forecast
+                if -added_time <= _LEAST_TIME_GAIN * current.time and peak >= current.peak * (1 - _NOTABLE):
+                    break
+                found = proposal.carried_out()
+                if is_for_memory:
+                    found = self._leaner(self._with_time_gained(found, _OPENING_SHARE, live_limit))
+                else:
+                    found = self.ordering.faster(found, 2 * _OPENING_SHARE, live_limit)
+                is_smaller = is_for_memory and found.peak < current.peak * (1 - _NOTABLE)
+                if found.time < current.time * (1 - _LEAST_TIME_GAIN) or (
+                    is_smaller and not self.budget.is_late(found)
+                ):
+                    current = found
+                    break
+                # Where much was hoped for, the more promising half may gain it.
+                is_promising = -added_time > 5 * WORTHWHILE * current.time
+                edits = proposal.by_gain()[: len(proposal.stage.candidates) // 2] if is_promising else []
+        return current
+
+    def _edits(self, current: Candidate) -> list[Edit]:
+        """Those that free memory."""
+        if current.rewritten not in self._offers:
+            kinds = (each for each in KINDS.values() if not each.is_for_time)
+            self._offers[current.rewritten] = [edit for kind in kinds for edit in self._found(kind, current)]
+        return self._offers[current.rewritten]
+
+    def _found(self, kind: Kind, current: Candidate) -> list[Edit]:
+        if kind.option not in self.goal.rewrite:
+            return []
+        edits, refusals = kind.find(current.rewritten.lowered.module, current.rewritten.lowered.target)
+        self._note(refusals)
+        return [each for each in edits if each.place not in self.banned]
+
+    def _note(self, refusals: Sequence[Refusal]) -> None:
+        self.refusals = {each[:3]: each for each in refusals} | self.refusals
+
+    def _propose(self, current: Candidate, allowance: Allowance, edits: Sequence[Edit] = ()) -> Proposal:
+        budget, host_bytes = self.budget, max(self.budget.spare_host_bytes(current), 0)
+        counted_bytes = budget.rewritten_limits.counted_bytes
+        if counted_bytes != UNLIMITED and current.allocation.footprint.counted_bytes > counted_bytes:
+            host_bytes = 0  # XLA's rematerialization counts host memory too
+        allowance = allowance._replace(host_bytes=host_bytes, link_share=allowance.link_share / LINK_MARGIN)
+        proposal = Proposal(current, self.goal, allowance, edits, self.banned)
+        if not any(stage.copies for stage in current.rewritten.stages):  # or it would name what those added
+            self._note(proposal.refusals)
+        if all(KINDS[each.kind].is_for_time for each in changes_of(current.rewritten) if isinstance(each, Edit)):
+            self.effects = dict(zip(edits, proposal.effects, strict=True)) | self.effects
+        return proposal

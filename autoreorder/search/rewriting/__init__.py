@@ -1,1 +1,0 @@
-"""Alternates the choice of rewrites with the search for the order. Private."""
