@@ -25,7 +25,7 @@ def stack_effect(stack: Candidate, step: OrderedStep, offered: Sequence[Candidat
     else:
         windows = [Span(loop, 0, len(step[loop]), size) for loop, _, size in sorted({each[:3] for each in inside})]
     cost = sum(step[each.computation].runs * step.copy_time(each.size_bytes, each.to_host) for each in traffic)
-    return Effect((*freed, *windows) if freed else (), time, stack.size_bytes, traffic, holds, cost)
+    return Effect((*freed, *windows) if freed else (), time, stack.size_bytes, traffic, holds, cost, stack.replaces)
 
 
 def _traffic(transfer: Transfer, step: OrderedStep, home: str) -> Traffic:

@@ -48,6 +48,7 @@ class StackCandidate(Candidate):
     transfers: tuple[Transfer, ...] = ()
     copies: tuple[str, ...] = ()  # of the whole stack, in `computation`; they leave the device with it
     loop: str = ""  # if it is on the host during this loop alone
+    replaces: tuple[tuple[str, str], ...] = ()  # by computation and name, the kernels that go or get shorter
 
 
 def find_stacks(module: Module, least_bytes: int = LEAST_STACK_BYTES) -> Offer:
@@ -176,6 +177,7 @@ def _candidates(module: Module, stack: Stack) -> Iterator[StackCandidate]:
         writer=(telling.computation.name, telling.user.name),
         copies=tuple(each.name for each in views if each.opcode == "copy"),
         is_divisible=_is_divisible(module, stack),
+        replaces=tuple(_replaced(stack)),
     )
     yield plain
     if late_writers(module, stack):
@@ -197,6 +199,15 @@ def _accumulator(stack: Stack, touches: Touches) -> StackCandidate:
     stores = [Transfer(*inside, True, after=(touches.maker,))] if touches.maker else []
     candidate = _candidate(stack, (*_whole_transfers(stack), Transfer(*inside, False, before=touches.readers), *stores))
     return replace(candidate, variant=ACCUMULATOR, writer=(touches.body.name, touches.readers[0]))
+
+
+def _replaced(stack: Stack) -> Iterator[tuple[str, str]]:
+    fill = _under(stack.home, stack.fill, ("bitcast", "copy", "get-tuple-element"))
+    if fill.opcode == "fusion" and not fill.operands:
+        yield stack.home.name, fill.name
+    for each in stack.accesses:
+        if each.slicing.updates or (each.is_write and opcodes.is_start(each.user)):
+            yield each.computation.name, each.user.name
 
 
 def _is_divisible(module: Module, stack: Stack) -> bool:
