@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from autoreorder.errors import AutoreorderError
+from autoreorder.errors import AutoreorderError, InputError
 
 if TYPE_CHECKING:
     from autoreorder.files import PathLike
@@ -69,11 +69,12 @@ def mock_devices(cluster: Cluster | PathLike, nodes: int, *, gpu_target_config: 
     A GPU whose description is not shipped takes `gpu_target_config`: a folder that XLA dumped to on that GPU, or the
     file of that name in it. Unless `JAX_PLATFORMS` is set, JAX's own devices become the CPU.
     """
-    from autoreorder.compiler.mock_devices import devices_of, target_config, topology
+    from autoreorder.compiler.mock_devices import target_config, topology
+    from autoreorder.job.mock_gpus import devices_of
     from autoreorder.options import Options
 
     loaded = Options(cluster=cluster).cluster  # type: ignore[arg-type]
-    return devices_of(target_config(loaded, gpu_target_config), topology(loaded, nodes))
+    return devices_of(target_config(loaded, gpu_target_config), topology(loaded, nodes), InputError)
 
 
 def _show_log() -> None:

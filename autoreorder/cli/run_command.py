@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from autoreorder.cli.console import check_writable, complain
+from autoreorder.cli.console import OutputFile, check_writable, complain
 from autoreorder.cli.flags import takes_flags
 from autoreorder.errors import InputError
 from autoreorder.options import Use
@@ -22,9 +22,12 @@ def run(
     strict: bool = False,
     record: Path | None = None,
     dump_to: Path | None = None,
+    report: OutputFile | None = None,
     check_hosts: Annotated[bool, Parameter(negative="--no-check-hosts")] = True,
+    mock_nodes: int | None = None,
+    gpu_target_config: str | None = None,
     **options: Any,
-) -> None:
+) -> int:
     """Run a JAX job, reorder what it compiles, and make it fit. The job's environment needs nothing of autoreorder.
 
     Parameters
@@ -41,26 +44,40 @@ def run(
         A file to which one line of JSON is appended for each module.
     dump_to
         A folder for each module in XLA's order. Its folder `reordered` gets them in ours.
+    report
+        Where to write a page of the step, with what --remat auto stores and what a trial measured.
     check_hosts
         Have the processes of a `jax.distributed` job agree on one result. Without that, each decides alone.
+    mock_nodes
+        Show the job so many nodes of --cluster, which need not exist. It ends once it has compiled its step.
+    gpu_target_config
+        With --mock-nodes, for a GPU whose description is not shipped: a folder that XLA dumped to on that GPU.
     """
     from autoreorder.compiler import launcher
     from autoreorder.job.dispatch import OFF_SWITCH, is_switched_off
 
     if not command:
         raise InputError("give the job's command after two hyphens, as in: autoreorder run -- python train.py")
-    if is_switched_off():
+    if gpu_target_config and mock_nodes is None:
+        raise InputError("--gpu-target-config describes mock GPUs, so it needs --mock-nodes")
+    if is_switched_off() and mock_nodes is None:
         complain("note", f"{OFF_SWITCH} is set, so the job runs without autoreorder")
         launcher.become(list(command), dict(os.environ))
     inputs = (plan, options.get("profile"), options.get("cluster"))
     for name in filter(None, inputs):
         if name == "-" or Path(name).is_fifo():
             raise InputError(f"{name}: a stream cannot be used here, because it is read again for each module")
-    variables = launcher.job_variables(options, plan, only, strict, record, dump_to, check_hosts)
-    check_writable(record, inputs=inputs)
+    launch: dict[str, Any] = {"plan": plan, "only": only, "strict": strict, "record": record, "dump_to": dump_to}
+    launch |= {"check_hosts": check_hosts, "features": {"page": os.path.abspath(report)} if report else {}}
+    variables = launcher.job_variables(options, **launch)
+    check_writable(record, report, inputs=inputs)
     if dump_to:
         _make_folder(dump_to)
-    launcher.launch(list(command), variables)
+    if mock_nodes is None:
+        launcher.launch(list(command), variables)
+    from autoreorder.cli.mock_verdict import run_on_mock_nodes
+
+    return run_on_mock_nodes(list(command), mock_nodes, gpu_target_config, options, launch)
 
 
 def _make_folder(folder: Path) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from importlib import resources
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from autoreorder import files
 from autoreorder.errors import InputError
@@ -47,23 +47,3 @@ def topology(cluster: Cluster, nodes: int) -> str:
     if hosts % per_domain:
         raise InputError(f"{cluster.name}: XLA needs whole NVLink domains of {per_domain} nodes, and {nodes} are not")
     return f"{hosts // per_domain}x{per_domain}x{per_host}"
-
-
-def devices_of(target: str, shape: str) -> list[Any]:
-    """From the results of `target_config` and `topology`."""
-    import jax
-    from jax.experimental import topologies
-
-    from autoreorder.job.memory_kinds import keep_memory_kinds
-
-    keep_memory_kinds()
-    os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")  # the compiler needs none of CUDA's libraries
-    if not jax.config.jax_platforms:
-        jax.config.update("jax_platforms", "cpu")  # or JAX would look for a real GPU
-    try:
-        return list(topologies.get_topology_desc(platform="cuda", target_config=target, topology=shape).devices)
-    except (RuntimeError, NotImplementedError, ValueError) as error:
-        raise InputError(
-            f"XLA:GPU could not make the devices: {error}. It needs JAX's CUDA plugin, which runs with no GPU "
-            "(pip install 'autoreorder[compiler]'), and a gpu_target_config that this release of JAX can read"
-        ) from error

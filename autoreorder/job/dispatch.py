@@ -142,7 +142,8 @@ class Dispatcher:
         if platform != "cpu":
             return "it has nothing to reorder"
         reason = "on CPU devices XLA runs no collective beside other work, so no order is faster than another"
-        self.say_once(logging.INFO, f"programs for the CPU are not reordered: {reason}")
+        if "mock" not in self.settings.features:  # where the CPU stands in for small work
+            self.say_once(logging.INFO, f"programs for the CPU are not reordered: {reason}")
         return reason
 
     def run(self, data: bytes, outline: Outline, solve: Callable[[], Answer]) -> bytes | None:

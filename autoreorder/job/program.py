@@ -52,6 +52,11 @@ class Program:
         stats = self.executable.get_compiled_memory_stats()
         return int(stats.argument_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes)
 
+    @property
+    def final_module(self) -> bytes:
+        """The `HloModuleProto` of the executable."""
+        return bytes(self.executable.hlo_modules()[0].as_serialized_hlo_module_proto())
+
     def compile(self, options: Any, on_module: Pass) -> Any:
         """An executable, under these `CompileOptions` and with `on_module` for the pass."""
         return self.job.compile_with(self.name, lambda: self._compile(**self.call | {"options": options}), on_module)

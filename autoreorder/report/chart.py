@@ -114,7 +114,7 @@ def _svg(lines: Sequence[Line], title: str, x_ticks: Sequence[float]) -> str:
                 (f"rings-{at}", [dot for dot in line.dots if dot.is_ringed], {"ls": "", "ms": 12, "mfc": "none"}),
             ):
                 hints[name] = [": ".join(filter(None, (line.label, dot.hint))) for dot in dots]
-                axes.plot([dot.x for dot in dots], [dot.y for dot in dots], marker="o", color=colour, gid=name, **look)  # type: ignore[arg-type]
+                axes.plot([dot.x for dot in dots], [dot.y for dot in dots], marker="o", color=colour, gid=name, **look)
         every = [dot for line in lines for dot in (*line.dots, *line.dashed)]
         _scale(axes, "x", [*x_ticks, *(dot.x for dot in every)], x_ticks)
         _scale(axes, "y", [dot.y for dot in every], ())

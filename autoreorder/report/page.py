@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from autoreorder.figures import Figures
 from autoreorder.hlo.writer import output_warnings
-from autoreorder.report import breakdown, markup, summary, verdicts, wording
+from autoreorder.report import breakdown, markup, records, summary, verdicts, wording
 from autoreorder.report.chart import Dot, Line, Titles, line_charts
 from autoreorder.report.compute import compute_table
 from autoreorder.report.explorer import Explorer
@@ -33,7 +34,22 @@ def result_page(result: Result) -> str:
     return _page(result, verdict, explorer, [*tables, compute_table(result)])
 
 
-def _page(findings: Analysis | Result, verdict: str, explorer: Explorer, tables: list[Table]) -> str:
+def job_page(final: Analysis, record: Mapping[str, Any]) -> str:
+    """`final` is the step that the job runs, and `record` says how it came about."""
+    explorer = Explorer()
+    explorer.add_simulated("The job's step", final.explanations[0], final, record["limit_bytes"])
+    parts = {
+        "What the trial measured": records.trial_blocks(record["trial"]),
+        "What was simulated": records.gain_blocks(record),
+        "What the backward pass stores": records.remat_blocks(record["remat"]),
+    }
+    sections = [markup.section(title, *map(markup.block, blocks)) for title, blocks in parts.items() if blocks]
+    first = markup.notices("Warnings of the job", record["warnings"]) + "".join(sections)
+    fit = {True: " It fits the GPU.", False: " It does not fit the GPU.", None: ""}[record["fits"]]
+    return _page(final, records.what_was_done(record) + fit, explorer, [compute_table(final)], first)
+
+
+def _page(findings: Analysis | Result, verdict: str, explorer: Explorer, tables: list[Table], first: str = "") -> str:
     orders = findings.explanations
     waits = _sums(lambda most: [breakdown.reason_table(orders), *breakdown.wait_tables(orders, most)])
     memory = _sums(lambda most: breakdown.memory_tables(orders, most))
@@ -45,6 +61,7 @@ def _page(findings: Analysis | Result, verdict: str, explorer: Explorer, tables:
         markup.header(findings.source.name, summary.setting(findings)),
         markup.verdict(verdict.replace("`", "")),
         markup.notices("Warnings", warnings),
+        first and first + markup.section("The step as it was compiled, by the cost model"),
         _side_by_side([summary.time_table(findings), summary.memory_table(findings), *tables]),
         markup.asset("timeline.html"),
         "" if orders[0].terms.sources.has_lines else markup.tag("p", wording.NO_SOURCES, "muted"),
