@@ -2,27 +2,22 @@
 
 from __future__ import annotations
 
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from cyclopts import Parameter, validators
+from cyclopts import Parameter
 
 from autoreorder import files
-from autoreorder.cli.console import OutputFile, check_writable, complain, progress_bar
+from autoreorder.cli.console import OutputFile, check_writable
 from autoreorder.cli.flags import takes_flags
+from autoreorder.cli.studies import Workers, note_saved, open_runner, page_for, warn_of
 from autoreorder.errors import InputError
 from autoreorder.options import Options, Use
-from autoreorder.report.text import aligned, counted, one_line
+from autoreorder.report.text import aligned, one_line
 
 if TYPE_CHECKING:
-    from autoreorder.studies.sweep.pools import Pool
-    from autoreorder.studies.sweep.rows import Row
+    from autoreorder.studies.rows import Row
     from autoreorder.studies.sweep.settings import Settings
-
-_MOST_WARNINGS = 10
-
-Workers = Annotated[int | None, Parameter(validator=validators.Number(gte=1))]
 
 
 @takes_flags(Use.OPTIMIZE)
@@ -89,12 +84,12 @@ def sweep(
     )
     check_writable(output, page, inputs=(*inputs, *settings.modules, *settings.profiles, *settings.clusters))
     chosen = Options.of(Use.OPTIMIZE, settings.options | options)
-    rows = _run(settings, chosen, output.with_suffix(".points"), workers, scheduler)
+    rows = _run(settings, chosen, output, workers, scheduler)
     files.write_bytes(output, format_csv(rows).encode())
     files.write_bytes(page, sweep_page(rows).encode())
     _print(rows)
     print(one_line(f"Wrote {output} and {page}. {SCOPE}"))
-    return 1 if all(row.outcome.error for row in rows) else 0
+    return 1 if all(row.priced.error for row in rows) else 0
 
 
 def _settings(inputs: tuple[str, ...], preset: str | None, vary: list[str], **flags: Any) -> Settings:
@@ -110,61 +105,25 @@ def _settings(inputs: tuple[str, ...], preset: str | None, vary: list[str], **fl
     return base.model_copy(update=given | {"vary": base.vary | parse_vary(vary)})
 
 
-def page_for(output: Path, report: Path | None, kind: str, workers: int | None, scheduler: str | None) -> Path:
-    """Checks the flags that sweeps and tunes share. A page that the user did not name replaces only its own kind."""
-    from autoreorder.report.markup import opening
-
-    if output.suffix.lower() != ".csv":
-        raise InputError(f"{output}: the name of the output must end in .csv")
-    if scheduler and workers:
-        raise InputError("--workers counts local processes, and --scheduler uses Dask's; give only one")
-    page = output.with_suffix(".html")
-    if not report and page.is_file() and not files.read_bytes(page).startswith(opening(kind).encode()):
-        command = kind.split()[-1]
-        raise InputError(f"{page}: this file is not a {command}'s page, and would be replaced; name one with --report")
-    return report or page
-
-
-def _run(settings: Settings, options: Options, folder: Path, workers: int | None, scheduler: str | None) -> list[Row]:
-    from autoreorder.studies.sweep.outcome import Outcome, SavedPoints
-    from autoreorder.studies.sweep.points import plan
-    from autoreorder.studies.sweep.rows import Row
-    from autoreorder.studies.sweep.runner import Run
-    from autoreorder.studies.sweep.worker import pack
+def _run(settings: Settings, options: Options, output: Path, workers: int | None, scheduler: str | None) -> list[Row]:
+    from autoreorder.studies.rows import Row
+    from autoreorder.studies.sweep.points import complete, plan
+    from autoreorder.studies.sweep.worker import Searched
 
     points, subjects = plan(settings, options)
-    run = Run(lambda digest: pack(subjects[digest]), SavedPoints(folder, Outcome))
-    run.require(point.job for point in points)
-    if saved := sum(point.job.key in run.outcomes for point in points):
-        complain("note", f"{saved:,} of {counted(len(points), 'point')} found in {folder}")
-    if run.missing_count:
-        with closing(open_pool(workers, scheduler)) as pool, progress_bar(counted(len(points), "point")) as progress:
-            run.finish(pool, progress)
+    searches = [point.search for point in points]
+    with open_runner(Searched, output, workers, scheduler) as runner:
+        found = runner.saved(searches)
+        note_saved(sum(each.key in found for each in searches), len(points), output)
+        complete(searches, subjects, runner, found)
     counts = options.tokens_per_step, options.model_flops
-    return [Row(point.coordinates, run.outcomes[point.job.key], *counts) for point in points]
-
-
-def open_pool(workers: int | None, scheduler: str | None) -> Pool:
-    from autoreorder.studies.sweep.pools import DaskPool, LocalPool
-
-    if not scheduler:
-        return LocalPool(workers)
-    pool = DaskPool(scheduler)
-    if not pool.has_workers:
-        complain("note", f"{scheduler} has no workers yet; waiting for one")
-    return pool
-
-
-def warn_of(messages: list[str]) -> None:
-    for message in messages[:_MOST_WARNINGS]:
-        complain("warning", message)
-    if len(messages) > _MOST_WARNINGS:
-        complain("warning", f"and {len(messages) - _MOST_WARNINGS:,} more")
+    return [Row(point.coordinates, found[point.search.key], *counts) for point in points]
 
 
 def _print(rows: list[Row]) -> None:
+    from autoreorder.studies.rows import failures
     from autoreorder.studies.sweep.curves import findings_table
-    from autoreorder.studies.sweep.rows import failures, rows_table, warnings
+    from autoreorder.studies.sweep.rows import rows_table, warnings
 
     warn_of(warnings(rows))
     warn_of(failures(rows))

@@ -102,6 +102,7 @@ def test_in_a_sweeps_page(page, swept, tmp_path):
     page.goto((tmp_path / "rows.html").as_uri())
     assert {MARKUP, FORMULA} < set(texts(page, "td"))
     assert MARKUP in texts(page, ".bars div")[0]
-    page.click("summary")
-    assert texts(page, ".notices p")[0].startswith(f"{MARKUP}, {FORMULA}, memory_limit=1B: script><b>: no order")
+    assert texts(page, ".notices p")[0].startswith(
+        f"{MARKUP}, {FORMULA}, memory_limit=1B and 3 more: script><b>: no order"
+    )
     assert_no_markup(page)

@@ -6,10 +6,12 @@ from autoreorder import api
 from autoreorder.durations.traces.timeline import MeasuredBar, MeasuredTimeline
 from autoreorder.report import markup
 from autoreorder.report.explorer import Explorer
+from autoreorder.report.page import job_page
 from tests.report.explain import samples
 from tests.report.explain.samples import SCANNED
 from tests.report.screen import chosen, hint, is_in_window, point, search, shown_us, tab_to, texts
 from tests.studies.compare import job
+from tests.studies.tune.support import REMAT
 
 # The scanned model, with 7,001 times its times, so that the figures are as long as a real step's.
 SLOW = SCANNED._replace(costs={name: 7001 * us for name, us in SCANNED.costs.items()})
@@ -143,3 +145,26 @@ def test_the_worst_miss_leads_to_its_measured_bar_and_the_search_begins_there(pa
     name, timing, alone = texts(page, "#chosen div")[:3]
     assert (name, timing, alone.split(";")[0]) == ("uneven", "1.00 ms, from 0 us", "1.10 ms alone, over all steps")
     assert is_in_window(page.locator("canvas").first)
+
+
+@pytest.mark.parametrize(
+    ("trial", "said"),
+    [
+        (
+            {"xla_step_us": 2000, "our_step_us": 1500, "same_bits": True, "used": "ours"},
+            ["Step time, measured\t2.00 ms\t1.50 ms\t-25.0%", "Both gave the same bits. The job went on with ours."],
+        ),
+        ({"skipped": "it has effects"}, ["The trial was skipped: it has effects."]),
+    ],
+)
+def test_a_jobs_page_has_its_trial_and_tells_the_gain_against_the_step_as_written(page, tmp_path, trial, said):
+    figures = {"step_us": 1000, "exposed_us": 0, "temporary_bytes": 3000}
+    remat = REMAT | {"as_written": {"step_us": 1250, "temporary_bytes": 1000, "host_bytes": 0}}
+    record = {"outcome": "reordered", "reason": "it waited", "input": figures, "output": figures, "warnings": []}
+    record |= {"allocated_bytes": 3000, "limit_bytes": None, "fits": True, "remat": remat, "trial": trial}
+    (tmp_path / "job.html").write_text(job_page(api.analyze(api.load(SCANNED.save(tmp_path)[0])), record))
+    page.goto((tmp_path / "job.html").as_uri())
+    assert texts(page, ".verdict") == ["The step was reordered: it waited. It fits the GPU."]
+    assert texts(page, "section:has(h2:text('trial')) :is(tbody tr, p)") == said
+    assert texts(page, "section:has(h2:text('simulated')) tbody tr")[0] == "Step time\t1.25 ms\t1.00 ms\t-20.0%"
+    assert texts(page, "section:has(h2:text('stores')) tbody tr")[1].startswith("norm\tcomputed again\t1.00 kB")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from autoreorder.report.text import Table, counted, format_time
-from autoreorder.studies.sweep.rows import Row, place, spelled, varying
+from autoreorder.studies.rows import Row, Value, is_numeric, place, spelled, varying
 
 FLAT_SHARE = 0.02  # of the step time; above the search's own scatter at low effort
 
@@ -43,15 +43,11 @@ class Curve:
         return f"stops mattering {way} {spelled(self.knee.coordinates[self.axis])}"
 
 
-def is_numeric(rows: Sequence[Row], axis: str) -> bool:
-    return not any(isinstance(row.coordinates[axis], str | bool) for row in rows)
-
-
 def curves(rows: Sequence[Row], axis: str) -> list[Curve]:
     others = [key for key in varying(rows) if key != axis]
     grouped: dict[str, list[Row]] = {}
     for row in sorted(rows, key=lambda row: row.coordinates[axis]) if is_numeric(rows, axis) else rows:
-        if row.outcome.output:
+        if row.priced.output:
             grouped.setdefault(place(row, others), []).append(row)
     return [Curve(axis, label, members) for label, members in grouped.items()]
 
@@ -59,17 +55,26 @@ def curves(rows: Sequence[Row], axis: str) -> list[Curve]:
 def findings_table(rows: Sequence[Row]) -> Table:
     """With two values, no flat end can be told from a slope."""
     numeric = (curve for axis in varying(rows) if is_numeric(rows, axis) for curve in curves(rows, axis))
-    found = [(curve.axis, curve.finding, curve.label) for curve in numeric if len(curve.rows) > 2]
+    found = [(curve.axis, curve.label, curve.finding) for curve in numeric if len(curve.rows) > 2]
     others = "With" if any(label for _, _, label in found) else ""
-    return Table(("Key", f"To within {FLAT_SHARE:.0%} of the step", others), "<<<", found)
+    return Table(("Key", others, f"To within {FLAT_SHARE:.0%} of the step"), "<<<", found, 2 if others else 1)
 
 
-def fastest(rows: Sequence[Row]) -> str:
-    """The sweep's answer, as a sentence."""
-    finished = sorted((row for row in rows if row.outcome.output), key=_step)
+def fastest(rows: Sequence[Row]) -> list[str]:
+    """The sweep's answer, for each module: two modules need not do the same work."""
+    by_module: dict[Value, list[Row]] = {}
+    for row in rows:
+        by_module.setdefault(row.coordinates["module"], []).append(row)
+    return [(f"{name}: " if len(by_module) > 1 else "") + _fastest(own) for name, own in by_module.items()]
+
+
+def _fastest(rows: Sequence[Row]) -> str:
+    finished = sorted((row for row in rows if row.priced.output), key=_step)
     if not finished:
         return "Every point failed."
-    best, keys = finished[0], varying(rows) or ["module"]
+    best, keys = finished[0], varying(rows)
+    if not keys:
+        return f"The step takes {format_time(_step(best))}."
     found = f"The fastest point is {place(best, keys)}, at {format_time(_step(best))} a step."
     alike = [row for row in finished[1:] if _step(row) <= (1 + FLAT_SHARE) * _step(best)]
     if alike:
@@ -78,5 +83,5 @@ def fastest(rows: Sequence[Row]) -> str:
 
 
 def _step(row: Row) -> float:
-    assert row.outcome.output
-    return row.outcome.output.step_us
+    assert row.priced.output
+    return row.priced.output.step_us

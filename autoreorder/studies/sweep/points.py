@@ -5,8 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,9 +14,10 @@ from autoreorder.durations.profile import read_profile
 from autoreorder.errors import InputError, as_input_error
 from autoreorder.hlo.text_writer import format_module
 from autoreorder.options import Options, parse_memory_limit
-from autoreorder.studies.sweep.settings import Settings, Value
-from autoreorder.studies.sweep.tasks import key_of
-from autoreorder.studies.sweep.worker import Job, Subject
+from autoreorder.studies.rows import Value, distinct_names
+from autoreorder.studies.runner import Runner, key_of
+from autoreorder.studies.sweep.settings import Settings
+from autoreorder.studies.sweep.worker import Search, Searched, Subject
 from cost_models import load_cluster
 
 MAX_POINTS = 100_000
@@ -26,7 +26,7 @@ MAX_POINTS = 100_000
 @dataclass(frozen=True)
 class Point:
     coordinates: dict[str, Value]  # module, cluster, each varied key, memory_limit
-    job: Job
+    search: Search
 
 
 @as_input_error()
@@ -40,7 +40,7 @@ def plan(settings: Settings, options: Options) -> tuple[list[Point], dict[str, S
     combinations = [dict(zip(settings.vary, v, strict=True)) for v in itertools.product(*settings.vary.values())]
     variants = [
         (name, base, values, base.with_values(values))
-        for name, base in zip(_distinct([base.name for base in bases]), bases, strict=True)
+        for name, base in zip(distinct_names([base.name for base in bases]), bases, strict=True)
         for values in combinations
     ]
     profiled_on = None
@@ -51,14 +51,29 @@ def plan(settings: Settings, options: Options) -> tuple[list[Point], dict[str, S
     points = []
     for label, subject in zip(_module_labels(settings.modules), subjects, strict=True):
         for (name, base, values, cluster), limit in itertools.product(variants, settings.memory_limits):
-            goal, unvaried = (
-                replace(options.goal, memory_limit=parse_memory_limit(limit)),
-                replace(target, cluster=base),
-            )
-            anchor = None if cluster == base or options.rewrite else Job(subject.digest, goal, unvaried)
-            job = Job(subject.digest, goal, replace(unvaried, cluster=cluster), anchor)
-            points.append(Point({"module": label, "cluster": name, **values, "memory_limit": limit}, job))
+            goal = replace(options.goal, memory_limit=parse_memory_limit(limit))
+            unvaried = replace(target, cluster=base)
+            anchor = None if cluster == base or options.rewrite else Search(subject.digest, goal, unvaried)
+            search = Search(subject.digest, goal, replace(unvaried, cluster=cluster), anchor)
+            points.append(Point({"module": label, "cluster": name, **values, "memory_limit": limit}, search))
     return points, {subject.digest: subject for subject in subjects}
+
+
+def complete(
+    searches: Sequence[Search], subjects: Mapping[str, Subject], runner: Runner[Searched], found: dict[str, Searched]
+) -> None:
+    """Adds what is missing to `found`: the anchors first, and then those that start from them."""
+    missing = [each for each in searches if each.key not in found]
+    found |= runner.saved(each.anchor for each in missing if each.anchor)
+    first = [each.anchor or each for each in missing if (each.anchor or each).key not in found]
+    found |= runner.compute(first, lambda digest: subjects[digest].packed)
+    followers = []
+    for each, start in ((each, found[each.anchor.key]) for each in missing if each.anchor):
+        if start.orders is None:  # a cold start would give another row
+            found[each.key] = Searched(error=f"the point it starts from failed: {start.error}")
+        else:
+            followers.append(replace(each, warm_start=start.orders))
+    found |= runner.compute(followers, lambda digest: subjects[digest].packed)
 
 
 def _check_counts(settings: Settings) -> None:
@@ -85,12 +100,4 @@ def _module_labels(paths: Sequence[str]) -> list[str]:
     """The shortest ends of the paths that tell them apart."""
     parts = [Path(os.path.abspath(path)).parts for path in paths]
     depth = next(n for n in itertools.count(1) if len({each[-n:] for each in parts}) == len(set(parts)))
-    return _distinct([Path(*each[-depth:]).as_posix() for each in parts])
-
-
-def _distinct(names: Sequence[str]) -> list[str]:
-    seen, found = Counter[str](), []
-    for name in names:
-        seen[name] += 1
-        found.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
-    return found
+    return distinct_names([Path(*each[-depth:]).as_posix() for each in parts])

@@ -17,6 +17,7 @@ from autoreorder import files
 from autoreorder.errors import InputError, as_input_error
 from autoreorder.goal import MemoryLimit
 from autoreorder.options import DEFAULT_CLUSTER, Keyword, Use, keywords, parse_memory_limit
+from autoreorder.studies.rows import Value
 from cost_models import Cluster, TomlFile, cluster_values, preset_names
 
 _NOT_AXES = ("name", "description", "custom_call_us", "corrections")
@@ -25,7 +26,6 @@ _LISTS = ("modules", "profiles", "clusters", "memory_limits")
 # Each holds one value for all points. The other options are the singulars of the lists.
 _OPTIONS = {name: keyword for name, keyword in keywords(Use.OPTIMIZE).items() if f"{name}s" not in _LISTS}
 
-Value = str | float | bool
 _Words = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Field(min_length=1)]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
 from autoreorder import search
@@ -14,9 +14,8 @@ from autoreorder.goal import Goal
 from autoreorder.hlo.module import Module
 from autoreorder.model.problem import integers
 from autoreorder.report.describe import describe
-from autoreorder.report.results import Result
-from autoreorder.studies.sweep.outcome import Outcome
-from autoreorder.studies.sweep.tasks import key_of
+from autoreorder.studies.rows import Priced
+from autoreorder.studies.runner import key_of
 from autoreorder.target import Target
 from cost_models import CostModelError
 
@@ -29,43 +28,47 @@ class Subject:
     profile: Profile | None
     digest: str
 
-
-def pack(subject: Subject) -> bytes:
-    return zlib.compress(pickle.dumps(subject, pickle.HIGHEST_PROTOCOL), 1)
+    @cached_property
+    def packed(self) -> bytes:
+        return zlib.compress(pickle.dumps((self.module, self.profile), pickle.HIGHEST_PROTOCOL), 1)
 
 
 @lru_cache(maxsize=2)  # points come module by module
-def _unpack(packed: bytes) -> Subject:
-    subject: Subject = pickle.loads(zlib.decompress(packed))
-    return subject
+def _unpack(packed: bytes) -> tuple[Module, Profile | None]:
+    module, profile = pickle.loads(zlib.decompress(packed))
+    return module, profile
 
 
 @dataclass(frozen=True)
-class Job:
-    """It starts from the result of `anchor`, where that is better than the input."""
+class Searched(Priced):
+    orders: list[list[int]] | None = None  # for each computation; None if the search crashed
+
+
+@dataclass(frozen=True)
+class Search:
+    """It starts from the orders of `anchor`, where those are better than the input."""
 
     subject: str  # a digest
     goal: Goal
     target: Target
-    anchor: Job | None = None
+    anchor: Search | None = None
+    warm_start: list[list[int]] = field(default_factory=list)
 
     @cached_property
     def key(self) -> str:
         return key_of(self.subject, repr(self.goal), self.target.digest(), self.anchor and self.anchor.key)
 
-    def run(self, packed: bytes, warm_start: list[list[int]]) -> Outcome:
-        subject, outcome = _unpack(packed), Outcome()
+    def run(self, packed: bytes) -> Searched:
+        (module, profile), searched = _unpack(packed), Searched(orders=[])
         try:
-            start = [integers(order) for order in warm_start] or None
-            found = search.run(subject.module, self.goal, self.target, subject.profile, warm_start=start)
-            outcome = Outcome(found.baseline.figures, warnings=found.baseline.warnings)
-            result = describe(found)
+            start = [integers(order) for order in self.warm_start] or None
+            outcome = search.run(module, self.goal, self.target, profile, warm_start=start)
+            searched = replace(searched, input=outcome.baseline.figures, warnings=outcome.baseline.warnings)
+            result = describe(outcome)
         except (AutoreorderError, CostModelError) as error:
-            return replace(outcome, error=str(error))
+            return replace(searched, error=str(error))
         may_be_anchor = not (self.anchor or self.goal.rewrite)
         orders = [order.tolist() for order in result.explanations[-1].schedule.orders] if may_be_anchor else []
-        return replace(outcome_of(result), orders=orders)
-
-
-def outcome_of(result: Result) -> Outcome:
-    return Outcome(result.input, result.output, result.lower_bound_us, warnings=result.warnings, compute=result.compute)
+        return Searched(
+            result.input, result.output, result.lower_bound_us, "", result.warnings, result.compute, orders=orders
+        )

@@ -5,149 +5,176 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from autoreorder.allocation.device_memory import RESERVE_PERCENT, usable_bytes
-from autoreorder.options import Use, keywords
-from autoreorder.report.explain.memory_limit import AGREEMENT
 from autoreorder.report.text import Table, counted, format_time
 from autoreorder.sizes import format_size
-from autoreorder.studies.sweep.rows import rate_columns
-from autoreorder.studies.tune.flags import Flags, short_flags, spelled_flags
-from autoreorder.studies.tune.rows import distinct, label_of, setting_of
-from autoreorder.studies.tune.trials import Order, Trial, best_first, most_promising
-from autoreorder.target import Target
+from autoreorder.studies.rows import place, varying
+from autoreorder.studies.tune.flags import short_flags, spelled_flags
+from autoreorder.studies.tune.grid import Grid
+from autoreorder.studies.tune.points import Order, Point, best_first, most_promising, scaling_efficiencies
+from autoreorder.studies.tune.rows import distinct, format_price, points_table, speed_columns, table_of
 
 CAVEAT = (
     "Times are simulated, and nothing was autotuned. Flags that differ from your job's can change the last digits of "
     "its results."
 )
-_SAME_GPU = 0.1  # of its memory: how far a description may be from the cluster's data sheet
 _JOB = "python", "train.py"  # stands for the user's own command
 
 
 @dataclass(frozen=True)
 class Tuned:
-    trials: Sequence[Trial]  # best first
-    base: Flags
-    given: Mapping[str, Any]  # the options as the command had them
+    points: Sequence[Point]  # best first
+    grid: Grid
 
     @property
     def heading(self) -> str:
-        build, modules = self.trials[0].setting.build, {each.compiled.digest for each in self.trials} - {""}
-        counts = f"{counted(len(self.trials), 'point')}, {counted(len(modules), 'distinct module')}"
-        return f"{build.program.name} on {build.cluster.name}: {counts}"
+        clusters = ", ".join(dict.fromkeys(each.cluster_name for each in self.grid.settings))
+        return f"{self.grid.program.name} on {clusters}: {counted(len(self.points), 'point')}"
 
-    def best(self, order: Order) -> Trial | None:
-        first = best_first(self.trials, order)[0]
-        return first if first.fits(order) else None
+    @cached_property
+    def listed(self) -> list[Point]:
+        return distinct(self.points)
+
+    @cached_property
+    def keys(self) -> list[str]:
+        return varying([each.row() for each in self.points]) or ["nodes"]
+
+    def label(self, point: Point) -> str:
+        return ", ".join(filter(None, (place(point.row(), self.keys), short_flags(point.flags))))
+
+    def table(self, points: Sequence[Point]) -> Table:
+        return points_table(points, self.keys, scaling_efficiencies(self.points) if "nodes" in self.keys else {})
+
+    @cached_property
+    def fitting(self) -> list[Point]:
+        return [each for each in self.points if each.fits(Order.OURS)]
+
+    @cached_property
+    def fastest(self) -> Point | None:
+        return max(self.fitting, key=lambda each: each.speed(Order.OURS), default=None)
+
+    @cached_property
+    def cheapest(self) -> Point | None:
+        """Unless every cluster has a price, the one that takes the fewest GPU hours."""
+        counted_ = [each for each in self.fitting if each.tokens]
+        if counted_ and all(each.price for each in counted_):
+            return min(counted_, key=lambda each: each.price or 0)
+        return counted_[0] if counted_ else None
+
+    @cached_property
+    def rival(self) -> Point | None:
+        """The best that XLA reaches alone, on the machine of the fastest point."""
+        own = self.fastest and (self.fastest.setting.cluster_name, self.fastest.setting.nodes)
+        alike = (p for p in self.points if (p.setting.cluster_name, p.setting.nodes) == own and p.fits(Order.XLA))
+        return next(iter(best_first(alike, Order.XLA)), None)
 
     @property
-    def verdict(self) -> str:
-        ours, xla = self.best(Order.OURS), self.best(Order.XLA)
-        if ours is None:
-            return self._why_none()
-        if xla is None:
-            return "No point fits in XLA's own order."
-        measure = "more tokens a second" if ours.setting.tokens else "more steps a second"
-        gain = xla.cost(Order.XLA) / ours.cost(Order.OURS) - 1 if ours.cost(Order.OURS) else 0.0
+    def winners(self) -> list[tuple[str, Point, Order]]:
+        cheapest = self.cheapest if self.cheapest is not self.fastest else None
+        named = (
+            (Order.XLA.value, self.rival, Order.XLA),
+            (Order.OURS.value, self.fastest, Order.OURS),
+            ("The cheapest", cheapest, Order.OURS),
+        )
+        return [(name, point, order) for name, point, order in named if point]
+
+    @property
+    def verdict(self) -> list[str]:
+        fastest = self.fastest
+        if fastest is None:
+            return [self._why_none()]
+        rate = f"{fastest.speed(Order.OURS):,.0f} tokens a second"
+        speed = rate if fastest.tokens else f"{format_time(1e6 / (fastest.speed(Order.OURS) or 1e300))} a step"
+        memory = (
+            f"XLA compiled it in full, and allocated {format_size(fastest.temporary_bytes(Order.OURS))} for "
+            "temporaries. Its speed is only simulated: `run --trial` measures that."
+        )
+        found = f"The fastest point is {self.label(fastest)}, with {speed}. {self._gain(fastest)}"
+        return [found, *self._cheapest_verdict(), memory]
+
+    def _gain(self, fastest: Point) -> str:
+        if self.rival is None:
+            return "With XLA alone, no point fits those GPUs."
+        gain = fastest.speed(Order.OURS) / (self.rival.speed(Order.XLA) or 1e300) - 1
         if round(gain, 3) <= 0:
-            return "XLA alone is as fast here, under its best flags."
-        return f"The best point has {gain:.1%} {measure} than the best that XLA reaches alone."
+            return "XLA alone is as fast there."
+        measure = "more tokens a second" if fastest.tokens else "more steps a second"
+        return f"That is {gain:.1%} {measure} than the best that XLA reaches alone on those GPUs."
+
+    def _cheapest_verdict(self) -> Iterator[str]:
+        if point := self.cheapest:
+            name, rate = self.label(point), f"{point.merit(Order.OURS):,.0f} tokens a second for each GPU"
+            if all(each.price for each in self.fitting):
+                yield f"The cheapest point is {name}, at {format_price(point)} for a million tokens, with {rate}."
+            else:
+                advice = "To compare prices, give each cluster a price_per_gpu_hour."
+                yield f"The cheapest point in GPU hours is {name}, with {rate}. {advice}"
 
     def _why_none(self) -> str:
-        if not distinct(self.trials):
+        if not self.listed:
             return "Every point failed."
-        nearest = most_promising(self.trials, Order.OURS)
-        hint = "" if self.given.get("rewrite") else " Try --rewrite all."
+        nearest = most_promising(self.points, Order.OURS)
+        hint = "" if self.grid.options.get("remat") == "auto" or self.grid.program.stablehlo else " Try --remat auto."
         excess = format_size(int(nearest.excess_bytes(Order.OURS)))
-        return f"No point fits. The nearest is {label_of(nearest)}, with {excess} too much.{hint}"
+        return f"No point fits. The nearest is {self.label(nearest)}, with {excess} too much.{hint}"
 
     @property
     def comparison(self) -> Table:
-        found = [(order, best, best.figures(order)) for order in Order if (best := self.best(order))]
-        shown = [best.row._replace(outcome=replace(best.outcome, output=figures)) for _, best, figures in found]
-        rates = rate_columns(shown)
-        rows = [
-            (
-                order.value,
-                setting_of(best),
-                format_time(figures.step_us),
-                *(each[at] for each in rates.values()),
-                format_size(figures.temporary_bytes),
-                short_flags(best.flags),
-            )
-            for at, (order, best, figures) in enumerate(found)
-            if figures
-        ]
-        header = ("The best that fits", "Knobs", "Step time", *rates, "Temporaries", "Flags")
-        return Table(header, "<<" + ">" * (2 + len(rates)) + "<", rows)
-
-    def commands(self, order: Order) -> list[str]:
-        """Lines for a shell, if a point fits."""
-        best = self.best(order)
-        if best is None:
-            return []
-        lines = [f"# {order.value}: {setting_of(best)}"]
-        lines.append(f"export XLA_FLAGS={shlex.quote(spelled_flags({**self.base, **best.flags}))}")
-        lines += [f"export {name}={shlex.quote(value)}" for name, value in best.setting.build.environment]
-        if not best.setting.lowering.has_pool:  # JAX's default is less than what the point was fitted to
-            lines.append(f"export XLA_CLIENT_MEM_FRACTION={1 - RESERVE_PERCENT / 100}")
-        if order is Order.OURS:
-            only = f"^{re.escape(best.compiled.name)}$"
-            lines.append(shlex.join(["autoreorder", "run", *_words(self.given), "--only", only, "--", *_JOB]))
-        return lines
+        names, points, orders = zip(*self.winners, strict=True)
+        shown = list(zip(points, orders, strict=True))
+        numbers = {
+            "Step time": [format_time(point.figures(order).step_us) for point, order in shown],
+            **speed_columns(points, orders),
+            "Temporaries": [format_size(point.temporary_bytes(order)) for point, order in shown],
+        }
+        return table_of({"The best that fits": names, "Point": list(map(self.label, points))}, numbers, {})
 
     @property
-    def confirmation(self) -> str:
-        best = self.best(Order.OURS)
-        if best is None or best.outcome.output is None:
-            return ""
-        if best.confirmed_bytes is None:
-            return "The best point was not confirmed by a full compile, as those before it failed theirs."
-        predicted = best.outcome.output.temporary_bytes
-        if abs(best.confirmed_bytes - predicted) > AGREEMENT * predicted:
-            return (
-                f"A full compile allocates {best.confirmed_bytes:,} temporary bytes, not the predicted {predicted:,}."
-            )
-        return f"A full compile confirms it: {best.confirmed_bytes:,} temporary bytes, for {predicted:,} predicted."
+    def commands(self) -> list[list[str]]:
+        """For each winner, lines for a shell."""
+        return [list(self._lines(*each)) for each in self.winners]
+
+    def _lines(self, name: str, point: Point, order: Order) -> Iterator[str]:
+        grid, setting, step = self.grid, point.setting, point.compiled.step
+        yield f"# {name}: {place(point.row(), list(setting.coordinates))}"
+        yield f"export XLA_FLAGS={shlex.quote(spelled_flags({**grid.base, **point.flags}))}"
+        yield from (f"export {variable}={shlex.quote(value)}" for variable, value in grid.environment)
+        job = list(map(setting.filled, grid.program.command))
+        if order is Order.OURS:
+            options = {"cluster": setting.cluster_word, "only": f"^{re.escape(step.record['module'])}$"} | grid.options
+            yield shlex.join(["autoreorder", "run", *_words(options), "--", *(job or _JOB)])
+        elif job:
+            yield shlex.join(job)
 
     @property
     def warnings(self) -> list[str]:
-        """Those of the search are the best point's alone."""
-        settings = list({each.setting: None for each in self.trials if not each.setting.lowering.error})
-        found = list(self.trials[0].outcome.warnings)
-        build = self.trials[0].setting.build
-        described, assumed = (
-            re.search(r"device_memory_size: *(\d+)", build.target),
-            usable_bytes(Target(cluster=build.cluster)),
-        )
-        if described and abs(int(described[1]) - assumed) > _SAME_GPU * assumed:
+        """Those of the search are the winners' alone."""
+        steps = {each: each.compiled.step for each in self.listed}
+        told = [self.fastest, self.cheapest] if self.fastest else self.listed[:1]
+        found = list(dict.fromkeys(warning for each in told if each for warning in each.compiled.warnings))
+        if any(each.replaces_flags for each in steps.values()):
             found.append(
-                f"XLA compiled for a GPU with {format_size(int(described[1]))}, but points are priced on "
-                f"{build.cluster.name}, whose GPUs have {format_size(assumed)}. Name the right one with --cluster"
+                f"{self.grid.program.name} replaces XLA_FLAGS. Here its flags were added to the tune's, but in the "
+                "job those that you export would be lost: have it append to the variable"
             )
-        if any(each.lowering.sets_flags for each in settings):
+        if any(point.tokens and not (step.tokens or point.setting.tokens) for point, step in steps.items()):
             found.append(
-                f"{build.program.name} sets XLA_FLAGS. That had no effect here, but in the job it may "
-                "replace the flags that were found: export them instead"
+                "the tokens of a step were taken to be its largest argument of integers with two axes or more "
+                f"({self.listed[0].tokens or 0:,} at the best point); if that is wrong, give --tokens-per-step"
             )
-        if mixed := [each for each in self.trials if each.setting.lowering.mixes_domains]:
-            found.append(
-                f"{setting_of(mixed[0])}: the mesh takes the devices out of their order, but is priced as if it did "
-                "not, so its times may be far off. Only reshape the devices, and put the axis that stays on NVLink last"
-            )
-        if len(settings) > 1 and not all(each.lowering.tokens for each in settings):
+        if len(self.grid.settings) > 1 and not all(each.tokens for each in self.listed):
             found.append(
                 "points are compared by step time, as if each had the same tokens. If the knobs or the nodes change "
-                "the batch, have the function return the lowered step and its tokens"
+                "the batch, give --tokens-per-step, such as '4096*{batch}*{gpus}'"
             )
         return found
 
 
 def _words(given: Mapping[str, Any]) -> Iterator[str]:
-    for name in (name for name in keywords(Use.PASS) if name in given):
-        flag, value = f"--{name.replace('_', '-')}", given[name]
+    for name, value in given.items():
+        flag = f"--{name.replace('_', '-')}"
         for each in value if isinstance(value, list) else [value]:
             yield from () if each is False else (flag,) if each is True else (flag, str(each))

@@ -10,8 +10,9 @@ import re
 from collections.abc import Sequence
 
 from autoreorder.studies.tune.flags import Choice, Flags, choices, for_each_setting
-from autoreorder.studies.tune.trials import Order, Setting, Trial, most_promising
-from autoreorder.studies.tune.tuner import Point, Tuner
+from autoreorder.studies.tune.points import Order, Point, most_promising
+from autoreorder.studies.tune.tuner import Tuner, Wish
+from autoreorder.studies.tune.worker import Setting
 
 _LEAST_GAIN = 0.002  # of the step time. Less is the search's own scatter, and not worth a flag.
 _LEAST_WAITING = 0.01  # of the step time. These flags hide transfers, so less is not worth a second round of compiles.
@@ -20,31 +21,31 @@ _LEAST_WAITING = 0.01  # of the step time. These flags hide transfers, so less i
 def search_flags(tuner: Tuner, settings: Sequence[Setting]) -> None:
     """Flags are searched on the best setting. Those of the first round go to all settings, as another may then lead."""
     plain = tuner.evaluate((setting, {}) for setting in settings)
-    tuner.evaluate(_moved(trial, flags) for trial in plain for flags in for_each_setting(trial.compiled.opcodes))
-    starts = [_leaders([each for each in tuner.trials if each.setting is setting]) for setting in settings]
+    tuner.evaluate(_moved(point, flags) for point in plain for flags in for_each_setting(point.compiled.step.opcodes))
+    starts = [_leaders([each for each in tuner.points if each.setting is setting]) for setting in settings]
     _round(tuner, is_fine=False)
-    leaders = _leaders(tuner.trials)
+    leaders = _leaders(tuner.points)
     tuner.evaluate(_moved(start, leaders[order].flags) for each in starts for order, start in each.items())
     _round(tuner, is_fine=True)
 
 
-def _leaders(trials: Sequence[Trial]) -> dict[Order, Trial]:
+def _leaders(points: Sequence[Point]) -> dict[Order, Point]:
     """Of the points that are all but as good as the best, the one with the fewest flags."""
     leaders = {}
     for order in Order:
-        best = most_promising(trials, order)
+        best = most_promising(points, order)
         if best.figures(order):
-            leaders[order] = min((t for t in trials if not _beats(best, t, order)), key=lambda t: len(t.flags))
+            leaders[order] = min((t for t in points if not _beats(best, t, order)), key=lambda t: len(t.flags))
     return leaders
 
 
 def _round(tuner: Tuner, is_fine: bool) -> None:
-    leaders = {order: each for order, each in _leaders(tuner.trials).items() if not (is_fine and _is_done(each, order))}
+    leaders = {order: each for order, each in _leaders(tuner.points).items() if not (is_fine and _is_done(each, order))}
     offered = {order: _choices(leader, order, is_fine) for order, leader in leaders.items()}
     tuner.evaluate(
         _moved(leaders[order], each) for order in leaders for choice in offered[order] for each in choice.alternatives
     )
-    piles: list[Point] = []
+    piles: list[Wish] = []
     for order, leader in leaders.items():
         piled: Flags = {}
         for flags in _gains(tuner, leader, offered[order], order):
@@ -53,35 +54,35 @@ def _round(tuner: Tuner, is_fine: bool) -> None:
     tuner.evaluate(piles)
 
 
-def _is_done(leader: Trial, order: Order) -> bool:
+def _is_done(leader: Point, order: Order) -> bool:
     figures = leader.figures(order)
     return bool(figures and leader.fits(order) and figures.exposed_us < _LEAST_WAITING * figures.step_us)
 
 
-def _gains(tuner: Tuner, leader: Trial, offered: Sequence[Choice], order: Order) -> list[Flags]:
+def _gains(tuner: Tuner, leader: Point, offered: Sequence[Choice], order: Order) -> list[Flags]:
     """The best alternative of each choice, if it beats the leader, the largest gain first."""
-    winners: dict[Trial, Flags] = {}
+    winners: dict[Point, Flags] = {}
     for choice in offered:
-        trials = tuner.evaluate(_moved(leader, each) for each in choice.alternatives)
-        best = most_promising(trials, order)
+        points = tuner.evaluate(_moved(leader, each) for each in choice.alternatives)
+        best = most_promising(points, order)
         if _beats(best, leader, order):
-            winners[best] = choice.alternatives[trials.index(best)]
-    return [winners[each] for each in sorted(winners, key=lambda each: (each.excess_bytes(order), each.cost(order)))]
+            winners[best] = choice.alternatives[points.index(best)]
+    return [winners[each] for each in sorted(winners, key=lambda each: (each.excess_bytes(order), -each.merit(order)))]
 
 
-def _choices(leader: Trial, order: Order, is_fine: bool) -> list[Choice]:
-    cluster, lowering = leader.setting.build.cluster, leader.setting.lowering
-    spans_domains = lowering.nodes * cluster.gpus_per_node > cluster.domain_gpus
-    version = tuple(map(int, re.findall(r"\d+", lowering.jax_version)[:2]))
-    found = choices(leader.compiled.opcodes, spans_domains, version, is_fine)
+def _choices(leader: Point, order: Order, is_fine: bool) -> list[Choice]:
+    cluster = leader.setting.cluster
+    spans_domains = leader.setting.nodes * cluster.gpus_per_node > cluster.domain_gpus
+    version = tuple(map(int, re.findall(r"\d+", leader.compiled.step.jax_version)[:2]))
+    found = choices(leader.compiled.step.opcodes, spans_domains, version, is_fine)
     return [each for each in found if order is Order.XLA or not each.changes_only_order]
 
 
-def _moved(leader: Trial, flags: Flags) -> Point:
+def _moved(leader: Point, flags: Flags) -> Wish:
     return leader.setting, {**leader.flags, **flags}
 
 
-def _beats(trial: Trial, other: Trial, order: Order) -> bool:
-    if trial.excess_bytes(order) != other.excess_bytes(order):
-        return trial.excess_bytes(order) < other.excess_bytes(order)
-    return trial.cost(order) < (1 - _LEAST_GAIN) * other.cost(order)
+def _beats(point: Point, other: Point, order: Order) -> bool:
+    if point.excess_bytes(order) != other.excess_bytes(order):
+        return point.excess_bytes(order) < other.excess_bytes(order)
+    return (1 - _LEAST_GAIN) * point.merit(order) > other.merit(order)

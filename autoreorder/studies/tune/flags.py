@@ -13,8 +13,6 @@ BASE: Flags = {
     "xla_gpu_enable_triton_gemm": "false",
     "xla_disable_hlo_passes": "rematerialization",
 }
-# For the compiles here, and not for the job: autotuning needs a GPU.
-WITHOUT_A_GPU: Flags = {"xla_gpu_autotune_level": "0"}
 
 _KINDS = ("all-gather", "reduce-scatter", "all-reduce")
 _THRESHOLDS = {kind: f"xla_gpu_{kind.replace('-', '_')}_combine_threshold_bytes" for kind in _KINDS}

@@ -2,71 +2,123 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import os
 import re
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from autoreorder.compiler.mock_devices import target_config, topology
-from autoreorder.errors import InputError
+from autoreorder.errors import InputError, as_input_error
 from autoreorder.job.compile_facts import flags_from_environment
+from autoreorder.options import parse_tokens
+from autoreorder.studies.rows import distinct_names
 from autoreorder.studies.sweep.settings import split_axis
-from autoreorder.studies.tune.flags import BASE, WITHOUT_A_GPU, Flags
-from autoreorder.studies.tune.program import (
-    Build,
-    Knob,
-    combinations,
-    jax_environment,
-    knob_value,
-    parse_nodes,
-    read_program,
-)
+from autoreorder.studies.tune.flags import BASE, Flags
+from autoreorder.studies.tune.program import Program, knob_value, placeholders
 from autoreorder.studies.tune.rows import OWN_COLUMNS
-from cost_models import Cluster
+from autoreorder.studies.tune.stablehlo import StableHlo
+from autoreorder.studies.tune.worker import JAX_VARIABLES, Setting
+from cost_models import Cluster, load_cluster
 
 MAX_POINTS = 10_000  # each is a compile of seconds to minutes
 
 
-class Grid(NamedTuple):
-    builds: list[Build]
+@dataclass(frozen=True)
+class Grid:
+    program: Program
+    settings: list[Setting]
     base: Flags  # what every point has
-    flag_sets: list[Flags]  # empty: search the shipped set
-    stablehlo: bytes
+    flag_sets: list[Flags]  # empty: none was named
+    options: dict[str, Any]  # of the pass
+    environment: tuple[tuple[str, str], ...]
 
 
+@as_input_error()
 def grid_of(
-    step: str, cluster: Cluster, target: str | None, nodes: Sequence[str], vary: Sequence[str], flags: Sequence[str]
+    program: Program,
+    options: dict[str, Any],
+    *,
+    clusters: Sequence[str],
+    nodes: Sequence[str] = (),
+    vary: Sequence[str] = (),
+    flags: Sequence[str] = (),
+    description: str | None = None,
+    tokens: str | None = None,
 ) -> Grid:
-    program, stablehlo = read_program(step)
-    knobs, flag_axes, counts = _knobs(vary), _flags(flags), parse_nodes(nodes)
-    if knobs and not program.function:
-        raise InputError(f"{step}: StableHLO has no knobs, so only --flag varies; --vary needs FILE.py:FUNCTION")
-    count = max(len(counts), 1) * math.prod(map(len, knobs.values())) * math.prod(map(len, flag_axes.values()))
+    knobs, flag_axes, counts = _knobs(vary, program), _flags(flags), _node_counts(nodes)
+    loaded = {word: load_cluster(word) for word in clusters}
+    count = len(loaded) * max(len(counts), 1) * math.prod(map(len, (*knobs.values(), *flag_axes.values())))
     if count > MAX_POINTS:
         raise InputError(f"the tune has {count:,} points, more than the limit of {MAX_POINTS:,}")
-    for each in counts:
-        topology(cluster, each)  # for its message, before any work
-    described, environment = target_config(cluster, target), jax_environment()
-    by_default: list[int | None] = [1 if program.function else None]
-    builds = [
-        Build(program, cluster, described, environment, each, values)
-        for each in counts or by_default
-        for values in combinations(knobs)
-    ]
+    if description and len({each.gpu for each in loaded.values()}) > 1:
+        raise InputError("--gpu-target-config describes one GPU, but the clusters have several")
+    if program.stablehlo and options.get("remat") == "auto":
+        raise InputError(f"{program.name}: --remat auto edits the JAX program, so it needs a function or a command")
+    settings = []
+    for name, (word, cluster) in zip(distinct_names([c.name for c in loaded.values()]), loaded.items(), strict=True):
+        described = target_config(cluster, description)
+        for each in _nodes_of_file(program, cluster, counts) if program.stablehlo else counts or [1]:
+            topology(cluster, each)  # for its message, before any work
+            settings += [Setting(name, word, cluster, described, each, values) for values in _combinations(knobs)]
+    settings = [replace(each, tokens=_tokens(tokens, each)) for each in settings] if tokens else settings
     own = {name: value for name, value in flags_from_environment().items() if not name.startswith("xla_dump_")}
-    flag_sets: list[Flags] = [{name: str(value) for name, value in each} for each in combinations(flag_axes)]
-    return Grid(builds, {**BASE, **own}, flag_sets if flag_axes else [], stablehlo)
+    flag_sets: list[Flags] = list(map(dict, _combinations(flag_axes))) if flag_axes else []
+    return Grid(program, settings, {**BASE, **own}, flag_sets, options, _jax_environment())
 
 
-def _knobs(words: Iterable[str]) -> dict[str, list[Knob]]:
+def _jax_environment() -> tuple[tuple[str, str], ...]:
+    """Without those that would send a compile to a real device, to a cache or to a dump."""
+    others = ("JAX_PLATFORM", "JAX_DUMP_", "JAX_COMPILATION_CACHE")
+    found = (each for each in os.environ.items() if each[0].startswith(JAX_VARIABLES))
+    return tuple(sorted(each for each in found if not each[0].startswith(others)))
+
+
+def _combinations(axes: Mapping[str, Sequence[str]]) -> Iterator[tuple[tuple[str, str], ...]]:
+    return (tuple(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
+
+
+def _node_counts(words: Iterable[str]) -> list[int]:
+    counts = [each.strip() for word in words for each in word.split(",") if each.strip()]
+    if wrong := [each for each in counts if not (each.isdecimal() and len(each) < 10 and int(each))]:
+        raise InputError(
+            f"--nodes takes whole numbers from 1, not {wrong[0]!r}. Give the step before it, or after two hyphens"
+        )
+    return list(dict.fromkeys(map(int, counts)))
+
+
+def _nodes_of_file(program: Program, cluster: Cluster, counts: Sequence[int]) -> list[int]:
+    gpus = StableHlo(program.stablehlo, program.name).device_count
+    nodes = math.ceil(gpus / cluster.gpus_per_node)
+    if set(counts) - {nodes}:
+        raise InputError(f"{program.name} was lowered for {gpus} GPUs, so --nodes can only be {nodes}")
+    return [nodes]
+
+
+def _tokens(product: str, setting: Setting) -> int | None:
+    if "*" not in product and "{" not in product:
+        return parse_tokens(product)
+    factors = [knob_value(each.strip()) for each in setting.filled(product).split("*")]
+    if wrong := [each for each in factors if isinstance(each, str | bool)]:
+        raise InputError(f"--tokens-per-step {product}: {wrong[0]!r} is neither a number nor a knob in braces")
+    return parse_tokens(round(math.prod(map(float, factors))))
+
+
+def _knobs(words: Iterable[str], program: Program) -> dict[str, list[str]]:
     axes = _axes("--vary", words, "remat=full,dots")
     for name in axes:
-        if name == "nodes":
-            raise InputError("--vary nodes: write --nodes 4 8; the function gets the devices")
+        if program.stablehlo:
+            raise InputError(f"{program.name}: StableHLO has no knobs; --vary needs FILE.py:FUNCTION or a command")
+        if name in ("nodes", "cluster"):
+            raise InputError(f"--vary {name}: write --nodes 4 8, and --cluster once for each cluster")
         if name.startswith("xla_") or name in OWN_COLUMNS:
             cause = "a flag of XLA goes after --flag" if name.startswith("xla_") else "the results have such a column"
             raise InputError(f"--vary {name}: not a name for a knob: {cause}")
-    return {name: list({repr(v): v for v in map(knob_value, values)}.values()) for name, values in axes.items()}
+        if program.command and name not in placeholders(program.command[1:]):
+            raise InputError(f"--vary {name}: no argument of the command has {{{name}}}, where its value would go")
+    return {name: list({repr(knob_value(v)): v for v in values}.values()) for name, values in axes.items()}
 
 
 def _flags(words: Iterable[str]) -> dict[str, list[str]]:
@@ -75,7 +127,7 @@ def _flags(words: Iterable[str]) -> dict[str, list[str]]:
     for name, values in axes.items():
         if not name.startswith("xla_"):
             raise InputError(f"--flag {name}: XLA's flags begin with xla_; a knob of the function goes after --vary")
-        if name in WITHOUT_A_GPU:
+        if name == "xla_gpu_autotune_level":
             raise InputError(f"--flag {name}: autotuning needs a GPU, so it is always off here")
         if wrong := [each for each in values if re.search(r"""["'\s]""", each)]:
             raise InputError(f"--flag {name}: {wrong[0]!r} has a blank or a quote; give each flag its own --flag")

@@ -1,81 +1,103 @@
-"""The tune's page: its answer first, then the best points as bars, speed along each knob, and the rows."""
+"""The tune's page: its answer first, then the best points as bars, speed and memory along each knob, and the rows."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterator, Sequence
 
 from autoreorder.report import markup
 from autoreorder.report.chart import Bar, Dot, Line, Titles, bar_chart, line_charts
-from autoreorder.studies.sweep.rows import spelled
+from autoreorder.report.records import remat_blocks
+from autoreorder.report.text import counted
+from autoreorder.sizes import format_size
+from autoreorder.studies.rows import failures, is_numeric, place, spelled, varying
 from autoreorder.studies.tune.answer import CAVEAT, Tuned
-from autoreorder.studies.tune.rows import distinct, failures, label_of, trials_table
-from autoreorder.studies.tune.trials import Order, Trial, best_first
+from autoreorder.studies.tune.points import Order, Point, best_first
+from autoreorder.studies.tune.rows import format_price
 
 KIND = "autoreorder tune"
-_MOST_BARS, _MOST_CHARTS = 15, 12
-_KEY = "Only points that fit are drawn. Solid lines are our order and dashed ones XLA's, each under its best flags."
+_MOST_BARS, _MOST_CHARTS = 16, 12
+_KEY = "Only points that fit are drawn, each under its best flags."
 
 
 def tune_page(tuned: Tuned) -> str:
-    listed, name = distinct(tuned.trials), tuned.trials[0].setting.build.program.name
-    fitting = [each for each in listed if each.fits(Order.OURS)]
-    blocks = filter(None, map(tuned.commands, Order))
-    commands = [markup.box("commands", *(markup.tag("div", line) for line in each)) for each in blocks]
-    lines = list(islice(_lines(tuned.trials), _MOST_CHARTS)) if fitting else []
+    listed, along = tuned.listed, list(_along_knobs(tuned))
+    answer = [markup.table(tuned.comparison), *map(markup.commands, tuned.commands)] if tuned.winners else []
+    shown = f"The best {_MOST_BARS} of {len(listed):,} points" if listed[_MOST_BARS:] else counted(len(listed), "point")
+    key = _KEY + (f" These are the first {_MOST_CHARTS} of {len(along)} charts." if along[_MOST_CHARTS:] else "")
+    stored = remat_blocks(tuned.fastest.compiled.step.record["remat"]) if tuned.fastest else []
     return markup.document(
         KIND,
-        f"{name} · autoreorder",
+        f"{tuned.grid.program.name} · autoreorder",
         markup.header(tuned.heading, CAVEAT),
-        markup.tag("p", f"{tuned.verdict} {tuned.confirmation}".strip(), "verdict"),
-        markup.notices("Failed points", failures(tuned.trials)),
+        markup.verdict(*tuned.verdict),
+        markup.notices("Failures", failures([each.row() for each in tuned.points])),
         markup.notices("Warnings", tuned.warnings),
-        markup.section("The answer", markup.table(tuned.comparison), *commands) if tuned.comparison.rows else "",
-        markup.section("The best points that fit", _bars(fitting[:_MOST_BARS])) if fitting else "",
-        markup.section("Along each knob", markup.box("columns", *lines), markup.tag("p", _KEY, "muted"))
-        if lines
+        markup.section("The answer", *answer) if answer else "",
+        markup.section("What the fastest point stores", *map(markup.block, stored)) if stored else "",
+        markup.section(shown, markup.box("columns", *_bars(tuned, listed[:_MOST_BARS]))) if listed else "",
+        markup.section("Along each knob", markup.tag("p", key, "muted"), markup.box("columns", *along[:_MOST_CHARTS]))
+        if along
         else "",
-        markup.section("Points", markup.table(trials_table(listed))) if listed else "",
+        markup.section("All points", markup.table(tuned.table(listed))) if listed else "",
+        markup.script("format.js", "copy.js"),
     )
 
 
-def _speed(trial: Trial, order: Order) -> float:
-    """0 for an order that does not fit."""
-    return 1e6 / cost if trial.fits(order) and (cost := trial.cost(order)) else 0.0
+def _unit(point: Point) -> str:
+    return "Tokens a second for each GPU" if point.tokens else "Steps a second"
 
 
-def _unit(trial: Trial) -> str:
-    return "Tokens a second" if trial.setting.tokens else "Steps a second"
+def _merit_text(point: Point, order: Order) -> str:
+    return f"{point.merit(order):,.{0 if point.tokens else 3}f}"
 
 
-def _speed_text(trial: Trial, order: Order) -> str:
-    return f"{_speed(trial, order):,.{0 if trial.setting.tokens else 3}f}"
+def _speed_bars(title: str, points: Sequence[Point], name: Callable[[Point], str]) -> str:
+    def bar(point: Point) -> Bar:
+        ours, xla = (point.merit(order) * point.fits(order) for order in (Order.OURS, Order.XLA))
+        return Bar(name(point), ours, xla, _merit_text(point, Order.OURS) if ours else "does not fit")
+
+    return bar_chart(title, list(map(bar, points)), Order.OURS.value, f"{Order.XLA.value}, where that fits")
 
 
-def _bars(trials: Sequence[Trial]) -> str:
-    bars = [
-        Bar(label_of(each), _speed(each, Order.OURS), _speed(each, Order.XLA), _speed_text(each, Order.OURS))
-        for each in trials
+def _bars(tuned: Tuned, points: Sequence[Point]) -> Iterator[str]:
+    def memory(point: Point) -> Bar:
+        ours, room = point.temporary_bytes(Order.OURS), point.compiled.step.room_bytes
+        text = f"{format_size(ours)} of {format_size(room)}"
+        return Bar(tuned.label(point), ours, point.temporary_bytes(Order.XLA), text, room)
+
+    yield _speed_bars(_unit(points[0]), points, tuned.label)
+    yield bar_chart(
+        "Temporaries on each GPU", list(map(memory, points)), Order.OURS.value, Order.XLA.value, "the limit"
+    )
+    priced = [Bar(tuned.label(p), p.price, 0, format_price(p)) for p in points if p.price and p.fits(Order.OURS)]
+    if priced:
+        yield bar_chart("Price of a million tokens", sorted(priced, key=lambda bar: bar.value), Order.OURS.value, "")
+
+
+def _along_knobs(tuned: Tuned) -> Iterator[str]:
+    """For a number, a line for each setting of the others. For a name, the best point that has it."""
+    fitting = [each for each in tuned.points if each.fits(Order.OURS)]
+    rows = [each.row() for each in fitting]
+    keys = varying(rows) if rows else []
+    for key in keys:
+        if not is_numeric(rows, key):
+            best = {each.setting.coordinates[key]: each for each in reversed(fitting)}
+            points = best_first(best.values(), Order.OURS)
+            yield _speed_bars(f"{_unit(fitting[0])}: the best for each {key}", points, tuned.label)
+            continue
+        curves: dict[str, list[Point]] = {}
+        for point, row in zip(fitting, rows, strict=True):
+            curves.setdefault(place(row, [each for each in keys if each != key]), []).append(point)
+        lines = [Line(label, *(_dots(own, key, o) for o in (Order.OURS, Order.XLA))) for label, own in curves.items()]
+        titles = Titles(key, _unit(fitting[0]), Order.OURS.value, Order.XLA.value)
+        yield from line_charts(lines, titles, [float(row.coordinates[key]) for row in rows])
+
+
+def _dots(points: Sequence[Point], key: str, order: Order) -> list[Dot]:
+    best: dict[float, Point] = {}
+    for point in best_first((each for each in points if each.fits(order)), order):
+        best.setdefault(float(point.setting.coordinates[key]), point)
+    return [
+        Dot(x, each.merit(order), f"{key}={spelled(x)}, {order.value}: {_merit_text(each, order)}")
+        for x, each in sorted(best.items())
     ]
-    return bar_chart(_unit(trials[0]), bars, "in our order", "in XLA's, where that fits")
-
-
-def _lines(trials: Sequence[Trial]) -> Iterator[str]:
-    """A chart for each numeric knob, with a line for each setting of the others."""
-    settings = [each.setting.coordinates for each in trials]
-    varied = [key for key in settings[0] if len({each[key] for each in settings}) > 1]
-    for axis in (key for key in varied if not any(isinstance(each[key], str | bool) for each in settings)):
-        curves: dict[str, list[Trial]] = {}
-        for trial in (each for each in trials if each.fits(Order.OURS)):
-            others = (f"{key}={spelled(trial.setting.coordinates[key])}" for key in varied if key != axis)
-            curves.setdefault(" ".join(others), []).append(trial)
-        drawn = [Line(label, *(_dots(own, axis, o) for o in (Order.OURS, Order.XLA))) for label, own in curves.items()]
-        yield from line_charts(drawn, Titles(axis, _unit(trials[0])))
-
-
-def _dots(trials: Sequence[Trial], axis: str, order: Order) -> list[Dot]:
-    best: dict[float, Trial] = {}
-    for trial in best_first((each for each in trials if each.fits(order)), order):
-        best.setdefault(float(trial.setting.coordinates[axis]), trial)
-    hints = {x: f"{order.value}, {label_of(each)}: {_speed_text(each, order)}" for x, each in best.items()}
-    return [Dot(x, _speed(best[x], order), hints[x]) for x in sorted(best)]

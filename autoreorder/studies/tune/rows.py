@@ -1,86 +1,99 @@
-"""A tune's results as rows: the CSV file, and the table for people."""
+"""A tune's points as its CSV file, and as a table for people."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from autoreorder.report.text import Table, format_change, format_time
 from autoreorder.sizes import format_size
-from autoreorder.studies.sweep.outcome import Outcome
-from autoreorder.studies.sweep.rows import Record, Row, figures_record, format_records, rate_columns, spelled
+from autoreorder.studies.rows import Priced, Record, Row, figures_record, format_records, rate_columns, spelled
 from autoreorder.studies.tune.flags import DEFAULTS, Flags, short_flags, spelled_flags
+from autoreorder.studies.tune.points import Order, Point, scaling_efficiencies
 from autoreorder.studies.tune.program import knob_value
-from autoreorder.studies.tune.trials import Order, Trial
 
-CSV_VERSION = 1
 OWN_COLUMNS = (
-    "fits", "tokens_per_second", "mfu", "temporary_bytes", "confirmed_bytes", "room_bytes", "input_fits", "xla_flags",
-    *figures_record(Row({}, Outcome())), "format_version",
+    "cluster", "gpus", "fits", "tokens_per_step", "tokens_per_second", "tokens_per_gpu_second", "scaling_efficiency",
+    "price_per_million_tokens", "mfu", "temporary_bytes", "confirmed_bytes", "room_bytes", "input_fits", "xla_flags",
+    *figures_record(Row({}, Priced())),
 )  # fmt: skip
 
 
-def format_csv(trials: Sequence[Trial], base: Flags, flag_names: Iterable[str]) -> str:
+def format_csv(points: Sequence[Point], base: Flags, flag_names: Iterable[str]) -> str:
     """`flag_names` get a column even where no point departs from the base."""
-    names = dict.fromkeys((*flag_names, *(name for trial in trials for name in sorted(trial.flags))))
-    return format_records([_record(trial, base, names) for trial in trials])
+    names = dict.fromkeys((*flag_names, *(name for point in points for name in sorted(point.flags))))
+    scaling = scaling_efficiencies(points)
+    return format_records([_record(point, base, names, scaling) for point in points])
 
 
-def _record(trial: Trial, base: Flags, flag_names: Iterable[str]) -> Record:
-    flags, figures = {**base, **trial.flags}, figures_record(trial.row)
+def _record(point: Point, base: Flags, flag_names: Iterable[str], scaling: Mapping[Point, float]) -> Record:
+    flags, figures = {**base, **point.flags}, figures_record(point.row())
+    step, failed = point.compiled.step, point.compiled.output is None
     return {
-        **trial.setting.coordinates,
+        **point.setting.coordinates,
         **{name: knob_value(flags.get(name, DEFAULTS.get(name, ""))) for name in flag_names},
-        "fits": trial.fits(Order.OURS),
+        "fits": point.fits(Order.OURS),
+        "gpus": step.gpus or None,
+        "tokens_per_step": point.tokens,
         "tokens_per_second": figures.pop("output_tokens_per_second"),
+        "tokens_per_gpu_second": point.merit(Order.OURS) if point.tokens and not failed else None,
+        "scaling_efficiency": scaling.get(point),
+        "price_per_million_tokens": point.price,
         "mfu": figures.pop("output_mfu"),
         "temporary_bytes": figures.pop("output_temporary_bytes"),
-        "confirmed_bytes": trial.confirmed_bytes,
-        "room_bytes": trial.outcome.room_bytes,
-        "input_fits": trial.fits(Order.XLA),
+        "confirmed_bytes": None if failed else step.allocated_bytes,
+        "room_bytes": None if failed else step.room_bytes,
+        "input_fits": point.fits(Order.XLA),
         "xla_flags": " " + spelled_flags(flags),  # the blank keeps a spreadsheet from reading a formula
         **figures,
-        "format_version": CSV_VERSION,
     }
 
 
-def distinct(trials: Iterable[Trial]) -> list[Trial]:
-    """Without those that failed, and those whose flags gave a module that an earlier one has."""
-    found: dict[object, Trial] = {}
-    for trial in trials:
-        if trial.figures(Order.OURS):
-            found.setdefault((trial.setting, trial.compiled.digest), trial)
+def distinct(points: Iterable[Point]) -> list[Point]:
+    """Without those that failed, and those whose flags made no difference."""
+    found: dict[object, Point] = {}
+    for point in points:
+        if point.compiled.output:
+            found.setdefault((point.setting, point.compiled.input, point.compiled.output), point)
     return list(found.values())
 
 
-def setting_of(trial: Trial) -> str:
-    return " ".join(f"{name}={spelled(value)}" for name, value in trial.setting.coordinates.items())
+def format_price(point: Point) -> str:
+    return f"{point.price:#.3g}" if point.price else ""
 
 
-def label_of(trial: Trial) -> str:
-    return f"{setting_of(trial)} {short_flags(trial.flags)}".strip()
+def speed_columns(points: Sequence[Point], orders: Sequence[Order]) -> dict[str, list[str]]:
+    """By their headings, those that any point has."""
+    shown = list(zip(points, orders, strict=True))
+    rates = rate_columns([point.row(order) for point, order in shown])
+    return {
+        "Tokens/s": rates.get("Tokens/s", []),
+        "Per GPU": [f"{point.merit(order):,.0f}" if point.tokens else "" for point, order in shown],
+        "Price of 1M": [format_price(point) if order is Order.OURS else "" for point, order in shown],
+        "MFU": rates.get("MFU", []),
+    }
 
 
-def trials_table(trials: Sequence[Trial]) -> Table:
-    """Of trials that did not fail."""
-    keys, rates = list(trials[0].setting.coordinates) if trials else [], rate_columns([each.row for each in trials])
-    rows = []
-    for at, trial in enumerate(trials):
-        before, after = trial.outcome.input, trial.outcome.output
-        assert before
-        assert after
-        times = format_time(before.step_us), format_time(after.step_us), format_change(before.step_us, after.step_us)
-        fits = "no" if not trial.fits(Order.OURS) else "yes" if trial.fits(Order.XLA) else "only ours"
-        knobs, own_rates = map(spelled, trial.setting.coordinates.values()), (each[at] for each in rates.values())
-        rows.append((*knobs, *times, *own_rates, format_size(after.temporary_bytes), fits, short_flags(trial.flags)))
-    header = (*keys, "XLA's order", "Ours", "Change", *rates, "Temporaries", "Fits", "Flags")
-    return Table(header, "<" * len(keys) + ">" * (4 + len(rates)) + "<<", rows)
+def points_table(points: Sequence[Point], keys: Sequence[str], scaling: Mapping[Point, float]) -> Table:
+    """Of points that did not fail."""
+    before, after = ([getattr(each.compiled, side).step_us for each in points] for side in ("input", "output"))
+    numbers = {
+        "XLA alone": list(map(format_time, before)),
+        "Ours": list(map(format_time, after)),
+        "Change": list(map(format_change, before, after)),
+        **speed_columns(points, [Order.OURS] * len(points)),
+        "Scaling": [f"{scaling[each]:.0%}" if each in scaling else "" for each in points],
+        "Temporaries": [format_size(each.temporary_bytes(Order.OURS)) for each in points],
+    }
+    words = {
+        "Fits": ["no" if not p.fits(Order.OURS) else "yes" if p.fits(Order.XLA) else "only ours" for p in points],
+        "Flags": [short_flags(each.flags) for each in points],
+    }
+    return table_of({key: [spelled(p.setting.coordinates[key]) for p in points] for key in keys}, numbers, words)
 
 
-def failures(trials: Iterable[Trial]) -> list[str]:
-    """One line for each cause."""
-    by_cause: dict[str, list[Trial]] = {}
-    for trial in trials:
-        if trial.outcome.error:
-            by_cause.setdefault(trial.outcome.error, []).append(trial)
-    others = {cause: f" and {len(each) - 1:,} more" if each[1:] else "" for cause, each in by_cause.items()}
-    return [f"{label_of(each[0])}{others[cause]}: {cause}" for cause, each in by_cause.items()]
+def table_of(*groups: Mapping[str, Sequence[str]]) -> Table:
+    """From columns of keys, of numbers and of words. Empty ones are left out."""
+    kept = [[(name, cells) for name, cells in group.items() if any(cells)] for group in groups]
+    sides = "".join(side * len(group) for side, group in zip("<><", kept, strict=True))
+    columns = [column for group in kept for column in group]
+    return Table([name for name, _ in columns], sides, list(zip(*(c for _, c in columns), strict=True)), len(kept[0]))

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from autoreorder import cli
-from autoreorder.cli import sweep_commands
+from autoreorder.cli import studies
 from tests.manual import examples
 from tests.report.explain import samples
 
@@ -48,11 +48,11 @@ def run_in_this_process(monkeypatch):
     class Pool:
         capacity = 1
 
-        def submit(self, packed, job, warm_start):
+        def submit(self, packed, job):
             jobs.append(job)
             future = Future()
             try:
-                future.set_result(job.run(packed, warm_start))
+                future.set_result(job.run(packed))
             except MemoryError as error:
                 future.set_exception(error)
             return future
@@ -63,7 +63,7 @@ def run_in_this_process(monkeypatch):
         def close(self):
             pass
 
-    monkeypatch.setattr(sweep_commands, "open_pool", lambda *_: Pool())
+    monkeypatch.setattr(studies, "open_pool", lambda *_: Pool())
     return jobs
 
 
@@ -72,14 +72,14 @@ def doomed(count):
     return f"""
 import os, signal
 from autoreorder import cli
-from autoreorder.studies.sweep.outcome import SavedPoints
+from autoreorder.store import Store
 
-def put(self, *point, put=SavedPoints.put):
-    put(self, *point)
+def save(self, *point, save=Store.save):
+    save(self, *point)
     if len(os.listdir(self.folder)) == {count}:
         os.kill(os.getpid(), signal.SIGKILL)
 
-SavedPoints.put = put
+Store.save = save
 cli.main()
 """
 

@@ -12,8 +12,7 @@ from contextlib import suppress
 import pytest
 
 from autoreorder import cli
-from autoreorder.studies.sweep import pools, runner
-from autoreorder.studies.sweep.tasks import run_task
+from autoreorder.studies import pools, runner
 from tests.studies.sweep.support import arguments, dask_cluster, doomed, run_in_this_process, sweep, until
 
 AXES = "--vary", "nic_gbit_per_gpu=50,100,200,400,800", "--memory-limit", "input,1MB"  # five of the ten points fail
@@ -41,7 +40,7 @@ def test_a_killed_sweep_resumes(given, local_rows, tmp_path, monkeypatch):
         while chunk := reader.read(4096):  # it ends only when the orphaned worker has ended too
             shown += chunk
     assert process.wait() == -signal.SIGKILL
-    assert b"10 points" in shown  # the progress bar
+    assert b"8 points" in shown  # the progress bar
     assert not (tmp_path / "rows.csv").exists()
     jobs = run_in_this_process(monkeypatch)
     assert sweep(tmp_path / "rows.csv", *given) == local_rows
@@ -61,9 +60,9 @@ def test_a_killed_local_worker_is_replaced(given, local_rows, tmp_path, monkeypa
     assert sweep(tmp_path / "rows.csv", *given, "--workers", 1) == local_rows
 
 
-def test_a_worker_of_another_release_refuses():
-    with pytest.raises(RuntimeError, match=r"and the command 0\.0\.0"):
-        run_task(b"", None, [], "0.0.0")
+def test_a_worker_with_other_code_refuses():
+    with pytest.raises(RuntimeError, match="differ in autoreorder's code"):
+        pools.run_task(b"", None, "another digest")
 
 
 @pytest.fixture
@@ -79,13 +78,13 @@ def test_dask_gives_the_local_rows_also_when_a_worker_is_killed(dask_client, giv
     pids, frozen = dask_client.run(os.getpid), []
     submit, wait = pools.DaskPool.submit, runner.wait
 
-    def freezing(pool, packed, job, warm_start):
+    def freezing(pool, packed, job):
         """Once a point is done, both workers stop, so that one is sure to die with work in hand."""
         if job.anchor and not frozen:
             frozen.extend(pids.values())
             for pid in frozen:
                 os.kill(pid, signal.SIGSTOP)
-        return submit(pool, packed, job, warm_start)
+        return submit(pool, packed, job)
 
     def killing(*futures, **named):
         if frozen and len(pids) == 2:
@@ -114,4 +113,4 @@ def test_no_scheduler_answers(given, tmp_path, monkeypatch, capsys):
 def test_without_dask_the_extra_is_named(given, tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "distributed", None)
     assert cli.run(["sweep", *given, "--scheduler", "127.0.0.1:0", "-o", str(tmp_path / "rows.csv")]) == 2
-    assert "pip install 'autoreorder[dask]'" in capsys.readouterr().err
+    assert "pip install '.[dask]'" in capsys.readouterr().err

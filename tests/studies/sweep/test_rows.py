@@ -1,19 +1,16 @@
 """What a sweep computes, saves and redoes. The points run in this process."""
 
-import json
 import lzma
 import re
 import shlex
 
 import pytest
 
-from autoreorder import api, cli
+from autoreorder import api, cli, search
 from autoreorder.report.findings import Figures
-from autoreorder.search import pipeline
-from autoreorder.studies.sweep import tasks
+from autoreorder.studies import runner
+from autoreorder.studies.rows import Priced, Row
 from autoreorder.studies.sweep.curves import curves
-from autoreorder.studies.sweep.outcome import Outcome
-from autoreorder.studies.sweep.rows import Row
 from tests.manual import REPOSITORY, examples, manual
 from tests.report.explain import samples
 from tests.report.explain.samples import printed
@@ -39,7 +36,7 @@ def test_kernels_are_kept_and_the_transfer_is_repriced(tmp_path, capsys):
     assert column(rows, "lower_bound_us") == column(rows, "output_step_us")
     assert column(rows, "output_temporary_bytes") == [200e6 + 512] * 5  # with the two tables of a start
     text = capsys.readouterr().out
-    assert "nic_gbit_per_gpu   stops mattering above 400" in text
+    assert re.search("nic_gbit_per_gpu +stops mattering above 400", text)
     assert "A dump fixes the device count and the sharding." in text
     assert (tmp_path / "rows.html").read_text(encoding="utf-8").count('<i class="ring"') == 1
 
@@ -87,13 +84,13 @@ def test_a_row_does_not_depend_on_the_other_points(tmp_path):
 
 
 def test_points_start_from_the_unvaried_clusters_order(tmp_path, monkeypatch):
-    starts, optimize = [], pipeline.search
+    starts, optimize = [], search.run
 
     def noting(*given, warm_start):
         starts.append(warm_start is not None)
         return optimize(*given, warm_start=warm_start)
 
-    monkeypatch.setattr(pipeline, "search", noting)
+    monkeypatch.setattr(search, "run", noting)
     sweep("rows.csv", *arguments(tmp_path), *NICS)
     assert starts == [False, True, True]
 
@@ -120,23 +117,21 @@ def test_only_what_is_new_or_changed_is_redone(tmp_path, jobs, file, old, new, f
     assert resumed == sweep("fresh.csv", *given, *flags)
 
 
-def test_another_effort_or_release_redoes_a_point(tmp_path, jobs, monkeypatch):
+def test_another_effort_or_other_code_redoes_a_point(tmp_path, jobs, monkeypatch):
     given = arguments(tmp_path)
     sweep("rows.csv", *given)
     sweep("rows.csv", *given[:-1], "normal")
-    monkeypatch.setattr(tasks, "release", lambda: "99")
+    monkeypatch.setattr(runner, "code_digest", lambda: "edited, at the same version")
     sweep("rows.csv", *given)
     assert len(jobs) == 3
 
 
-@pytest.mark.parametrize(
-    "damage", [lambda text: text[:40], lambda _: "[]", lambda text: text.replace('_version": 1', '_version": 2')]
-)
+@pytest.mark.parametrize("damage", [lambda data: data[:40], lambda _: b""])
 def test_a_damaged_point_is_redone(tmp_path, jobs, damage):
     given = arguments(tmp_path)
     rows = sweep("rows.csv", *given, *NICS)
     saved = min((tmp_path / "rows.points").iterdir())
-    saved.write_text(damage(saved.read_text()))
+    saved.write_bytes(damage(saved.read_bytes()))
     assert sweep("rows.csv", *given, *NICS) == rows
     assert len(jobs) == 4
 
@@ -150,12 +145,12 @@ def test_a_failed_point_is_a_row(tmp_path, capsys):
 
 
 def test_a_crash_is_a_row_and_is_tried_again_next_time(tmp_path, monkeypatch):
-    def crash(*_):
+    def crash(*_, **__):
         raise MemoryError("too large")
 
     given = arguments(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(pipeline, "prepare", crash)
+        patch.setattr(search, "run", crash)
         errors = [row["error"] for row in sweep("rows.csv", *given, *NICS, status=1)]
     follower = "the point it starts from failed: MemoryError: too large"
     assert errors == [follower, "MemoryError: too large", follower]
@@ -179,7 +174,7 @@ def test_someone_elses_page_is_not_replaced(tmp_path, capsys):
     ],
 )
 def test_where_a_key_stops_mattering(steps_us, finding):
-    rows = [Row({"key": at}, Outcome(output=Figures(us, 0, 0))) for at, us in enumerate(steps_us, 1)]
+    rows = [Row({"key": at}, Priced(output=Figures(us, 0, 0))) for at, us in enumerate(steps_us, 1)]
     assert [curve.finding for curve in curves(rows, "key")] == [finding]
 
 
@@ -187,15 +182,16 @@ def test_the_manuals_examples(tmp_path, capsys):
     STEP.save(tmp_path)
     (tmp_path / "study.toml").write_text(*examples("tune.md", "toml"))
     lines = "".join(examples("tune.md", "sh")).splitlines()
-    commands = [shlex.split(line)[1:] for line in lines if line.startswith("autoreorder") and "--scheduler" not in line]
+    commands = [
+        shlex.split(line)[1:] for line in lines if line.startswith("autoreorder sweep") and "--scheduler" not in line
+    ]
     for command in commands:
         printed(capsys, *command)
     tables = [read_rows(command[-1]) for command in commands]
     assert [len(rows) for rows in tables] == [4, 24, 12]
     assert not any(row["error"] for rows in tables for row in rows)
-    saved = json.loads(next(tmp_path.glob("*.points/*.json")).read_text())
-    assert {*tables[0][0], *saved, *saved["outcome"]} <= set(re.findall(r"`(\w+)`", manual("tune.md")))
-    assert (tables[0][0]["format_version"], saved["format_version"]) == ("1", 1)
+    assert set(tables[0][0]) <= set(re.findall(r"`(\w+)`", manual("tune.md")))
+    assert tables[0][0]["format_version"] == "1"
 
 
 def test_options_come_from_the_file_or_from_flags_and_are_in_the_key(tmp_path, jobs):
@@ -205,6 +201,6 @@ def test_options_come_from_the_file_or_from_flags_and_are_in_the_key(tmp_path, j
     (free,) = sweep("rows.csv", "study.toml", *given, "--overlap", "free")
     chosen = [(job.target.overlap, job.goal.max_slowdown, job.anchor) for job in jobs]
     assert chosen == [((2, 1), 0.01, None), ((1, 1), 0.01, None)]
-    assert jobs[0].goal.rewrite == ("offload", "recompute", "split")
+    assert jobs[0].goal.rewrite[:2] == ("offload", "recompute")
     assert free["output_step_us"] == slowed["output_step_us"]  # at half speed too, the kernel ends before the transfer
     assert float(slowed["output_exposed_us"]) < float(free["output_exposed_us"])

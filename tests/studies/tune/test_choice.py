@@ -1,16 +1,12 @@
 """Which points are tried, how they are ranked, and what is said of them. The compiler is a formula here."""
 
-import json
 import os
 import shlex
 
 import pytest
 
 from autoreorder import cli
-from autoreorder.studies.sweep import pools
-from autoreorder.studies.tune.compiles import Compile, Confirm, Confirmation
-from autoreorder.studies.tune.pricing import Search
-from tests.compiler.support import TARGET
+from autoreorder.studies import pools
 from tests.manual import manual
 from tests.studies.sweep.support import column
 from tests.studies.tune.support import GATHERS, ROOM, SCATTERS, STEP, Formula, priced, tune
@@ -42,10 +38,44 @@ def test_points_that_fit_come_first_by_tokens_a_second(output, monkeypatch, caps
     Formula(monkeypatch, by_batch)
     rows = tune(output, *BATCHES)
     found = [" ".join(row[name] for name in ("batch", "fits", "input_fits", "confirmed_bytes")) for row in rows]
-    assert found == ["4 true false 1000", "2 true true ", "1 true true ", "8 false false "]
+    assert found == ["4 true false 1000", "2 true true 500", "1 true true 250", "8 false false 2000"]
     assert column(rows, "tokens_per_second")[0] == 4000 / 500e-6
     assert column(rows, "mfu")[0] == pytest.approx(8e5 / (500 * 1e4))
     assert "60.0% more tokens a second than the best that XLA reaches alone" in capsys.readouterr().out  # 2000 / 400
+
+
+def scaling(knobs, _flags):
+    """Each node has 8,000 tokens. A step takes 1 ms on one node and 1.25 on two, and half that on the faster GPUs."""
+    us = (750 + 250 * knobs["nodes"]) / (2 if knobs["cluster"] == "dear" else 1)
+    return priced(2 * us, us)
+
+
+@pytest.mark.parametrize(
+    ("price", "cheapest"),
+    [
+        (10.8, "The cheapest point is cheap, nodes=1, at 0.00100 for a million tokens"),
+        (0, "The cheapest point in GPU hours is dear, nodes=1, with 2,000,000 tokens a second for each GPU"),
+    ],
+)
+def test_more_nodes_are_the_fastest_but_not_the_cheapest(output, monkeypatch, capsys, price, cheapest):
+    monkeypatch.chdir(output.parent)
+    for name, base, hourly in (("cheap", "dgx-h100", 3.6), ("dear", "dgx-b200", price)):
+        output.with_name(f"{name}.toml").write_text(f'extends = "{base}"\nprice_per_gpu_hour = {hourly}')
+    pool = Formula(monkeypatch, scaling)
+    pool.lowering = lambda _: {"argument_tokens": 5}
+    machines = "--cluster", "cheap.toml", "--cluster", "dear.toml", "--nodes", 1, 2
+    rows = tune(
+        output, *machines, "--tokens-per-step", "1000*{gpus}", "--remat", "auto", "--", "python", "t.py", "n={nodes}"
+    )
+    assert [(row["cluster"], row["nodes"]) for row in rows] == [(c, n) for c in ("dear", "cheap") for n in "12"]
+    assert column(rows, "tokens_per_gpu_second") == [2e6, 1.6e6, 1e6, 0.8e6]
+    assert column(rows, "scaling_efficiency") == [1, 0.8, 1, 0.8]
+    assert column(rows[2:], "price_per_million_tokens") == pytest.approx([0.001, 0.00125])  # a GPU second costs 0.001
+    assert {task.options["remat"] for task in pool.tasks} == {"auto"}
+    shown = capsys.readouterr().out
+    assert "The fastest point is dear, nodes=2, with 25,600,000 tokens a second. That is 100.0% more" in shown
+    assert cheapest in shown
+    assert "--cluster dear.toml --only '^jit_step$' --remat auto --memory-limit device -- python t.py n=2\n" in shown
 
 
 def test_without_tokens_the_shortest_step_is_first_and_a_warning_says_so(output, monkeypatch, capsys):
@@ -68,9 +98,7 @@ def test_the_search_finds_the_best_flags_of_each_order_without_the_grid(output, 
     assert column(rows, "output_step_us")[0] == 1000 - 100 - 50 - 30
     assert min(column(rows, "input_step_us")) == 1200 - 100 - 50 - 20
     assert (rows[0][OVERLAP_LIMIT], rows[0]["xla_gpu_enable_while_loop_double_buffering"]) == ("1", "false")
-    assert pool.count(Compile) == len(rows) < 50  # of a grid of 3 x 4 x 2 x 4 x 4 x 3 x 2
-    assert pool.count(Search) == len({(row["input_step_us"], row["output_step_us"]) for row in rows}) < len(rows) / 2
-    assert pool.count(Confirm) == 1
+    assert len(pool.tasks) == len(rows) < 50  # of a grid of 3 x 4 x 2 x 4 x 4 x 3 x 2
 
 
 def test_flags_that_cannot_matter_are_not_tried(output, monkeypatch):
@@ -108,21 +136,16 @@ def test_a_policy_that_slice_fusion_undoes_is_not_overlooked(output, monkeypatch
 
 
 def test_where_nothing_fits_the_nearest_is_named(output, monkeypatch, capsys):
-    pool = Formula(monkeypatch, by_batch)
+    Formula(monkeypatch, by_batch)
     tune(output, STEP, "--vary", "batch=8,5", *FIXED)
     shown = capsys.readouterr().out
-    assert "The nearest is nodes=1 batch=5 all-gather-threshold=0, with 250 B too much. Try --rewrite all." in shown
+    assert "The nearest is batch=5, all-gather-threshold=0, with 250 B too much. Try --remat auto." in shown
     assert "export" not in shown
-    assert pool.count(Confirm) == 0
 
 
-@pytest.mark.parametrize("found", [Confirmation(temporary_bytes=ROOM + 1), Confirmation("XLA refuses it")])
-def test_a_winner_that_a_full_compile_does_not_bear_out_gives_way(output, monkeypatch, found):
-    pool = Formula(monkeypatch, by_batch)
-    usual = pool.confirmation
-    pool.confirmation = lambda point: found if point.output.temporary_bytes == ROOM else usual(point)
-    rows = {row["batch"]: row for row in tune(output, *BATCHES)}
-    assert (next(iter(rows)), rows["2"]["confirmed_bytes"], rows["4"]["fits"]) == ("2", "500", "false")
+def test_xlas_allocation_decides_whether_a_point_fits(output, monkeypatch):
+    Formula(monkeypatch, lambda knobs, _: priced(2, 1, allocated_bytes=ROOM + (knobs["batch"] > 2)))
+    assert [(row["batch"], row["fits"]) for row in tune(output, *BATCHES)][:3:2] == [("2", "true"), ("8", "false")]
 
 
 def test_the_answer_can_be_pasted(output, monkeypatch, capsys):
@@ -131,21 +154,14 @@ def test_the_answer_can_be_pasted(output, monkeypatch, capsys):
     tune(output, STEP, *FIXED, "--rewrite", "all", "--overlap", "free", "--tokens-per-step", 5)
     shown = capsys.readouterr().out
     lines = shown[shown.index("# With autoreorder") :].split("\n\n")[0].splitlines()
-    flags, *_, share, command = (shlex.split(line) for line in lines[1:])
+    flags, *_, command = (shlex.split(line) for line in lines[1:])
     assert flags[1].removeprefix("XLA_FLAGS=").split()[3:] == ["--xla_gpu_autotune_level=3", f"--{GATHERS}=0"]
-    assert share == ["export", "XLA_CLIENT_MEM_FRACTION=0.95"]
     assert " ".join(command) == (
-        "autoreorder run --overlap free --memory-limit device --rewrite all --only ^jit_step$ -- python train.py"
+        "autoreorder run --cluster dgx-h100 --only ^jit_step$ --overlap free --rewrite all --memory-limit device "
+        "-- python train.py"
     )
     assert "nothing was autotuned" in shown
     assert "last digits" in shown
-
-
-def test_a_description_of_another_gpu_than_the_clusters_is_noticed(output, monkeypatch, capsys):
-    Formula(monkeypatch, by_batch)
-    for cluster, warnings in (("dgx-h100", 0), ("dgx-b200", 1)):
-        tune(output, *BATCHES, "--cluster", cluster, "--gpu-target-config", TARGET)
-        assert capsys.readouterr().err.count("XLA compiled for a GPU with 85.02 GB, but") == warnings
 
 
 def test_a_step_that_cannot_be_lowered_is_one_row(output, monkeypatch):
@@ -159,27 +175,15 @@ def test_a_step_that_cannot_be_lowered_is_one_row(output, monkeypatch):
 def test_only_what_changed_is_redone(output, monkeypatch):
     pool = Formula(monkeypatch, by_batch)
 
-    def redone(*flags):
-        pool.tasks.clear()
-        tune(output, *BATCHES, *flags)
-        return pool.count(Compile), pool.count(Search), pool.count(Confirm)
+    def jobs_and_compiles(*flags):
+        pool.tasks.clear(), pool.compiled.clear()
+        assert len(tune(output, *BATCHES[:3], "--flag", f"{GATHERS}=0,1", *flags)) == 8
+        return len(pool.tasks), len(pool.compiled)
 
-    assert [redone(), redone(), redone("--effort", "low")] == [(4, 4, 1), (0, 0, 0), (0, 4, 1)]
+    assert [jobs_and_compiles(), jobs_and_compiles(), jobs_and_compiles("--effort", "low")] == [(8, 8), (4, 0), (8, 8)]
     usual = pool.lowering
     pool.lowering = lambda knobs: usual(knobs) | ({"digest": "edited"} if knobs["batch"] == 1 else {})
-    assert redone() == (1, 0, 0)
-
-
-def test_stored_files_have_a_version_and_those_of_another_are_redone(output, monkeypatch):
-    pool = Formula(monkeypatch, by_batch)
-    rows = tune(output, *BATCHES)
-    assert {row["format_version"] for row in rows} == {"1"}
-    for path in output.with_suffix(".points").iterdir():
-        saved = json.loads(path.read_text())
-        assert saved["format_version"] == 1
-        path.write_text(json.dumps(saved | {"format_version": 2}))
-    assert tune(output, *BATCHES) == rows
-    assert pool.count(Compile) == pool.count(Search) == 8
+    assert jobs_and_compiles() == (5, 2)
 
 
 def test_the_manual_names_every_column(output, monkeypatch):
@@ -191,7 +195,7 @@ def test_the_manual_names_every_column(output, monkeypatch):
 def test_workers_are_sized_to_what_a_compile_took(output, monkeypatch):
     pool = Formula(monkeypatch, by_batch)
     tune(output, *BATCHES)
-    assert (pool.worker_bytes[0], pool.worker_bytes[-1]) == (4 << 30, 3 << 30)
+    assert (pool.worker_bytes[0], pool.worker_bytes[-1]) == (4 << 30, 2 << 30)
     monkeypatch.setattr(pools, "_memory_bytes", lambda: 7 << 30)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
     for chosen, capacity in ((None, 2), (5, 5)):
@@ -213,8 +217,7 @@ def test_workers_are_sized_to_what_a_compile_took(output, monkeypatch):
 def test_knobs_as_people_type_them(output, monkeypatch, words, values):
     pool = Formula(monkeypatch, lambda *_: priced(2, 1))
     tune(output, STEP, "--vary", words, *FIXED)
-    assert repr([task.build.knobs[0][1] for task in pool.tasks[: len(values)]]) == repr(values)
-    assert pool.count(Compile) == len(values)
+    assert repr([task.setting.coordinates[words[:5]] for task in pool.tasks]) == repr(values)
 
 
 @pytest.mark.parametrize(
@@ -235,13 +238,17 @@ def test_knobs_as_people_type_them(output, monkeypatch, words, values):
         (f"{STEP} --vary {GATHERS}=1", "goes after --flag"),
         (f"{STEP} --flag batch=1", "goes after --vary"),
         (f"{STEP} --flag xla_gpu_autotune_level=4", "autotuning needs a GPU"),
-        (f"{STEP} --cluster dgx-b200", "only the H100's description is shipped"),
+        (f"{STEP} --tokens-per-step 4*{{bacth}}", "neither a number nor a knob"),
+        ("--vary batch=1 -- python train.py {bacth}", "no argument of the command has {batch}"),
+        ("-- absent train.py", "absent: no such command"),
+        ("step.mlir --remat auto", "needs a function or a command"),
+        ("", "name the step"),
     ],
 )
 def test_bad_input_is_refused_before_any_work(tmp_path, monkeypatch, capsys, words, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "step.hlo").write_text("HloModule step")
     (tmp_path / "step.mlir").write_text("func.func @main")
-    assert cli.run(["tune", *words.split(), "-o", "rows.csv"]) == 2
+    assert cli.run(["tune", "-o", "rows.csv", *words.split()]) == 2
     assert message in capsys.readouterr().err
     assert sorted(os.listdir()) == ["step.hlo", "step.mlir"]

@@ -1,4 +1,4 @@
-"""Tunes of a small step with the real XLA:GPU compiler. Each lowering and each compile is a process of a second."""
+"""Tunes with the real XLA:GPU compiler. Each point is a process of about two seconds."""
 
 import re
 import shlex
@@ -9,18 +9,16 @@ import sys
 import pytest
 
 from autoreorder.studies.tune import flags
-from autoreorder.studies.tune.compiles import Compile, Lower
-from autoreorder.studies.tune.grid import grid_of
-from cost_models import load_cluster
 from tests.compiler.support import finish, needs_gpu_compiler, start_python
 from tests.manual import example
 from tests.studies.sweep.support import column, dask_cluster, doomed, read_rows
-from tests.studies.tune.support import GATHERS, STEP, tune
+from tests.studies.tune.support import GATHERS, SCRIPT, STEP, tune
 
 pytestmark = needs_gpu_compiler
 
 OPTIONS = "--effort", "low", "--overlap", "free"
-POINTS = STEP, "--nodes", "2", "--vary", "fault=none,crashes", "--flag", f"{GATHERS}=0,1000000000", *OPTIONS
+CLUSTERS = "--cluster", "dgx-h100", "--cluster", "gb200-nvl72", "--nodes", "2"
+POINTS = *CLUSTERS, "--vary", "rows=4", "--", sys.executable, str(SCRIPT), "{rows}"
 
 # The user's job, on GPUs that are absent. It also dumps its StableHLO.
 JOB = """
@@ -40,98 +38,106 @@ def _no_flags_of_other_tests():
 
 
 @pytest.fixture(scope="module")
-def local(tmp_path_factory):
+def local_rows(tmp_path_factory):
+    return tune(tmp_path_factory.mktemp("local") / "rows.csv", "--workers", 2, *POINTS)
+
+
+def test_a_script_is_tuned_over_two_kinds_of_gpu(local_rows):
+    """Its tokens are 4 rows of 128 for each GPU, and XLA makes a gather of the first of its two GEMMs."""
+    found = [[row[name] for name in ("cluster", "gpus", "tokens_per_step", "fits")] for row in local_rows]
+    assert found == [["gb200-nvl72", "8", "4096", "true"], ["dgx-h100", "16", "8192", "true"]]
+    assert column(local_rows, "hardware_flops") == [2 * tokens * 2048 * 2048 for tokens in (4096, 8192)]
+    assert column(local_rows, "tokens_per_gpu_second") == pytest.approx(
+        [512e6 / us for us in column(local_rows, "output_step_us")]
+    )
+    assert [size // 50e9 for size in column(local_rows, "room_bytes")] == [3, 1]
+
+
+def test_dask_gives_the_local_rows(local_rows, tmp_path):
+    with dask_cluster(tmp_path / "elsewhere", workers=1) as client:
+        assert tune(tmp_path / "rows.csv", "--scheduler", client.scheduler.address, *POINTS) == local_rows
+
+
+def test_a_killed_tune_resumes(local_rows, tmp_path, capsys):
+    output = tmp_path / "rows.csv"
+    command = [sys.executable, "-c", doomed(1), "tune", "--workers", "1", "-o", output, *POINTS]
+    assert subprocess.run(command, stderr=subprocess.PIPE, check=False).returncode == -signal.SIGKILL
+    assert not output.exists()
+    assert tune(output, "--workers", 1, *POINTS) == local_rows
+    assert "1 of 2 points found in" in capsys.readouterr().err
+
+
+def test_a_knob_reaches_the_command_as_one_argument_and_no_shell(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    value = "$(touch made) `touch made` > made {nodes}"
+    code = "import sys; sys.exit(repr(sys.argv[1:]))"
+    (row,) = tune(
+        "rows.csv", "--vary", f"word={value}", "--", sys.executable, "-c", code, "a={word}", "{gpus}", status=1
+    )
+    assert row["error"] == f"the job ended with status 1: {[f'a={value}', '8']}"
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.fixture(scope="module")
+def function(tmp_path_factory):
     """The rows, and what was printed."""
-    output = tmp_path_factory.mktemp("local") / "rows.csv"
-    command = [sys.executable, "-m", "autoreorder", "tune", *POINTS, "--workers", "2", "-o", output]
+    output = tmp_path_factory.mktemp("function") / "rows.csv"
+    points = STEP, "--nodes", "2", "--vary", "fault=none,crashes,raises", "--flag", f"{GATHERS}=1000000000", *OPTIONS
+    command = [sys.executable, "-m", "autoreorder", "tune", *points, "--workers", "1", "-o", output]
     shown = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     return read_rows(output), shown
 
 
 @pytest.fixture(scope="module")
-def job(local, tmp_path_factory):
+def job(function, tmp_path_factory):
     """Runs the answer's lines. Gives what XLA allocated in the job, and the job's StableHLO."""
     folder = tmp_path_factory.mktemp("dump")
-    _, *exports, run = re.search(r"(?s)# With autoreorder.*?\n\n", local[1])[0].strip().splitlines()
+    _, *exports, run = re.search(r"(?s)# With autoreorder.*?\n\n", function[1])[0].strip().splitlines()
     variables = dict(shlex.split(line)[1].split("=", 1) for line in exports)
     command = "-m", *shlex.split(run)[:-2], sys.executable, "-c", JOB
     allocated, _ = finish(start_python(*command, JAX_DUMP_IR_TO=str(folder), **variables))
     return allocated, *folder.glob("*jit_step_compile.mlir")
 
 
-def test_combined_gathers_win_and_a_crash_is_a_row(local):
-    """The GEMMs are too short to hide a gather, and apart, each gather pays the network's latency."""
-    rows, _ = local
-    assert [(row["fault"], row[GATHERS], row["fits"]) for row in rows[:2]] == [
-        ("none", "1000000000", "true"),
-        ("none", "0", "true"),
-    ]
-    assert column(rows[:1], "tokens_per_second") == [pytest.approx(16 * 1024e6 / float(rows[0]["output_step_us"]))]
-    assert column(rows[:1], "hardware_flops") == [3 * 2 * (16 * 1024) * 2048 * 2048]
-    assert [row["error"].startswith("the compiler crashed (Abort") for row in rows] == [False, False, True, True]
+def test_a_failure_is_a_row_that_names_its_cause(function):
+    _, crashed, raised = function[0]
+    assert crashed["error"].startswith("the job was killed by signal 6")
+    assert re.fullmatch(r"small_step.py:\d+: ValueError: no such policy", raised["error"])
 
 
-def test_the_winners_allocation_is_xlas_also_in_the_job(local, job):
-    winner = local[0][0]
+def test_the_winners_allocation_is_xlas_also_in_the_job(function, job):
+    winner = function[0][0]
     assert int(winner["confirmed_bytes"]) == job[0] == pytest.approx(int(winner["temporary_bytes"]), rel=0.001)
 
 
-def test_the_jobs_stablehlo_gives_the_functions_figures(local, job, tmp_path, monkeypatch, capsys):
+def test_the_jobs_stablehlo_gives_the_functions_figures(function, job, tmp_path, monkeypatch, capsys):
     """Also, a smaller pool leaves less room."""
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
     given = "--flag", f"{GATHERS}=1000000000", "--tokens-per-step", 16 * 1024
     (row,) = tune(tmp_path / "rows.csv", job[1], *given, *OPTIONS)
-    winner = local[0][0]
+    winner = function[0][0]
     assert row | {"fault": "none", "room_bytes": winner["room_bytes"]} == winner
     assert int(winner["room_bytes"]) - int(row["room_bytes"]) == pytest.approx(0.05 * 85.02e9, rel=0.001)
     assert set(re.findall(r"\w+FRACTION.*", capsys.readouterr().out)) == {"XLA_PYTHON_CLIENT_MEM_FRACTION=0.9"}
 
 
-def test_dask_gives_the_local_rows(local, tmp_path):
-    with dask_cluster(tmp_path / "elsewhere", workers=1) as client:
-        assert tune(tmp_path / "rows.csv", *POINTS, "--scheduler", client.scheduler.address) == local[0]
-
-
-def test_a_killed_tune_resumes(local, tmp_path, capsys):
-    output = tmp_path / "rows.csv"
-    command = [sys.executable, "-c", doomed(1), "tune", *POINTS, "--workers", "1", "-o", output]
-    assert subprocess.run(command, stderr=subprocess.PIPE, check=False).returncode == -signal.SIGKILL
-    assert not output.exists()
-    assert tune(output, *POINTS, "--workers", 1) == local[0]
-    assert "1 compile found in" in capsys.readouterr().err
-
-
-def lower(step, *knobs, own_flags=None):
-    grid = grid_of(str(step), load_cluster("dgx-h100"), None, ["2"], knobs, [])
-    task = Lower(grid.builds[0], tuple((grid.base | (own_flags or {})).items()))
-    return task, task.run(grid.stablehlo, [])
-
-
-def test_the_manuals_function_compiles_under_every_shipped_flag(tmp_path):
-    """XLA ends the process at a name or a value that it does not know."""
-    (tmp_path / "train.py").write_text(example("tune.md", "def build"))
+def test_the_manuals_function_compiles_under_every_shipped_flag(tmp_path, capsys):
+    """XLA ends the process at a name or a value that it does not know. What would make the answer untrue is noticed."""
+    spoiled = "\nimport os\nos.environ['XLA_FLAGS'] = ''\ndef mixed(d, **k): return build(d[::2] + d[1::2], **k)"
+    (tmp_path / "train.py").write_text(example("tune.md", "def build") + spoiled)
     opcodes, version = ("while", "all-gather", "reduce-scatter", "all-reduce"), (99, 0)
     offered = [each for choice in flags.choices(opcodes, True, version, False) for each in choice.alternatives]
-    offered += flags.for_each_setting(opcodes)
-    task, lowering = lower(f"{tmp_path}/train.py:build", "remat=dots", "batch=2")
-    assert (lowering.error, lowering.tokens, lowering.mixes_domains) == ("", 2 * 4096 * 16, False)
-    every = tuple(pair for each in offered for pair in each.items())
-    compiled = Compile(task.build, task.flags + every, lowering).run(b"", [])
-    assert (compiled.error, compiled.name, compiled.facts.slop_factor) == ("", "jit_train_step", 120)
-
-
-def test_a_failure_names_its_cause(tmp_path):
-    assert re.fullmatch(r"small_step.py:\d+: ValueError: no such policy", lower(STEP, "fault=raises")[1].error)
-    assert "xla_gpu_no_such_flag" in lower(STEP, own_flags={"xla_gpu_no_such_flag": "1"})[1].error
-    unknown = lower(STEP, "colums=1")[1]
-    assert unknown.is_input_error
-    assert "unexpected keyword argument 'colums'" in unknown.error
-
-
-def test_what_would_make_the_answer_untrue_is_noticed(tmp_path):
-    (tmp_path / "train.py").write_text(
-        "import os\nfrom tests.studies.tune import small_step\nos.environ['XLA_FLAGS'] = ''\n"
-        "def build(devices): return small_step.build(devices[::2] + devices[1::2])\n"
+    every = dict(pair for each in offered + flags.for_each_setting(opcodes) for pair in each.items())
+    given = [f"--flag={name}={value}" for name, value in every.items()]
+    (row,) = tune(
+        tmp_path / "rows.csv", f"{tmp_path}/train.py:mixed", "--nodes", 2, "--vary", "batch=2", *given, *OPTIONS
     )
-    _, lowering = lower(f"{tmp_path}/train.py:build")
-    assert (lowering.error, lowering.sets_flags, lowering.mixes_domains) == ("", True, True)
+    assert (row["error"], row["tokens_per_step"]) == ("", str(2 * 4096 * 16))
+    warnings = capsys.readouterr().err
+    assert "replaces XLA_FLAGS" in warnings
+    assert "takes the devices out of their order" in warnings
+
+
+def test_a_knob_that_the_function_lacks_ends_the_tune(tmp_path, capsys):
+    tune(tmp_path / "rows.csv", STEP, "--vary", "colums=1,2", "--workers", 1, status=2)
+    assert "unexpected keyword argument 'colums'" in capsys.readouterr().err

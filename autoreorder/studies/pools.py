@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from autoreorder.errors import InputError
-from autoreorder.studies.sweep.tasks import Task, release, run_task
+from autoreorder.store import code_digest
 
 _CONNECT_SECONDS = 10
 _MOST_TASKS_ON_DASK = 2000
@@ -24,10 +24,31 @@ _LOCAL_TRIES = 3
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
+class Task(Protocol):
+    """Tasks with equal keys are one. Each travels to a worker by pickle."""
+
+    @property
+    def key(self) -> str:
+        """It stands for all that the result depends on."""
+
+    @property
+    def subject(self) -> str:
+        """Names the large input that it may share with other tasks, and that `run` gets as `packed`."""
+
+    def run(self, packed: bytes) -> Any:
+        """A failure that the inputs decide is a result. Any other is raised, and so is not saved."""
+
+
+def run_task(packed: bytes, task: Task, senders_code: str) -> Any:
+    if senders_code != code_digest():
+        raise RuntimeError("the worker and the command differ in autoreorder's code or in its solvers' releases")
+    return task.run(packed)
+
+
 class Pool(Protocol):
     capacity: int  # how many tasks to submit at a time
 
-    def submit(self, packed: bytes, task: Task, warm_start: list[list[int]]) -> Future[Any]: ...
+    def submit(self, packed: bytes, task: Task) -> Future[Any]: ...
 
     def should_retry(self, error: BaseException, tries: int) -> bool:
         """Raises if the pool itself is lost."""
@@ -49,12 +70,12 @@ class LocalPool:
         self._lifeline, self._held_end = self._context.Pipe(duplex=False)
         self._latest: dict[ProcessPoolExecutor, Future[Any]] = {}
 
-    def submit(self, packed: bytes, task: Task, warm_start: list[list[int]]) -> Future[Any]:
+    def submit(self, packed: bytes, task: Task) -> Future[Any]:
         while True:
             idle = next((each for each, future in self._latest.items() if future.done()), None)
             executor = idle or ProcessPoolExecutor(1, self._context, _start_worker, (self._lifeline,))
             try:
-                self._latest[executor] = executor.submit(run_task, packed, task, warm_start, release())
+                self._latest[executor] = executor.submit(run_task, packed, task, code_digest())
                 return self._latest[executor]
             except BrokenProcessPool:
                 del self._latest[executor]
@@ -103,7 +124,7 @@ class DaskPool:
         try:
             from distributed import Client
         except ImportError:
-            raise InputError("--scheduler needs Dask: pip install 'autoreorder[dask]'") from None
+            raise InputError("--scheduler needs Dask: pip install '.[dask]' in a checkout of autoreorder") from None
         try:
             self._client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError, TypeError) as error:
@@ -115,10 +136,10 @@ class DaskPool:
     def has_workers(self) -> bool:
         return bool(self._client.nthreads())
 
-    def submit(self, packed: bytes, task: Task, warm_start: list[list[int]]) -> Future[Any]:
+    def submit(self, packed: bytes, task: Task) -> Future[Any]:
         if task.subject not in self._modules:  # a task, since scattered data dies with the worker that holds it
             self._modules[task.subject] = self._client.submit(bytes, packed, pure=False)
-        future: Future[Any] = self._executor.submit(run_task, self._modules[task.subject], task, warm_start, release())
+        future: Future[Any] = self._executor.submit(run_task, self._modules[task.subject], task, code_digest())
         return future
 
     def should_retry(self, error: BaseException, tries: int) -> bool:
