@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from autoreorder.figures import Figures
 from autoreorder.report.explain.compute import Compute, Throughput, throughput
-from autoreorder.report.findings import Figures
 from autoreorder.report.text import one_line
 
 CSV_VERSION = 1

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from autoreorder.report.findings import Figures
+from autoreorder.figures import Figures
 from autoreorder.studies.rows import Row
 from autoreorder.studies.tune.flags import Flags
 from autoreorder.studies.tune.worker import Compiled, Setting

@@ -7,7 +7,7 @@ import shlex
 import pytest
 
 from autoreorder import api, cli, search
-from autoreorder.report.findings import Figures
+from autoreorder.figures import Figures
 from autoreorder.studies import runner
 from autoreorder.studies.rows import Priced, Row
 from autoreorder.studies.sweep.curves import curves

@@ -5,8 +5,8 @@ from pathlib import Path
 from autoreorder import cli
 from autoreorder.cli import studies
 from autoreorder.compiler.mock_job import MockStep
+from autoreorder.figures import Figures
 from autoreorder.report.explain.compute import Compute
-from autoreorder.report.findings import Figures
 from autoreorder.studies.tune.worker import Compiled
 from tests.studies.sweep.support import read_rows
 
