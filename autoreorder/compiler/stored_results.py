@@ -17,8 +17,9 @@ from dataclasses import replace
 from typing import Any
 
 from autoreorder.compiler.situation import Situation
-from autoreorder.hlo.module import Module
+from autoreorder.hlo.module import Computation, Module
 from autoreorder.hlo.proto_reader import decode_module, parse_proto
+from autoreorder.hlo.proto_writer import format_proto
 from autoreorder.hlo.structure import digest
 from autoreorder.job.dispatch import REPLAYED, Answer, Fields, pack, unpack
 from autoreorder.job.meeting import order_of
@@ -47,8 +48,11 @@ class StoredResults:
 
     def entry(self, answer: Answer, module: Module | None) -> tuple[str, bytes]:
         """With its key. It needs no version, since that covers our code."""
-        stripped, origins = _strip_labels(module, answer.module) if module and answer.module else (None, [])
-        entry = pack({"name": self._name, "answer": answer.to_json(), "origins": origins}, stripped)
+        fields: Fields = {"name": self._name, "answer": answer.to_json(), "orders": module and _orders(module)}
+        stripped = None
+        if module and answer.module and not fields["orders"]:
+            stripped, fields["origins"] = _strip_labels(module, answer.module)
+        entry = pack(fields, stripped)
         return self._roomy_key if self._is_roomy(answer) else self._exact_key, entry
 
     def replay(self, agreed: Fields | None) -> Answer | None:
@@ -72,10 +76,16 @@ class StoredResults:
     def _restored(self, answer: Answer, fields: Fields, stripped: bytes | None) -> Answer | None:
         name, rules = self._name, Rules.of(self._situation.target, self._situation.goal.rewrite)
         messages = [(level, text.replace(fields["name"], name, 1)) for level, text in answer.messages]
-        if stripped is None:
+        if not (stripped or fields["orders"]):
             return replace(answer, messages=messages)
-        module = _restore_labels(stripped, fields["origins"], self._data)
-        if module is None or find_faults(parse_proto(self._data, name), parse_proto(module, name), rules):
+        source = parse_proto(self._data, name)
+        if stripped:
+            module = _restore_labels(stripped, fields["origins"], self._data)
+            result = parse_proto(module, name) if module else None
+        else:
+            result = _in_orders(source, fields["orders"])
+            module = format_proto(result)
+        if result is None or find_faults(source, result, rules):
             return None
         reason = f"from the cache: {answer.gist}"
         return replace(answer, outcome=REPLAYED, reason=reason, module=module, messages=messages)
@@ -123,6 +133,35 @@ def _clear_names(message: Any) -> None:
     for computation in message.computations:
         computation.name = ""
         computation.program_shape.ClearField("parameter_names")
+
+
+def _orders(result: Module) -> list[tuple[int, list[int]]]:
+    """Where each changed computation stood in the input, and each of its instructions. Empty after a rewrite.
+
+    A result that is only an order needs no module, and is replayed and verified in half the time.
+    """
+    read: dict[str, Computation] = result.origin.computations
+    if list(read) != list(result.computations):
+        return []
+    orders = []
+    for place, (old, new) in enumerate(zip(read.values(), result.computations.values(), strict=True)):
+        if new is old:
+            continue
+        if new.root_name != old.root_name or set(new.instructions) != set(old.instructions):
+            return []
+        positions = {name: at for at, name in enumerate(old.names)}
+        orders.append((place, [positions[name] for name in new.names]))
+    return orders
+
+
+def _in_orders(source: Module, orders: list[tuple[int, list[int]]]) -> Module:
+    read, changed = list(source.computations.values()), {}
+    for place, order in orders:
+        old = read[place]
+        if sorted(order) != list(range(len(old.instructions))):
+            raise ValueError("not an order of this computation")
+        changed[old.name] = replace(old, instructions=tuple(old.instructions[at] for at in order))
+    return replace(source, computations=source.computations | changed)
 
 
 def _strip_labels(result: Module, written: bytes) -> tuple[bytes, Origins]:
