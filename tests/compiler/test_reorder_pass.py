@@ -223,5 +223,5 @@ def test_strict_makes_errors_of_warnings(options, cause, tmp_path, monkeypatch):
 def test_the_driver_example_of_the_docs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "scheduled.pb").write_bytes(DATA_PARALLEL)
-    exec(example("run.md", "ReorderPass("), {})
+    exec(example("usage.md", "ReorderPass("), {})
     assert step_us((tmp_path / "reordered.pb").read_bytes()) < step_us(DATA_PARALLEL)
