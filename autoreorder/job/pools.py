@@ -12,7 +12,7 @@ from . import node
 from .compile_facts import flags_from_environment
 
 PINNED_VARIABLE = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"  # in GiB, for each GPU (`GetGpuHostAllocator`)
-_PINNED_GIB, _PREALLOCATED_GIB = 64, 16  # its defaults
+PINNED_GIB, _PREALLOCATED_GIB = 64, 16  # its defaults
 _PINNED_SHARE = 0.75  # of the RAM: the most that may be pinned
 _TEMPORARIES_SHARE = 0.8  # of the pinned pool; JAX stages its transfers in the rest
 _MEMORY_FRACTION = 0.9  # for a pool that cannot grow, in place of JAX's 0.75. NCCL and CUDA need the rest.
@@ -77,7 +77,7 @@ def stated_pinned_pool() -> int | None:
 def pinned_pool_for(host_bytes: int, host_limit: int = 0) -> int:
     """The size that we give it. Never below XLA's own, which the job's arrays may need; a size alone pins nothing."""
     wanted = max(host_bytes * _PINNED_SHARE, host_limit / _TEMPORARIES_SHARE + (1 << 30) * bool(host_limit))
-    return max(int(wanted) >> 30, _PINNED_GIB) << 30
+    return max(int(wanted) >> 30, PINNED_GIB) << 30
 
 
 def most_offloaded_bytes(pool_bytes: int, host_bytes: int | None) -> int:
@@ -122,4 +122,4 @@ def _preallocates_pinned() -> bool:
 
 def _pinned_gib_from_environment() -> int:
     stated = os.environ.get(PINNED_VARIABLE, "").strip()
-    return int(stated) if stated.isdecimal() else _PREALLOCATED_GIB if _preallocates_pinned() else _PINNED_GIB
+    return int(stated) if stated.isdecimal() else _PREALLOCATED_GIB if _preallocates_pinned() else PINNED_GIB

@@ -11,6 +11,7 @@ from autoreorder.figures import Figures
 from autoreorder.goal import Goal
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.writer import output_warnings
+from autoreorder.job.pools import PINNED_GIB, PINNED_VARIABLE
 from autoreorder.report.limits import exactly
 from autoreorder.rewrites.inlining import inline_calls
 from autoreorder.rewrites.kinds import KINDS
@@ -19,8 +20,6 @@ from autoreorder.search.outcome import Outcome
 from autoreorder.sizes import format_size
 from autoreorder.target import Target
 
-# XLA's `GetGpuHostAllocator` gives each GPU a pool of so many GiB, unless this variable says otherwise.
-PINNED_VARIABLE, PINNED_GIB = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64
 _GIB = 1 << 30
 _NEGLIGIBLE = 1 << 16  # bytes
 
@@ -43,7 +42,7 @@ def of_search(outcome: Outcome, output: Figures) -> Iterator[str]:
     yield from output_warnings(source)
     if outcome.goal.time_limit is not None:
         yield "a time limit gives up determinism: another run, or another host, may reach another order"
-    if outcome.best.time > outcome.budget.deadline:
+    if outcome.best.time > outcome.budget.deadline and not outcome.baseline.target.passes_follow:  # its line tells
         yield f"{source.source}: the input breaks the limits that were set, so the result is slower than the input"
     for each in outcome.unproven:
         yield f"{source.source}: {each.instruction} is left as it is, although {each.kind} would help: {each.reason}"

@@ -81,9 +81,6 @@ def test_xla_has_the_last_word_on_a_rule_that_we_do_not_know(steps, compile_, mo
     compiled, record = compile_(memory_limit=limit, strict=True)
     assert record["allocated_bytes"] == compiled.memory_analysis().temp_size_in_bytes + 3 * GB <= limit
     assert record["output"]["host_bytes"] > 0
-    assert re.search(
-        "making it fit costs [0-9]+% of the step: .* host link .* --?remat", record["warnings"][-1].replace("(", "")
-    )
     add_to_xlas_figure(limit)
     with pytest.raises(autoreorder.AutoreorderError, match=f"limit of {limit:,} bytes is not met: XLA allocated"):
         compile_(memory_limit=limit, strict=True)
@@ -113,6 +110,9 @@ def test_what_else_lives_in_the_pool_is_read_and_the_link_is_measured_once_for_a
         assert steps.total_bytes(compiled) + (27 << 30) <= 40 * GB
         assert (record["target"]["host_gb_per_s"], record["target"]["sources"]["host_gb_per_s"]) == (14, "measured")
         assert record["target"]["host_bytes"] == int(0.8 * (64 << 30))  # the backend had started without us
+    assert re.search(
+        "making it fit costs [0-9]+% of the step: .* host link of 14 GB/s.*--remat auto", record["warnings"][0]
+    )
     assert (len(measured), record["outcome"]) == (1, "replayed")
 
 
