@@ -22,7 +22,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.processes import Measured, measure_python
-from benchmarks.scoreboard import OURS, Case, cases_in, print_header, print_row
+from benchmarks.scoreboard import CORPUS_JAX, OURS, Case, cases_in, print_header, print_row
 
 XLA_WORKLOADS = {"fsdp_tp": 4, "data_parallel": 2, "moe": 2, "pipeline": 4}  # with their nodes
 _HUGE_STEPS = 63  # of `gpt_fsdp_tp_32` in one computation: 180,000 instructions
@@ -50,6 +50,7 @@ Command = Callable[[str], Measured]  # takes an interpreter
 
 
 def optimize(case: Case, flags: Sequence[str], folder: str, python: str, **environment: str) -> Measured:
+    flags = (*flags, *(case.machine_flags if python == sys.executable else ()))
     command = "optimize", case.path, *case.profile_flags, *flags, "-o", Path(folder, "out"), "--json"
     return measure_python("-Pm", "autoreorder", *command, python=python, **environment)  # not the current folder's
 
@@ -123,12 +124,14 @@ def _arguments() -> tuple[argparse.Namespace, dict[str, Case]]:
     parser.add_argument("--huge", action="store_true", help="180,000 instructions with free overlap, once")
     parser.add_argument("--first-run", action="store_true", help="each module also with no compiled code yet, once")
     parser.add_argument("--xla", action="store_true", help="also compile our own workloads; needs the compiler extra")
+    parser.add_argument("--jax-version", default=CORPUS_JAX, help="of the modules; only this version is told")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--compile", choices=XLA_WORKLOADS, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    flags = "--jax-version", arguments.jax_version
     protos = (path for folder in arguments.folders for path in sorted(folder.glob("*.hook.pb*")))
-    cases = {case.name: case for folder in arguments.folders for case in cases_in(folder)}
-    cases |= {(name := path.name.partition(".pb")[0]): Case(name, path, None) for path in protos}
+    cases = {case.name: case for folder in arguments.folders for case in cases_in(folder, None, arguments.jax_version)}
+    cases |= {(name := path.name.partition(".pb")[0]): Case(name, path, None, flags) for path in protos}
     if missing := {*arguments.module, *arguments.rewrite} - cases.keys():
         parser.error(f"no folder has {', '.join(sorted(missing))}")
     if not (arguments.module or arguments.rewrite or arguments.restart or arguments.huge or arguments.xla):
@@ -157,7 +160,9 @@ def main() -> None:
         if arguments.huge:
             path = Path(folder, "huge.hlo")
             size = measure_python("-m", "benchmarks.growth", "--steps", _HUGE_STEPS, "--write", path).report
-            command = partial(optimize, Case("huge", path, None), ("--overlap", "free"), folder)
+            command = partial(
+                optimize, Case("huge", path, None, ("--jax-version", CORPUS_JAX)), ("--overlap", "free"), folder
+            )
             print_comparison(f"{size['instructions']:,} instructions", command, pythons, 1)
         if arguments.xla:
             print_beside_xla(folder)

@@ -62,8 +62,10 @@ class ProblemSearch:
             # Alone, windows take turns with packing, which makes room for them and leads them off their plateaus.
             turns = 1 if self.work or task.minimize_memory else _TURNS
             for turn in range(turns):
-                best = packed(task, best, self.runner) if turn else best
+                before, best = best.time, packed(task, best, self.runner) if turn else best
                 best = self.exact.in_windows(task, best, self.exact_effort * share / turns)
+                if turn and best.time == before:
+                    break
         return best
 
     def _is_worthwhile(self, task: Task, best: Schedule, time: int) -> bool:
