@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from autoreorder.allocation.assignment import Allocation, Footprint, allocate
-from autoreorder.allocation.call_sites import CallSites, Slots
-from autoreorder.allocation.clock import empty_windows, times
-from autoreorder.allocation.rematerialization import counted_arrays
-from autoreorder.allocation.rematerialization_count import CountedArrays, counted_peak
+from autoreorder.allocation.clock import Clock
+from autoreorder.allocation.dataflow import Dataflow
+from autoreorder.allocation.rematerialization import Count
 from autoreorder.allocation.rules import CHECKED_JAX_RELEASES, SHARE_DONATED, SHARE_NOTHING, SHARE_RESULTS, rules_of
-from autoreorder.allocation.value_arrays import as_arrays, reusable_bytes, value_bytes
-from autoreorder.allocation.values import Dataflow
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Module
 from autoreorder.lowering.apply import is_as_written, opened_windows, splits_in_place
 from autoreorder.lowering.lower import Lowered
-from autoreorder.lowering.source_map import SourceMap
-from autoreorder.model.problem import NONE, Flags, Order, identity
+from autoreorder.model.problem import NONE, Flags, Integers, Order, identity
 from autoreorder.target import Target
 
 _KEPT_ALLOCATIONS = 8
@@ -33,60 +29,42 @@ class ModuleAllocator:
     """With `agreed_workspaces`, autotuned workspaces have the size on which all hosts agree, not their real one."""
 
     def __init__(self, module: Module, target: Target, agreed_workspaces: bool, lowered: Lowered | None = None) -> None:
-        slots = {source.computation.name: _slots(source) for source in lowered.sources} if lowered else None
-        self._target, self.agreed_workspaces = target, agreed_workspaces
-        self._has_older_rules = rules_of(target).is_before_0_12
-        self._sites = sites = CallSites(module, slots)
-        collectives = [each for _, each in sites.collectives]
-        self._is_bare = np.array([not opcodes.is_start(each) for each in collectives], np.bool_)
-        self._is_marked = np.array([opcodes.is_marked_sync(each) for each in collectives], np.bool_) & ~self._is_bare
-        self._work = sites.work(self._is_marked)
-        self._is_final = not target.passes_follow and self._has_passed_the_hook(module)
-        flow = Dataflow(
-            sites,
-            folds_tuples=not (self._has_older_rules or self._is_final),
-            is_in_place=splits_in_place(lowered or module),
-            user_buffers=target.user_buffers,
+        slots = {each.computation.name: (each.first, each.last) for each in lowered.sources} if lowered else None
+        self._clock = clock = Clock(module, slots)
+        written = [each.unfolded_input for each in lowered.sources] if lowered else None
+        self._written_time = clock.times(written or [identity(len(each.instructions)) for each in clock.sequences])
+        self._is_closed_as_written = clock.is_closed(self._written_time)
+        self._is_final, rules = not target.passes_follow and self._has_passed_the_hook(module), rules_of(target)
+        self._flow = Dataflow(clock, rules, self._is_final, splits_in_place(lowered or module), target.user_buffers)
+        self._count = Count(clock, rules.is_before_0_12) if target.rematerializes and not self._is_final else None
+        self.agreed_workspaces, self.values = (
+            agreed_workspaces,
+            self._flow.as_arrays(self._flow.sizes(agreed_workspaces)),
         )
-        self.reusable_bytes = reusable_bytes(flow, sites.sites[0])
-        self.has_real_sizes = not agreed_workspaces or all(
-            value_bytes(module, value, True) == value_bytes(module, value, False) for value in flow.values
-        )
-        self.values = as_arrays(flow, sites, agreed_workspaces, rules_of(target))
+        self._counted_sizes = self._count.sizes(agreed_workspaces) if self._count else self.values.size
 
     def _has_passed_the_hook(self, module: Module) -> bool:
         """The hook sees a proto that may have barriers, and in which even a collective that hides nothing is a pair."""
-        found = frozenset[str]().union(*(each.opcodes for each in self._sites.sequences))
+        found = frozenset[str]().union(*(each.opcodes for each in self._clock.sequences))
         if module.origin is None or not found.isdisjoint(opcodes.COLLECTIVES) or "opt-barrier" in found:
             return "opt-barrier" not in found
-        return not (self._is_closed_as_written & ~self._is_marked).any()
+        return not (self._is_closed_as_written & ~self._clock.is_marked).any()
 
     @cached_property
-    def _counted(self) -> CountedArrays:
-        return counted_arrays(self._sites, self.agreed_workspaces, follows_async_aliasing=self._has_older_rules)
-
-    def _written_orders(self) -> list[Order]:
-        return [identity(len(each.instructions)) for each in self._sites.sequences]
-
-    @cached_property
-    def _is_closed_as_written(self) -> Flags:
-        time = times(self._sites.frames, self._written_orders())
-        return empty_windows(self._sites.pairs, self._work, time) | self._is_marked
+    def reusable_bytes(self) -> int:
+        return self._flow.reusable_bytes()
 
     def as_written(self) -> Footprint:
-        return self._allocation(self._written_orders(), self._is_bare).footprint
+        return self._allocation(self._written_time, self._clock.is_bare).footprint
 
-    def _allocation(self, orders: Sequence[Order], stays_bare: Flags) -> Allocation:
-        """`orders` has the slots of each sequence. XLA makes a pair synchronous if its window holds no work."""
-        time = times(self._sites.frames, orders)
-        converted = stays_bare | self._is_marked | empty_windows(self._sites.pairs, self._work, time)
+    def _allocation(self, time: Integers, stays_bare: Flags) -> Allocation:
+        converted = stays_bare | self._clock.is_closed(time)
         if not self._is_final:
-            may_start = self._target.rematerializes
-            count = counted_peak(self._counted, self._sites.frames, time, converted) if may_start else 0
+            count = self._count.peak(self._counted_sizes, time, converted) if self._count else 0
             found = allocate(self.values, time, converted)
             return replace(found, footprint=found.footprint._replace(counted_bytes=count))
         # A final module may be run as it is written, or its order be compiled again, as a plan is.
-        converted &= self._is_bare | ~self._is_closed_as_written
+        converted &= self._clock.is_bare | ~self._is_closed_as_written
         found = allocate(self.values, time, stays_bare)
         if (converted == stays_bare).all():
             return found
@@ -97,26 +75,32 @@ class Allocator(ModuleAllocator):
     """For the search. It gives the figures of the module that `apply_orders` would make, without making it."""
 
     def __init__(self, lowered: Lowered, target: Target, agreed_workspaces: bool) -> None:
-        self._lowered = lowered
         super().__init__(lowered.module, target, agreed_workspaces, lowered)
-        self._unfolded: dict[int, tuple[Order, Order, set[str]]] = {}
-        self._recent: dict[bytes, Allocation] = {}
+        self._lowered, self._recent = lowered, dict[bytes, Allocation]()
+
+    @cached_property
+    def real(self) -> Allocator:
+        """With this host's own workspaces."""
+        size = self._flow.sizes(False)[self._flow.kept] if self.agreed_workspaces else self.values.size
+        if (size == self.values.size).all():
+            return self
+        real = copy(self)
+        real.agreed_workspaces, real.values, real._recent = False, replace(self.values, size=size), {}
+        real._counted_sizes = self._count.sizes(False) if self._count else size
+        return real
 
     @property
-    def real(self) -> Allocator:
-        return self if self.has_real_sizes else Allocator(self._lowered, self._target, agreed_workspaces=False)
-
-    def _written_orders(self) -> list[Order]:
-        return [source.unfolded_input for source in self._lowered.sources]
+    def has_real_sizes(self) -> bool:
+        return self.real is self
 
     def footprint(self, orders: Sequence[Order]) -> Footprint:
         return self.allocation(orders).footprint
 
     def node_at(self, point: int) -> tuple[int, int]:
         """A problem's index and a node of it, which is NONE for a view or for an end of the sequence."""
-        frame = self._sites.frames[bisect_right(self._sites.frames, point, key=lambda each: each.first_point) - 1]
-        numbers, slot = self._lowered.sources[frame.sequence].folded_number, point - frame.first_point
-        return frame.sequence, int(numbers[slot]) if slot < len(numbers) else NONE
+        site = self._clock.site_at(point)
+        numbers, slot = self._lowered.sources[site.sequence].folded_number, point - site.first_point
+        return site.sequence, int(numbers[slot]) if slot < len(numbers) else NONE
 
     def allocation(self, orders: Sequence[Order]) -> Allocation:
         """The input and the result are each asked about several times, so the last few answers are kept."""
@@ -127,18 +111,12 @@ class Allocator(ModuleAllocator):
         return self._recent[key]
 
     def _allocation_in(self, orders: Sequence[Order]) -> Allocation:
-        unfolded = [self._unfold(index, order) for index, order in enumerate(orders)]
-        opened = {source.computation: names for source, (_, names) in zip(self._lowered.sources, unfolded, strict=True)}
-        is_opened = np.array([each.name in opened[site.computation] for site, each in self._sites.collectives], bool)
-        return self._allocation([slots for slots, _ in unfolded], self._is_bare & ~is_opened)
-
-    def _unfold(self, index: int, order: Order) -> tuple[Order, set[str]]:
-        """Candidates mostly differ in one sequence, so the last answer for each is kept."""
-        if index not in self._unfolded or (self._unfolded[index][0] != order).any():
-            problem, source = self._lowered.step[index], self._lowered.sources[index]
-            slots = source.unfolded_input if is_as_written(problem, source, order) else source.unfold(order)
-            self._unfolded[index] = order.copy(), slots, opened_windows(problem, source, order)
-        return self._unfolded[index][1:]
+        clock, slots, opened = self._clock, [], []
+        for problem, source, order in zip(self._lowered.step, self._lowered.sources, orders, strict=True):
+            slots.append(source.unfolded_input if is_as_written(problem, source, order) else source.unfold(order))
+            opened.append(source.kept[opened_windows(problem, order)])
+        points = np.concatenate([site.first_point + opened[site.sequence] for site in clock.sites])
+        return self._allocation(clock.times(slots), clock.is_bare & np.isin(clock.opens, points, invert=True))
 
 
 def footprint_of(module: Module, target: Target, agreed_workspaces: bool = False) -> Footprint:
@@ -153,11 +131,8 @@ def with_rules_of(module: Module, target: Target) -> Target:
     modes = [target.temp_buffer_mode] if target.temp_buffer_mode else [SHARE_DONATED, SHARE_RESULTS, SHARE_NOTHING]
     guesses = [replace(target, temp_buffer_mode=mode) for mode in modes]
     if SHARE_RESULTS in modes:
-        guesses.append(replace(target, temp_buffer_mode=SHARE_RESULTS, jax_version=CHECKED_JAX_RELEASES[0]))
+        guesses += [
+            replace(target, temp_buffer_mode=SHARE_RESULTS, jax_version=each) for each in CHECKED_JAX_RELEASES[1::-1]
+        ]
     fitting = (each for each in guesses if footprint_of(module, each).temporary_bytes == module.stated_temporary_bytes)
     return next(fitting, target)
-
-
-def _slots(source: SourceMap) -> Slots:
-    nodes = [(source.instructions[node].name, node) for node in source.unfolded_input.tolist()]
-    return Slots(first=dict(reversed(nodes)), last=dict(nodes))

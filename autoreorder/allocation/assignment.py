@@ -15,6 +15,7 @@ import numpy as np
 
 from autoreorder.allocation import assignment_loops as loops
 from autoreorder.allocation.assignment_loops import ALIGNMENT, BUFFER, END, FIRST, LAST, SIZE, SPACE, START
+from autoreorder.model.lists import Lists
 from autoreorder.model.problem import NONE, UNLIMITED, Flags, Integers, identity, integers, positions, zeros
 
 DEVICE_SPACE, COLLECTIVE_SPACE, HOST_SPACES = 0, 1, (5, 6)
@@ -26,17 +27,9 @@ _NEGLIGIBLE_PARTS = 1000  # an array under one part in so many of the heap is no
 TEMPORARY, RESULT, DONATED, FIXED = range(4)  # FIXED: a constant, or an argument that is only read
 
 
-class Ragged(NamedTuple):
-    """Row i is `values[offsets[i] : offsets[i + 1]]`."""
-
-    offsets: Integers
-    values: Integers
-
-
 class Form(NamedTuple):
     """What depends on whether the collective that makes a value is synchronous. Each is by value."""
 
-    size: Integers
     birth: Integers  # a point
     lead: Integers  # the ticks by which it is born before that point
     visit: Integers  # among buffers of one size, the lower is the first to look for room in a result
@@ -49,14 +42,16 @@ class Values:
 
     asynchronous: Form
     synchronous: Form
-    pair: Integers  # by value: the collective that makes it, or NONE
+    size: Integers  # by value, as is all that follows
+    is_async_only: Flags  # it is gone if its collective is synchronous
+    pair: Integers  # the collective that makes it, or NONE
     buffer: Integers
     role: Integers
     space: Integers
     is_table: Flags  # a tuple's pointers
-    uses: Ragged  # by value: the points until which it lives; never empty
-    operands: Ragged  # by value: the values whose allocations it tries first
-    victims: Ragged  # by value: the operands that it may overwrite if they die
+    uses: Lists  # the points until which it lives; never empty
+    operands: Lists  # the values whose allocations it tries first
+    victims: Lists  # the operands that it may overwrite if they die
     is_direct: Flags  # by victim: whether no view stands between the two
     in_place: Integers  # rows of (result, operand), which share a buffer while the result's pair is asynchronous
     has_reducers: bool  # whether some computation runs for each element; it decides which allocation is last
@@ -65,12 +60,12 @@ class Values:
     @cached_property
     def floor_bytes(self) -> int:
         """What the heap holds in any order: the operands of one instruction that are too large for every result."""
-        count, sizes = len(self.buffer), self.synchronous.size
+        count, sizes = len(self.buffer), self.size * ~(self.is_async_only & (self.pair != NONE))
         role = zeros(count)
         np.maximum.at(role, self.buffer, self.role)
         largest = sizes[np.isin(role[self.buffer], self.hosts)].max(initial=0)
         is_bound = (role[self.buffer] == TEMPORARY) & (sizes > largest) & ~np.isin(self.space, HOST_SPACES)
-        readers = np.repeat(identity(count), np.diff(self.operands.offsets))
+        readers = self.operands.owners
         _, distinct = np.unique(readers * count + self.buffer[self.operands.values], return_index=True)
         read = zeros(count)
         np.add.at(read, readers[distinct], (sizes * is_bound)[self.operands.values[distinct]])
@@ -126,7 +121,7 @@ class Allocation:
 
     def handles(self) -> Iterator[Handle]:
         """For the arrays at the heap's fullest moments, and at those where the packing has pushed one above them."""
-        offsets, points = self.values.uses
+        offsets, points = self.values.uses.offsets, self.values.uses.values
         pushed = self.overhang > self.fullest_bytes // _NEGLIGIBLE_PARTS
         fullest = np.flatnonzero(self._filled >= self.fullest_bytes * _NEARLY_FULL_PERCENT // 100)
         crowded = np.unique(np.concatenate((fullest, self.start[pushed], self.end[pushed] - 1)))
@@ -176,12 +171,12 @@ def allocate(values: Values, time: Integers, is_sync: Flags) -> Allocation:
     form = Form(*(np.where(made_sync, *both) for both in zip(values.synchronous, values.asynchronous, strict=True)))
     buffer = united(values.buffer, values.in_place[~made_sync[values.in_place[:, 0]]])
     start = time[form.birth] - form.lead
-    end = np.maximum.reduceat(time[values.uses.values], values.uses.offsets[:-1])
+    end = values.uses.most(time, NONE)
 
     # From here on, values are numbered by buffer and then by time.
     old = np.lexsort((form.number, end, start, buffer))
     new, bounds = positions(old), _bounds(buffer[old])
-    table = _table(values, old, bounds, start[old], end[old], form.size[old])
+    table = _table(values, old, bounds, start[old], end[old], (values.size * ~(made_sync & values.is_async_only))[old])
     role, number = _most(values.role[old], bounds), form.number[old]
     is_table = values.is_table[old[bounds[:-1]]]
     sizes = table[SIZE, bounds[:-1]]
@@ -198,7 +193,7 @@ def allocate(values: Values, time: Integers, is_sync: Flags) -> Allocation:
     heights, top = _heaps(table, np.where(is_direct, new[victims], NONE), number, in_heap)
     host_bytes = sum(heights.pop(space, 0) for space in HOST_SPACES)
     heap, tables = heights.pop(DEVICE_SPACE, 0), sizes * (is_table & (role == TEMPORARY))
-    lasting = tables * (_most(values.synchronous.size[old], bounds) > 0)
+    lasting = tables * (_most((values.size * ~(values.is_async_only & (values.pair != NONE)))[old], bounds) > 0)
     main, windowless = (_with_tables(heap, each, values.has_reducers) for each in (tables, lasting))
     device_bytes = main + sum(heights.values())
     heap_bytes = table[SIZE] * (in_heap & ~np.isin(table[SPACE], HOST_SPACES))

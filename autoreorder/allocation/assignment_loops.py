@@ -1,4 +1,4 @@
-"""The compiled loops of XLA's buffer assignment. `allocation.py` sorts for them, which keeps them quick to compile."""
+"""The compiled loops of XLA's buffer assignment. `assignment.py` sorts for them, which keeps them quick to compile."""
 
 from __future__ import annotations
 

@@ -1,15 +1,19 @@
-"""Which results XLA:GPU may write over an operand that dies (`gpu/alias_info.cc` and `nvptx_alias_info.cc`)."""
+"""Which results XLA:GPU may write over an operand that dies, and which arrays it moves to the collectives' memory.
+
+After `gpu/alias_info.cc`, `nvptx_alias_info.cc` and `gpu_memory_space_assignment.cc`.
+"""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator
+import re
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
 
 from autoreorder.hlo import opcodes
-from autoreorder.hlo.module import Computation, Instruction, Module
+from autoreorder.hlo.flow import Flow
+from autoreorder.hlo.module import Computation, Instruction, Module, once_per_body
 from autoreorder.hlo.shapes import Index, Shape, element_bits
 from autoreorder.hlo.syntax import integers
 
@@ -24,21 +28,43 @@ _ELEMENTWISE = frozenset({
 })  # fmt: skip
 _KEEP_PLACES = _ELEMENTWISE | {"bitcast", "tuple"}
 _WARP = 32
+_WITH_USER_BUFFERS = opcodes.COLLECTIVES - {"collective-broadcast"}
+_IN_SPACE_ONE = re.compile(r"(\d{1,9})\s*:\s*1\b")
 
 
-def overwritable(module: Module, work: Instruction, operands: list[Shape]) -> Iterator[tuple[Index, int]]:
+def collective_memory(
+    module: Module, instruction: Instruction, operands: Sequence[int], results: Sequence[int], user_buffers: bool
+) -> Sequence[int]:
+    """Those that the module itself asks for and, with NCCL's `user_buffers`, those of most collectives."""
+    kind, text = opcodes.kind(module, instruction), instruction.attribute_text
+    if (user_buffers and kind in _WITH_USER_BUFFERS) or "COLLECTIVES_SYMMETRIC_MEMORY" in text:
+        return [*operands, *results]
+    if kind == "ragged-all-to-all":
+        return results
+    asked = instruction.frontend_attributes if "_memory_spaces" in text else {}
+    lists = {"operands_memory_spaces": operands, "results_memory_spaces": results}
+    return [lists[key][int(number)] for key in lists if key in asked for number in _IN_SPACE_ONE.findall(asked[key])]
+
+
+def overwritable(module: Module, work: Instruction, sequence: Computation) -> Sequence[tuple[Index, int]]:
     """Pairs of a result's index and an operand's number. A collective's start is taken as made synchronous."""
+    if work.opcode == "fusion" and work.called:
+        return _in_fusion(module.computations[work.called[0]], "kind=kCustom" in work.attribute_text)
+    if work.opcode == "custom-call":
+        return [((0,), 2)] if _adds_to_operand(work) else ()
+    if work.opcode in _ELEMENTWISE:
+        return [((), number) for number, each in enumerate(sequence.operands_of(work)) if _fits(each.shape, work.shape)]
     if opcodes.kind(module, work) in ("all-reduce", "collective-broadcast", "sort"):
-        yield from ((index, index[0] if index else 0) for index, _ in opcodes.result_shape(work).leaves())
-    elif work.opcode == "custom-call":
-        yield from [((0,), 2)] if _adds_to_operand(work) else []
-    elif work.opcode in _ELEMENTWISE:
-        yield from (((), number) for number, shape in enumerate(operands) if _fits(shape, work.shape))
-    elif work.opcode == "fusion" and work.called:
-        fusion = _Fusion(module.computations[work.called[0]], work)
-        for index, result in work.shape.leaves():
-            fitting = (number for number, shape in enumerate(operands) if _fits(shape, result))
-            yield from ((index, number) for number in fitting if fusion.may_overwrite(number, index))
+        return [(index, index[0] if index else 0) for index, _ in opcodes.result_shape(work).leaves()]
+    return ()
+
+
+@once_per_body
+def _in_fusion(body: Computation, is_custom: bool) -> list[tuple[Index, int]]:
+    results, parameters = body.root.shape.leaves(), list(enumerate(body.parameters))
+    fitting = [(index, n) for index, result in results for n, parameter in parameters if _fits(parameter.shape, result)]
+    fusion = _Fusion(body, is_custom)
+    return [(index, number) for index, number in fitting if fusion.may_overwrite(number, index)]
 
 
 def _adds_to_operand(call: Instruction) -> bool:
@@ -53,20 +79,19 @@ def _adds_to_operand(call: Instruction) -> bool:
 def _fits(operand: Shape, result: Shape) -> bool:
     if operand.size_bytes != result.size_bytes or operand.is_tuple or result.is_tuple:
         return False
-    return element_bits(operand.element_type) == element_bits(result.element_type)
+    return operand.element_type == result.element_type or element_bits(operand.element_type) == element_bits(
+        result.element_type
+    )
 
 
 class _Fusion:
-    def __init__(self, body: Computation, call: Instruction) -> None:
-        self.body, self.call = body, call
+    def __init__(self, body: Computation, is_custom: bool) -> None:
+        self.body, self.is_custom = body, is_custom
 
     @cached_property
-    def users(self) -> dict[str, list[Instruction]]:
-        found = defaultdict(list)
-        for each in self.body.instructions:
-            for name in each.operands:
-                found[name].append(each)
-        return found
+    def flow(self) -> Flow:
+        """Not kept with the body, which is asked only once."""
+        return Flow(self.body)
 
     @cached_property
     def roots(self) -> list[Instruction]:
@@ -75,7 +100,7 @@ class _Fusion:
     @cached_property
     def reduction(self) -> Instruction | None:
         """The reduce that the kernel is built around, which reads each element once."""
-        if "reduce" not in self.body.opcodes or self.call.attribute("kind") == "kCustom":
+        if "reduce" not in self.body.opcodes or self.is_custom:
             return None
         for root in self.roots:
             while root.opcode in _KEEP_PLACES and len(root.operands) == 1:
@@ -86,14 +111,12 @@ class _Fusion:
 
     def may_overwrite(self, number: int, index: Index) -> bool:
         """Whether each element of the parameter is read only by the thread that writes its place in the result."""
-        if number >= len(self.body.parameters):
-            return False
         output = self.roots[index[0] if index and index[0] < len(self.roots) else 0]
         writer = self.body.by_name[output.operands[0]] if output.opcode == "bitcast" else output
         waiting = [self.body.parameters[number]]
         reached = set(waiting)
         for each in waiting:
-            for user in self.users.get(each.name, ()) if each.opcode != "reduce" else ():
+            for user in self.flow.users_of(each.name) if each.opcode != "reduce" else ():
                 if user.opcode not in _KEEP_PLACES and not self.is_exception(user, each, writer, index):
                     return False
                 if user not in reached:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
+from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
 from autoreorder.hlo.limits import MAX_TRIP_COUNT
@@ -16,6 +18,7 @@ COLLECTIVES = frozenset({
 })  # fmt: skip
 COMMUNICATING = COLLECTIVES | POINT_TO_POINT
 CONTROL_FLOW = frozenset({"call", "conditional", "while"})
+CALLERS = CONTROL_FLOW | {"async-start", "call-start", "fusion-start"}  # each has computations of its own
 VIEWS = frozenset({"bitcast", "constant", "get-tuple-element", "parameter", "tuple"})
 FORWARDERS = frozenset({"add-dependency", "async-update", "bitcast", "domain", "opt-barrier"})  # yield operand 0
 LAUNCH_NOTHING = VIEWS | FORWARDERS | {"after-all"}
@@ -93,6 +96,22 @@ def sequences(module: Module) -> list[Computation]:
                 reached.update(callee.name for callee in sequences_run_by(module, caller))
         _SEQUENCES[module] = [each for name, each in module.computations.items() if name in reached]
     return list(_SEQUENCES[module])
+
+
+def caller_order(module: Module) -> Callable[[Instruction], tuple[float, float]]:
+    """A key for the order in which XLA stores the loops, calls and async starts of a computation, not their schedule.
+
+    It is that of their ids in a proto. Text lists their callees in that order, and we write new ones so.
+    """
+    ids = module.origin.caller_ids if module.origin else {}
+    rank = {name: number for number, name in enumerate(module.computations)}
+
+    def key(each: Instruction) -> tuple[float, float]:
+        return (
+            (ids.get(each.origin, math.inf), rank[each.called[-1]]) if each.opcode in CALLERS else (math.inf, math.inf)
+        )
+
+    return key
 
 
 def dones_by_start(computation: Computation) -> dict[str, Instruction]:

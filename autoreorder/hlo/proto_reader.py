@@ -13,6 +13,7 @@ from typing import Any
 from autoreorder.errors import InputError
 from autoreorder.hlo.limits import MAX_INSTRUCTIONS
 from autoreorder.hlo.module import Computation, Deferred, Instruction, Module, collector_paused
+from autoreorder.hlo.opcodes import CALLERS
 from autoreorder.hlo.proto_attributes import aliasing, attributes_of, string_map
 from autoreorder.hlo.proto_schema import LOCAL_ID_BITS, MESSAGES
 from autoreorder.hlo.proto_shapes import decode_shape
@@ -38,6 +39,7 @@ class ProtoOrigin:
     data: bytes  # the HloModuleProto
     is_wrapped: bool  # in an HloProto
     computations: dict[str, Computation]  # as they were read, to tell what a rewrite changed
+    caller_ids: dict[tuple[int, int], int]  # by origin: see `opcodes.caller_order`
 
 
 def parse_proto(data: bytes, source: str = "<proto>") -> Module:
@@ -57,7 +59,7 @@ def _parse(data: bytes, source: str) -> Module:
     entry_name = reader.names.get(message.entry_computation_id, message.entry_computation_name)
     if entry_name not in computations:
         raise InputError(f"{source}: there is no entry computation: the proto is truncated or damaged")
-    origin = ProtoOrigin(inner or data, bool(inner), computations)
+    origin = ProtoOrigin(inner or data, bool(inner), computations, reader.caller_ids)
     tables = _tables(message.stack_frame_index)
     return validate(
         Module(message.name, source, computations, entry_name, _header(message), None, tables, origin=origin)
@@ -93,7 +95,7 @@ class _Reader:
 
     def __init__(self, data: bytes, message: Any, source: str) -> None:
         self.data, self.message, self.source = data, message, source
-        self.payloads = list(message.payloads)
+        self.payloads, self.caller_ids = list(message.payloads), dict[tuple[int, int], int]()
         self.names = {each.id: each.name for each in message.computations}
         self.sequences = {entry.key: entry.value.instruction_ids for entry in message.schedule.sequences}
 
@@ -161,6 +163,8 @@ class _Reader:
         if message.called_computation_ids:
             instruction.called = self.callees(opcode, message.called_computation_ids)
             attributes |= _callee_attributes(opcode, instruction.called)
+            if opcode in CALLERS:
+                self.caller_ids[origin] = message.id
         if message.control_predecessor_ids:
             instruction.control_predecessors = _named(message.control_predecessor_ids, names, "control predecessor")
         instruction.attribute_text = format_attributes(attributes)

@@ -57,7 +57,7 @@ def _set_schedule(message: Any, module: Module) -> None:
 class _Rewriter:
     def __init__(self, module: Module, source: Any) -> None:
         self.module, self.source = module, source
-        self.payloads = list(source.payloads)
+        self.payloads, self.caller_order = list(source.payloads), opcodes.caller_order(module)
         self.read = {each.name: each for each in source.computations}
         highest = max(instruction.id for each in source.computations for instruction in each.instructions)
         self.has_local_ids = highest >> LOCAL_ID_BITS > 0
@@ -93,6 +93,10 @@ class _Rewriter:
 
     def fill_computation(self, target: Any, computation: Computation) -> None:
         ids = dict(zip(computation.by_name, self.instruction_ids(computation), strict=False))
+        # XLA breaks ties in its allocation by the callers' ids, so those must not depend on the order that was found.
+        callers = [each for each in computation.callers if each.opcode in opcodes.CALLERS]
+        ranked = sorted(callers, key=self.caller_order)
+        ids |= {each.name: ids[place.name] for each, place in zip(ranked, callers, strict=True)}
         target.name, target.id, target.root_id = (
             computation.name,
             self.ids[computation.name],

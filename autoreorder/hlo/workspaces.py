@@ -6,6 +6,7 @@ from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.shapes import Shape
 
+TYPES = ("s8", "u8")
 _CUBLAS_BYTES = 32 << 20  # what XLA offers cuBLAS on Hopper and later; autotuning then keeps a part of it
 
 
@@ -33,7 +34,9 @@ def agreed_bytes(module: Module, maker: Instruction, array: Shape) -> int:
     if not _is_plain_bytes(array) or not workspace(opcodes.result_shape(maker)):
         return array.size_bytes
     work = opcodes.wrapped(module, maker)
-    calls = module.callees(work)[0].instructions if work.opcode.startswith("fusion") and work.called else (work,)
+    calls = (
+        module.callees(work)[0].prototype.instructions if work.opcode.startswith("fusion") and work.called else (work,)
+    )
     targets = [each.attribute("custom_call_target") for each in calls]
     if any(target.startswith("__cublas") for target in targets):
         return _CUBLAS_BYTES
@@ -42,4 +45,4 @@ def agreed_bytes(module: Module, maker: Instruction, array: Shape) -> int:
 
 
 def _is_plain_bytes(array: Shape) -> bool:
-    return array.element_type in ("s8", "u8") and len(array.dimensions) == 1
+    return array.element_type in TYPES and len(array.dimensions) == 1

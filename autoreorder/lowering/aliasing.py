@@ -34,7 +34,7 @@ def is_optionally_in_place(module: Module, instruction: Instruction) -> bool:
     while "operand_aliasing" not in instruction.attribute_text:
         if instruction.opcode not in ("async-start", "fusion", "fusion-start"):
             return instruction.opcode == "all-reduce"
-        instruction = module.computations[instruction.called[0]].root
+        instruction = module.computations[instruction.called[0]].prototype.root
     return False
 
 
@@ -59,8 +59,12 @@ def _through_callee(module: Module, caller: Instruction, reduces_in_place: bool)
     body = module.computations[caller.called[0]]
     if caller.opcode == "fusion" and _MAY_LEAD_TO_SHARING.isdisjoint(body.opcodes):
         return {}
-    leaves = (index for index, _ in opcodes.result_shape(caller).leaves())
-    return {index: slot for index in leaves if (slot := _overwritten_parameter(module, body, index, reduces_in_place))}
+    known, key = module.analyses.setdefault(_through_callee, {}), (module.body_keys[body.name], reduces_in_place)
+    if key not in known:
+        body = body if body.called else body.prototype
+        leaves = (index for index, _ in body.root.shape.leaves())
+        known[key] = {at: slot for at in leaves if (slot := _overwritten_parameter(module, body, at, reduces_in_place))}
+    return dict(known[key])
 
 
 def _overwritten_parameter(module: Module, body: Computation, index: Index, reduces_in_place: bool) -> Slot | None:

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
+
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.lowering.lower import Lowered
 from autoreorder.lowering.source_map import SourceMap
 from autoreorder.lowering.storage import analyze_storage
-from autoreorder.model.problem import NONE, START, Order, Problem, positions
+from autoreorder.model.problem import NONE, START, Integers, Order, Problem, positions
 from autoreorder.rewrites.async_pairs import Choice, split, with_sync
 
 
@@ -23,13 +25,10 @@ def apply_orders(lowered: Lowered, orders: Sequence[Order]) -> Module:
         for problem, source, order in zip(lowered.step, lowered.sources, orders, strict=True)
         if not is_as_written(problem, source, order)
     }
-    opened = dict(
-        zip(
-            (each.name for each in lowered.step),
-            map(opened_windows, lowered.step, lowered.sources, orders),
-            strict=True,
-        )
-    )
+    opened = {
+        problem.name: {source.instruction(start).name for start in opened_windows(problem, order).tolist()}
+        for problem, source, order in zip(lowered.step, lowered.sources, orders, strict=True)
+    }
     module = split(
         module,
         lambda computation, each: not opcodes.is_start(each) and each.name in opened.get(computation.name, ()),
@@ -54,32 +53,27 @@ def splits_in_place(source: Module | Lowered) -> Choice:
 def is_as_written(problem: Problem, source: SourceMap, order: Order) -> bool:
     if (order != source.input_order).any():
         return False
-    is_switched = any(node.blocks and not node.was_sync for node in problem.nodes)
-    return not (is_switched or opened_windows(problem, source, order) or problem.is_annotated)
+    is_switched = (problem.table["blocks"] & ~problem.table["was_sync"]).any()
+    return not (is_switched or len(opened_windows(problem, order)) or problem.is_annotated)
 
 
-def opened_windows(problem: Problem, source: SourceMap, order: Order) -> set[str]:
-    position = positions(order)
-    return {
-        source.instruction(start).name
-        for start, node in enumerate(problem.nodes)
-        if node.was_sync and not node.blocks and node.partner != NONE and position[node.partner] > position[start] + 1
-    }
+def opened_windows(problem: Problem, order: Order) -> Integers:
+    """The starts that block in the input, and have something in their windows in this order."""
+    table, position = problem.table, positions(order)
+    may_open = table["was_sync"] & ~table["blocks"] & (table["partner"] != NONE)
+    return np.flatnonzero(may_open & (position[table["partner"]] > position + 1))
 
 
 def _in_order(source: SourceMap, order: Order, current: dict[str, Instruction], opened: set[str]) -> list[Instruction]:
-    found = []
-    for number in source.unfold(order).tolist():
+    found: list[Instruction | None] = [current[each.name] for each in source.instructions]
+    for number in np.flatnonzero(source.unfolded.table["role"] == START).tolist():
         node, original = source.unfolded.nodes[number], source.instructions[number]
-        instruction = current[original.name]
-        if node.role != START:
-            found.append(instruction)
-        elif node.partner != NONE and source.instructions[node.partner] is original:  # the first half of a split
-            found += [current[instruction.operands[0]]] if original.name in opened else []
-        else:
-            is_sync = node.blocks or (node.was_sync and original.name not in opened)
-            found.append(instruction if is_sync == node.was_sync else with_sync(instruction, is_sync))
-    return found
+        instruction, is_opened = current[original.name], original.name in opened
+        if node.partner != NONE and source.instructions[node.partner] is original:  # the first half of a split
+            found[number] = current[instruction.operands[0]] if is_opened else None
+        elif (is_sync := node.blocks or (node.was_sync and not is_opened)) != node.was_sync:
+            found[number] = with_sync(instruction, is_sync)
+    return [each for number in source.unfold(order).tolist() if (each := found[number])]
 
 
 def _marked_scheduled(module: Module) -> Module:

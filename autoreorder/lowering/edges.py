@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from enum import StrEnum
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
-from autoreorder.hlo import opcodes
-from autoreorder.hlo.module import Computation, Instruction
+from autoreorder.hlo import custom_calls, opcodes
+from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.scheduling_groups import group_id
-from autoreorder.lowering.storage import Storage, Storages, Touch, leaves
-from autoreorder.lowering.traits import Traits
+from autoreorder.hlo.streams import Streams, inherited, is_host_transfer
+from autoreorder.lowering.storage import Storages, Touch
 from autoreorder.target import Target
 
 _BETA = re.compile(r'"beta\\?"\s*:\s*-?([\d.]+)')
 _TRANSFER_DONES = ("recv-done", "send-done")
+_EFFECTS = opcodes.POINT_TO_POINT | {"infeed", "outfeed", "rng", "rng-get-and-update-state"}
+_MAY_HAVE_EFFECTS = _EFFECTS | custom_calls.OPCODES | {"custom-call-update", "custom-call-done"}
 _ADDEND = 2  # the operand that cuBLASLt scales by beta
 _NEAREST = 64  # descendants that are looked at; missing one only costs an edge
 
@@ -35,25 +37,44 @@ class Reason(StrEnum):
 
 
 class Edge(NamedTuple):
-    """Where a synchronous collective may yet be split, `from_start` lets `later` follow its start alone."""
+    """By position. Where a bare collective may yet be split, `from_start` lets `later` follow its start alone."""
 
-    earlier: Instruction
-    later: Instruction
+    earlier: int
+    later: int
     reason: Reason
     from_start: bool = False
     is_optional: bool = False  # it is one way to keep a rule that has others
 
 
-class Dependencies:
-    """The input's order is what tells which of two clashing instructions comes first."""
+class Traits(Streams):
+    """What an instruction does besides computing, counting the computations that it calls."""
 
-    def __init__(self, computation: Computation, storages: Storages, traits: Traits, target: Target) -> None:
-        self.computation, self.storages, self.traits, self.target = computation, storages, traits, target
-        self.position = {instruction: i for i, instruction in enumerate(computation.instructions)}
-        self.aliases: dict[Storage, list[Storage]] = {}  # by place: the other arrays at its address
-        for storage in storages.all:
-            if storage.alias_of:
-                self.aliases.setdefault(storage.place, []).append(storage)
+    def __init__(self, module: Module, target: Target) -> None:
+        super().__init__(module, target.multi_streaming, target.collective_call, target.pure_call)
+        self.has_side_effect = inherited(module, _MAY_HAVE_EFFECTS, _has_own_effect)
+        self.is_point_to_point = inherited(module, opcodes.POINT_TO_POINT, lambda each: not is_host_transfer(each))
+
+    def communicates(self, instruction: Instruction) -> bool:
+        """A done may name its start's computation again, but launches nothing."""
+        return self.meets_peers(instruction) and not opcodes.launches_nothing(instruction)
+
+
+class Dependencies:
+    """Of one sequence. The input's order is what tells which of two clashing instructions comes first."""
+
+    def __init__(self, storages: Storages, traits: Traits, target: Target) -> None:
+        self.storages, self.traits, self.target = storages, traits, target
+        self.flow, self.instructions = storages.flow, storages.flow.instructions
+        self.communicating, self.effects = self._where(traits.communicates), self._where(traits.has_side_effect)
+        self.opaque = [
+            at for at in self._where(traits.is_opaque) if not opcodes.launches_nothing(self.instructions[at])
+        ]
+        self.transfer_dones = [
+            self.flow.position[e.name] for e in self.flow.computation.dones if e.opcode in _TRANSFER_DONES
+        ]
+
+    def _where(self, test: Callable[[Instruction], bool]) -> list[int]:
+        return [at for at in self.storages.launched if test(self.instructions[at])]
 
     def edges(self) -> Iterator[Edge]:
         yield from self.control_edges()
@@ -64,32 +85,23 @@ class Dependencies:
         yield from self.network_edges()
         yield from self.opaque_edges()
 
-    def control_edges(self) -> Iterator[Edge]:
-        for instruction in self.computation.instructions:
-            for name in instruction.control_predecessors:
-                yield Edge(self.computation.by_name[name], instruction, Reason.CONTROL)
-
-    def touches(self, storage: Storage) -> list[Touch]:
-        """Of everything that lives where this array does, in the input's order."""
-        place = storage.place
-        if place not in self.aliases:
-            return storage.touches
-        merged = (touch for each in (place, *self.aliases[place]) for touch in each.touches)
-        return sorted(merged, key=lambda touch: self.position[touch.first])
+    def control_edges(self) -> list[Edge]:
+        return [
+            Edge(self.flow.position[name], at, Reason.CONTROL)
+            for at, each in enumerate(self.instructions)
+            for name in each.control_predecessors
+        ]
 
     def hazards(self, touches: Iterable[Touch], reason: Reason) -> Iterator[Edge]:
         """A write follows every earlier touch, and a read every earlier write."""
         writes: list[Touch] = []
         reads: list[Touch] = []
         for touch in touches:
-            at = self.position[touch.first]
             for earlier in writes + reads if touch.writes else writes:
-                if earlier.first is not touch.first:
-                    has_ended = self.position[earlier.last] < at
-                    yield Edge(earlier.last if has_ended else earlier.first, touch.first, reason)
+                yield Edge(earlier.last if earlier.last < touch.first else earlier.first, touch.first, reason)
             if touch.writes:  # what has ended before this write is implied from here on
-                writes = [each for each in writes if self.position[each.last] > at] + [touch]
-                reads = [each for each in reads if self.position[each.last] > at]
+                writes = [each for each in writes if each.last > touch.first] + [touch]
+                reads = [each for each in reads if each.last > touch.first]
             else:
                 reads.append(touch)
 
@@ -98,59 +110,47 @@ class Dependencies:
 
         Its operand and its result are one storage here, so none of that storage's hazards is certain.
         """
-        for storage in (each for each in self.storages.all if not each.alias_of):
-            touches = self.touches(storage)
+        for touches in map(self.storages.touches, self.storages.contested()):
             is_optional = any(touch.first in self.storages.may_overwrite for touch in touches)
             for edge in self.hazards(touches, Reason.HAZARD):
                 yield edge._replace(is_optional=True) if is_optional else edge
 
     @cached_property
-    def addends(self) -> dict[Storage, list[Instruction]]:
-        """Each with the cuBLASLt calls that add it."""
-        found: dict[Storage, list[Instruction]] = {}
-        for gemm in self.computation.instructions:
-            if gemm.opcode == "custom-call" and len(gemm.operands) > _ADDEND and _adds_in_cublaslt(gemm):
-                for _, storage in leaves(self.storages.values[gemm.operands[_ADDEND]]):
-                    found.setdefault(storage, []).append(gemm)
+    def addends(self) -> dict[int, list[int]]:
+        """Each storage with the cuBLASLt calls that add it."""
+        found: dict[int, list[int]] = {}
+        for gemm in self._where(_adds_in_cublaslt):
+            for value in self.flow.values.held_by(self.flow.operands[gemm][_ADDEND]):
+                found.setdefault(self.storages.of[value], []).append(gemm)
         return found
 
     def rounding_edges(self) -> Iterator[Edge]:
         """cuBLASLt runs in place, and then rounds otherwise, exactly when it is the last to touch its addend."""
         for addend, adding in self.addends.items():
-            touching = dict.fromkeys(touch.last for touch in self.touches(addend))
-            last = max(touching, key=self.position.__getitem__)
-            has_choice = len(touching.keys() - {addend.maker}) > 2  # then any of the others may be the last
+            touching = dict.fromkeys(touch.last for touch in self.storages.touches(addend))
+            last = max(touching)
+            has_choice = len(touching.keys() - {self.flow.values.maker[addend]}) > 2  # any other may be the last
             for gemm in adding:
-                if gemm is last:
-                    yield from (Edge(other, gemm, Reason.ROUNDING) for other in touching if other is not gemm)
+                if gemm == last:
+                    yield from (Edge(other, gemm, Reason.ROUNDING) for other in touching if other != gemm)
                 elif not self.feeds(gemm, touching):
                     yield Edge(gemm, last, Reason.ROUNDING, is_optional=has_choice)
 
-    def feeds(self, instruction: Instruction, others: Container[Instruction]) -> bool:
+    def feeds(self, instruction: int, others: Container[int]) -> bool:
         """Whether one of the others is among its nearest descendants."""
         reached = [instruction]
         for each in reached:
-            users = self.users.get(each.name, [])[: _NEAREST - len(reached)]
+            users = self.flow.users[each][: _NEAREST - len(reached)]
             if any(user in others for user in users):
                 return True
             reached += users
         return False
 
-    @cached_property
-    def users(self) -> dict[str, list[Instruction]]:
-        found: dict[str, list[Instruction]] = {}
-        for each in self.computation.instructions:
-            for name in each.operands:
-                found.setdefault(name, []).append(each)
-        return found
+    def _is_transfer(self, at: int) -> bool:
+        return self.instructions[at].opcode in opcodes.POINT_TO_POINT
 
     def side_effect_edges(self) -> Iterator[Edge]:
-        dones = opcodes.dones_by_start(self.computation)
-        effects = (
-            Touch(each, each if each.opcode in opcodes.POINT_TO_POINT else dones.get(each.name, each), True)
-            for each in self.computation.instructions
-            if self.traits.has_side_effect(each)
-        )
+        effects = (Touch(at, at if self._is_transfer(at) else self.flow.done[at], True) for at in self.effects)
         return self.hazards(effects, Reason.SIDE_EFFECT)
 
     def done_edges(self) -> Iterator[Edge]:
@@ -159,57 +159,52 @@ class Dependencies:
         Ranks in a ring that all waited for their recv before their send would hang. In a scheduling group only
         the other members count, since the user has asked for the block.
         """
-        latest: dict[int | None, Instruction] = {}  # by group; under None, of all
-        dones: list[Instruction] = []
-        for each in self.computation.instructions:
-            if each.opcode in _TRANSFER_DONES:
-                dones.append(each)
-                if earlier := latest.get(self.group_of(each)):
-                    yield Edge(earlier, each, Reason.SIDE_EFFECT, from_start=True)
-            elif self.traits.has_side_effect(each):
-                latest[None] = latest[self.group_of(each)] = each
-                if each.opcode not in opcodes.POINT_TO_POINT:
-                    yield from (Edge(done, each, Reason.SIDE_EFFECT) for done in dones)
+        latest: dict[int | None, int] = {}  # by group; under None, of all
+        dones: list[int] = []
+        for at in sorted({*self.transfer_dones, *self.effects}):
+            if self.instructions[at].opcode in _TRANSFER_DONES:
+                dones.append(at)
+                if self.group_of(at) in latest:
+                    yield Edge(latest[self.group_of(at)], at, Reason.SIDE_EFFECT, from_start=True)
+            else:
+                latest[None] = latest[self.group_of(at)] = at
+                if not self._is_transfer(at):
+                    yield from (Edge(done, at, Reason.SIDE_EFFECT) for done in dones)
                     dones = []
+
+    def group_of(self, at: int) -> int | None:
+        return None if self.target.ignore_groups else group_id(self.traits.module, self.instructions[at])
+
+    def network_edges(self) -> Iterator[Edge]:
+        """A send's peer keeps the input's order, so no collective may pass a send or a recv."""
+        unpaired = (at for at in self.transfer_dones if self.flow.start[at] == at)
+        pipelined = {at for at in unpaired if self.instructions[at].attribute("is_host_transfer") != "true"}
+        queue = [
+            Touch(at, at, at in pipelined or self.traits.is_point_to_point(self.instructions[at]))
+            for at in sorted({*pipelined, *self.communicating})
+        ]
+        yield from (edge._replace(from_start=True) for edge in self.hazards(queue, Reason.POINT_TO_POINT))
+        if self.target.keep_collective_order:
+            yield from (Edge(a.first, b.first, Reason.COLLECTIVE_ORDER, True) for a, b in pairwise(queue))
 
     def opaque_edges(self) -> Iterator[Edge]:
         """Such calls keep their order, and collectives their side of each, so that none comes to run beside one.
 
         A collective in a scheduling group goes where the user has asked.
         """
-        traits, dones = self.traits, opcodes.dones_by_start(self.computation)
-        launched = [each for each in self.computation.instructions if not opcodes.launches_nothing(each)]
-        queue = [
-            Touch(each, dones.get(each.name, each), is_opaque)
-            for each in launched
-            if (is_opaque := traits.is_opaque(each)) or (traits.communicates(each) and self.group_of(each) is None)
-        ]
-        calls = [touch for touch in queue if touch.writes]
-        yield from (Edge(a.first, b.first, Reason.OPAQUE_CALL, True) for a, b in pairwise(calls))
+        calls = set(self.opaque)
+        collectives = (at for at in self.communicating if calls and self.group_of(at) is None)
+        queue = [Touch(at, self.flow.done[at], at in calls) for at in sorted(calls.union(collectives))]
+        yield from (Edge(a, b, Reason.OPAQUE_CALL, True) for a, b in pairwise(self.opaque))
         yield from (edge._replace(is_optional=True) for edge in self.hazards(queue, Reason.OPAQUE_CALL))
 
-    def group_of(self, instruction: Instruction) -> int | None:
-        return None if self.target.ignore_groups else group_id(self.traits.module, instruction)
 
-    def network_edges(self) -> Iterator[Edge]:
-        """A send's peer keeps the input's order, so no collective may pass a send or a recv."""
-        paired = set(opcodes.dones_by_start(self.computation).values())
-        queue = [
-            Touch(each, each, is_pipelined_done or self.traits.is_point_to_point(each))
-            for each in self.computation.instructions
-            if (is_pipelined_done := _is_device_done(each) and each not in paired) or self.traits.communicates(each)
-        ]
-        yield from (edge._replace(from_start=True) for edge in self.hazards(queue, Reason.POINT_TO_POINT))
-        if self.target.keep_collective_order:
-            yield from (Edge(a.first, b.first, Reason.COLLECTIVE_ORDER, True) for a, b in pairwise(queue))
-
-
-def _is_device_done(instruction: Instruction) -> bool:
-    return instruction.opcode in _TRANSFER_DONES and instruction.attribute("is_host_transfer") != "true"
+def _has_own_effect(instruction: Instruction) -> bool:
+    return instruction.opcode in _EFFECTS or instruction.attribute("custom_call_has_side_effect") == "true"
 
 
 def _adds_in_cublaslt(call: Instruction) -> bool:
-    if "__cublas$lt$matmul" not in call.attribute_text:
+    if call.opcode != "custom-call" or len(call.operands) <= _ADDEND or "__cublas$lt$matmul" not in call.attribute_text:
         return False
     beta = _BETA.search(call.attribute_text)
     return bool(beta and beta[1].strip("0."))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import combinations
 
 from autoreorder.lowering.graph import Graph
-from autoreorder.model.problem import DONE, EARLY, LATE, NONE, START, VIEW, Node, Problem
+from autoreorder.model.problem import DONE, EARLY, LATE, NONE, START, VIEW, Nodes, Problem
 
 _KEEP_ORDER = "keep_original_sequence_order_in_group"
 _STARTS, _COMPUTE, _DONES = range(3)
@@ -40,7 +40,7 @@ def phase_edges(problem: Problem, members: list[int]) -> Iterator[tuple[int, int
                 yield earlier, later
 
 
-def _phase(nodes: tuple[Node, ...], member: int) -> int:
+def _phase(nodes: Nodes, member: int) -> int:
     node = nodes[member]
     if node.role == START and not node.blocks:
         return _STARTS
@@ -50,17 +50,15 @@ def _phase(nodes: tuple[Node, ...], member: int) -> int:
 def _reached(problem: Problem, source: int, last: int) -> set[int]:
     found = {source}
     for node in range(source + 1, last + 1):
-        if not found.isdisjoint(problem.nodes[node].predecessors):
+        if not found.isdisjoint(problem.predecessors[node]):
             found.add(node)
     return found - {source}
 
 
 def hint_edges(problem: Problem, groups: list[list[int]]) -> Iterator[tuple[int, int]]:
     """A group outranks a hint: where a hinted node's anchor is a member, the whole group is its anchor."""
-    for hinted, node in enumerate(problem.nodes):
-        if not node.hint:
-            continue
-        seen, waiting = {hinted}, [hinted]
+    for hinted in problem.table["hint"].nonzero()[0].tolist():
+        node, seen, waiting = problem.nodes[hinted], {hinted}, [hinted]
         for at in waiting:
             fresh = set(problem.nodes[at].predecessors if node.hint == EARLY else problem.successors[at]) - seen
             seen |= fresh

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
+
+import numpy as np
 
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.scheduling_groups import group_id, is_triton_gemm
 from autoreorder.lowering.graph import Graph
-from autoreorder.model.problem import DONE, NONE, START, VIEW, Problem
+from autoreorder.model.problem import DONE, NONE, START, VIEW
 from autoreorder.rewrites.async_pairs import is_stream_call
 
 Groups = dict[int, list[int]]  # the nodes of each id, in the input's order
@@ -26,12 +28,9 @@ def ids_with_async_work(module: Module) -> set[int | None]:
     }
 
 
-def legalize(graph: Graph, active_ids: set[int | None], warnings: list[str]) -> Groups:
-    ids = {
-        node: found
-        for node, instruction in enumerate(graph.instructions)
-        if graph.nodes[node].role != VIEW and (found := group_id(graph.module, instruction)) is not None
-    }
+def legalize(graph: Graph, active_ids: Callable[[], set[int | None]], warnings: list[str]) -> Groups:
+    launches = np.flatnonzero(graph.problem.table["role"] != VIEW).tolist()
+    ids = {node: found for node in launches if (found := group_id(graph.module, graph.instructions[node])) is not None}
     if not ids:
         return {}
     _check_dones(graph, ids)
@@ -44,7 +43,7 @@ def legalize(graph: Graph, active_ids: set[int | None], warnings: list[str]) -> 
         if legalizer.is_one_block(nodes):  # the input has it so, and it stays so: nothing is stripped
             members = nodes
         else:
-            members = [node for node in nodes if found in active_ids and _keeps_id(graph, node)]
+            members = [node for node in nodes if found in active_ids() and _keeps_id(graph, node)]
         if legalizer.is_lone_collective(members):
             lone = graph.instructions[members[0]]
             warnings.append(
@@ -61,7 +60,9 @@ def legalize(graph: Graph, active_ids: set[int | None], warnings: list[str]) -> 
 
 def _keeps_id(graph: Graph, node: int) -> bool:
     """Before fusion, a dot or a convolution stands for the library call that it will become."""
-    instruction = graph.instructions[graph.nodes[node].partner if graph.nodes[node].role == DONE else node]
+    instruction = graph.instructions[
+        graph.problem.nodes[node].partner if graph.problem.nodes[node].role == DONE else node
+    ]
     if opcodes.is_start(instruction) or opcodes.is_done(instruction):
         return opcodes.kind(graph.module, instruction) != "copy"
     if instruction.opcode == "custom-call":
@@ -73,8 +74,8 @@ def _keeps_id(graph: Graph, node: int) -> bool:
 
 def _check_dones(graph: Graph, ids: dict[int, int]) -> None:
     for node, found in ids.items():
-        start = graph.nodes[node].partner
-        if graph.nodes[node].role == DONE and ids.get(start) != found:
+        start = graph.problem.nodes[node].partner
+        if graph.problem.nodes[node].role == DONE and ids.get(start) != found:
             where = f"group {ids[start]}" if start in ids else "no group"
             cause = f"it is in scheduling group {found}, but its start {graph.instructions[start].name} is in {where}"
             raise graph.module.error(graph.instructions[node], cause)
@@ -83,11 +84,10 @@ def _check_dones(graph: Graph, ids: dict[int, int]) -> None:
 class _Legalizer:
     def __init__(self, graph: Graph, ids: dict[int, int]) -> None:
         self.graph, self.ids = graph, ids
-        self.successors = Problem(tuple(graph.nodes)).successors
+        self.successors = graph.problem.successors
 
     def is_one_block(self, nodes: list[int]) -> bool:
-        launched = sum(node.role != VIEW for node in self.graph.nodes[nodes[0] : nodes[-1] + 1])
-        return launched == len(nodes)
+        return int((self.graph.problem.table["role"][nodes[0] : nodes[-1] + 1] != VIEW).sum()) == len(nodes)
 
     def is_lone_collective(self, members: list[int]) -> bool:
         if (
@@ -95,12 +95,12 @@ class _Legalizer:
             or opcodes.kind(self.graph.module, self.graph.instructions[members[0]]) not in opcodes.COLLECTIVES
         ):
             return False
-        start = self.graph.nodes[members[0]]
+        start = self.graph.problem.nodes[members[0]]
         return start.role == START and members[1:] in ([], [start.partner])
 
     def without_gaps(self, group: int, members: list[int], taken: set[int]) -> list[int]:
         """What lies on a path between two members joins them if it can, and is an error if it cannot."""
-        inside, nodes = set(members), self.graph.nodes
+        inside, nodes = set(members), self.graph.problem.nodes
         came_from: dict[int, int] = {}
         for node in range(members[0], members[-1]):
             if node not in inside:
@@ -116,7 +116,7 @@ class _Legalizer:
                 path = [*reversed(_follow(node, came_from)), *_follow(node, leads_to)[1:]]
                 cause = f"scheduling group {group} has a gap: the path {self.spelled(path)} leaves it and comes back"
                 raise self.graph.module.error(self.graph.instructions[node], cause)
-        between += [self.graph.last[self.graph.instructions[node].name] for node in between]  # both halves of a split
+        between += self.graph.last[self.graph.position[between]].tolist()  # both halves of a split
         taken.update(between)
         return sorted(inside.union(between))
 
@@ -129,8 +129,10 @@ class _Legalizer:
         unit = {node: members[0] for members in groups.values() for node in members}
         real: list[set[int]] = []  # by node: its predecessors, seen through views
         needs: dict[int, dict[int, tuple[int, int]]] = {}
-        for later, node in enumerate(self.graph.nodes):
-            real.append({r for p in node.predecessors for r in (real[p] if self.graph.nodes[p].role == VIEW else (p,))})
+        for later, node in enumerate(self.graph.problem.nodes):
+            real.append(
+                {r for p in node.predecessors for r in (real[p] if self.graph.problem.nodes[p].role == VIEW else (p,))}
+            )
             for earlier in sorted(real[later]) if node.role != VIEW else ():
                 if unit.get(earlier, earlier) != unit.get(later, later):
                     needs.setdefault(unit.get(later, later), {})[unit.get(earlier, earlier)] = (earlier, later)

@@ -7,11 +7,11 @@ from autoreorder.hlo.streams import Lane, Streams, may_overlap
 from autoreorder.model.problem import MAX_LANES, NONE, START, Node, Problem
 
 
-def with_lanes(nodes: list[Node], instructions: list[Instruction], streams: Streams) -> list[Node]:
+def with_lanes(nodes: dict[int, Node], instructions: list[Instruction], streams: Streams) -> dict[int, Node]:
     """Lanes past the model's limit share its last one, which then clashes with all that any of them does."""
     lanes = {
         i: streams.lane(instructions[i])
-        for i, node in enumerate(nodes)
+        for i, node in nodes.items()
         if node.role == START and node.communicates and not node.blocks
     }
     distinct = list(dict.fromkeys(lanes.values()))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import heapq
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -15,10 +16,23 @@ from autoreorder.lowering.group_edges import hint_edges, keeps_input_order, phas
 from autoreorder.lowering.groups import Groups
 from autoreorder.lowering.lanes import pinned_as_written
 from autoreorder.lowering.source_map import SourceMap
-from autoreorder.model.construct import construct, with_annotations
-from autoreorder.model.folding import fold
+from autoreorder.model.construct import construct, topological, with_annotations
+from autoreorder.model.folding import Folding
 from autoreorder.model.legality import Fault, faults
-from autoreorder.model.problem import DONE, NONE, UNLIMITED, Integers, Node, Order, Problem, integers, positions
+from autoreorder.model.lists import Lists
+from autoreorder.model.problem import (
+    DONE,
+    NONE,
+    UNLIMITED,
+    Integers,
+    Nodes,
+    Order,
+    Problem,
+    columns,
+    identity,
+    integers,
+    positions,
+)
 from autoreorder.model.simulator import simulate
 
 Edges = list[tuple[int, int]]
@@ -34,12 +48,12 @@ def annotated_order(problem: Problem, source: SourceMap) -> Order:
     """The input's order with its groups and hints applied, where it breaks one."""
     if not (faults(problem, source.input_order) & (Fault.GROUP | Fault.HINT)).any():
         return source.input_order
-    return with_annotations(problem, positions(source.input_order).tolist())
+    return with_annotations(problem, positions(source.input_order))
 
 
 def legal_order(problem: Problem, source: SourceMap) -> Order:
     """As close to the input's as all the rules allow."""
-    return construct(problem, positions(source.input_order).tolist())
+    return construct(problem, positions(source.input_order))
 
 
 def solvable_problem(graph: Graph, groups: Groups, warnings: list[str]) -> tuple[Problem, SourceMap]:
@@ -60,10 +74,8 @@ def _clashes_as_written(module: Module, problem: Problem, source: SourceMap) -> 
     """XLA itself lets a fused all-reduce run beside others, so that is mended without a word."""
     if not problem.has_lanes:
         return []
-    queued = {
-        i: node._replace(lane=NONE, clashes=0) for i, node in enumerate(problem.nodes) if node.clashes and node.is_work
-    }
-    found = faults(problem.with_nodes(queued), source.input_order) & Fault.CLASH
+    queued = problem.with_fields(problem.table["is_work"], lane=NONE, clashes=0)
+    found = faults(queued, source.input_order) & Fault.CLASH
     return [
         f"{module.place(first)}: {first.name} is in flight with a collective on another stream that shares more than "
         "one of its ranks, which can deadlock. A reorder keeps such collectives apart, even where that costs time"
@@ -75,86 +87,59 @@ def _with_excuses(problem: Problem, source: SourceMap) -> Problem:
     """`check` does not blame an order for what the input does too."""
     found = faults(as_written(problem), source.input_order) & (Fault.SHARED_TIME | Fault.CLASH)
     starts = (i if problem.nodes[i].role != DONE else problem.nodes[i].partner for i in np.flatnonzero(found).tolist())
-    return problem.with_nodes({i: problem.nodes[i]._replace(is_excused=True) for i in starts})
+    return problem.with_fields(list(starts), is_excused=True)
 
 
 def grouped_problem(graph: Graph, groups: Groups, with_phases: bool) -> tuple[Problem, SourceMap]:
     """`with_phases` also orders the inside of each group: starts, compute, dones."""
     blocks, reasons = list(groups.values()), dict(graph.reasons)
-    max_in_flight = min(graph.dependencies.target.max_in_flight or UNLIMITED, UNLIMITED)
-    problem = Problem(tuple(graph.nodes), tuple(graph.buffers), max_in_flight)
-    problem = problem.with_nodes(
-        {node: graph.nodes[node]._replace(group=group, hint=0) for group, nodes in enumerate(blocks) for node in nodes}
-    )
+    numbers = [group for group, nodes in enumerate(blocks) for _ in nodes]
+    problem = graph.problem.with_fields([node for nodes in blocks for node in nodes], group=numbers, hint=0)
     edges = list(hint_edges(problem, blocks)) if blocks else []
     phases: Edges = []
     for members in blocks:
         if keeps_input_order(graph, members):
             edges += pairwise(members)
-            added = (edge for edge in pairwise(members) if edge[0] not in graph.nodes[edge[1]].predecessors)
+            added = (edge for edge in pairwise(members) if edge[0] not in problem.predecessors[edge[1]])
             reasons |= dict.fromkeys(added, Reason.GROUP_ORDER)
         elif with_phases:
             phases += phase_edges(problem, members)
-    unfolded, old = _with_edges(problem, edges + phases)
-    new = positions(old).tolist()
-    optional = graph.optional.union(edge for edge in phases if edge[0] not in problem.nodes[edge[1]].predecessors)
-    folded, kept = _folded(unfolded, [(new[earlier], new[later]) for earlier, later in optional.difference(edges)])
-    source = SourceMap(
-        computation=graph.computation,
-        unfolded=unfolded,
-        kept=kept,
-        instructions=[graph.instructions[node] for node in old.tolist()],
-        unfolded_input=integers(new),
-        reasons={(new[earlier], new[later]): reason for (earlier, later), reason in reasons.items()},
-        arrays=[(storage.maker, storage.shape) if storage else None for storage in graph.storages],
-        streams=graph.streams,
-        group_ids=list(groups),
-    )
-    return folded, source
+    unfolded, number = _with_edges(problem, edges + phases)
+    new = number.tolist()
+    optional = graph.optional.union(edge for edge in phases if edge[0] not in problem.predecessors[edge[1]])
+    folded, folding = _folded(unfolded, [(new[earlier], new[later]) for earlier, later in optional.difference(edges)])
+    reasons = {(new[earlier], new[later]): reason for (earlier, later), reason in reasons.items()}
+    return folded, SourceMap(graph, unfolded, folding, number, reasons, list(groups))
 
 
-def _folded(problem: Problem, optional: Edges) -> tuple[Problem, Integers]:
+def _folded(problem: Problem, optional: Edges) -> tuple[Problem, Folding]:
     """Folding drops the edges that others imply, so it is done without the optional ones, which are then put back."""
-    needed: dict[int, Node] = {}
+    edges, needed = problem.nodes.predecessors, dict[int, tuple[int, ...]]()
     for earlier, later in optional:
-        node = needed.get(later, problem.nodes[later])
-        needed[later] = node._replace(predecessors=tuple(each for each in node.predecessors if each != earlier))
-    folded, kept = fold(problem.with_nodes(needed))
-    added: dict[int, list[int]] = {}
+        needed[later] = tuple(each for each in (needed[later] if later in needed else edges[later]) if each != earlier)
+    folding = Folding(replace(problem, nodes=Nodes(problem.table, edges.with_lists(needed), {})))
+    added: dict[int, Sequence[int]] = {}
     if problem.is_annotated and optional:  # a member of a group may be a view
-        added = {i: list(node.predecessors) for i, node in enumerate(fold(problem)[0].nodes)}
+        added = dict(enumerate(Folding(problem).problem.predecessors))
     else:
-        for earlier, later in np.searchsorted(kept, sorted(optional)).tolist():
-            added.setdefault(later, []).append(earlier)
-    return folded.with_nodes({i: folded.nodes[i].after(earlier) for i, earlier in added.items()}), kept
+        for earlier, later in np.searchsorted(folding.kept, sorted(optional)).tolist():
+            added[later] = *added.get(later, ()), earlier
+    folded = folding.problem
+    return folded.with_nodes({i: folded.nodes[i].after(earlier) for i, earlier in added.items()}), folding
 
 
 def _with_edges(problem: Problem, edges: Edges) -> tuple[Problem, Integers]:
-    """Also returns each node's old number: an edge against the input's order calls for new ones."""
+    """Also returns each node's new number: an edge against the input's order calls for new ones."""
     if not edges:
-        return problem, np.arange(len(problem), dtype=np.int64)
-    before = [set(node.predecessors) for node in problem.nodes]
-    after = [set(later) for later in problem.successors]
-    for earlier, later in edges:
-        before[later].add(earlier)
-        after[earlier].add(later)
-    missing = [len(each) for each in before]
-    ready = [node for node, count in enumerate(missing) if count == 0]
-    old: list[int] = []
-    while ready:
-        old.append(heapq.heappop(ready))
-        for later in after[old[-1]]:
-            missing[later] -= 1
-            if missing[later] == 0:
-                heapq.heappush(ready, later)
-    new = {node: i for i, node in enumerate(old)} | {NONE: NONE}
-    nodes = tuple(
-        problem.nodes[i]._replace(
-            predecessors=tuple(sorted(new[p] for p in before[i])), partner=new[problem.nodes[i].partner]
-        )
-        for i in old
-    )
-    return problem.renumbered(nodes, new), integers(old)
+        return problem, identity(len(problem))
+    given, added = problem.nodes.predecessors, columns(edges)
+    earlier, later = np.append(given.values, added[0]), np.append(given.owners, added[1])
+    joined = replace(problem, nodes=Nodes(problem.table, Lists.of_distinct(later, earlier, len(problem)), {}))
+    old = integers(topological(joined.with_fields(identity(len(problem)), group=NONE), range(len(problem))))
+    new, table = np.append(positions(old), NONE), problem.table[old]
+    table["partner"] = new[table["partner"]]
+    nodes = Nodes(table, Lists.of_distinct(new[later], new[earlier], len(problem)), {})
+    return replace(problem, nodes=nodes, buffers=problem.buffers.renumbered(new)), new[:-1]
 
 
 def _with_impossible_rules_lifted(module: Module, problem: Problem, source: SourceMap, warnings: list[str]) -> Problem:
@@ -185,7 +170,4 @@ def _with_impossible_rules_lifted(module: Module, problem: Problem, source: Sour
 
 def as_written(problem: Problem) -> Problem:
     """Collectives block as they do in the input, and the caution switches do not apply."""
-    changed = {
-        i: node._replace(blocks=node.was_sync) for i, node in enumerate(problem.nodes) if node.blocks != node.was_sync
-    }
-    return problem.with_nodes(changed)
+    return problem.with_fields(identity(len(problem)), blocks=problem.table["was_sync"])

@@ -2,50 +2,49 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-
-from autoreorder.hlo.module import Computation, Instruction
+from autoreorder.hlo.module import Instruction
 from autoreorder.hlo.shapes import Shape
 from autoreorder.lowering.edges import Reason
-from autoreorder.model.folding import unfold
-from autoreorder.model.problem import NONE, Integers, Order, Problem, identity, integers
+from autoreorder.lowering.graph import Graph
+from autoreorder.model.folding import Folding
+from autoreorder.model.problem import Integers, Problem, positions
 
 
-@dataclass(frozen=True, eq=False)
 class SourceMap:
-    """A problem has its views folded away. `unfolded` still has them, and the lists here go by its nodes."""
+    """A problem has its views folded away. `unfolded` still has them, and the lists here go by its nodes.
 
-    computation: Computation
-    unfolded: Problem
-    kept: Integers  # by node of the problem: its number in `unfolded`
-    instructions: list[Instruction]  # both halves of a collective that may be split have the same
-    unfolded_input: Order  # the input's order; it is the identity unless a scheduling group permutes the nodes
-    reasons: dict[tuple[int, int], Reason]  # of the edges that are no operands
-    arrays: list[tuple[Instruction, Shape] | None]  # by buffer: its maker and shape; None for a callee's temporaries
-    streams: list[str]  # the name of each side stream
-    group_ids: list[int]  # the user's id of each scheduling group
+    `number` has the node of `unfolded` for each of the graph's. They differ if a scheduling group permutes them.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        unfolded: Problem,
+        folding: Folding,
+        number: Integers,
+        reasons: dict[tuple[int, int], Reason],
+        group_ids: list[int],
+    ) -> None:
+        self.computation, self.dependencies, self.streams = graph.computation, graph.dependencies, graph.streams
+        self.unfolded, self.reasons, self.group_ids = unfolded, reasons, group_ids  # the user's id of each group
+        self.kept, self.folded_number, self.unfold = folding.kept, folding.number[:-1], folding.unfold
+        self.unfolded_input, self.input_order = number, folding.fold(number)
+        self.first, self.last = number[graph.first], number[graph.last]  # by position in the computation
+        # Both halves of a collective that may be split have the same.
+        self.instructions: list[Instruction] = [graph.instructions[node] for node in positions(number).tolist()]
+        self._storages, self._call_count = graph.storages, len(graph.callers)
 
     def instruction(self, node: int) -> Instruction:
         """Of a node of the problem."""
         return self.instructions[int(self.kept[node])]
 
     @cached_property
-    def folded_number(self) -> Integers:
-        """By node of `unfolded`: its number in the problem, or NONE for a view."""
-        found = np.full(len(self.unfolded), NONE, np.int64)
-        found[self.kept] = identity(len(self.kept))
-        return found
-
-    @cached_property
-    def input_order(self) -> Order:
-        return self.fold(self.unfolded_input)
-
-    def fold(self, unfolded_order: Order) -> Order:
-        order = self.folded_number[unfolded_order]
-        return integers(order[order != NONE])
-
-    def unfold(self, order: Order) -> Order:
-        return unfold(self.unfolded, self.kept, order)
+    def arrays(self) -> list[tuple[Instruction, Shape] | None]:
+        """By buffer: its maker and shape, or None for a callee's temporaries."""
+        storages = self.dependencies.storages
+        return [
+            *((storages.maker(each), storages.values.shape[each]) for each in self._storages),
+            *[None] * self._call_count,
+        ]

@@ -14,8 +14,10 @@ from autoreorder.model.problem import (
     LATE,
     NONE,
     START,
+    Integers,
     Order,
     Problem,
+    identity,
     integers,
     positions,
 )
@@ -23,34 +25,35 @@ from autoreorder.model.problem import (
 _MOST_REPAIRS = 12  # two or three suffice unless the rules contradict each other, and then none do
 _JUST_BEFORE, _JUST_AFTER = -0.5, 0.25  # places between two positions, which leave room for breaking ties
 
+Priorities = Sequence[float] | Integers
 
-def construct(problem: Problem, priority: Sequence[float] | None = None) -> Order:
+
+def construct(problem: Problem, priority: Priorities | None = None) -> Order:
     """Nodes with a lower priority go first, as far as the rules allow; the default is the input order.
 
     The edges always hold. Where the other rules contradict each other some fault remains, so check the result.
     """
-    wished = list(priority if priority is not None else range(len(problem)))
+    wished: Priorities = priority if priority is not None else identity(len(problem))
     for _ in range(_MOST_REPAIRS):
         order = with_annotations(problem, wished)
         if not (faults(problem, order) & (Fault.SHARED_TIME | Fault.IN_FLIGHT | Fault.CLASH)).any():
             break
-        wished = _settled_positions(problem, order).tolist()
+        wished = places = _settled_positions(problem, order).tolist()
         for node in reversed(order.tolist()):  # a done that moves up takes along what it has to follow
-            for earlier in problem.nodes[node].predecessors:
-                wished[earlier] = min(wished[earlier], wished[node])
+            for earlier in problem.predecessors[node]:
+                places[earlier] = min(places[earlier], places[node])
     return order
 
 
-def with_annotations(problem: Problem, priority: Sequence[float]) -> Order:
+def with_annotations(problem: Problem, priority: Priorities) -> Order:
     """Obeys the edges, the groups and the hints."""
     wished = integers(np.argsort(priority, kind="stable"))
     if not (problem.is_annotated or broken_edges(problem, wished)):
         return wished
-    order = _topological(problem, priority)
+    order = topological(problem, priority)
     if problem.is_annotated:
-        predecessors = [node.predecessors for node in problem.nodes]
-        order = _with_hint(problem, order, EARLY, predecessors, problem.successors)
-        order = _with_hint(problem, order[::-1], LATE, problem.successors, predecessors)[::-1]
+        order = _with_hint(problem, order, EARLY, problem.predecessors, problem.successors)
+        order = _with_hint(problem, order[::-1], LATE, problem.successors, problem.predecessors)[::-1]
     return integers(order)
 
 
@@ -101,17 +104,17 @@ def _least_from_here(places: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.minimum.accumulate(places[::-1])[::-1]
 
 
-def _topological(problem: Problem, priority: Sequence[float]) -> list[int]:
+def topological(problem: Problem, priority: Priorities) -> list[int]:
     """A group is ready when all that it needs from outside is placed, and is then placed whole."""
-    nodes, count = problem.nodes, len(problem)
-    unit = [i if node.group == NONE else count + node.group for i, node in enumerate(nodes)]
+    count, priority = len(problem), np.asarray(priority).tolist()
+    unit = [i if group == NONE else count + group for i, group in enumerate(problem.table["group"].tolist())]
     members: dict[int, list[int]] = {}
     missing_outside: dict[int, int] = {}
-    for i, node in enumerate(nodes):
+    for i, earlier in enumerate(problem.predecessors):
         members.setdefault(unit[i], []).append(i)
-        missing_outside[unit[i]] = missing_outside.get(unit[i], 0) + sum(unit[p] != unit[i] for p in node.predecessors)
+        missing_outside[unit[i]] = missing_outside.get(unit[i], 0) + sum(unit[p] != unit[i] for p in earlier)
     rank = {key: min(priority[i] for i in inside) for key, inside in members.items()}
-    missing = [len(node.predecessors) for node in nodes]
+    missing = problem.nodes.predecessors.lengths.tolist()
     ready = sorted((rank[key], key) for key, waits in missing_outside.items() if waits == 0)
     order = []
     while ready:
@@ -136,7 +139,7 @@ def _with_hint(
 ) -> list[int]:
     """Places each node that has the hint as soon as all `before` it are placed. Late hints take the order backwards."""
     sign = 1 if hint == EARLY else -1
-    is_hinted = [node.hint == hint for node in problem.nodes]
+    is_hinted = (problem.table["hint"] == hint).tolist()
     missing = [len(earlier) for earlier in before]
     ready = sorted(sign * node for node in order if is_hinted[node] and missing[node] == 0)
     others = (node for node in order if not is_hinted[node])

@@ -2,130 +2,64 @@
 
 from __future__ import annotations
 
-import heapq
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
-from autoreorder.model.problem import (
-    DONE,
-    EARLY,
-    NONE,
-    VIEW,
-    Integers,
-    Order,
-    Problem,
-    identity,
-    integers,
-)
+from autoreorder.model.lists import Lists
+from autoreorder.model.problem import DONE, EARLY, NONE, VIEW, Nodes, Order, Problem, identity, integers, positions
 
 _ANCESTRY_BAND = 4096  # an edge longer than this many nodes is kept unseen, which keeps the work linear
 _BAND_MASK = (1 << _ANCESTRY_BAND) - 1
 _MOST_EDGES_FOR_A_VIEW = 256  # a wide tuple stays a node, where folding it would join every input to every reader
 
 
-def unfold(full: Problem, kept: Integers, order: Order) -> Order:
-    """An order of `full`, from one of the problem that `fold` made of it.
+class Folding:
+    """`problem` is the smaller one. `kept` has each of its nodes' number in `full`, and `number` is the way back."""
 
-    Views follow their operands at once, but wait their turn behind a node that is hinted to be early.
-    """
-    nodes, successors = full.nodes, full.successors
-    is_folded = np.isin(identity(len(full)), kept, invert=True).tolist()
-    missing = [len(node.predecessors) for node in nodes]
-    ready = [i for i, count in enumerate(missing) if count == 0 and is_folded[i]]
-    emitted: dict[int, None] = {}
+    def __init__(self, full: Problem) -> None:
+        self.full, self._bits = full, list[int]()  # by node: bit k says that the node k before it is an ancestor
+        kept, predecessors, stands_for = self._without_views()
+        self.kept, self._stands_for = np.array(kept, np.int64), Lists.of(stands_for)
+        self.number = np.full(len(full) + 1, NONE, np.int64)  # NONE for a view, and for NONE itself
+        self.number[self.kept] = identity(len(kept))
+        table = full.table[self.kept]
+        table["partner"] = self.number[table["partner"]]
+        dones = np.flatnonzero(table["role"] == DONE)
+        for done, start in zip(dones.tolist(), table["partner"][dones].tolist(), strict=True):
+            if start not in predecessors[done]:  # bounds follow a transfer along this edge
+                predecessors[done] += (start,)
+        buffers = full.buffers.renumbered(self.number)
+        shared = np.flatnonzero(buffers.users.lengths > 1)
+        users = buffers.users.taken(shared).tuples
+        last = {i: self._reduce(each, max(each))[0] for i, each in zip(shared.tolist(), users, strict=True)}
+        buffers = replace(buffers, users=buffers.users.with_lists(last))
+        self.problem = replace(full, nodes=Nodes(table, Lists.of(predecessors), {}), buffers=buffers)
+        del self._bits
 
-    def emit(node: int) -> None:
-        if node in emitted:
-            return
-        emitted[node] = None
-        for later in successors[node]:
-            missing[later] -= 1
-            if missing[later] == 0 and is_folded[later]:
-                heapq.heappush(ready, later)
-
-    for node in kept[order].tolist():
-        if nodes[node].hint == EARLY:
-            for view in _pending_ancestors(full, node, emitted):
-                emit(view)
-        else:
-            while ready:
-                emit(heapq.heappop(ready))
-        emit(node)
-    while ready:
-        emit(heapq.heappop(ready))
-    return integers(list(emitted))
-
-
-def _pending_ancestors(problem: Problem, node: int, emitted: dict[int, None]) -> list[int]:
-    found: set[int] = set()
-    waiting = [node]
-    while waiting:
-        fresh = {p for p in problem.nodes[waiting.pop()].predecessors if p not in emitted} - found
-        found |= fresh
-        waiting += fresh
-    return sorted(found)
-
-
-def fold(full: Problem) -> tuple[Problem, Integers]:
-    """The smaller problem, and for each of its nodes the number in `full`."""
-    kept, predecessors = _without_views(full)
-    number = {node: i for i, node in enumerate(kept)} | {NONE: NONE}
-    ancestry = _Ancestry()
-    nodes = []
-    for old, earlier in zip(kept, predecessors, strict=True):
-        node = full.nodes[old]
-        partner = number[node.partner]
-        direct = ancestry.add(earlier)
-        if node.role == DONE and partner not in direct:  # bounds follow a transfer along this edge
-            direct = (*direct, partner)
-        nodes.append(node._replace(predecessors=direct, partner=partner))
-    problem = full.renumbered(nodes, number)
-    buffers = tuple(buffer._replace(users=ancestry.last_of(buffer.users)) for buffer in problem.buffers)
-    return replace(problem, buffers=buffers), integers(kept)
-
-
-def _without_views(full: Problem) -> tuple[list[int], list[set[int]]]:
-    """The nodes that stay, and for each its predecessors among them, in their new numbers."""
-    kept: list[int] = []
-    predecessors: list[set[int]] = []
-    stands_for: list[set[int]] = []
-    for i, node in enumerate(full.nodes):
-        if len(node.predecessors) == 1:
-            earlier = stands_for[node.predecessors[0]]
-        else:
-            earlier = set().union(*(stands_for[p] for p in node.predecessors))
-        readers = len(full.successors[i])
-        is_wide = len(earlier) * readers > len(earlier) + readers + _MOST_EDGES_FOR_A_VIEW and not full.is_annotated
-        is_last_chance = not kept and i == len(full) - 1  # a problem is never empty
-        if node.role == VIEW and not is_wide and not is_last_chance:
-            stands_for.append(earlier)
-        else:
-            stands_for.append({len(kept)})
+    def _without_views(self) -> tuple[list[int], list[tuple[int, ...]], list[Collection[int]]]:
+        """The nodes that stay, their predecessors, and for every node of `full` those of them that it stands for."""
+        full, bits = self.full, self._bits
+        is_view, edges = (full.table["role"] == VIEW).tolist(), full.nodes.predecessors
+        is_view[-1] = is_view[-1] and not all(is_view)  # a problem is never empty
+        readers = np.bincount(edges.values, minlength=len(full)).tolist()
+        kept, predecessors, stands_for = list[int](), list[tuple[int, ...]](), list[Collection[int]]()
+        for i, given in enumerate(edges.tuples):
+            earlier = stands_for[given[0]] if len(given) == 1 else {each for p in given for each in stands_for[p]}
+            count = len(earlier)
+            if is_view[i] and (count * readers[i] <= count + readers[i] + _MOST_EDGES_FOR_A_VIEW or full.is_annotated):
+                stands_for.append(earlier)
+                continue
+            direct, ancestors = self._reduce(earlier, len(kept))
+            stands_for.append((len(kept),))
             kept.append(i)
-            predecessors.append(earlier)
-    return kept, predecessors
+            predecessors.append(direct)
+            bits.append(ancestors & _BAND_MASK)
+        return kept, predecessors, stands_for
 
-
-class _Ancestry:
-    """For each node so far, a bit set in which bit k says that the node k before it is an ancestor."""
-
-    def __init__(self) -> None:
-        self.bits: list[int] = []
-
-    def add(self, predecessors: Iterable[int]) -> tuple[int, ...]:
-        """Appends a node, and returns those of its predecessors that the others do not imply."""
-        direct, bits = self._reduce(predecessors, len(self.bits))
-        self.bits.append(bits & _BAND_MASK)
-        return direct
-
-    def last_of(self, nodes: Iterable[int]) -> tuple[int, ...]:
-        """Those that are no ancestor of another."""
-        distinct = set(nodes)
-        return tuple(distinct) if len(distinct) == 1 else self._reduce(distinct, max(distinct))[0]
-
-    def _reduce(self, nodes: Iterable[int], origin: int) -> tuple[tuple[int, ...], int]:
+    def _reduce(self, nodes: Collection[int], origin: int) -> tuple[tuple[int, ...], int]:
+        """Those that are no ancestor of another, and the bits of all their ancestors, counted from `origin`."""
         direct, bits = [], 0
         for node in sorted(nodes, reverse=True):
             distance = origin - node
@@ -133,5 +67,22 @@ class _Ancestry:
                 direct.append(node)
             elif not bits >> distance & 1:
                 direct.append(node)
-                bits |= (self.bits[node] | 1) << distance
-        return tuple(reversed(direct)), bits
+                bits |= (self._bits[node] | 1) << distance
+        return tuple(direct[::-1]), bits
+
+    def fold(self, full_order: Order) -> Order:
+        order = self.number[full_order]
+        return integers(order[order != NONE])
+
+    def unfold(self, order: Order) -> Order:
+        """Views follow their operands at once, but wait their turn behind a node that is hinted to be early."""
+        is_view, follows = self.number[:-1] == NONE, self._stands_for.most(positions(order), NONE)
+        for at in np.flatnonzero(self.problem.table["hint"][order] == EARLY).tolist():
+            waits = is_view & (follows == at - 1)
+            needed = [int(self.kept[order[at]])]
+            for node in needed:
+                fresh = [each for each in self.full.predecessors[node] if waits[each]]
+                waits[fresh] = False
+                needed += fresh
+            follows[waits] = at
+        return integers(np.lexsort((is_view, follows)))

@@ -6,23 +6,10 @@ machine of `timing.py`, which the solvers search on; `overlap.py` leads from one
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from autoreorder.model.compiled import compiled, compiled_helper
-from autoreorder.model.problem import DONE, FREE, KERNEL, NONE, START, Floats, Integers, Order, Records, Slowdown, zeros
-
-
-@dataclass(frozen=True)
-class Machine:
-    """What a cluster adds to the work of the instructions, in nanoseconds. The default adds nothing."""
-
-    kernel_gap: int = 0  # after each kernel
-    rank_wait: int = 0  # before each collective, until the last rank has come
-    host_sync: int = 0  # each time that the host reads a predicate back
-    skips_conditions: bool = False  # of loops whose trip count XLA knows
-    slowdown: Slowdown | None = FREE  # of every collective; with None, each has that of its link
+from autoreorder.model.problem import DONE, KERNEL, NONE, START, Floats, Integers, Order, Records, zeros
 
 
 def contended_times(

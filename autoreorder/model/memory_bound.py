@@ -18,6 +18,7 @@ from autoreorder.model.problem import (
     Flags,
     Integers,
     Problem,
+    identity,
     integers,
     pairs,
     zeros,
@@ -53,15 +54,13 @@ def bound_within(known: Schedule, limit: int) -> int:
 
 def _holders(problem: Problem) -> Integers:
     """By buffer, the start whose result it is or whose done alone frees it, or NONE."""
-    nodes, found = problem.nodes, []
-    for _, maker, users in problem.buffers:
-        if nodes[maker].role == START and nodes[maker].partner != NONE and max(users) >= nodes[maker].partner:
-            found.append(maker)
-        elif len(users) == 1 and nodes[users[0]].role == DONE and maker in nodes[nodes[users[0]].partner].predecessors:
-            found.append(nodes[users[0]].partner)
-        else:
-            found.append(NONE)
-    return integers(found)
+    role, partner, edges = problem.table["role"], problem.table["partner"], problem.nodes.predecessors
+    maker, users, count = problem.buffers.maker, problem.buffers.users, len(problem)
+    last = users.most(identity(count), NONE)
+    is_result = (role[maker] == START) & (partner[maker] != NONE) & (last >= partner[maker])
+    feeds_start = np.isin(partner[last].astype(np.int64) * count + maker, edges.owners * count + edges.values)
+    is_operand = (users.lengths == 1) & (role[last] == DONE) & feeds_start
+    return np.where(is_result, maker, np.where(is_operand, partner[last], NONE))
 
 
 def _least_memory(problem: Problem, kernels: Integers, holders: Integers, harmless: int) -> Integers:
@@ -74,8 +73,9 @@ def _least_memory(problem: Problem, kernels: Integers, holders: Integers, harmle
     own = arrays.allocated + arrays.released
     users, shared = pairs(arrays.shared_uses)
     np.add.at(own, users, arrays.buffer_size[shared])
-    for size, maker, last_users in problem.buffers:
-        own[maker] -= size if maker in last_users else 0  # counted as a result and as an operand
+    buffers = problem.buffers
+    unread = buffers.users.owners[buffers.users.values == buffers.maker[buffers.users.owners]]
+    np.subtract.at(own, buffers.maker[unread], buffers.size[unread])  # counted as a result and as an operand
     longest = kernels[np.argsort(-arrays.duration[kernels], kind="stable")[: CUT_WORK // len(problem)]]
     floor, dones = MemoryFloor(problem), arrays.partner[holders]
     for tried, kernel in enumerate(longest.tolist()):
@@ -89,6 +89,6 @@ def _least_memory(problem: Problem, kernels: Integers, holders: Integers, harmle
 def _ancestors(problem: Problem, node: int) -> Flags:
     found = [False] * len(problem)
     for later in range(node, -1, -1):
-        for earlier in problem.nodes[later].predecessors if found[later] or later == node else ():
+        for earlier in problem.predecessors[later] if found[later] or later == node else ():
             found[earlier] = True
     return np.array(found)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from autoreorder.model.problem import Flags, Problem, identity, integers, pairs
+from autoreorder.model.problem import Flags, Problem, identity, pairs
 from autoreorder.model.simulator import Schedule
 
 CUT_WORK = 200_000  # nodes in all the cuts that one purpose may take of one problem: about a fifth of a second
@@ -19,8 +19,8 @@ class MemoryFloor:
 
     def __init__(self, problem: Problem) -> None:
         self.problem, arrays, count = problem, problem.arrays, len(problem)
-        makers = integers([buffer.maker for buffer in problem.buffers])
-        ends = integers([users[0] if len(users) == 1 else count + i for i, (_, _, users) in enumerate(problem.buffers)])
+        makers, listed = problem.buffers.maker, problem.buffers.users
+        ends = np.where(listed.lengths == 1, listed.values[listed.offsets[:-1]], count + identity(len(makers)))
         users, shared = pairs(arrays.shared_uses)
         later, earlier = pairs(arrays.predecessors)
         self.tails = np.concatenate((makers, count + shared, later)).astype(np.int32)
@@ -42,7 +42,7 @@ class MemoryFloor:
         flow = max_flow.SimpleMaxFlow()
         flow.add_arcs_with_capacity(self.tails, heads, capacities)
         flow.add_arc_with_capacity(node, self.sink, 0)
-        for later in self.problem.successors[node]:
+        for later in self.problem.nodes.predecessors.transposed[node]:
             flow.add_arc_with_capacity(later, self.sink, self.uncuttable)
         status = flow.solve(node, self.sink)
         return int(flow.optimal_flow()) if status == flow.OPTIMAL else 0

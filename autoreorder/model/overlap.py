@@ -11,9 +11,11 @@ import math
 from collections import defaultdict
 from dataclasses import replace
 
+import numpy as np
+
 from autoreorder.model import relaxation
 from autoreorder.model.bounds import lower_bound
-from autoreorder.model.problem import FREE, NETWORK, NONE, Call, Node, Phase, Problem, Slowdown
+from autoreorder.model.problem import FREE, NETWORK, Call, Floats, Phase, Problem, Slowdown
 from autoreorder.model.step import Step
 from autoreorder.model.step_bounds import Bounds
 
@@ -24,19 +26,17 @@ def is_contended(step: Step) -> bool:
 
 def with_slowdown(step: Step, slowdown: Slowdown) -> Step:
     """With one pair of factors for every collective."""
-    return tuple(
-        problem.with_nodes({i: problem.nodes[i]._replace(slowdown=slowdown) for i in problem.collectives})
-        for problem in step
-    )
+    return tuple(problem.with_fields(problem.collectives, slowdown=slowdown) for problem in step)
 
 
 def scaled(step: Step) -> Step:
     """What the solvers search. With one pair of factors and one side stream, it ranks orders exactly as `step` does."""
-    return tuple(problem.with_nodes({i: _scaled(problem.nodes[i]) for i in problem.collectives}) for problem in step)
+    return tuple(map(_scaled, step))
 
 
-def _scaled(node: Node) -> Node:
-    return node._replace(duration=round(node.duration * node.slowdown.scale), slowdown=FREE)
+def _scaled(problem: Problem) -> Problem:
+    at, (kernel, collective) = problem.collectives, problem.slowdowns[problem.collectives].T
+    return problem.with_fields(at, duration=np.rint(problem.durations[at] * (collective / kernel)), slowdown=FREE)
 
 
 def step_bound(step: Step, scaled_bound: int = 0) -> int:
@@ -66,19 +66,30 @@ def _by_problem(step: Step) -> int:
 def _series_less_savings(step: Step, scaled_bound: int = 0) -> int:
     """The time in series, less what the most overlap that the scaled step allows could save."""
     relaxed = _relaxed(step)
-    unpaying = [{i: 0 for i in each.collectives if not each.nodes[i].slowdown.pays} for each in relaxed]
-    paying = scaled(tuple(map(Problem.with_durations, relaxed, unpaying)))
+    unpaying = [[i for i, slowdown in _slowdowns(each) if not slowdown.pays] for each in relaxed]
+    paying = scaled(tuple(each.with_fields(at, duration=0) for each, at in zip(relaxed, unpaying, strict=True)))
     if not scaled_bound or relaxed != step or any(unpaying):
         scaled_bound = Bounds(paying).step_time()
-    work = _work(relaxed)
-    overlap_left = sum(count * node.duration for node, count in _work(paying)) - scaled_bound
-    bound = sum(count * node.duration for node, count in work) + max(-overlap_left, 0)
-    hideable = [(node, count) for node, count in work if node.communicates and not node.blocks and node.slowdown.pays]
-    for node, count in sorted(hideable, key=lambda each: -each[0].slowdown.saving):
-        hidden = max(min(overlap_left, count * node.duration * node.slowdown.scale), 0)
+    counts = _counts(relaxed)
+    overlap_left = _work(paying, counts) - scaled_bound
+    bound = _work(relaxed, counts) + max(-overlap_left, 0)
+    hideable = [
+        (slowdown, int(problem.durations[i]), float(count[i]))
+        for problem, count in zip(relaxed[::-1], counts[::-1], strict=True)
+        for i, slowdown in _slowdowns(problem)
+        if count[i] and problem.durations[i] and slowdown.pays and not problem.table["blocks"][i]
+    ]
+    for slowdown, duration, count in sorted(hideable, key=lambda each: -each[0].saving):
+        hidden = max(min(overlap_left, count * duration * slowdown.scale), 0)
         overlap_left -= hidden
-        bound -= hidden * node.slowdown.saving + count  # each run's scaled duration is rounded to a nanosecond
+        bound -= hidden * slowdown.saving + count  # each run's scaled duration is rounded to a nanosecond
     return math.floor(bound)
+
+
+def _slowdowns(problem: Problem) -> list[tuple[int, Slowdown]]:
+    return list(
+        zip(problem.collectives, map(Slowdown._make, problem.slowdowns[problem.collectives].tolist()), strict=True)
+    )
 
 
 def _relaxed(step: Step) -> Step:
@@ -87,16 +98,14 @@ def _relaxed(step: Step) -> Step:
     A conditional always takes one branch. Copies and kernels on side streams are not slowed, so they shrink by the most
     that the rest could be.
     """
-    slowdowns = {problem.nodes[i].slowdown for problem in step for i in problem.collectives}
+    slowdowns = {slowdown for problem in step for _, slowdown in _slowdowns(problem)}
     shrinks_to = 1 / max(each.kernel for each in slowdowns) if all(each.pays for each in slowdowns) else 0.0
     relaxed: list[Problem] = []
     in_series: dict[int, int] = {}
     for index, problem in enumerate(step):
-        aside = {
-            i: 0 if node.communicates else int(node.duration * shrinks_to)
-            for i, node in enumerate(problem.nodes)
-            if node.stream not in (NONE, NETWORK)
-        }
+        others = np.flatnonzero(problem.table["stream"] > NETWORK)
+        shrunk = np.where(problem.table["communicates"][others], 0, problem.durations[others] * shrinks_to)
+        aside = dict(zip(others.tolist(), map(int, shrunk), strict=True))
         calls: list[Call] = []
         for call in problem.calls:
             if problem.nodes[call.node].runs_on_main_stream and call.node not in aside and not call.is_measured:
@@ -105,25 +114,25 @@ def _relaxed(step: Step) -> Step:
                 aside[call.node] = 0
         changed = problem.with_durations(aside)
         relaxed.append(changed if tuple(calls) == problem.calls else replace(changed, calls=tuple(calls)))
-        in_series[index] = sum(node.duration for node in changed.nodes) + sum(call.time(in_series) for call in calls)
+        in_series[index] = int(changed.durations.sum()) + sum(call.time(in_series) for call in calls)
     return tuple(relaxed)
 
 
-def _work(step: Step) -> list[tuple[Node, float]]:
-    """Each kernel and collective, with how often it does its work in a step. A call's own work is its overhead."""
-    found: list[tuple[Node, float]] = []
-    counts = [0] * (len(step) - 1) + [1]
-    for index in reversed(range(len(step))):
-        problem, count = step[index], counts[index]
-        shares = dict.fromkeys(range(len(problem)), 1.0)
+def _counts(step: Step) -> list[Floats]:
+    """By problem and node: how often a kernel, a call or a collective of the first stream runs in a step."""
+    found, runs = [], [0] * (len(step) - 1) + [1]
+    for index, problem in reversed(list(enumerate(step))):
+        shares = np.where(problem.table["stream"] > NETWORK, 0.0, 1.0)
         for phase in problem.phases:
-            for node in phase.skipped:
-                shares[node] -= phase.runs / sum(each.runs for each in problem.phases)
+            shares[list(phase.skipped)] -= phase.runs / sum(each.runs for each in problem.phases)
         for call in problem.calls:
-            del shares[call.node]
-            found.append((Node(duration=call.overhead), count))
-            for callee, runs in zip(call.callees, call.runs, strict=True):
-                counts[callee] += count * runs
-        counted = (i for i in shares if problem.nodes[i].duration and problem.nodes[i].stream in (NONE, NETWORK))
-        found += [(problem.nodes[i], count * shares[i]) for i in counted]
-    return found
+            for callee, count in zip(call.callees, call.runs, strict=True):
+                runs[callee] += runs[index] * count
+        found.append(np.maximum(shares, 0) * float(runs[index]))
+    return found[::-1]
+
+
+def _work(step: Step, counts: list[Floats]) -> float:
+    """Of all kernels and collectives in series. A call's own work is its overhead."""
+    own = (problem.with_durations({call.node: call.overhead for call in problem.calls}) for problem in step)
+    return sum(float((problem.durations * count).sum()) for problem, count in zip(own, counts, strict=True))

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from autoreorder.model.lists import Lists
 
 Integers = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Order = Integers  # the nodes, first to last
 Records = NDArray[Any]
-Rows = Integers  # lists of any lengths in one array that begins with their offsets: rows[rows[i] : rows[i + 1]]
+Rows = Integers  # `Lists.packed`: list i is rows[rows[i] : rows[i + 1]]
 
 NONE = -1
 UNLIMITED = 1 << 62
@@ -58,6 +60,8 @@ FREE = Slowdown()
 
 
 class Node(NamedTuple):
+    """One row of `Nodes`."""
+
     role: int = KERNEL
     duration: int = 0
     predecessors: tuple[int, ...] = ()
@@ -72,13 +76,13 @@ class Node(NamedTuple):
     group: int = NONE  # the members of a scheduling group admit no stranger between them
     hint: int = 0  # EARLY: right after its last predecessor; LATE: right before its first successor
     leaning: int = 0  # EARLY or LATE, among orders that are otherwise equal
-    slowdown: Slowdown = FREE  # of a collective
     lane: int = NONE  # of a collective: its class by stream and ranks, if that keeps it apart from any other
     clashes: int = 0  # a bit for each lane that it may not be in flight with
-    # The search keeps to more than `check` demands, so a bound must do without these: see `relaxation.py`.
-    optional: tuple[int, ...] = ()  # among its predecessors
+    # The search keeps to more than `check` demands, so a bound must do without these two and `optional`.
     is_excused: bool = False  # a collective that shares time in the input where it should not
     is_dealt: bool = False  # a collective whose stream may be another one after a reorder
+    slowdown: Slowdown = FREE  # of a collective
+    optional: tuple[int, ...] = ()  # among its predecessors
 
     def clashes_with(self, other: Node) -> bool:
         return other.lane != NONE and bool(self.clashes >> other.lane & 1)
@@ -157,6 +161,74 @@ _DERIVED = {
     "released": np.int64,  # the buffers that have no other user
 }
 _RECORD = np.dtype((np.record, np.dtype([*_GIVEN.items(), *_DERIVED.items()], align=True)))
+# All of a node but its edges, in the order of `Node`'s fields.
+_TYPES = _GIVEN | {"leaning": np.int8, "slowdown": [(name, np.float64) for name in Slowdown._fields]}
+_ROW = np.dtype(
+    [(name, _TYPES.get(name, np.bool_)) for name in Node._fields if name not in ("predecessors", "optional")]
+)
+
+
+class Nodes:
+    """All nodes of a problem. `table` has a column for each plain field, and a `Node` is made when one is asked for."""
+
+    def __init__(self, table: Records, predecessors: Lists, optional: Mapping[int, tuple[int, ...]]) -> None:
+        self.table, self.predecessors, self.optional = table, predecessors, optional
+        self._made: dict[int, Node] = {}
+
+    @classmethod
+    def of(cls, nodes: Iterable[Node]) -> Nodes:
+        nodes = list(nodes)
+        optional = {i: node.optional for i, node in enumerate(nodes) if node.optional}
+        return cls(table_of(nodes), Lists.of([node.predecessors for node in nodes]), optional)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __getitem__(self, i: int) -> Node:
+        if i not in self._made:
+            self._made[i] = self._node(i, self.table[i].item(), self.predecessors[i % len(self)])
+        return self._made[i]
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self._all)
+
+    @cached_property
+    def _all(self) -> list[Node]:
+        return list(map(self._node, range(len(self)), self.table.tolist(), self.predecessors.tuples))
+
+    def _node(self, i: int, row: Any, predecessors: tuple[int, ...]) -> Node:
+        return Node._make((*row[:2], predecessors, *row[2:-1], Slowdown(*row[-1]), self.optional.get(i, ())))
+
+
+def table_of(nodes: Iterable[Node]) -> Records:
+    return np.array([(*node[:2], *node[3:-1]) for node in nodes], _ROW)
+
+
+@dataclass(frozen=True, eq=False)
+class Buffers:
+    """All buffers of a problem."""
+
+    size: Integers
+    maker: Integers
+    users: Lists
+
+    @classmethod
+    def of(cls, buffers: Iterable[Buffer]) -> Buffers:
+        sizes, makers, users = list(zip(*buffers, strict=True)) or [()] * 3
+        return cls(integers(sizes), integers(makers), Lists.of(users))
+
+    def __len__(self) -> int:
+        return len(self.size)
+
+    def __getitem__(self, i: int) -> Buffer:
+        return Buffer(int(self.size[i]), int(self.maker[i]), self.users[i % len(self)])
+
+    def __iter__(self) -> Iterator[Buffer]:
+        return map(Buffer, self.size.tolist(), self.maker.tolist(), self.users.tuples)
+
+    def renumbered(self, number: Integers) -> Buffers:
+        """`number` has each node's new number."""
+        return Buffers(self.size, number[self.maker], Lists(self.users.offsets, number[self.users.values]))
 
 
 class Arrays(NamedTuple):
@@ -181,56 +253,79 @@ class Arrays(NamedTuple):
 class Problem:
     """Every predecessor has a lower number than its node, so 0, 1, 2 ... is a topological order."""
 
-    nodes: tuple[Node, ...]
-    buffers: tuple[Buffer, ...] = ()
+    nodes: Nodes
+    buffers: Buffers = Buffers(np.zeros(0, np.int64), np.zeros(0, np.int64), Lists.of(()))
     max_in_flight: int = UNLIMITED  # collectives between their start and their done
     name: str = ""
     calls: tuple[Call, ...] = ()
     runs: int = 1  # in one step
     phases: tuple[Phase, ...] = (Phase(),)
 
+    def __post_init__(self) -> None:
+        """A problem that is written by hand may give its nodes and buffers one by one."""
+        for name, kind in (("nodes", Nodes), ("buffers", Buffers)):
+            if not isinstance(given := getattr(self, name), kind):
+                object.__setattr__(self, name, kind.of(given))
+
     def __len__(self) -> int:
         return len(self.nodes)
 
-    @cached_property
-    def successors(self) -> list[list[int]]:
-        return _inverted((node.predecessors for node in self.nodes), len(self))
+    @property
+    def table(self) -> Records:
+        return self.nodes.table
+
+    @property
+    def predecessors(self) -> list[tuple[int, ...]]:
+        return self.nodes.predecessors.tuples
+
+    @property
+    def successors(self) -> list[tuple[int, ...]]:
+        return self.nodes.predecessors.transposed.tuples
 
     @cached_property
-    def buffers_of(self) -> list[list[int]]:
+    def buffers_of(self) -> Lists:
         """By node, those that it makes or uses."""
-        return _inverted(((maker, *users) for _, maker, users in self.buffers), len(self))
+        makers, users = self.buffers.maker, self.buffers.users
+        return Lists.of_distinct(
+            np.append(makers, users.values), np.append(identity(len(makers)), users.owners), len(self)
+        )
 
     @cached_property
     def durations(self) -> Integers:
-        return integers(self.arrays.duration)
+        return integers(self.table["duration"])
+
+    @cached_property
+    def key(self) -> bytes:
+        """Equal for problems with the same nodes and buffers."""
+        edges, buffers = self.nodes.predecessors, self.buffers
+        parts = self.table, edges.packed, buffers.size, buffers.maker, buffers.users.packed
+        return hashlib.blake2b(b"".join(part.tobytes() for part in parts) + repr(self.nodes.optional).encode()).digest()
 
     @cached_property
     def arrays(self) -> Arrays:
-        nodes = _records(self.nodes)
-        allocated, released = [0] * len(self), [0] * len(self)
-        for size, maker, users in self.buffers:
-            allocated[maker] += size
-            released[users[0]] += size if len(users) == 1 else 0
+        nodes, edges, buffers = _records(self.table), self.nodes.predecessors, self.buffers
+        users, is_shared = buffers.users, buffers.users.lengths[buffers.users.owners] > 1
+        allocated, released = zeros(2, len(self))
+        np.add.at(allocated, buffers.maker, buffers.size)
+        np.add.at(released, users.values[~is_shared], buffers.size[users.owners[~is_shared]])
         nodes["allocated"], nodes["released"] = allocated, released
-        shared = _inverted((users if len(users) > 1 else () for _, _, users in self.buffers), len(self))
-        edges = _rows([node.predecessors for node in self.nodes]), _rows(self.successors)
-        sizes = integers([buffer.size for buffer in self.buffers])
+        shared = Lists.of_pairs(users.values[is_shared], users.owners[is_shared], len(self))
+        streams = int(nodes["stream"].max(initial=NETWORK)) + 1
         return Arrays(
-            nodes, *edges, _rows(shared), sizes, int(nodes["stream"].max(initial=NETWORK)) + 1, self.max_in_flight
+            nodes, edges.packed, edges.transposed.packed, shared.packed, buffers.size, streams, self.max_in_flight
         )
 
     @cached_property
     def collectives(self) -> list[int]:
         """The transfers on the network. A loop only holds it."""
         loops = {call.node for call in self.calls if self.nodes[call.node].runs_on_main_stream}
-        return [i for i, node in enumerate(self.nodes) if node.communicates and i not in loops]
+        return [i for i in np.flatnonzero(self.table["communicates"]).tolist() if i not in loops]
 
     @cached_property
     def slowdowns(self) -> Floats:
         found = np.ones((len(self), 2))
-        for i in self.collectives:
-            found[i] = self.nodes[i].slowdown
+        for column, name in enumerate(Slowdown._fields):
+            found[self.collectives, column] = self.table["slowdown"][name][self.collectives]
         return found
 
     @cached_property
@@ -239,11 +334,11 @@ class Problem:
 
     @cached_property
     def is_annotated(self) -> bool:
-        return any(node.group != NONE or node.hint for node in self.nodes)
+        return bool((self.table["group"] != NONE).any() or self.table["hint"].any())
 
     @cached_property
     def has_lanes(self) -> bool:
-        return any(node.clashes for node in self.nodes)
+        return bool(self.table["clashes"].any())
 
     @cached_property
     def is_restricted(self) -> bool:
@@ -260,29 +355,41 @@ class Problem:
         total = sum(phase.runs * value for phase, value in zip(self.phases, by_phase, strict=True))
         return total // sum(phase.runs for phase in self.phases)
 
+    def with_fields(self, at: Sequence[int] | Integers | Flags, **fields: Any) -> Problem:
+        """The nodes `at` get these values, each one for all or one for each. The same problem if nothing changes."""
+        table = self.table.copy()
+        for name, values in fields.items():
+            table[name][at] = values
+        if table.tobytes() == self.table.tobytes():
+            return self
+        return replace(self, nodes=Nodes(table, self.nodes.predecessors, self.nodes.optional))
+
     def with_nodes(self, changed: Mapping[int, Node]) -> Problem:
-        return (
-            replace(self, nodes=tuple(changed.get(i, node) for i, node in enumerate(self.nodes))) if changed else self
-        )
+        if not changed:
+            return self
+        table, edges = self.table.copy(), self.nodes.predecessors
+        table[list(changed)] = table_of(changed.values())
+        edges = edges.with_lists({i: node.predecessors for i, node in changed.items()})
+        optional = {**self.nodes.optional, **{i: node.optional for i, node in changed.items()}}
+        return replace(self, nodes=Nodes(table, edges, {i: each for i, each in optional.items() if each}))
 
     def with_durations(self, durations: Mapping[int, int]) -> Problem:
-        changed = {i: ns for i, ns in durations.items() if self.nodes[i].duration != ns}
-        return self.with_nodes({i: self.nodes[i]._replace(duration=ns) for i, ns in changed.items()})
-
-    def renumbered(self, nodes: Iterable[Node], number: Mapping[int, int]) -> Problem:
-        """The same memory and limits, on these nodes. `number` gives each old node's new number."""
-        new = number.__getitem__
-        buffers = tuple(Buffer(size, new(maker), tuple(map(new, users))) for size, maker, users in self.buffers)
-        return replace(self, nodes=tuple(nodes), buffers=buffers)
+        return self.with_fields(list(durations), duration=list(durations.values())) if durations else self
 
     def with_sizes(self, sizes: Mapping[int, int]) -> Problem:
-        if all(self.buffers[i].size == size for i, size in sizes.items()):
+        if all(self.buffers.size[i] == size for i, size in sizes.items()):
             return self
-        return replace(self, buffers=tuple(b._replace(size=sizes.get(i, b.size)) for i, b in enumerate(self.buffers)))
+        column = self.buffers.size.copy()
+        column[list(sizes)] = list(sizes.values())
+        return replace(self, buffers=replace(self.buffers, size=column))
 
 
 def integers(values: Sequence[int] | NDArray[np.integer]) -> Integers:
     return np.array(values, np.int64)
+
+
+def columns(rows: Iterable[tuple[int, ...]], width: int = 2) -> Integers:
+    return np.array(list(rows), np.int64).reshape(-1, width).T
 
 
 def zeros(*shape: int) -> Integers:
@@ -299,30 +406,16 @@ def positions(order: Order) -> Integers:
     return found
 
 
-def _inverted(rows: Iterable[Iterable[int]], count: int) -> list[list[int]]:
-    found: list[list[int]] = [[] for _ in range(count)]
-    for row, values in enumerate(rows):
-        for value in values:
-            found[value].append(row)
-    return found
-
-
-def _rows(rows: Sequence[Sequence[int]]) -> Rows:
-    offsets = accumulate(map(len, rows), initial=len(rows) + 1)
-    return np.fromiter(chain(offsets, *rows), np.int64)
-
-
 def pairs(rows: Rows) -> tuple[Integers, Integers]:
     """Each value's row, and the values."""
     offsets = rows[: rows[0]]
     return np.repeat(identity(len(offsets) - 1), np.diff(offsets)), rows[rows[0] :]
 
 
-def _records(given: Sequence[Node]) -> Records:
-    nodes = np.zeros(len(given), _RECORD)
-    for field, column in zip(Node._fields, zip(*given, strict=True), strict=True):
-        if field in _GIVEN:
-            nodes[field] = column
+def _records(table: Records) -> Records:
+    nodes = np.zeros(len(table), _RECORD)
+    for field in _GIVEN:
+        nodes[field] = table[field]
     role, partner, blocks, group = nodes["role"], nodes["partner"], nodes["blocks"], nodes["group"]
     is_collective = (role == START) & nodes["communicates"]
     nodes["opens_window"] = (role == START) & ((partner != NONE) | ~blocks)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
 
-from autoreorder.model.problem import NETWORK, NONE, START, Node, Problem
+from autoreorder.model.problem import NETWORK, NONE, START, Node, Nodes, Problem
 from autoreorder.model.step import Step
 
 
@@ -13,19 +14,18 @@ def relaxed(step: Step) -> Step:
 
 
 def _relaxed(problem: Problem) -> Problem:
-    freed = problem.with_nodes({i: _freed(n) for i, n in enumerate(problem.nodes) if n.optional or n.is_excused})
+    nodes = problem.nodes
+    needed = {
+        i: tuple(each for each in nodes.predecessors[i] if each not in extra) for i, extra in nodes.optional.items()
+    }
+    freed = replace(problem, nodes=Nodes(nodes.table, nodes.predecessors.with_lists(needed), {})) if needed else problem
+    freed = freed.with_fields(nodes.table["is_excused"], exempt=True, lane=NONE, clashes=0, is_excused=False)
     return freed.with_nodes(_on_any_stream(freed))
-
-
-def _freed(node: Node) -> Node:
-    needed = tuple(each for each in node.predecessors if each not in node.optional)
-    node = node._replace(predecessors=needed, optional=())
-    return node._replace(exempt=True, lane=NONE, clashes=0, is_excused=False) if node.is_excused else node
 
 
 def _on_any_stream(problem: Problem) -> dict[int, Node]:
     """Where XLA deals streams out, only the collectives of one lane are sure not to run at once."""
-    dealt = {i: node for i, node in enumerate(problem.nodes) if node.is_dealt}
+    dealt = {i: problem.nodes[i] for i in problem.table["is_dealt"].nonzero()[0].tolist()}
     if not dealt:
         return {}
     queues = {i: (node.lane, NONE if node.clashes_with(node) else i) for i, node in dealt.items()}

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.flow import VIEWS, flow_of
 from autoreorder.hlo.shapes import Index
-from autoreorder.lowering.storage import Storage, leaves
 from autoreorder.model.problem import KERNEL, NONE, START, UNLIMITED
 from autoreorder.rewrites.candidates import OFFLOAD, RECOMPUTE, Refusal
 from autoreorder.rewrites.copies import why_not_copied
@@ -45,15 +44,15 @@ class MovableArrays:
     ) -> None:
         self.order, self.allowed, self.computation = order, allowed, order.computation
         self._banned = {name for _, computation, name in banned if computation == order.computation.name}
-        self.module, self.dependencies = order.step.lowered.module, order.dependencies
+        self.module, self.storages = order.step.lowered.module, order.source.dependencies.storages
         self.flow = flow_of(self.computation)
         self.arrays: list[Array] = []
         self.works: list[Work] = []
-        self.in_storage: dict[Storage, list[int]] = defaultdict(list)
+        self.in_storage: dict[int, list[int]] = defaultdict(list)
         self.refusals: list[Refusal] = []
         self._values: list[int] = []  # by array
         self._makers: list[int] = []  # by work; of an async pair, the done
-        self._addends = {storage.place for storage in self.dependencies.addends}
+        self._addends = set(map(self.storages.place, order.source.dependencies.addends))
         self._number: dict[int, int] = {}  # by value: its array
         self._kept_until: dict[int, int] = {}  # by value: the position beyond which no clone may hold it
         self._work_of: dict[int, tuple[int, str]] = {}  # by maker: its work, or why it has none
@@ -72,29 +71,27 @@ class MovableArrays:
 
     def held_by(self, name: str) -> list[int]:
         """The arrays that lie where the result of an instruction does."""
-        return [array for _, storage in self._storages(name) for array in self.in_storage.get(storage, ())]
+        return [array for storage in self._held(self.flow.position[name]) for array in self.in_storage.get(storage, ())]
 
     def _name(self, instruction: int) -> str:
         return self.flow.instructions[instruction].name
 
-    def _storages(self, name: str) -> list[tuple[Index, Storage]]:
-        return list(leaves(self.dependencies.storages.values[name]))
+    def _held(self, position: int) -> list[int]:
+        return [self.storages.of[value] for value in self.flow.values.held_by(position)]
 
-    def _storage(self, value: int) -> Storage:
-        return dict(self._storages(self._name(self.flow.values.maker[value])))[self.flow.values.path[value]]
-
-    def _movable_lives(self, least_bytes: int) -> list[tuple[_Life, Storage]]:
+    def _movable_lives(self, least_bytes: int) -> list[tuple[_Life, int]]:
         """In the order of their making. A value can leave only if no other that shares its storage is alive."""
-        flow, span, sharing = self.flow, self.order.span, defaultdict[Storage, list[_Life]](list)
+        flow, span, sharing = self.flow, self.order.span, defaultdict[int, list[_Life]](list)
         for at, maker in enumerate(flow.instructions):
             if maker.opcode in VIEWS or maker.shape.size_bytes < least_bytes or flow.done[at] != at:
                 continue
             if maker.name in self._banned:
                 continue
             made = span(self._name(flow.start[at]))
-            for value, (_, storage) in zip(flow.values.held_by(at), self._storages(maker.name), strict=True):
+            for value, storage in zip(flow.values.held_by(at), self._held(at), strict=True):
                 readers = flow.values.readers[value]
-                if storage.is_temporary and storage.size >= least_bytes and (readers or value in flow.bound):
+                is_large = self.storages.is_temporary[storage] and self.storages.size[storage] >= least_bytes
+                if is_large and (readers or value in flow.bound):
                     sharing[storage].append(_Life(value, made, tuple(sorted(span(self._name(r)) for r in readers))))
         movable = []
         for storage, lives in sharing.items():
@@ -107,23 +104,23 @@ class MovableArrays:
                     movable.append((life, storage))
         return sorted(movable, key=lambda each: each[0].made.last)
 
-    def _add_array(self, life: _Life, storage: Storage) -> None:
-        values = self.flow.values
+    def _add_array(self, life: _Life, storage: int) -> None:
+        values, size = self.flow.values, self.storages.size[storage]
         maker, name = values.maker[life.value], self._name(values.maker[life.value])
         if maker not in self._work_of:
             self._work_of[maker] = self._new_work(maker)
         work, why_not = self._work_of[maker]
         reasons = {OFFLOAD: why_not_offloaded(values.shape[life.value]), RECOMPUTE: why_not}
-        is_addend = storage.place in self._addends
+        is_addend = self.storages.place(storage) in self._addends
         if stays := f"it is {_ADDEND}" if is_addend else why_not_copied(self.flow, name, values.path[life.value]):
             work, reasons = NONE, dict.fromkeys(reasons, stays)
         if life.made.last < self._peak < life.end:
             refused = (kind for kind, reason in reasons.items() if reason and kind in self.allowed)
-            self.refusals += [Refusal(k, self.computation.name, name, storage.size, reasons[k]) for k in refused]
+            self.refusals += [Refusal(k, self.computation.name, name, size, reasons[k]) for k in refused]
         self._number[life.value] = len(self.arrays)
         self.in_storage[storage].append(len(self.arrays))
         may_offload = OFFLOAD in self.allowed and not reasons[OFFLOAD]
-        self.arrays.append(Array(storage.size, life.made, life.reads, work, may_offload))
+        self.arrays.append(Array(size, life.made, life.reads, work, may_offload))
         self._values.append(life.value)
 
     def _new_work(self, maker: int) -> tuple[int, str]:
@@ -144,12 +141,12 @@ class MovableArrays:
 
     def _why_not_here(self, maker: int) -> str:
         start = self.flow.instructions[self.flow.start[maker]]
-        storages = list(map(self._storage, self.flow.values.reads[self.flow.start[maker]]))
-        if any(storage.maker is not start for _, storage in self._storages(self._name(maker))):
+        storages = [self.storages.of[value] for value in self.flow.values.reads[self.flow.start[maker]]]
+        if any(self.storages.maker(storage) is not start for storage in self._held(maker)):
             return "it overwrites an operand"
-        if any(storage.shape.on_host for storage in storages):
+        if any(self.flow.values.shape[storage].on_host for storage in storages):
             return "it reads host memory"
-        if any(storage.place in self._addends for storage in storages):
+        if any(self.storages.place(storage) in self._addends for storage in storages):
             return f"it reads {_ADDEND}"
         has_peers = self.computation.opcodes & opcodes.POINT_TO_POINT
         is_order_fixed = self.order.step.lowered.target.keep_collective_order or has_peers
@@ -159,7 +156,8 @@ class MovableArrays:
 
     def _unchanged_until(self, value: int, position: int) -> int:
         """The first position after this one at which a clone could no longer read the value."""
-        writes = (self.order.first[t.first.name] for t in self.dependencies.touches(self._storage(value)) if t.writes)
+        touches = self.storages.touches(self.storages.of[value])
+        writes = (self.order.first[self._name(touch.first)] for touch in touches if touch.writes)
         return min([self._kept_until.get(value, UNLIMITED), *(at for at in writes if at > position)])
 
     @cached_property

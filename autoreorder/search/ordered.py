@@ -9,11 +9,8 @@ import numpy as np
 
 from autoreorder.hlo.flow import flow_of
 from autoreorder.hlo.shapes import Index
-from autoreorder.lowering.edges import Dependencies
 from autoreorder.lowering.lower import Lowered
 from autoreorder.lowering.source_map import SourceMap
-from autoreorder.lowering.storage import Storages, analyze_storage, leaves
-from autoreorder.lowering.traits import Traits
 from autoreorder.model.problem import KERNEL, NONE, Integers
 from autoreorder.model.simulator import Schedule
 from autoreorder.model.step import StepSchedule
@@ -46,10 +43,6 @@ class StepOrder:
     def copy_time(self, size_bytes: int, to_host: bool) -> int:
         return self.links[TO_HOST if to_host else FROM_HOST].duration(size_bytes)
 
-    @cached_property
-    def storages(self) -> dict[str, Storages]:
-        return analyze_storage(self.lowered.module, self.lowered.target.hosts_must_agree)
-
 
 class SequenceOrder:
     """An `OrderedSequence`."""
@@ -73,12 +66,6 @@ class SequenceOrder:
     @cached_property
     def last(self) -> dict[str, int]:
         return {name: position for position, name in enumerate(self.names)}
-
-    @cached_property
-    def dependencies(self) -> Dependencies:
-        lowered = self.step.lowered
-        storages = self.step.storages[self.computation.name]
-        return Dependencies(self.computation, storages, Traits(lowered.module, lowered.target), lowered.target)
 
     @cached_property
     def clock(self) -> Integers:
@@ -121,12 +108,13 @@ class SequenceOrder:
         return int(self.schedule.wait[self.schedule.order[sorted(set(self.span(name)))]].sum())
 
     def lives(self, name: str) -> dict[Index, Span]:
-        found = {}
-        for path, storage in leaves(self.step.storages[self.computation.name].values[name]):
-            if storage.is_temporary:
-                touched = [self.span(touch.first.name) for touch in storage.touches]
+        found, storages, flow = {}, self.source.dependencies.storages, flow_of(self.computation)
+        at = flow.position[name]
+        for (path, _), value in zip(flow.instructions[at].shape.leaves(), flow.values.held_by(at), strict=True):
+            if storages.is_temporary[storage := storages.of[value]]:
+                touched = [self.span(flow.instructions[touch.first].name) for touch in storages.touches(storage)]
                 stop = max(each.last for each in touched) + 1
-                found[path] = Span(self.computation.name, min(touched).first, stop, storage.size)
+                found[path] = Span(self.computation.name, min(touched).first, stop, storages.size[storage])
         return found
 
     @cached_property

@@ -88,7 +88,7 @@ class ProblemSearch:
             or self.runner.is_stopped
         ):
             return start, 0
-        question = problem.nodes, problem.buffers, task.minimize_memory, task.memory_limit, task.deadline
+        question = problem.key, task.minimize_memory, task.memory_limit, task.deadline
         if question not in self._proofs:
             self.tiny_solves_left -= 1 if is_tiny else 0
             self._proofs[question] = self.exact.whole(task, start, effort)

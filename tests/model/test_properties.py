@@ -6,7 +6,7 @@ import pytest
 
 from autoreorder.model.bounds import lower_bound
 from autoreorder.model.construct import construct, settle
-from autoreorder.model.folding import fold, unfold
+from autoreorder.model.folding import Folding
 from autoreorder.model.legality import is_legal
 from autoreorder.model.memory_bound import bound_within
 from autoreorder.model.memory_floor import MemoryFloor
@@ -91,10 +91,10 @@ def test_folding_views_away_keeps_every_price_and_leads_back_to_it():
     folded_away = 0
     for seed in range(20):
         full = oracle.random_problem(seed, size=7, views=True)
-        problem, kept = fold(full)
+        problem = (folding := Folding(full)).problem
         prices, full_prices = oracle.legal_prices(problem), oracle.legal_prices(full)
         assert set(prices.values()) == set(full_prices.values())
         for order, price in list(prices.items())[::5]:
-            assert full_prices[tuple(unfold(full, kept, integers(order)))] == price
+            assert full_prices[tuple(folding.unfold(integers(order)))] == price
         folded_away += len(full) - len(problem)
     assert folded_away > 20

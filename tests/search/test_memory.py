@@ -158,8 +158,7 @@ def test_hosts_decide_alike_whatever_workspace_they_autotuned_and_each_reports_i
     job = tiny.target(for_pass=True)
     small, large = (prepare(with_workspace(target, n << 20, is_fused), job) for n in (4, 32))
     assert Budget.of(small, Goal()).limits == Budget.of(large, Goal()).limits
-    assert small.lowered.step[-1].buffers == large.lowered.step[-1].buffers
-    assert small.lowered.step[-1].nodes == large.lowered.step[-1].nodes
+    assert small.lowered.step[-1].key == large.lowered.step[-1].key
     assert [each.figures.temporary_bytes for each in (small, large)] == [(4 << 20) + 256, (32 << 20) + 256]
 
 

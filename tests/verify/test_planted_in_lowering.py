@@ -7,8 +7,7 @@ from unittest import mock
 import pytest
 
 from autoreorder.lowering import aliasing, apply, graph, groups, problems, storage
-from autoreorder.lowering.edges import Dependencies
-from autoreorder.lowering.traits import Traits
+from autoreorder.lowering.edges import Dependencies, Traits
 from autoreorder.model.construct import construct
 from autoreorder.model.legality import is_legal
 from autoreorder.model.problem import DONE, START
@@ -121,29 +120,29 @@ PLANTED = {
         "hazard",
     ),
     **{
-        kind: (nothing(storage._Tracer, "effects", ({}, set())), racing(*hazards.WRITERS[kind]), {}, "hazard")
+        kind: (nothing(storage.Storages, "effects", ({}, set())), racing(*hazards.WRITERS[kind]), {}, "hazard")
         for kind in ("call", "conditional", "loop")
     },
     "donation": (
-        nothing(storage, "_store_results_in"),
+        nothing(storage.Storages, "store_results_in"),
         lambda: hazards.race("write = A work(y)", header=DONATING),
         {},
         "hazard",
     ),
     "carried arrays": (
-        nothing(storage, "_pass_homes_to_callees"),
+        nothing(storage.Storages, "pass_homes_to_callees"),
         lambda: tiny.module(hazards.LOOP, hazards.BODY.format(read="x")),
         {},
         "hazard",
     ),
     "donation into a callee": (
-        nothing(storage, "_pass_homes_to_callees"),
+        nothing(storage.Storages, "pass_homes_to_callees"),
         lambda: hazards.calling("conditional", "a, b", header=", input_output_alias={ {0}: (0, {}, may-alias) }"),
         {},
         "hazard",
     ),
     "an array passed twice": (
-        nothing(storage, "_join_arguments", {}),
+        nothing(storage.Storages, "join_arguments", {}),
         lambda: hazards.calling("call", "a, a", f", {hazards.ALIASED}"),
         {},
         "hazard",
@@ -198,7 +197,7 @@ PLANTED = {
         "deadlock",
     ),
     "windows with no work": (
-        changed(graph, "_launch", lambda nodes, *_: [node._replace(is_work=True) for node in nodes]),
+        changed(graph.Graph, "_launch", lambda node, *_: node and node._replace(is_work=True)),
         lambda: tiny.module(network.THREE),
         {},
         "shares time",
@@ -276,4 +275,4 @@ def test_a_broken_rule_is_caught(rule):
     source, chosen = module(), Options(overlap="free", **options)
     assert refusals(source, chosen) == []
     with fault:
-        assert any(words in each for each in refusals(source, chosen))
+        assert any(words in each for each in refusals(module(), chosen))  # a module keeps its analyses

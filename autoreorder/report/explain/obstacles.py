@@ -7,7 +7,7 @@ import numpy as np
 from autoreorder.lowering.edges import Reason
 from autoreorder.lowering.source_map import SourceMap
 from autoreorder.model.compiled import compiled
-from autoreorder.model.problem import Integers, Order, identity, integers, positions, zeros
+from autoreorder.model.problem import Integers, Order, columns, identity, positions, zeros
 
 FREE, DATA = -1, -2  # any other obstacle is the number of a rule's edge
 
@@ -19,10 +19,10 @@ class Obstacles:
         self._source, self._rules = source, list(source.reasons)
         place = positions(source.unfold(order))
         self._places = place[source.kept[order]]
-        operands = [(p, i) for i, node in enumerate(source.unfolded.nodes) for p in node.predecessors]
-        pairs = [*self._rules, *(pair for pair in operands if pair not in source.reasons)]
-        earlier, later = place[integers([node for pair in pairs for node in pair]).reshape(-1, 2).T]
-        kinds = np.where(identity(len(pairs)) < len(self._rules), identity(len(pairs)), DATA)
+        edges, rules = source.unfolded.nodes.predecessors, columns(self._rules)
+        is_operand = np.isin(edges.values * len(place) + edges.owners, rules[0] * len(place) + rules[1], invert=True)
+        earlier, later = place[np.append(rules, np.stack((edges.values, edges.owners))[:, is_operand], axis=1)]
+        kinds = np.where(identity(len(earlier)) < len(self._rules), identity(len(earlier)), DATA)
         self._backwards = _by_source(later, earlier, kinds, len(place))
         self._forwards = _by_source(earlier, later, kinds, len(place))
         self._obstacle = zeros(len(place))

@@ -20,9 +20,11 @@ from autoreorder.model.problem import (
     NONE,
     START,
     Buffer,
+    Buffers,
     Flags,
     Integers,
     Node,
+    Nodes,
     Order,
     Problem,
     integers,
@@ -97,7 +99,12 @@ def excerpt(schedule: Schedule, window: Window, joins: Flags | None = None) -> E
     leave = builder.add(Node(KERNEL, predecessors=(entry, *originals)))
     _add_rest(builder, problem, order, position, high)
     buffers = _buffers(schedule, position, window, builder.number, entry, leave)
-    return Excerpt(Problem(builder.paired_nodes(), buffers, problem.max_in_flight), window, originals, elapsed)
+    return Excerpt(
+        Problem(Nodes.of(builder.paired_nodes()), Buffers.of(buffers), problem.max_in_flight),
+        window,
+        originals,
+        elapsed,
+    )
 
 
 def _is_open(problem: Problem, position: Integers, nodes: Integers, boundary: int) -> Flags:
