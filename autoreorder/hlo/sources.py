@@ -13,6 +13,7 @@ from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.syntax import STRING, unquote
 
 _METADATA = re.compile(rf'(?<!\w)metadata=\{{((?:[^"{{}}]++|{STRING})*+)')
+_USUAL_NAME = re.compile(r' metadata=\{op_name="([^"\\]*+)"')
 _FIELD = re.compile(rf"(?<!\w)(\w++)=({STRING}|\d{{1,18}})")
 # Libraries that models are written with. Any other installed package, such as MaxText, may be the model itself.
 _LIBRARIES = "absl|einops|equinox|flax|haiku|jax|optax|transformer_engine"
@@ -37,6 +38,8 @@ class Sources:
         return self.frame(instruction).line, self.op_name(instruction)
 
     def op_name(self, instruction: Instruction) -> str:
+        if usual := _USUAL_NAME.search(instruction.attribute_text):
+            return usual[1]
         return self._metadata(instruction).get("op_name", "")
 
     def frame(self, instruction: Instruction) -> Frame:

@@ -121,7 +121,8 @@ def remat_hint(lowered: Lowered, cluster: Cluster, free_bytes: int, step_us: flo
 
 def _has_scopes(lowered: Lowered) -> bool:
     sources = Sources(lowered.module)
-    return any("/" in sources.op_name(each) for source in lowered.sources for each in source.computation.instructions)
+    everything = (each for source in lowered.sources for each in source.computation.instructions)
+    return any("/" in each.attribute_text and "/" in sources.op_name(each) for each in everything)
 
 
 def _kernels(lowered: Lowered) -> Iterator[tuple[str, Work, Computation, Instruction]]:
@@ -150,7 +151,7 @@ def _part(kind: Kind, op_name: str) -> str:
     """Unfused attention is told by its einsums, which have two batch axes: the sequences and the heads."""
     if _JAX_REMAT_SCOPE in op_name:
         return _RECOMPUTATION
-    einsum = _EINSUM.search(op_name)
+    einsum = _EINSUM.search(op_name) if "->" in op_name else None
     if kind is Kind.ATTENTION or (einsum and len(set(einsum[1]) & set(einsum[2]) & set(einsum[3])) >= 2):
         return _ATTENTION
     return _GEMM if kind is Kind.GEMM else _OTHER
