@@ -170,10 +170,10 @@ class _Mover:
             pairs = self.store(sequence, parts, sequence[user].operands[source.number], writer, writer.rows)
             sequence.redirect(writer.last.name, self.newest)
             # The store keeps the place of the copy that it replaces, since its source may be overwritten after it.
+            # It does not wait for that copy's control predecessors: they can hold it back until nothing hides it.
             for old, heirs in zip((user, writer.last.name), zip(*pairs, strict=True), strict=True):
                 for new in heirs:
                     sequence.move(new, sequence.place(old))
-                    sequence.order_after(new, sequence[old].control_predecessors)
                 sequence.remove(old, heirs)
         else:
             results = self.on_window(writer, self.blank_window(writer))
