@@ -9,13 +9,15 @@ import autoreorder
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.pipelined import moves_of, with_move
 from autoreorder.hlo.proto_reader import parse_proto
+from autoreorder.hlo.text_writer import format_module
 from autoreorder.rewrites.barriers import without_barriers
 from autoreorder.rewrites.editing import Editor
 from autoreorder.rewrites.pipelining import find_pipelines, pipeline_collectives
 from tests import tiny
-from tests.compiler.support import needs_hook
+from tests.compiler.support import finish, needs_gpu_compiler, needs_hook, start_python
 from tests.rewrites.on_cpu import run_all
 from tests.rewrites.programs import hook_bytes
+from tests.search.test_rewrite_option import replayed as replay
 
 MOVES = {"gathering": ["ahead"], "stacking": ["ahead", "ahead", "late"], "accumulating": ["late"]}
 
@@ -71,9 +73,29 @@ def given(name):
     return parse_proto(hook_bytes(name))
 
 
-def test_once_moved_only_the_first_gather_is_waited_for():
+def test_only_the_first_gather_is_waited_for():
     assert tiny.best_us(layers(), COSTS) == 400_000
-    assert tiny.best_us(pipelined(layers()), COSTS) == pytest.approx(301_000, rel=0.002)  # with the copies
+    result = tiny.optimize(layers(), COSTS, rewrite="all")
+    assert result.output.step_us == pytest.approx(301_000, rel=0.002)  # and the copy of each gathered array
+    assert [(each.kind, each.instruction) for each in result.rewrites] == [("pipeline", "whole")]
+
+
+@pytest.mark.parametrize("options", [{"rewrite": "offload,recompute,split"}, {"keep_collective_order": True}])
+def test_it_can_be_ruled_out(options):
+    assert tiny.best_us(layers(), COSTS, **{"rewrite": "all"} | options) == 400_000
+
+
+def test_it_is_not_taken_where_nothing_could_hide_it():
+    assert not tiny.optimize(layers(), COSTS | {"product": 0}, rewrite="all").rewrites
+
+
+def test_a_plan_replays_it(tmp_path):
+    found = tiny.optimize(layers(), COSTS, rewrite="pipeline")
+    found.save_plan(tmp_path / "plan.json")
+    renamed = layers(("whole", "gathered"))
+    replayed = replay(renamed, tmp_path / "plan.json")
+    assert [moves_of(each) for each in loops(replayed.module)] == [[("ahead", "gathered")]]
+    assert format_module(replayed.module) == format_module(found.module).replace("whole", "gathered")
 
 
 def test_the_proof_does_not_follow_the_trips():
@@ -178,7 +200,9 @@ def planted(fault):
         last = named(main, r"loop_add_fusion\.last\.clone")
         main.redirect(last.name, last.operands[1])
     elif fault == "the counter is kept too late":
-        body.move("carried", len(body.order) - 1)
+        body.move(
+            next(each.name for each in body if each.opcode == "copy" and not each.shape.dimensions), len(body.order) - 1
+        )
     else:
         index = named(main, r"carried.*")
         main.set_operand(index.name, 0, main.add("far", "constant", index.shape, place=0, literal=9))
@@ -212,3 +236,12 @@ def test_the_bits_stay(results, name):
 def test_a_planted_fault_changes_the_bits(results, fault):
     """The slice that a wrong first trip writes is written again here, as all are."""
     assert results[fault]["digest"] != results[FAULTS[fault]]["digest"]
+
+
+@needs_gpu_compiler
+def test_xla_compiles_both_forms_under_its_default_flags_and_allocates_what_was_predicted():
+    found = finish(start_python("-m", "tests.rewrites.looped", "compile"))[0]
+    assert [each["moves"] for each in found] == [["ahead"], ["late"]]
+    for each in found:
+        assert each["predicted_bytes"] == each["allocated_bytes"]
+        assert each["after_us"] < 0.99 * each["before_us"]

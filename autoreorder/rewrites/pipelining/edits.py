@@ -126,14 +126,15 @@ class _Mover:
         return home.add("unset", "custom-call", shape, place=place, custom_call_target='"AllocateBuffer"')
 
     def kept(self, name: str, move: Late) -> str:
-        """What holds an input for the next trip. Its kernel writes it straight into the state where it can."""
+        """What holds an input for the next trip. Its kernel writes it straight into the state, unless most work
+        would then have to wait for the collective that still reads that."""
         loop, flow = self.loop, self.loop.flow
         (value,) = flow.values.held_by(flow.position[name])
         maker = flow.instructions[flow.values.maker[value]]
         is_own = maker.opcode in ("custom-call", "fusion") and value not in flow.bound
         is_own &= all(flow.instructions[at] in move.moved for at in flow.values.readers[value])
         is_own &= sum(flow.values.held_by(flow.position[each]) == [value] for each in move.carried) == 1
-        if is_own and not loop.overwritten_by(maker):
+        if is_own and not loop.overwritten_by(maker) and not loop.is_most_work(loop.downstream(maker)):
             return name
         return self.copy(self.body, name, next(each.name for each in move.moved if name in each.operands))
 

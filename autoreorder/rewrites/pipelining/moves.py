@@ -28,8 +28,8 @@ _ADDEND = 2  # the operand that cuBLAS scales by beta
 _PRODUCTS_PER_BYTE = 128  # that a recent GPU multiplies and adds in the time that it takes to move a byte
 _BESIDE_UNKNOWN = "its loop has a custom call that is not known to be pure"
 _HEAVY = frozenset({"convolution", "custom-call", "dot"})
-# Of the body's work, the share that need not precede a result's readers, from which on the next result is written over
-# it. With less there is nothing to hide behind, and it gets a buffer of its own and a copy.
+# A carried array is written in place only if this share of the body's work can then still run beside the collective.
+# With less, it gets a buffer of its own and a copy.
 _LEAST_FREE_SHARE = 1 / 3
 
 
@@ -117,6 +117,14 @@ class Loop:
     def upstream(self, names: Iterable[str]) -> list[Instruction]:
         """These and all that they depend on, in order, but for the state."""
         return [each for each in _upstream(self.body, names) if each is not self.state]
+
+    def downstream(self, first: Instruction) -> list[Instruction]:
+        """It and all that depends on it, in order, but for the root."""
+        found = {first.name: first}
+        for each in self.body.instructions[self.at(first) :]:
+            if each is not self.body.root and not found.keys().isdisjoint(each.operands):
+                found[each.name] = each
+        return list(found.values())
 
     def is_ready(self, names: Iterable[str], ready: set[int] | None = None) -> bool:
         """Whether light kernels can make these for the next trip, before this one has done its work."""
@@ -207,8 +215,10 @@ class Loop:
             if any(value in self.overwritten_by(self.body.instructions[at]) for at in values.readers[value]):
                 return "a reader may overwrite its result"
         earlier = self.upstream(self.body.instructions[at].name for at in readers)
-        is_copied = self._work(earlier) > (1 - _LEAST_FREE_SHARE) * self._work(self.body.instructions)
-        return Ahead(start, done, self.upstream([done.name]), is_copied)
+        return Ahead(start, done, self.upstream([done.name]), self.is_most_work(earlier))
+
+    def is_most_work(self, instructions: Iterable[Instruction]) -> bool:
+        return self._work(instructions) > (1 - _LEAST_FREE_SHARE) * self._work(self.body.instructions)
 
     def _work(self, instructions: Iterable[Instruction]) -> int:
         """A rough time, in bytes of traffic, that is the same on every machine, so that a plan replays anywhere."""
@@ -227,10 +237,7 @@ class Loop:
         return {work.opcode.removesuffix("-start")}.union(*(each.opcodes for each in self.module.callees(work)))
 
     def _late(self, start: Instruction, done: Instruction) -> Late | str:
-        moved = {start.name: start}
-        for each in self.body.instructions:
-            if each is not self.body.root and not moved.keys().isdisjoint(each.operands):
-                moved[each.name] = each
+        moved = {each.name: each for each in self.downstream(start)}
         made = [k for k, name in enumerate(self.nexts) if name in moved]
         inputs = _inputs(moved, [self.nexts[k] for k in made])
         kernels = [each for each in moved.values() if each not in (start, done)]
