@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.shapes import Index, Shape, tuple_of
@@ -49,7 +50,7 @@ class Names:
     @cached_property
     def _taken(self) -> set[str]:
         computations = self._module.computations
-        return {*computations, *(each.name for c in computations.values() for each in c.instructions)}
+        return {*computations, *chain.from_iterable(each.names for each in computations.values())}
 
     def fresh(self, wanted: str) -> str:
         name = wanted
@@ -197,6 +198,8 @@ class ComputationEditor:
 
     def _with_sound_implicit_names(self) -> dict[str, Instruction]:
         """`t#1` stands for a line only while it takes element 1 of `t`, has no control edge and is not the root."""
+        if "#" not in "".join(self.order):
+            return {name: self.by_name[name] for name in self.order}
         pinned = {name for each in self for name in each.control_predecessors} | {self.root_name}
         renamed: dict[str, str] = {}
         found = {}
@@ -283,7 +286,7 @@ class Editor:
             return self.module
         given = self.module.computations
         everything = self._sources | {name: each.finish() for name, each in self._edited.items()}
-        once_called = {name for each in given.values() for caller in each.callers for name in caller.called}
+        once_called = {name for each in given.values() for name in each.called}
         alive = _with_callees((name for name in given if name not in once_called), everything)
         listed = _with_callees((name for name in given if name in alive), everything)
         return replace(self.module, computations=listed)
@@ -295,7 +298,7 @@ def _with_callees(names: Iterable[str], everything: dict[str, Computation]) -> d
     def visit(name: str) -> None:
         if name in found:
             return
-        for callee in (callee for caller in everything[name].callers for callee in caller.called):
+        for callee in everything[name].called:
             visit(callee)
         found[name] = everything[name]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from autoreorder.model.overlap import scaled, step_bound, with_slowdown
-from autoreorder.model.problem import FREE, UNLIMITED
+from autoreorder.model.problem import FREE, UNLIMITED, Slowdown
 from autoreorder.model.step import Step, StepSchedule, simulate_step
 from autoreorder.solvers.request import Request, Solution
 
@@ -18,7 +18,7 @@ _TOLERATED_LOSS = 0.0005  # of the input's step time, should overlap turn out to
 def solve_contended(step: Step, request: Request, minimizes_memory: bool, solve_free: FreeSolver) -> Solution:
     start, searched = simulate_step(step, request.start), scaled(step)
     scaled_start = simulate_step(searched, request.start).time
-    slowdowns = {problem.nodes[i].slowdown for problem in step for i in problem.collectives}
+    slowdowns = {Slowdown(*pair) for problem in step for pair in problem.slowdowns[problem.collectives].tolist()}
     most_saving = max(each.saving if each.pays else 1.0 for each in slowdowns)
     least_scale = min(1.0, *(each.scale for each in slowdowns))
     spare = request.input_time - start.time

@@ -75,6 +75,6 @@ def _guides(problem: Problem) -> list[Integers]:
     heads, tails = heads_and_tails(problem)
     keys = np.where(problem.arrays.role == START, heads, UNLIMITED).tolist(), (-tails - problem.durations).tolist()
     for node, key in product(reversed(range(len(problem))), keys):
-        for earlier in problem.nodes[node].predecessors:
+        for earlier in problem.predecessors[node]:
             key[earlier] = min(key[earlier], key[node])
     return [zeros(len(problem)), *map(integers, keys)]

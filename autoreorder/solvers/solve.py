@@ -68,7 +68,7 @@ class _Solver:
         self.overlapping = {
             index
             for index, problem in enumerate(step)
-            if problem.runs and any(node.role == START and not node.blocks for node in problem.nodes)
+            if problem.runs and ((problem.table["role"] == START) & ~problem.table["blocks"]).any()
         }
         self.spent = 0
         self.stages: list[list[Order]] = []
@@ -226,7 +226,8 @@ class _Solver:
     def finished(self, index: int, room: int) -> Order:
         schedule = self.best.schedules[index]
         problem, has_changed = schedule.problem, bool((schedule.order != self.request.start[index]).any())
-        if not has_changed and not any(n.leaning or (n.blocks and not n.was_sync) for n in problem.nodes):
+        table = problem.table
+        if not (has_changed or table["leaning"].any() or (table["blocks"] & ~table["was_sync"]).any()):
             return schedule.order
         task = replace(self.task(index), memory_limit=room, deadline=schedule.time)
         if has_changed and index in self.overlapping and not self.search.is_tiny(problem):

@@ -14,13 +14,11 @@ _MOST_WORK = 20_000_000  # nodes simulated in all: about a second
 
 def break_ties(task: Task, best: Schedule) -> Schedule:
     """The time and the peak do not rise."""
-    mover = _Mover(task, best)
-    for i, node in enumerate(task.problem.nodes):
-        if (node.was_sync or node.blocks) and node.partner != NONE:
-            mover.close_window(i, node.partner)
-    leaning = [i for i, node in enumerate(task.problem.nodes) if node.leaning]
+    mover, table = _Mover(task, best), task.problem.table
+    for start in np.flatnonzero((table["was_sync"] | table["blocks"]) & (table["partner"] != NONE)).tolist():
+        mover.close_window(start, int(table["partner"][start]))
     # A node that moves goes past those that moved before it, so the one that should end up outermost moves last.
-    for i in sorted(leaning, key=lambda i: -i if task.problem.nodes[i].leaning == EARLY else i):
+    for i in sorted(np.flatnonzero(table["leaning"]).tolist(), key=lambda i: -i if table["leaning"][i] == EARLY else i):
         mover.lean(i)
     return mover.best
 
@@ -42,9 +40,9 @@ class _Mover:
 
     def lean(self, node: int) -> None:
         """Tries the furthest place first, then bisects."""
-        position, is_early = positions(self.best.order), self.problem.nodes[node].leaning == EARLY
+        position, is_early = positions(self.best.order), self.problem.table["leaning"][node] == EARLY
         if is_early:
-            furthest = max((position[p] + 1 for p in self.problem.nodes[node].predecessors), default=0)
+            furthest = max((position[p] + 1 for p in self.problem.predecessors[node]), default=0)
         else:
             furthest = min((position[s] - 1 for s in self.problem.successors[node]), default=len(position) - 1)
         reached, target = int(position[node]), int(furthest)
