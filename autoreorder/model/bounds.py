@@ -26,13 +26,19 @@ from autoreorder.model.timing import MAIN
 
 # How far a node looks for the work that precedes it. It spans 30 unrolled layers, and keeps the time linear.
 _REACH = 8192
+_KNOWN: dict[bytes, int] = {}  # by a problem's key: each search of a step scales it anew, and asks again
+_MOST_KNOWN = 4096
 
 
 def lower_bound(problem: Problem) -> int:
     """Jackson's preemptive bound on each stream, with heads and tails that count the work of all streams."""
-    arrays = problem.arrays
-    heads, tails = heads_and_tails(problem)
-    return max(one_at_a_time(heads[jobs], arrays.duration[jobs], tails[jobs]) for jobs in _machines(arrays))
+    if (bound := _KNOWN.get(problem.key)) is None:
+        arrays, (heads, tails) = problem.arrays, heads_and_tails(problem)
+        bound = max(one_at_a_time(heads[jobs], arrays.duration[jobs], tails[jobs]) for jobs in _machines(arrays))
+        if len(_KNOWN) >= _MOST_KNOWN:
+            _KNOWN.clear()
+        _KNOWN[problem.key] = bound
+    return bound
 
 
 def heads_and_tails(problem: Problem) -> tuple[Integers, Integers]:

@@ -15,7 +15,7 @@ import numpy as np
 
 from autoreorder.model import relaxation
 from autoreorder.model.bounds import lower_bound
-from autoreorder.model.problem import FREE, NETWORK, Call, Floats, Phase, Problem, Slowdown
+from autoreorder.model.problem import FREE, NETWORK, UNLIMITED, Call, Floats, Phase, Problem, Slowdown
 from autoreorder.model.step import Step
 from autoreorder.model.step_bounds import Bounds
 
@@ -39,12 +39,16 @@ def _scaled(problem: Problem) -> Problem:
     return problem.with_fields(at, duration=np.rint(problem.durations[at] * (collective / kernel)), slowdown=FREE)
 
 
-def step_bound(step: Step, scaled_bound: int = 0) -> int:
-    """A time that no orders beat. `scaled_bound` is one for `scaled(step)`, if a solver has proven one."""
+def step_bound(step: Step, scaled_bound: int = 0, free_time: int = UNLIMITED) -> int:
+    """A time that no orders beat. `scaled_bound` is one for `scaled(step)`, if a solver has proven one.
+
+    `free_time` is that of any orders with free overlap. No bound that ignores the slowdown can be above it.
+    """
     step = relaxation.relaxed(step)
     if not is_contended(step):
         return Bounds(step).step_time()
-    return max(_by_problem(step), _series_less_savings(step, scaled_bound))
+    bound = _series_less_savings(step, scaled_bound)
+    return bound if len(step) == 1 and bound >= free_time else max(_by_problem(step), bound)
 
 
 def _by_problem(step: Step) -> int:

@@ -39,9 +39,10 @@ def solve_contended(step: Step, request: Request, minimizes_memory: bool, solve_
         best = start
     if not (request.is_final and request.proves):
         return replace(solution, best=best)
-    bound = step_bound(step, solution.lower_bound)
+    free_time = simulate_step(with_slowdown(step, FREE), best.orders).time
+    bound = step_bound(step, solution.lower_bound, free_time)
     is_raised = solution.lower_bound != solution.unlimited_bound
-    unlimited_bound = step_bound(step, solution.unlimited_bound) if is_raised else bound
+    unlimited_bound = step_bound(step, solution.unlimited_bound, free_time) if is_raised else bound
     return replace(solution, best=best, lower_bound=bound, unlimited_bound=unlimited_bound)
 
 
