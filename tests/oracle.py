@@ -144,6 +144,6 @@ def step_prices(step):
         times, peaks = zip(*inner, strict=True)
         nodes = list(entry.nodes)
         nodes[call.node] = nodes[call.node]._replace(duration=max(times) if call.is_choice else call.trips * sum(times))
-        buffers = (*entry.buffers[:-1], entry.buffers[-1]._replace(size=max(peaks)))
+        buffers = (*list(entry.buffers)[:-1], entry.buffers[-1]._replace(size=max(peaks)))
         found |= set(legal_prices(replace(entry, nodes=tuple(nodes), buffers=buffers)).values())
     return found
