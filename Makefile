@@ -8,12 +8,26 @@ JAX ?=
 TESTS ?=
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+# The pass needs Python 3.12 or newer, so the targets that use it look for one.
+NEW_PYTHON = $(or $(firstword $(foreach each,$(PYTHON) python3.12 python3.13 python3.14,$(shell \
+	$(each) -c 'import sys; sys.version_info >= (3, 12) and print(sys.executable)' 2>/dev/null))), \
+	$(error this target needs Python 3.12 or newer: name one, as in make $@ PYTHON=/path/to/python))
+JAX_EXTRA = $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU'),gpu,jax)
+
+.PHONY: demo demo-remat gpu-check test lint
 
 demo: $(VENV)/.has-base
 	$(BIN)/autoreorder optimize benchmarks/modules/flax_llama70b_128.hlo.xz --rewrite all --minimize memory \
 		-o $(VENV)/demo.hlo --report $(VENV)/demo.html
 	@echo "Timelines: $(VENV)/demo.html"
+
+demo-remat:
+	$(MAKE) PYTHON=$(NEW_PYTHON) VENV=.venv-remat .venv-remat/.has-compiler .venv-remat/.has-flax
+	.venv-remat/bin/autoreorder run --remat auto --cluster dgx-h100 -- .venv-remat/bin/python -m benchmarks.remat_demo
+
+gpu-check:
+	$(MAKE) PYTHON=$(NEW_PYTHON) VENV=.venv-gpu .venv-gpu/.has-$(JAX_EXTRA)
+	.venv-gpu/bin/python -m benchmarks.gpu_check -o gpu-check.md
 
 test: $(addprefix $(VENV)/.has-,$(EXTRAS))
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(TESTS)

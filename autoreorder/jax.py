@@ -28,12 +28,13 @@ class Installation(ExitStack):
         self.records = records
 
 
-def install(*, check_hosts: bool = True, cache: bool = True, **options: Any) -> Installation:
+def install(*, check_hosts: bool = True, trial: bool = False, cache: bool = True, **options: Any) -> Installation:
     """Reorders every program that JAX compiles from now on, until `uninstall` or the end of a `with` block.
 
     It takes the options of `autoreorder.ReorderPass`, and replaces an earlier installation. It needs none: the
     machine is read from the job, and a step that does not fit is made to. It starts no backend, and is best called
     before JAX starts one, as it can then size JAX's pools. Without `check_hosts`, each process decides alone.
+    With `trial`, a step's first call times XLA's executable and ours, compares their results, and keeps the faster.
     """
     from autoreorder.compiler.reorder_pass import ReorderPass
     from autoreorder.job import hook as jax_hook
@@ -47,7 +48,8 @@ def install(*, check_hosts: bool = True, cache: bool = True, **options: Any) -> 
     jax_hook.require_working_jax(AutoreorderError)
     reorder = ReorderPass(cache=cache, **options)
     dispatcher = reorder._dispatcher
-    dispatcher.settings = replace(dispatcher.settings, checks_hosts=check_hosts)
+    features = dispatcher.settings.features | ({"trial": True} if trial else {})
+    dispatcher.settings = replace(dispatcher.settings, checks_hosts=check_hosts, features=features)
     hook = Job(dispatcher, reorder._solver.ask, AutoreorderError)
     jax_hook.attach(hook)
     installation = Installation(reorder.records)

@@ -153,17 +153,6 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
 }
 
 
-def random_arguments(workload: Workload, seed: int = 0) -> Any:
-    """Data for the step, small enough that the loss stays finite."""
-    generator = np.random.default_rng(seed)
-
-    def fill(array: Array) -> Array:
-        values = 0.01 * generator.standard_normal(array.shape, dtype=np.float32)
-        return jax.device_put(values.astype(array.dtype), array.sharding)
-
-    return jax.tree.map(fill, workload.arguments)
-
-
 def _training_step(loss: Callable[..., Array], weights: Layers, *batches: Array) -> Workload:
     """Gradient descent with momentum."""
 

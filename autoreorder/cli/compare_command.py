@@ -10,6 +10,7 @@ from cyclopts import Parameter, validators
 from autoreorder import files
 from autoreorder.cli.console import InputFile, OutputFile, check_writable, complain
 from autoreorder.cli.flags import takes_flags
+from autoreorder.errors import InputError
 from autoreorder.options import Options, Use
 from autoreorder.report.text import counted, one_line
 from cost_models import format_cluster
@@ -24,7 +25,7 @@ def compare(
     json: bool = False,
     **options: Any,
 ) -> None:
-    """Check predictions against traces: did it help, and was the prediction right?
+    """Check predictions against traces or trials: did it help, and was the prediction right?
 
     With no --cluster, a cluster with the trace's GPU is taken.
 
@@ -32,7 +33,7 @@ def compare(
     ----------
     runs
         One run or two, each as MODULE TRACE. A trace is an .xplane.pb or an nsys-jax archive, or a folder with one
-        for each process. One that holds its module needs no MODULE.
+        for each process. One that holds its module needs no MODULE. Or the files that `run --trial --record` wrote.
     output
         Where to write the cluster file that is fitted to the traces.
     top
@@ -42,9 +43,15 @@ def compare(
     json
         Print one JSON object instead of the tables.
     """
-    from autoreorder.studies.compare import comparison, inputs
-    from autoreorder.studies.compare.output import comparison_json, format_comparison
+    from autoreorder.studies.compare import comparison, inputs, records
+    from autoreorder.studies.compare.output import comparison_json, format_comparison, trials_json
 
+    if any(map(records.holds_records, runs)):
+        if output or report or options:
+            raise InputError("records take no option but --json; for a fitted cluster, give the job --dump-to")
+        trials = records.read_trials(runs)
+        print(trials_json(trials) if json else records.format_trials(trials))
+        return
     check_writable(output, report, inputs=(*runs, options.get("profile")))
     chosen, pairs = Options.of(Use.COMPARE, options), inputs.read_pairs(runs)
     if "cluster" not in options:

@@ -17,6 +17,7 @@ from autoreorder.options import Use
 @takes_flags(Use.PASS)
 def run(
     *command: Annotated[str, Parameter(name="COMMAND")],
+    trial: bool = False,
     plan: str | None = None,
     only: str | None = None,
     strict: bool = False,
@@ -34,6 +35,8 @@ def run(
     ----------
     command
         The job, after two hyphens: `autoreorder run -- python train.py`. AUTOREORDER_DISABLE=1 runs it as it is.
+    trial
+        On a step's first call, time XLA's executable and ours, compare their results, and go on with the faster.
     plan
         A plan, or a folder of plans, to replay instead of searching.
     only
@@ -60,6 +63,8 @@ def run(
         raise InputError("give the job's command after two hyphens, as in: autoreorder run -- python train.py")
     if gpu_target_config and mock_nodes is None:
         raise InputError("--gpu-target-config describes mock GPUs, so it needs --mock-nodes")
+    if trial and mock_nodes is not None:
+        raise InputError("--trial runs the step, and nothing can run on the GPUs of --mock-nodes")
     if is_switched_off() and mock_nodes is None:
         complain("note", f"{OFF_SWITCH} is set, so the job runs without autoreorder")
         launcher.become(list(command), dict(os.environ))
@@ -68,7 +73,8 @@ def run(
         if name == "-" or Path(name).is_fifo():
             raise InputError(f"{name}: a stream cannot be used here, because it is read again for each module")
     launch: dict[str, Any] = {"plan": plan, "only": only, "strict": strict, "record": record, "dump_to": dump_to}
-    launch |= {"check_hosts": check_hosts, "features": {"page": os.path.abspath(report)} if report else {}}
+    features = {"page": report and os.path.abspath(report), "trial": trial}
+    launch |= {"check_hosts": check_hosts, "features": {name: value for name, value in features.items() if value}}
     variables = launcher.job_variables(options, **launch)
     check_writable(record, report, inputs=inputs)
     if dump_to:

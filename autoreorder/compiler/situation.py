@@ -164,7 +164,12 @@ def _cluster_of(machine: Machine, gpu: str | None) -> Cluster:
     elif machine.gpus_per_node != cluster.gpus_per_node and not cluster.nvlink_domain_gpus:
         per_gpu = cluster.host_memory_gib / cluster.gpus_per_node
         cluster = replace(cluster, gpus_per_node=machine.gpus_per_node, host_memory_gib=per_gpu * machine.gpus_per_node)
-    if not (machine.to_gpu_rate and machine.to_host_rate and machine.duplex_share):
+    return with_link(cluster, machine)
+
+
+def with_link(cluster: Cluster, machine: Machine | None) -> Cluster:
+    """As the job measured it, if it did."""
+    if not (machine and machine.to_gpu_rate and machine.to_host_rate and machine.duplex_share):
         return cluster
     link = {"host_gb_per_s": machine.to_gpu_rate, "to_host_gb_per_s": machine.to_host_rate}
     shares = {"host_efficiency": 1.0, "host_shared_efficiency": 1.0, "host_duplex_efficiency": machine.duplex_share}

@@ -157,9 +157,11 @@ class Solver:
 
 
 def serve(solver: Solver, fields: Fields, data: bytes | None) -> tuple[Fields, bytes | None]:
-    if changes := fields.get("changes"):
-        solver = replace(solver, options=replace(solver.options, **changes, stated=solver.options.stated | {*changes}))
     facts = Facts.from_json(fields["facts"])
+    if changes := fields.get("changes"):
+        from autoreorder.compiler.trial import with_measurements
+
+        solver, facts = with_measurements(solver, facts, changes)
     answer = solver.answer(data or b"", fields["name"], facts, fields.get("agreed"), fields.get("is_shared", False))
     return answer.to_json(), answer.module
 

@@ -202,7 +202,7 @@ class Dispatcher:
         if self.settings.dump_to is None:
             return
         folder = Path(self.settings.dump_to, subfolder)
-        stem = re.sub(r"[^\w.-]", "_", name)[:100] + "." + hashlib.blake2b(as_it_came, digest_size=4).hexdigest()
+        stem = file_stem(name) + "." + hashlib.blake2b(as_it_came, digest_size=4).hexdigest()
         partial = folder / f".{os.urandom(8).hex()}.partial"  # other processes save the same file
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -210,6 +210,10 @@ class Dispatcher:
             partial.replace(folder / f"{stem}.hook.pb")
         except OSError as error:
             raise self._error(f"{folder}: cannot be created or written: {error.strerror or error}") from error
+
+
+def file_stem(name: str) -> str:
+    return re.sub(r"[^\w.-]", "_", name)[:100]
 
 
 def _temporary_bytes(answer: Answer, allocated: int | None) -> int | None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -17,6 +17,7 @@ from typing import Any
 from .devices import is_present
 
 _ROOT = "autoreorder"
+_PATIENCE_MS = 3_600_000  # for a compile or a first batch. The store itself reports a process that has ended.
 
 
 class Store:
@@ -25,6 +26,7 @@ class Store:
     def __init__(self, client: Any, process: int, error: type[Exception]) -> None:
         self.client, self.process, self._error = client, process, error
         self.came_first = False  # this process made itself known before the backends started, which all do together
+        self._uses: Counter[str] = Counter()
         self._variants: dict[str, dict[str, int]] = defaultdict(dict)
 
     def get(self, key: str) -> bytes | None:
@@ -60,6 +62,16 @@ class Store:
             unused = max(known.values(), default=-1) + 1
             known[variant] = int(self.first(f"{identity}/variants/{variant}", b"%d" % unused))
         return f"{identity}/{known[variant]}"
+
+    def next_folder(self, folder: str) -> str:
+        """A new one inside `folder` each time, for what all processes do equally often."""
+        self._uses[folder] += 1
+        return f"{folder}/{self._uses[folder]}"
+
+    def wait_for(self, name: str, processes: Collection[int]) -> None:
+        """Only for processes that run a program together, and so would wait for each other anyway."""
+        with self._unless():
+            self.client.wait_at_barrier(f"{_ROOT}/{name}", _PATIENCE_MS, sorted(processes))
 
     @contextmanager
     def _unless(self, expected: str = "no status") -> Iterator[None]:

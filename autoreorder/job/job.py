@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from . import answers, hosts, jax_cache
 from . import devices as gpus
@@ -28,10 +27,11 @@ from .machine import Machine
 from .meeting import HOSTS, Meeting, SharedMeeting
 from .outline import outline_of
 from .pools import Pools
-from .program import Program
+from .program import ByModule, Program
 
 _TAG = "autoreorder."  # begins the names of our attributes of a StableHLO module
 _POOLS = "_autoreorder_pools"  # on JAX, as the backend outlives an installation
+_LOST_ITS_TRIAL = Answer(KEPT, "ours lost an earlier trial")
 
 _signature = cache(inspect.signature)
 
@@ -45,12 +45,13 @@ class _Getting:
     """One call of `compile_or_get_cached`."""
 
     salt: str  # for the key of JAX's cache
+    changes: Fields | None  # as for `Program.again`
     compiled: Program | None = None
     note: Fields | None = None  # of the entry that was loaded instead
 
 
 class _Thread(threading.local):
-    is_trial = False
+    ends_at_hook = False
     getting: _Getting | None = None
 
 
@@ -60,7 +61,8 @@ class Job(Hook):
         self.dispatcher, self.settings, self._ask = dispatcher, dispatcher.settings, ask
         self.listeners: list[Callable[[Program], None]] = []  # each program is shown to them, once it is recorded
         self.link: dict[str, float] = {}  # the host link's fields of a `Machine`, once this process has measured them
-        self.as_written: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # by StableHLO module that a feature edited
+        self.as_written = ByModule()  # for a module that a feature edited, the one that JAX made
+        self.choose_changes: Callable[[Program], Fields | None] = lambda _: {}  # before a compile; as for `again`
         self._thread = _Thread()
 
     # For features.
@@ -93,13 +95,13 @@ class Job(Hook):
 
     def scheduled(self, compile_: Callable[[], object]) -> bytes:
         """The `HloModuleProto` that the pass would get in `compile_()`, which ends there and leaves no trace."""
-        self._thread.is_trial = True
+        self._thread.ends_at_hook = True
         try:
             compile_()
         except _Scheduled as stopped:
             return bytes(stopped.args[0])
         finally:
-            self._thread.is_trial = False
+            self._thread.ends_at_hook = False
         raise self.error("XLA compiled a program without scheduling it, or JAX had compiled it before")
 
     def agree(self, devices: Sequence[Any], key: str, value: bytes) -> bytes:
@@ -122,13 +124,13 @@ class Job(Hook):
         program.record.update(fields)
         self.dispatcher.write(program.record)
 
-    def compile_again(self, program: Program, options: Fields | None) -> Program:
-        module = self.as_written.get(program.module, program.module) if options is None else program.module
-        other = Program(self, program.call | {"module": module}, self._unwrapped_compile, options)
-        if options is None:
+    def compile_again(self, program: Program, changes: Fields | None) -> Program:
+        module = self.as_written.get(program.module, program.module) if changes is None else program.module
+        other = Program(self, program.call | {"module": module}, self._unwrapped_compile, changes)
+        if changes is None:
             compile_stock(other)
-        else:
-            other.machine = program.machine  # the first executable's arrays may be in the pool by now
+        else:  # the first executable's arrays may be in the pool by now
+            other.machine = program.machine and program.machine.with_worst_of([self.link])
             Compilation(other).run()
         other.record = record_of(other.name, other.answer, other.allocated_bytes)
         return other
@@ -226,19 +228,23 @@ class Job(Hook):
 
         if self.on_program:
             self.on_program()
-        given = _signature(inner).bind(*arguments, **named).arguments
+        given = dict(_signature(inner).bind(*arguments, **named).arguments)
         call = {name: given[name] for name in ("backend", "executable_devices", "host_callbacks")}
         call |= {"module": given["computation"], "options": given["compile_options"]}
-        if self._thread.is_trial:
+        if self._thread.ends_at_hook:
             return compiler.backend_compile_and_load(**call)
         if self.settings.digest not in cache_key.custom_hook():  # the job has put its own function there
             self.wrap(cache_key, "custom_hook", self._cache_key)
-        get = partial(inner, *arguments, **named)
-        program, salt = self._get_once(get, call, "")
+        changes, module = self.choose_changes(Program(self, call, self._unwrapped_compile)), call["module"]
+        if changes is None:
+            call["module"] = given["computation"] = self.as_written.get(module, module)
+        get = partial(inner, **given)
+        program, salt = self._get_once(get, call, _Getting("", changes))
         if salt and not config.share_binary_between_hosts.value:  # under that, a key of one host's own is a hang
-            program, salt = self._get_once(get, call, salt)
+            program, salt = self._get_once(get, call, _Getting(salt, changes))
         if salt:
-            program, _ = self._get_once(lambda: compiler.backend_compile_and_load(**call), call, "")
+            program, _ = self._get_once(lambda: compiler.backend_compile_and_load(**call), call, _Getting("", changes))
+        program.module = module
         attributes = program.module.operation.attributes
         tags = {key: json.loads(attributes[_TAG + key].value) for key in ("remat",) if _TAG + key in attributes}
         program.record = self.dispatcher.conclude(program.name, program.answer, program.allocated_bytes, tags)
@@ -246,9 +252,9 @@ class Job(Hook):
             listener(program)
         return program.executable
 
-    def _get_once(self, get: Callable[[], Any], call: Fields, salt: str) -> tuple[Program, str]:
+    def _get_once(self, get: Callable[[], Any], call: Fields, getting: _Getting) -> tuple[Program, str]:
         """With a salt for another try, if the executable came from JAX's cache and will not do."""
-        outer, getting = self._thread.getting, _Getting(salt)  # a custom partitioning may compile during a compile
+        outer = self._thread.getting  # a custom partitioning may compile during a compile
         self._thread.getting = getting
         try:
             executable = get()
@@ -256,8 +262,11 @@ class Job(Hook):
             self._thread.getting = outer
         if getting.compiled:
             return getting.compiled, ""
-        program = Program(self, call, self._unwrapped_compile)
-        program.executable = executable
+        program = Program(self, call, self._unwrapped_compile, getting.changes)
+        program.executable, program.is_from_cache = executable, True
+        if getting.changes is None:
+            program.answer, program.is_stock = _LOST_ITS_TRIAL, True
+            return program, ""
         salt = jax_cache.accept(program, getting.note)
         if not self.settings.picks(program.name):
             program.answer = Answer(KEPT, "its name does not match `only`")
@@ -271,12 +280,16 @@ class Job(Hook):
 
     def _compile(self, inner: Any, *arguments: Any, **named: Any) -> Any:
         call = dict(_signature(inner).bind(*arguments, **named).arguments)
-        program = Program(self, call, inner)
+        changes = self._thread.getting.changes if self._thread.getting else {}
+        program = Program(self, call, inner, changes)
         if program.backend.platform == "gpu":
             self._register_with_gpu_plugins()  # the job may have loaded the plugin by hand
-        if self._thread.is_trial:
+        if self._thread.ends_at_hook:
             return program.compile(our_options(program), _stop)
-        if not Compilation(program).run():
+        if changes is None:
+            compile_stock(program)
+            program.answer = _LOST_ITS_TRIAL
+        elif not Compilation(program).run():
             self.dispatcher.say_once(
                 logging.WARNING,
                 f"XLA compiled a program for the platform {program.backend.platform} without calling the pass. It runs "
@@ -289,7 +302,8 @@ class Job(Hook):
         return program.executable
 
     def _cache_key(self, inner: Callable[[], str]) -> str:
-        salt = self._thread.getting.salt if self._thread.getting else ""
+        getting = self._thread.getting
+        salt = f"{getting.salt} {getting.changes}" if getting else ""
         key, ours = inner(), f" autoreorder {self.settings.digest} {salt}"
         return key if ours in key else key + ours
 

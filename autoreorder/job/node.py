@@ -21,9 +21,9 @@ def ram_bytes() -> int:
     NUMA nodes with no CPU are left out. On Grace, those are the GPUs' own memory.
     """
     folders = (ROOT / "sys/devices/system/node").glob("node[0-9]*")
-    totals = [_total_bytes(each / "meminfo") for each in folders if _text(each / "cpulist")]
+    totals = [_bytes_in(each / "meminfo") for each in folders if _text(each / "cpulist")]
     totals = [each for each in totals if each]
-    return min(totals) * len(totals) if totals else _total_bytes(ROOT / "proc/meminfo")
+    return min(totals) * len(totals) if totals else _bytes_in(ROOT / "proc/meminfo")
 
 
 def cgroup_bytes() -> int | None:
@@ -35,6 +35,12 @@ def cgroup_bytes() -> int | None:
         name = "memory.limit_in_bytes" if controllers else "memory.max"
         limits += [_text(ROOT / "sys/fs/cgroup" / controllers / up / name) for up in (path, *Path(path).parents)]
     return min((int(each) for each in limits if each.isdecimal()), default=None)
+
+
+def available_bytes() -> int:
+    """What can still be taken. Of the cgroup's use, only this process's own is known not to be cached files."""
+    available, limit = _bytes_in(ROOT / "proc/meminfo", "MemAvailable"), cgroup_bytes()
+    return available if limit is None else min(available, limit - _bytes_in(ROOT / "proc/self/status", "VmRSS"))
 
 
 def ram_for_each_gpu(node_gpus: int, job_gpus: int) -> int:
@@ -50,8 +56,9 @@ def kind() -> str:
     return f"{product}; {os.cpu_count()} x {model[1] if model else os.uname().machine}"
 
 
-def _total_bytes(meminfo: Path) -> int:
-    found = re.search(r"MemTotal:\s*(\d+) kB", _text(meminfo))
+def _bytes_in(path: Path, key: str = "MemTotal") -> int:
+    """An amount that the kernel gives in kB, in bytes."""
+    found = re.search(rf"{key}:\s*(\d+) kB", _text(path))
     return int(found[1]) << 10 if found else 0
 
 

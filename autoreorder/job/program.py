@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
@@ -20,13 +21,30 @@ if TYPE_CHECKING:
     from .job import Job
 
 
+class ByModule:
+    """A value for each StableHLO module, while that lives. MLIR's own hash changes when a module gets a tag."""
+
+    def __init__(self) -> None:
+        self._values: dict[int, Any] = {}
+
+    def __setitem__(self, module: Any, value: Any) -> None:
+        self._values[id(module)] = value
+        weakref.finalize(module, self._values.pop, id(module), None)
+
+    def __contains__(self, module: Any) -> bool:
+        return id(module) in self._values
+
+    def get(self, module: Any, default: Any = None) -> Any:
+        return self._values.get(id(module), default)
+
+
 class Program:
     """The flags, the machine and the other hosts are looked at only when asked for. A helper program needs none."""
 
     def __init__(self, job: Job, call: Fields, compile_: Callable[..., Any], changes: Fields | None = None) -> None:
         """`compile_` is JAX's `backend_compile_and_load`, and `call` has its arguments.
 
-        `changes` are options of the pass that replace the job's.
+        `changes` are what a trial measured: a profile, and figures of the cluster.
         """
         self.job, self.call, self._compile, self.changes = job, call, compile_, changes or {}
         self.backend, self.module, self.options = call["backend"], call["module"], call["options"]
@@ -34,6 +52,7 @@ class Program:
         self.answer = Answer(KEPT, "XLA did not call the pass")
         self.executable: Any = None
         self.is_stock = False  # the executable is what XLA makes without us, its rematerialization included
+        self.is_from_cache = False  # JAX's, or another host's
         self.record: Fields = {}
 
     @property
@@ -61,12 +80,12 @@ class Program:
         """An executable, under these `CompileOptions` and with `on_module` for the pass."""
         return self.job.compile_with(self.name, lambda: self._compile(**self.call | {"options": options}), on_module)
 
-    def again(self, options: Fields | None) -> Program:
-        """Compiled anew, under these options of the pass beside the job's, or with None as XLA would without us.
+    def again(self, changes: Fields | None) -> Program:
+        """Compiled anew, with these `changes`, or with None as XLA would without us.
 
         Nothing is said, written or taken from JAX's cache. All hosts must make the same call.
         """
-        return self.job.compile_again(self, options)
+        return self.job.compile_again(self, changes)
 
     @cached_property
     def devices(self) -> list[Any]:

@@ -294,15 +294,6 @@ def test_through_the_gpu_compiler(tmp_path):
     assert log.count("autoreorder: jit_step: reordered") == log.count("autoreorder: jit_step: replayed") == 1
 
 
-@needs_hook
-def test_the_timing_script_on_the_cpu(jax, capsys):
-    from benchmarks.time_on_gpu import main
-
-    sizes = ["--size=layers=1", "--size=width=128", "--size=batch=1", "--size=sequence=8"]
-    assert main(["data_parallel", "--platform=cpu", "--steps=1", *sizes]) == 0
-    assert "the results are bit-identical" in capsys.readouterr().out
-
-
 @pytest.mark.parametrize("name", ["fsdp_tp", "data_parallel", "moe", "pipeline", "offload"])
 def test_each_workload_is_a_training_step(jax, name):
     from benchmarks.workloads import WORKLOADS

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from statistics import median, variance
 
-from autoreorder.durations.table import Transfer
+from autoreorder.durations.fitting.cluster import fitted_cluster
+from autoreorder.durations.fitting.fits import Fit
+from autoreorder.durations.fitting.traced import Traced, traced
 from autoreorder.durations.traces.measurement import Factors
 from autoreorder.durations.traces.timeline import MeasuredTimeline, measured_timeline
 from autoreorder.errors import InputError
@@ -17,19 +19,16 @@ from autoreorder.options import Options
 from autoreorder.report.describe import describe_input
 from autoreorder.report.results import Analysis
 from autoreorder.search.baseline import Baseline, prepare
-from autoreorder.studies.compare.fits import Fit, efficiency_fits, pause_fits
 from autoreorder.studies.compare.inputs import Pair
 from autoreorder.studies.compare.misses import KindError, Miss, by_kind, misses
-from autoreorder.studies.compare.overlap_fits import BY_TWINS, overlap_fits
-from autoreorder.studies.compare.traced import Traced, traced
-from cost_models import Cluster, Overlap, gpu_named
+from cost_models import Cluster, gpu_named
 
 _WELL_COVERED = 0.9  # of the second module's time, by the first run's trace
 _STANDARD_ERRORS = 2  # to either side of a measured gain
 
 
 @dataclass(frozen=True)
-class Run:
+class TracedRun:
     """One module and its trace. Measured figures are medians over the steady steps."""
 
     module: str
@@ -67,7 +66,7 @@ class Gain:
 
 @dataclass(frozen=True)
 class Comparison:
-    runs: list[Run]
+    runs: list[TracedRun]
     gain: Gain | None
     fits: list[Fit]
     cluster: Cluster
@@ -77,25 +76,14 @@ class Comparison:
 
 def compare(pairs: Sequence[Pair], options: Options) -> Comparison:
     cluster = options.cluster
-    traces = [_counted(pair, options) for pair in pairs]
+    traces = [traced(*pair, cluster, dict(options.trip_count)) for pair in pairs]
     _refuse_unknown_loops(traces, options)
     options = replace(options, trip_count=())
-    overlaps = overlap_fits(traces, cluster)
-    factors = _factors(overlaps)
-    fits = [*overlaps, *efficiency_fits(traces, cluster, factors), *pause_fits(traces, cluster)]
-    fitted = cluster.with_values({fit.key: fit.value for fit in fits})
+    fitted, fits, factors = fitted_cluster(traces, cluster)
     warnings = [warning for each in traces for warning in (*each.warnings, *_gpu_warnings(each, cluster))]
     runs = [_run(each, options, fitted, factors, warnings) for each in traces]
     gain = _gain(runs, traces, options) if len(runs) == 2 else None
     return Comparison(runs, gain, fits, cluster, fitted, list(dict.fromkeys(warnings)))
-
-
-def _counted(pair: Pair, options: Options) -> Traced:
-    """With the user's trip counts, and then those that only the trace shows."""
-    module = with_trip_counts(pair.module, dict(options.trip_count), must_match=False)
-    found = traced(pair._replace(module=module), options.cluster)
-    counts = found.trip_counts
-    return traced(pair._replace(module=with_trip_counts(module, counts)), options.cluster) if counts else found
 
 
 def _refuse_unknown_loops(traces: Sequence[Traced], options: Options) -> None:
@@ -107,26 +95,13 @@ def _refuse_unknown_loops(traces: Sequence[Traced], options: Options) -> None:
             with_trip_counts(traces[-1].module, {name: count})
 
 
-def _factors(fits: list[Fit]) -> Factors:
-    """For judging the model. A factor that was fitted against the model holds its error, and would hide it."""
-    values = {fit.key: fit.value for fit in fits if fit.basis == BY_TWINS}
-
-    def factors(transfer: Transfer) -> Overlap:
-        return Overlap(
-            values.get(f"{transfer.link}_overlap_kernel", transfer.overlap.kernel),
-            values.get(f"{transfer.link}_overlap_collective", transfer.overlap.collective),
-        )
-
-    return factors
-
-
 def _gpu_warnings(run: Traced, cluster: Cluster) -> list[str]:
     if not run.trace.gpu or gpu_named(run.trace.gpu) == cluster.gpu:
         return []
     return [f"{run.trace.source}: it was recorded on an {run.trace.gpu}, but {cluster.name} has the {cluster.gpu}"]
 
 
-def _run(run: Traced, options: Options, fitted: Cluster, factors: Factors, warnings: list[str]) -> Run:
+def _run(run: Traced, options: Options, fitted: Cluster, factors: Factors, warnings: list[str]) -> TracedRun:
     prediction = describe_input(_predicted(run.module, options), options.goal)
     refitted = _predicted(run.module, replace(options, cluster=fitted, overlap=None)).figures
     replay = _predicted(run.module, replace(options, profile=run.trace))
@@ -134,7 +109,7 @@ def _run(run: Traced, options: Options, fitted: Cluster, factors: Factors, warni
     measured, all_misses = run.measured, misses(run, factors)
     steps_us = tuple(step.time_ns / 1000 for step in measured.steps)
     wait_us = sum(wait.ns for wait in run.waits) / 1000 / measured.rank_count / len(steps_us)
-    return Run(
+    return TracedRun(
         module=run.module.name,
         trace=run.trace.source,
         gpus=measured.rank_count,
@@ -163,7 +138,7 @@ def _predicted(module: Module, options: Options) -> Baseline:
     return prepare(module, options.target, options.profile, as_written=True)
 
 
-def _gain(runs: list[Run], traces: list[Traced], options: Options) -> Gain:
+def _gain(runs: list[TracedRun], traces: list[Traced], options: Options) -> Gain:
     before, after = runs
     uncertainty = None
     if all(len(run.steps_us) > 1 for run in runs):

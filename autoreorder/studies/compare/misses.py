@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
+from autoreorder.durations.fitting.traced import Traced
 from autoreorder.durations.traces.measurement import Factors
 from autoreorder.hlo.sources import Sources
-from autoreorder.studies.compare.traced import Traced
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from dataclasses import asdict
 
+from autoreorder.durations.fitting.fits import Fit
 from autoreorder.report.text import Table, aligned, counted, format_change, format_time, one_line
-from autoreorder.studies.compare.comparison import Comparison, Gain, Run
-from autoreorder.studies.compare.fits import Fit
+from autoreorder.studies.compare.comparison import Comparison, Gain, TracedRun
 
 JSON_VERSION = 1
 _NOT_IN_JSON = ("timeline", "prediction")
@@ -31,6 +31,10 @@ def comparison_json(comparison: Comparison) -> str:
     return json.dumps(document, indent=1, default=asdict)
 
 
+def trials_json(records: list[dict[str, object]]) -> str:
+    return json.dumps({"version": JSON_VERSION, "trials": records}, indent=1)
+
+
 def _overlap(fits: list[Fit]) -> dict[str, object]:
     """The pair of the link that has the most data. A factor that no data shows is null."""
     own = sorted((fit for fit in fits if "_overlap_" in fit.key), key=lambda fit: fit.time_us)
@@ -47,17 +51,17 @@ def format_comparison(comparison: Comparison, top: int) -> str:
     return "\n\n".join("\n".join(aligned(each)) if isinstance(each, Table) else one_line(each) for each in blocks)
 
 
-def run_title(run: Run) -> str:
+def run_title(run: TracedRun) -> str:
     skipped = f", and {run.skipped_steps} left out as warm-up or stalled" if run.skipped_steps else ""
     gpus = counted(run.gpus, "GPU") if run.gpus >= run.devices else f"{run.gpus:,} of {run.devices:,} GPUs"
     return f"{run.module} in {run.trace}: {counted(len(run.steps_us), 'step')} on {gpus}{skipped}"
 
 
-def run_blocks(run: Run, cluster: str, top: int) -> list[Block]:
+def run_blocks(run: TracedRun, cluster: str, top: int) -> list[Block]:
     return [_steps(run, cluster), _remarks(run), _kinds(run), *([_misses(run, top)] if top else [])]
 
 
-def _steps(run: Run, cluster: str) -> Table:
+def _steps(run: TracedRun, cluster: str) -> Table:
     predictions = {
         f"Predicted for {cluster}": (run.predicted_step_us, run.predicted_exposed_us),
         "Predicted with the fitted cluster": (run.fitted_step_us, run.fitted_exposed_us),
@@ -71,7 +75,7 @@ def _steps(run: Run, cluster: str) -> Table:
     return Table(("", "Step time", "Error", "Exposed communication"), "<>>>", rows)
 
 
-def _remarks(run: Run) -> str:
+def _remarks(run: TracedRun) -> str:
     remarks = []
     if len(run.steps_us) > 1:
         remarks.append(f"The steps took {format_time(min(run.steps_us))} to {format_time(max(run.steps_us))}.")
@@ -81,7 +85,7 @@ def _remarks(run: Run) -> str:
     return " ".join(remarks)
 
 
-def _kinds(run: Run) -> Table:
+def _kinds(run: TracedRun) -> Table:
     rows = [
         (
             each.kind,
@@ -98,7 +102,7 @@ def _kinds(run: Run) -> Table:
     )
 
 
-def _misses(run: Run, top: int) -> Table:
+def _misses(run: TracedRun, top: int) -> Table:
     rows = [
         (
             each.name,

@@ -149,7 +149,7 @@ def test_the_fitted_cluster_is_written_and_replaces_a_stated_slowdown(compared):
 
 def test_the_manuals_commands_run(capsys):
     job.archive("serial.zip", {"": job.table(*(steps(rank, is_serial=True) for rank in (0, 1)))}, job.SERIAL)
-    commands = "".join(examples("trial.md", "sh")).replace("trace_off trace_on", "serial.zip job.zip")
+    commands = examples("trial.md", "sh")[-1].replace("trace_off trace_on", "serial.zip job.zip")
     assert [run(line.split()[1:]) for line in commands.splitlines()] == [0, 0, 0], capsys.readouterr().err
     assert "uneven" in Path("compare.html").read_text()
 

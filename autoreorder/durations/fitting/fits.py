@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from autoreorder.durations.fitting.traced import Traced
 from autoreorder.durations.pricer import price
 from autoreorder.durations.table import Kind
 from autoreorder.durations.traces.measurement import Factors
 from autoreorder.durations.traces.steps import Lane
-from autoreorder.studies.compare.traced import Traced
 from cost_models import Cluster
 
 SHORTEST_NS = 20_000  # a shorter kernel's time is mostly its launch

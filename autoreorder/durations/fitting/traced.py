@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean, median
@@ -18,7 +19,6 @@ from autoreorder.durations.traces.steps import Events, Lane, span_ns
 from autoreorder.errors import InputError
 from autoreorder.hlo import loops, opcodes
 from autoreorder.hlo.module import Module
-from autoreorder.studies.compare.inputs import Pair
 from cost_models import Cluster
 
 Key = tuple[str, str]  # the names of a computation and of an instruction in it
@@ -113,8 +113,14 @@ class Traced:
         return [f"{self.trace.source}: {each}" for each in found]
 
 
-def traced(pair: Pair, cluster: Cluster) -> Traced:
-    module, trace = pair
+def traced(module: Module, trace: Profile, cluster: Cluster, trip_counts: Mapping[str, int]) -> Traced:
+    """With the user's trip counts, and then those that only the trace shows."""
+    found = _matched(loops.with_trip_counts(module, trip_counts, must_match=False), trace, cluster)
+    counts = found.trip_counts
+    return _matched(loops.with_trip_counts(found.module, counts), trace, cluster) if counts else found
+
+
+def _matched(module: Module, trace: Profile, cluster: Cluster) -> Traced:
     modelled = price(module, cluster)
     measured = measure(module, ProfileLookup(module, trace), modelled)
     if measured is None:

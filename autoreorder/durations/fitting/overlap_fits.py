@@ -8,13 +8,13 @@ from collections.abc import Hashable, Sequence
 from statistics import median
 from typing import NamedTuple
 
+from autoreorder.durations.fitting.fits import SHORTEST_NS, Fit, ratio_with_interval
+from autoreorder.durations.fitting.traced import Key, Traced
 from autoreorder.durations.table import Kind, Work
 from autoreorder.durations.traces.measurement import Sample
 from autoreorder.durations.traces.steps import Lane
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Module
-from autoreorder.studies.compare.fits import SHORTEST_NS, Fit, ratio_with_interval
-from autoreorder.studies.compare.traced import Key, Traced
 from cost_models import NETWORK, NVLINK, Cluster, link_overlap
 
 BY_TWINS = "against the same work alone"

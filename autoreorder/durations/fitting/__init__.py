@@ -1,0 +1,1 @@
+"""Fits a cluster to traces, for `compare` and for a trial. Private."""
