@@ -17,7 +17,7 @@ from autoreorder.errors import InputError
 
 Knob = str | int | float | bool
 MLIR_BYTECODE = b"ML\xefR"
-_PLACEHOLDER = re.compile(r"\{([\w-]+)\}")
+_PLACEHOLDER = re.compile(r"\{([\w-]+)(?:/([1-9]\d{0,8}))?\}")
 
 
 @dataclass(frozen=True)
@@ -73,12 +73,19 @@ def _read_file(given: str) -> Program:
 
 
 def placeholders(words: Sequence[str]) -> set[str]:
-    return {name.replace("-", "_") for word in words for name in _PLACEHOLDER.findall(word)}
+    return {name.replace("-", "_") for word in words for name, _ in _PLACEHOLDER.findall(word)}
 
 
 def filled(word: str, values: Mapping[str, str]) -> str:
-    """Other braces stay, and so do those in a value."""
-    return _PLACEHOLDER.sub(lambda found: values.get(found[1].replace("-", "_"), found[0]), word)
+    """`{gpus/8}` is a quotient. Other braces stay, and so do those in a value."""
+
+    def value_of(found: re.Match[str]) -> str:
+        value = values.get(found[1].replace("-", "_"), found[0])
+        if not found[2]:
+            return value
+        return f"{int(value) / int(found[2]):.12g}" if value.isdecimal() else found[0]
+
+    return _PLACEHOLDER.sub(value_of, word)
 
 
 def knob_value(word: str) -> Knob:

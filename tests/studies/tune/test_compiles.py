@@ -72,9 +72,9 @@ def test_a_knob_reaches_the_command_as_one_argument_and_no_shell(tmp_path, monke
     value = "$(touch made) `touch made` > made {nodes}"
     code = "import sys; sys.exit(repr(sys.argv[1:]))"
     (row,) = tune(
-        "rows.csv", "--vary", f"word={value}", "--", sys.executable, "-c", code, "a={word}", "{gpus}", status=1
+        "rows.csv", "--vary", f"word={value}", "--", sys.executable, "-c", code, "a={word}", "{gpus/4}", status=1
     )
-    assert row["error"] == f"the job ended with status 1: {[f'a={value}', '8']}"
+    assert row["error"] == f"the job ended with status 1: {[f'a={value}', '2']}"
     assert not (tmp_path / "made").exists()
 
 
