@@ -46,7 +46,8 @@ class Tuned:
         return ", ".join(filter(None, (place(point.row(), self.keys), short_flags(point.flags))))
 
     def table(self, points: Sequence[Point]) -> Table:
-        return points_table(points, self.keys, scaling_efficiencies(self.points) if "nodes" in self.keys else {})
+        scales = len({each.nodes for each in self.grid.settings}) > 1
+        return points_table(points, self.keys, scaling_efficiencies(self.points) if scales else {})
 
     @cached_property
     def fitting(self) -> list[Point]:
