@@ -82,7 +82,9 @@ def lower(module: Module, target: Target, profile: Profile | None = None) -> Low
         calls = tuple(timing.calls(graph, source.folded_number[source.unfolded_input], index))
         transfers = {i: source.instruction(i) for i in problem.table["stays_async"].nonzero()[0].tolist()}
         phases = iterations.phases(module, transfers, problem, runs[name])
-        step.append(replace(problem, name=name, calls=calls, runs=runs[name], phases=phases))
+        step.append(
+            replace(problem, name=name, calls=calls, runs=runs[name], phases=phases, duplex=timing.duplex(graph))
+        )
         sources.append(source)
     if sum(problem.runs * int(problem.durations.sum()) for problem in step) > MAX_STEP_NS:
         raise too_long(module)

@@ -10,8 +10,9 @@ from autoreorder.durations.table import Durations
 from autoreorder.errors import InputError
 from autoreorder.hlo import loops, opcodes
 from autoreorder.hlo.module import Instruction, Module
+from autoreorder.hlo.streams import FROM_HOST, TO_HOST
 from autoreorder.lowering.graph import Graph
-from autoreorder.model.problem import FREE, KERNEL, Call, Integers, Records, Slowdown
+from autoreorder.model.problem import FREE, KERNEL, NO_DUPLEX, Call, Duplex, Integers, Records, Slowdown
 from autoreorder.target import Target
 
 MAX_STEP_NS = 1 << 52  # 52 days; it keeps every sum far from overflow
@@ -32,6 +33,7 @@ class Timing:
         # After each kernel; before each collective, until the last rank has come; and for each predicate that the
         # host reads back.
         self.kernel_gap, self.rank_wait, self.host_sync = (0 if self.is_plain else round(us * 1000) for us in added_us)
+        self.duplex_factor = 1.0 if self.is_plain else 1 / cluster.host_duplex_efficiency
         # Of every collective. With None, each has that of its link.
         self.slowdown = Slowdown(*target.overlap) if target.overlap is not None else FREE if is_measured else None
 
@@ -55,6 +57,15 @@ class Timing:
             table["blocks"][node] |= not (slowdown.pays or table["stays_async"][node])
         if sum(duration.tolist()) > MAX_STEP_NS:
             raise too_long(graph.module)
+
+    def duplex(self, graph: Graph) -> Duplex:
+        """Copies that were all recorded in a job hold their slowdown already."""
+        if self.duplex_factor == 1 or TO_HOST not in graph.streams or FROM_HOST not in graph.streams:
+            return NO_DUPLEX
+        found = Duplex(graph.streams.index(TO_HOST), graph.streams.index(FROM_HOST), self.duplex_factor)
+        copies = (graph.instructions[at] for at, node in graph.special.items() if node.stream in found[:2])
+        recorded = (self.durations.profiled_ns(graph.computation, each) is not None for each in copies)
+        return NO_DUPLEX if self.durations.holds_contention and all(recorded) else found
 
     def _measured(self, graph: Graph, caller: Instruction) -> int | None:
         """A caller is priced by its contents, unless it runs on a side stream and a profile or the user timed it."""

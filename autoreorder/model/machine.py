@@ -1,7 +1,8 @@
 """The machine: streams, and how fast each runs beside the others.
 
-While a kernel and a collective run together, each is slowed by its own factor. Where nothing is slowed this is the
-machine of `timing.py`, which the solvers search on; `overlap.py` leads from one to the other.
+While a kernel and a collective run together, each is slowed by its own factor, and so are a copy to the host and
+one from it. Where nothing is slowed this is the machine of `timing.py`, which the solvers search on; `overlap.py` leads
+from one to the other.
 """
 
 from __future__ import annotations
@@ -9,16 +10,16 @@ from __future__ import annotations
 import numpy as np
 
 from autoreorder.model.compiled import compiled, compiled_helper
-from autoreorder.model.problem import DONE, KERNEL, NONE, START, Floats, Integers, Order, Records, zeros
+from autoreorder.model.problem import DONE, KERNEL, NONE, START, Duplex, Floats, Integers, Order, Records, zeros
 
 
 def contended_times(
-    nodes: Records, durations: Integers, slowdowns: Floats, order: Order, stream_count: int
+    nodes: Records, durations: Integers, slowdowns: Floats, duplex: Duplex, order: Order, stream_count: int
 ) -> tuple[Integers, Integers, Integers]:
     """By node: when it begins, when it ends, and how long the main stream stands idle there."""
     times = np.zeros((3, len(order)))
     heads, tails = np.full((2, stream_count), NONE, np.int64)
-    _run(nodes, durations.astype(np.float64), slowdowns, order, heads, tails, zeros(len(order)), *times)
+    _run(nodes, durations.astype(np.float64), slowdowns, duplex, order, heads, tails, zeros(len(order)), *times)
     begin, end, passed = np.rint(times).astype(np.int64)
     wait = zeros(len(order))
     wait[order] = np.diff(passed[order], prepend=0)
@@ -30,6 +31,7 @@ def _run(
     nodes: Records,
     left: Floats,
     slowdowns: Floats,
+    duplex: Duplex,
     order: Order,
     heads: Integers,
     tails: Integers,
@@ -56,19 +58,20 @@ def _run(
         awaited = node.awaits if node.role == DONE else i if node.blocks else NONE
         kernel = NONE if node.role == START else i
         while (kernel != NONE and left[kernel] > 0) or (awaited != NONE and end[awaited] > clock):
-            clock = _next_event(left, slowdowns, heads, behind, begin, end, clock, kernel)
+            clock = _next_event(left, slowdowns, duplex, heads, behind, begin, end, clock, kernel)
         passed[i] = clock
         if kernel != NONE:
             end[i] = clock
     for stream in range(len(heads)):
         while heads[stream] != NONE:
-            clock = _next_event(left, slowdowns, heads, behind, begin, end, clock, NONE)
+            clock = _next_event(left, slowdowns, duplex, heads, behind, begin, end, clock, NONE)
 
 
 @compiled_helper
 def _next_event(
     left: Floats,
     slowdowns: Floats,
+    duplex: Duplex,
     heads: Integers,
     behind: Integers,
     begin: Floats,
@@ -78,23 +81,32 @@ def _next_event(
 ) -> float:
     """Runs until the kernel or a transfer ends. A kernel beside several has the largest of their factors."""
     is_computing = kernel != NONE and left[kernel] > 0
+    link_factor = duplex.factor if heads[duplex.to_host] != NONE and heads[duplex.from_host] != NONE else 1.0
     kernel_factor, span = 1.0, np.inf
-    for head in heads:
+    for stream, head in enumerate(heads):
         if head != NONE:
             kernel_factor = max(kernel_factor, slowdowns[head, 0])
-            span = min(span, left[head] * (slowdowns[head, 1] if is_computing else 1.0))
+            span = min(span, left[head] * _factor(slowdowns[head, 1], is_computing, duplex, stream, link_factor))
     if is_computing:
         span = min(span, left[kernel] * kernel_factor)
         left[kernel] = _remainder(left[kernel], kernel_factor, span)
     for stream, head in enumerate(heads):
         if head == NONE:
             continue
-        left[head] = _remainder(left[head], slowdowns[head, 1] if is_computing else 1.0, span)
+        left[head] = _remainder(
+            left[head], _factor(slowdowns[head, 1], is_computing, duplex, stream, link_factor), span
+        )
         if left[head] == 0:
             end[head], heads[stream] = clock + span, behind[head]
             if behind[head] != NONE:
                 begin[behind[head]] = clock + span
     return clock + span
+
+
+@compiled_helper
+def _factor(beside_kernel: float, is_computing: bool, duplex: Duplex, stream: int, link_factor: float) -> float:
+    is_link = (stream == duplex.to_host) | (stream == duplex.from_host)
+    return (beside_kernel if is_computing else 1.0) * (link_factor if is_link else 1.0)
 
 
 @compiled_helper

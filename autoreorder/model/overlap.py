@@ -15,8 +15,9 @@ import numpy as np
 
 from autoreorder.model import relaxation
 from autoreorder.model.bounds import lower_bound
-from autoreorder.model.problem import FREE, NETWORK, UNLIMITED, Call, Floats, Phase, Problem, Slowdown
-from autoreorder.model.step import Step
+from autoreorder.model.problem import FREE, NETWORK, NO_DUPLEX, UNLIMITED, Call, Floats, Phase, Problem, Slowdown
+from autoreorder.model.simulator import Schedule
+from autoreorder.model.step import Step, StepSchedule
 from autoreorder.model.step_bounds import Bounds
 
 
@@ -29,12 +30,19 @@ def with_slowdown(step: Step, slowdown: Slowdown) -> Step:
     return tuple(problem.with_fields(problem.collectives, slowdown=slowdown) for problem in step)
 
 
-def scaled(step: Step) -> Step:
-    """What the solvers search. With one pair of factors and one side stream, it ranks orders exactly as `step` does."""
-    return tuple(map(_scaled, step))
+def scaled(step: Step, known: StepSchedule | None = None) -> Step:
+    """What the solvers search. With one pair of factors and one side stream, it ranks orders exactly as `step` does.
+
+    Copies that the other direction slows take as long as they do in the `known` orders, or else as they would alone.
+    """
+    return tuple(_scaled(problem, known and known.schedules[index]) for index, problem in enumerate(step))
 
 
-def _scaled(problem: Problem) -> Problem:
+def _scaled(problem: Problem, known: Schedule | None) -> Problem:
+    if problem.duplex.factor != 1:
+        copies = np.isin(problem.table["stream"], problem.duplex[:2])
+        taken = np.maximum(problem.durations, known.end - known.begin if known else 0)
+        problem = replace(problem.with_fields(copies, duration=taken[copies]), duplex=NO_DUPLEX)
     at, (kernel, collective) = problem.collectives, problem.slowdowns[problem.collectives].T
     return problem.with_fields(at, duration=np.rint(problem.durations[at] * (collective / kernel)), slowdown=FREE)
 
@@ -47,7 +55,10 @@ def step_bound(step: Step, scaled_bound: int = 0, free_time: int = UNLIMITED) ->
     step = relaxation.relaxed(step)
     if not is_contended(step):
         return Bounds(step).step_time()
-    bound = _series_less_savings(step, scaled_bound)
+    is_duplex = any(
+        problem.duplex.factor != 1 for problem in step
+    )  # then the solver's copies were too slow for a bound
+    bound = _series_less_savings(step, 0 if is_duplex else scaled_bound)
     return bound if len(step) == 1 and bound >= free_time else max(_by_problem(step), bound)
 
 
@@ -56,7 +67,7 @@ def _by_problem(step: Step) -> int:
     has_copies = len(step) > 1 and any(problem.arrays.stream_count > NETWORK + 1 for problem in step)
 
     def bound(problem: Problem) -> int:
-        free = lower_bound(problem)  # it sees only durations, and a slowdown never makes anything faster
+        free = max(lower_bound(problem), _link_time(problem))  # a slowdown never makes anything faster
         if not (has_copies and problem.is_contended):
             return free
         return max(free, _series_less_savings((replace(problem, calls=(), phases=(Phase(),)),)))
@@ -65,6 +76,12 @@ def _by_problem(step: Step) -> int:
     for index, problem in enumerate(step):
         times[index] = problem.mean([bound(each) for each in problem.resolved(times, defaultdict(int))])
     return times[len(step) - 1]
+
+
+def _link_time(problem: Problem) -> int:
+    """Of all copies. Work that runs in both directions at once takes `factor` times as long, and never over twice."""
+    less, more = sorted(int(problem.durations[problem.table["stream"] == each].sum()) for each in problem.duplex[:2])
+    return more + math.floor(less * min(problem.duplex.factor - 1, 1)) if problem.duplex.factor != 1 else 0
 
 
 def _series_less_savings(step: Step, scaled_bound: int = 0) -> int:
@@ -102,7 +119,7 @@ def _relaxed(step: Step) -> Step:
     A conditional always takes one branch. Copies and kernels on side streams are not slowed, so they shrink by the most
     that the rest could be.
     """
-    slowdowns = {slowdown for problem in step for _, slowdown in _slowdowns(problem)}
+    slowdowns = {FREE, *(slowdown for problem in step for _, slowdown in _slowdowns(problem))}
     shrinks_to = 1 / max(each.kernel for each in slowdowns) if all(each.pays for each in slowdowns) else 0.0
     relaxed: list[Problem] = []
     in_series: dict[int, int] = {}

@@ -59,6 +59,17 @@ class Slowdown(NamedTuple):
 FREE = Slowdown()
 
 
+class Duplex(NamedTuple):
+    """The streams of the host link's two directions, and how many times as long a copy takes while both copy."""
+
+    to_host: int = NETWORK
+    from_host: int = NETWORK
+    factor: float = 1.0
+
+
+NO_DUPLEX = Duplex()
+
+
 class Node(NamedTuple):
     """One row of `Nodes`."""
 
@@ -260,6 +271,7 @@ class Problem:
     calls: tuple[Call, ...] = ()
     runs: int = 1  # in one step
     phases: tuple[Phase, ...] = (Phase(),)
+    duplex: Duplex = NO_DUPLEX
 
     def __post_init__(self) -> None:
         """A problem that is written by hand may give its nodes and buffers one by one."""
@@ -330,7 +342,7 @@ class Problem:
 
     @cached_property
     def is_contended(self) -> bool:
-        return bool((self.slowdowns != 1).any())
+        return self.duplex.factor != 1 or bool((self.slowdowns != 1).any())
 
     @cached_property
     def is_annotated(self) -> bool:

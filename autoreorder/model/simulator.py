@@ -42,11 +42,11 @@ def simulate(problem: Problem, order: Order, durations: Integers | None = None) 
 def times(
     problem: Problem, order: Order, durations: Integers | None, slowdowns: Floats | None
 ) -> tuple[Integers, Integers, Integers]:
-    """A schedule's `begin`, `end` and `wait`. With no `slowdowns`, overlap is free."""
+    """A schedule's `begin`, `end` and `wait`. With no `slowdowns`, nothing is slowed."""
     arrays, count = problem.arrays, len(order)
     durations = problem.durations if durations is None else durations
     if slowdowns is not None:
-        return contended_times(arrays.nodes, durations, slowdowns, order, arrays.stream_count)
+        return contended_times(arrays.nodes, durations, slowdowns, problem.duplex, order, arrays.stream_count)
     begin, end, wait = zeros(count), zeros(count + 1), zeros(count)
     _run(arrays.nodes, durations, order, zeros(arrays.stream_count + 1), begin, end, wait)
     return begin, end[:-1], wait

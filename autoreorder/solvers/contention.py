@@ -16,9 +16,12 @@ _TOLERATED_LOSS = 0.0005  # of the input's step time, should overlap turn out to
 
 
 def solve_contended(step: Step, request: Request, minimizes_memory: bool, solve_free: FreeSolver) -> Solution:
-    start, searched = simulate_step(step, request.start), scaled(step)
+    start = simulate_step(step, request.start)
+    searched = scaled(step, start)
     scaled_start = simulate_step(searched, request.start).time
-    slowdowns = {Slowdown(*pair) for problem in step for pair in problem.slowdowns[problem.collectives].tolist()}
+    slowdowns = {Slowdown(*pair) for problem in step for pair in problem.slowdowns[problem.collectives].tolist()} or {
+        FREE
+    }
     most_saving = max(each.saving if each.pays else 1.0 for each in slowdowns)
     least_scale = min(1.0, *(each.scale for each in slowdowns))
     spare = request.input_time - start.time
@@ -31,7 +34,9 @@ def solve_contended(step: Step, request: Request, minimizes_memory: bool, solve_
         best = next((each for each in earlier if each.time <= due), best)
     is_for_time = request.is_final and not minimizes_memory
     if start.peak <= request.memory_limit and is_for_time and _loses_with_free_overlap(best, start):
-        safer = solve_free(with_slowdown(step, FREE), replace(request, warm_start=best.orders, input_time=0))
+        safer = solve_free(
+            scaled(with_slowdown(step, FREE), start), replace(request, warm_start=best.orders, input_time=0)
+        )
         best = simulate_step(step, safer.best.orders)
     if start.peak <= request.memory_limit and best.time > max(
         request.input_time if minimizes_memory else 0, start.time

@@ -8,9 +8,22 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
+import autoreorder
 from autoreorder.goal import Goal
 from autoreorder.model.overlap import step_bound, with_slowdown
-from autoreorder.model.problem import DONE, KERNEL, NETWORK, START, Buffer, Call, Node, Problem, Slowdown, integers
+from autoreorder.model.problem import (
+    DONE,
+    KERNEL,
+    NETWORK,
+    START,
+    Buffer,
+    Call,
+    Duplex,
+    Node,
+    Problem,
+    Slowdown,
+    integers,
+)
 from autoreorder.model.simulator import simulate, times
 from autoreorder.model.step import simulate_step
 from autoreorder.options import Options
@@ -169,3 +182,55 @@ def test_one_loop_is_bounded_by_its_copy_and_another_by_what_overlap_costs():
     calls = tuple(Call(i, i, (i,), runs=(1,)) for i in range(2))
     entry = Problem((Node(), Node(predecessors=(0,))), tuple(Buffer(0, i, (i,)) for i in range(2)), calls=calls)
     assert step_bound((copying, computing, entry)) == pytest.approx(10_000 + 18_700 + 6000, abs=2)
+
+
+def both_ways(store, load, factor):
+    nodes = (
+        Node(START, store, stream=1, partner=2),
+        Node(START, load, stream=2, partner=3),
+        Node(DONE, predecessors=(0,), partner=0),
+        Node(DONE, predecessors=(1,), partner=1),
+    )
+    return Problem(nodes, duplex=Duplex(1, 2, factor))
+
+
+@pytest.mark.parametrize(("factor", "together", "bound"), [(1.5, 1200, 1200), (3, 1800, 1400)])
+def test_the_directions_of_the_host_link_slow_each_other(factor, together, bound):
+    """The store's 400 take `factor` times as long, and so do the first 400 of the load's 1,000."""
+    problem = both_ways(400, 1000, factor)
+    assert simulate(problem, integers([0, 1, 2, 3])).end[:2].tolist() == [400 * factor, together]
+    assert simulate(problem, integers([0, 2, 1, 3])).time == 1400
+    solution = solve((problem,), Request([integers([0, 2, 1, 3])]), Goal(effort="low"))
+    assert (solution.best.time, solution.lower_bound, step_bound((problem,))) == (bound, bound, bound)
+
+
+def test_the_bound_holds_with_copies_in_both_directions():
+    slowed = 0
+    for seed in range(60):
+        problem, rng = oracle.random_problem(seed), random.Random(seed)
+        starts = [i for i, node in enumerate(problem.nodes) if node.role == START and not node.stays_async]
+        for number, start in enumerate(starts[:3]):
+            problem = problem.with_fields([start], stream=1 + number % 2, communicates=False, is_work=True)
+        problem = problem.with_durations({i: node.duration * 10_000 for i, node in enumerate(problem.nodes)})
+        if len(starts) > 1:
+            (plain,) = with_slowdown((problem,), FACTORS[seed % 3])
+            problem = replace(plain, duplex=Duplex(1, 2, rng.choice((1.2, 1.75, 2.5))))
+            orders = list(map(integers, oracle.legal_prices(problem)))[::3]
+            assert all(step_bound((problem,)) <= simulate(problem, order).time for order in orders[:40])
+            slowed += any(simulate(problem, order).time > simulate(plain, order).time for order in orders[:40])
+    assert slowed > 10
+
+
+@pytest.mark.parametrize("share", [1, 0.625])
+def test_a_cluster_gives_the_share_that_is_left(share):
+    module = tiny.module("""
+        x = u8[1000000000]{0} parameter(0)
+        far = u8[1000000000]{0:S(5)} parameter(1)
+        store = (u8[1000000000]{0:S(5)}, u8[1000000000]{0}, u32[]) copy-start(x)
+        load = (u8[1000000000]{0}, u8[1000000000]{0:S(5)}, u32[]) copy-start(far)
+        stored = u8[1000000000]{0:S(5)} copy-done(store)
+        loaded = u8[1000000000]{0} copy-done(load)
+        ROOT out = (u8[1000000000]{0:S(5)}, u8[1000000000]{0}) tuple(stored, loaded)""")
+    link = {"host_gb_per_s": 50, "to_host_gb_per_s": 50, "host_efficiency": 1, "host_shared_efficiency": 1}
+    cluster = load_cluster().with_values(link | {"host_duplex_efficiency": share})
+    assert autoreorder.analyze(module, cluster=cluster).step_us == pytest.approx(20_000 / share, rel=0.002)
