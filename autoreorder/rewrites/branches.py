@@ -20,7 +20,7 @@ from autoreorder.rewrites.effects import Effect, OrderedStep, Span, Traffic
 from autoreorder.rewrites.offloading import host_copy, in_host_memory, transfer_name, why_not_offloaded
 
 INTO_BRANCH = "offload-branch"
-LEAST_BYTES = 1 << 20
+_LEAST_BYTES = 1 << 20
 
 
 class _Use(NamedTuple):
@@ -35,7 +35,7 @@ class Operand(Candidate):
     uses: tuple[_Use, ...] = ()
 
 
-def find_operands(module: Module, least_bytes: int = LEAST_BYTES) -> Offer:
+def find_operands(module: Module) -> Offer:
     offer = Offer([], [])
     for home in (each for each in opcodes.sequences(module) if "conditional" in each.opcodes):
         flow = flow_of(home)
@@ -43,7 +43,7 @@ def find_operands(module: Module, least_bytes: int = LEAST_BYTES) -> Offer:
             for name, uses in _uses(home, conditional).items():
                 (value,) = flow.values.held_by(flow.position[name])
                 maker, size = flow.instructions[flow.values.maker[value]], flow.values.shape[value].size_bytes
-                if size < least_bytes or maker.opcode in opcodes.VIEWS or flow.values.shape[value].on_host:
+                if size < _LEAST_BYTES or maker.opcode in opcodes.VIEWS or flow.values.shape[value].on_host:
                     continue
                 identity, writer = (INTO_BRANCH, home.name, name, size), (home.name, maker.name)
                 if reason := _why_not(module, home, conditional, name, uses):
@@ -88,7 +88,7 @@ def _why_not(module: Module, home: Computation, conditional: Instruction, name: 
 def offload_operands(module: Module, chosen: Sequence[Candidate]) -> Module:
     """Each is stored once it is made, and loaded before it is first read, unless another rewrite has moved it."""
     editor, places = Editor(module), {each.place for each in chosen}
-    for each in (each for each in find_operands(module, 0).candidates if each.place in places):
+    for each in (each for each in find_operands(module).candidates if each.place in places):
         assert isinstance(each, Operand)
         home = editor[each.computation]
         array = home[each.instruction]

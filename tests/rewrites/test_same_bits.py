@@ -8,8 +8,8 @@ import pytest
 
 import autoreorder
 from autoreorder.hlo import opcodes
+from autoreorder.hlo.flow import flow_of
 from autoreorder.hlo.proto_reader import parse_proto
-from autoreorder.hlo.values import Values
 from autoreorder.rewrites.candidates import OFFLOAD, RECOMPUTE, SPLIT, SPLIT_SUMS
 from autoreorder.rewrites.copies import Copy, add_copies
 from autoreorder.rewrites.editing import Editor
@@ -75,14 +75,13 @@ def rewritten(module, kind):
     module = split_collectives(module, find_splits(module, (SPLIT, SPLIT_SUMS)).candidates)
     if kind == SPLIT:
         return module
-    values, entry = Values(module.entry), module.entry
-    copies = []
-    for value, readers in values.readers.items():
-        maker = entry.by_name[value.maker]
-        work = entry.by_name[maker.operands[0]] if opcodes.is_done(maker) else maker
-        is_plain = readers and value not in values.bound and not opcodes.is_start(maker) and maker.operands
+    flow, copies = flow_of(module.entry), []
+    for value, (at, readers) in enumerate(zip(flow.values.maker, flow.values.readers, strict=True)):
+        maker, work = flow.instructions[at], flow.instructions[flow.start[at]]
+        is_plain = readers and value not in flow.bound and not opcodes.is_start(maker) and maker.operands
         if is_plain and (kind == OFFLOAD or not why_not_recomputed(module, work)):
-            copies.append(Copy(kind, entry.name, maker.name, ((value.path, readers[-1].name),)))
+            reader = flow.values.path[value], flow.instructions[readers[-1]].name
+            copies.append(Copy(kind, module.entry_name, maker.name, (reader,)))
     return add_copies(module, copies)[0]
 
 

@@ -21,7 +21,7 @@ from autoreorder.rewrites.stacks.loads import has_plain_state
 from autoreorder.target import Target
 
 _KINDS = opcodes.COLLECTIVES - {"ragged-all-to-all"}  # that one writes where its operands' values say
-_ANNOTATIONS = (opcodes.GROUP_ATTRIBUTE, opcodes.STREAM_ATTRIBUTE, opcodes.GROUP_LAUNCH_ATTRIBUTE, "slice_sizes")
+_ANNOTATIONS = (opcodes.GROUP_ATTRIBUTE, opcodes.STREAM_ATTRIBUTE, opcodes.GROUP_LAUNCH_ATTRIBUTE)
 _UPDATES = frozenset({"dynamic-update-slice", "scatter"})
 _WORK_IN_PLACE = _UPDATES | opcodes.CONTROL_FLOW | {"add-dependency", "all-reduce", "opt-barrier", "ragged-all-to-all"}
 _ADDEND = 2  # the operand that cuBLAS scales by beta
@@ -165,7 +165,7 @@ class Loop:
         work = opcodes.wrapped(self.module, start)
         if any(name == start.name for _, name in moves_of(self.loop)):
             return "it was moved already"
-        if any(k in start.attribute_text + work.attribute_text for k in _ANNOTATIONS):
+        if any(k in start.attribute_text + work.attribute_text for k in (*_ANNOTATIONS, "slice_sizes")):
             return "an annotation gives it a group, a stream or a place"
         is_wrapped_alone = work is start or len(self.module.callees(start)[0].instructions) == len(start.operands) + 1
         if not is_wrapped_alone or (opcodes.is_start(start) and done.operands != (start.name,)):
@@ -192,9 +192,7 @@ class Loop:
         if work.opcode in ("bitcast", "constant", "get-tuple-element", "partition-id", "replica-id"):
             return True
         is_special = work.attribute("kind") == "kCustom" or "memcpy" in work.attribute("backend_config")
-        is_special |= work.opcode.startswith("all-gather") or any(
-            key in start.attribute_text for key in _ANNOTATIONS[:3]
-        )
+        is_special |= work.opcode.startswith("all-gather") or any(key in start.attribute_text for key in _ANNOTATIONS)
         return not (is_special or self._inside(start) & _HEAVY or why_not_recomputed(self.module, work))
 
     @cached_property
