@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from bisect import bisect, bisect_left
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from .steps import Body, Loop, Step, ancestors, makers, needed, reads, size_of
 
 _NEIGHBOURS = 4  # heavy steps on either side, about half a transformer layer's
 _NARROW = 1.25  # times the fewest live bytes among those
+_SKIPPED = 16  # heavy steps. A value that outlives more is a skip connection, which widens every place alike.
 _FEWEST_HEAVY_STEPS = 4  # beside a scan, fewer are an embedding and a head
 
 
@@ -34,8 +36,9 @@ def find_layers(program: Program, steps: list[Step], body: Body | Loop, whole: C
     primal = needed(pool, [*makers(first_time), *body.results], given)
     if not rest or (whole and sum(step not in whole for step in first_time) < _FEWEST_HEAVY_STEPS):
         return None
-    ends, crossing = _narrows(program, primal)
-    segments = _segments(rest, _layer_of(pool, primal, ends), len(ends))
+    forward = needed(pool, makers(step for step in pool if not step.is_redone), given)
+    ends, crossing = _narrows(program, forward)
+    segments = _segments(rest, _layer_of(pool, forward, ends), len(ends))
     if len(segments) < 2:
         return None
     free = given | crossing | {*reads(segments[0], body.results), *makers(step for step in pool if step in whole)}
@@ -60,40 +63,42 @@ def _passes(steps: list[Step], whole: Collection[Step]) -> tuple[list[Step], lis
     return pool, rest
 
 
-def _narrows(program: Program, primal: list[Step]) -> tuple[list[int], set[int]]:
+def _narrows(program: Program, forward: list[Step]) -> tuple[list[int], set[int]]:
     """The places among the steps after which a layer ends, and the values that are live there."""
-    activations, last_read = set[int](), dict[int, int]()
-    for place, step in enumerate(primal):
-        last_read.update(dict.fromkeys(step.inputs, place))
-        if step.is_heavy:
-            activations.update(step.outputs)
-        elif activations & {*step.inputs}:  # the first residual is no heavy step's result
-            shapes = [getattr(program.avals[n], "shape", None) for n in step.outputs]
-            activations.update(
-                step.outputs, (n for n in step.inputs if getattr(program.avals[n], "shape", ()) in shapes)
-            )
-    born = {n: place for place, step in enumerate(primal) for n in step.outputs}
-    spans = {n: (born.get(n, 0), last_read[n]) for n in activations if n in last_read}
-    changes = [0] * (len(primal) + 1)
+    heavy = [place for place, step in enumerate(forward) if step.is_heavy]
+    born = {n: place for place, step in enumerate(forward) for n in step.outputs}
+    last_read = {n: place for place, step in enumerate(forward) for n in step.inputs}
+    spans = {n: (born.get(n, 0), last_read[n]) for n in _activations(program, forward) if n in last_read}
+    changes = [0] * (len(forward) + 1)
     for number, (first, last) in spans.items():
-        changes[first] += size_of(program.avals[number])
-        changes[last] -= size_of(program.avals[number])
+        if bisect(heavy, last) - bisect(heavy, first) <= _SKIPPED:
+            changes[first] += size_of(program.avals[number])
+            changes[last] -= size_of(program.avals[number])
     live = [*itertools.accumulate(changes)]
-    heavy = [place for place, step in enumerate(primal) if step.is_heavy]
     gaps = [min(range(*each), key=live.__getitem__) for each in itertools.pairwise(heavy)]
-    ends = [
-        place
-        for index, place in enumerate(gaps)
-        if live[place]
-        <= _NARROW * min(live[each] for each in gaps[max(index - _NEIGHBOURS, 0) :][: 2 * _NEIGHBOURS + 1])
-    ]
-    return ends, {n for n, (first, last) in spans.items() if any(first <= end < last for end in ends)}
+    sizes = [live[place] for place in gaps]
+    least = (min(sizes[max(index - _NEIGHBOURS, 0) : index + _NEIGHBOURS + 1]) for index in range(len(gaps)))
+    ends = [place for place, size in zip(gaps, least, strict=True) if live[place] <= _NARROW * size]
+    return ends, {n for n, (first, last) in spans.items() if bisect_left(ends, first) < bisect_left(ends, last)}
 
 
-def _layer_of(pool: list[Step], primal: list[Step], ends: list[int]) -> dict[int, int]:
+def _activations(program: Program, forward: list[Step]) -> set[int]:
+    """What comes from a heavy step, and the first layer's input where it is added to that. So no mask and no weight."""
+    first = ancestors([step for step in forward if step.is_heavy][:1], makers(forward))
+    before, found = {n for step in first for n in step.inputs}, set[int]()
+    for step in forward:
+        if step.is_heavy:
+            found.update(step.outputs)
+        elif found.intersection(step.inputs):
+            sizes = [size_of(program.avals[n]) for n in step.outputs]
+            found.update(step.outputs, (n for n in before.intersection(step.inputs) if size_of(program.avals[n]) in sizes))
+    return found
+
+
+def _layer_of(pool: list[Step], forward: list[Step], ends: list[int]) -> dict[int, int]:
     """The last layer that makes or reads each value. What only the gradient reads goes with what it is made from."""
     found, layer, is_end = dict[int, int](), 0, set(ends)
-    for place, step in enumerate(primal):
+    for place, step in enumerate(forward):
         found.update(dict.fromkeys((*step.inputs, *step.outputs), layer))
         layer += place in is_end
     for step in pool:
