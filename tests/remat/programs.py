@@ -142,7 +142,7 @@ class Subject:
             nested = [value for each in regions if each["outer"] is not None for value in each["values"]]
             share = rng.random()
             picked = [value for value in own if rng.random() < share]
-            can_move = regions[index]["kind"] == "scan" and not every
+            can_move = not every
             host = [value["number"] for value in picked if can_move and value["can_move"] and rng.random() < 0.3]
             gpu = [value["number"] for value in picked if value["number"] not in host]
             gpu += [value[key] for value in nested for key in ("number", "stack") if rng.random() < share]

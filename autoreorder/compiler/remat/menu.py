@@ -17,6 +17,8 @@ _WRITTEN_PASSES = 2  # there, what would have been fused is written and read
 _JOIN_PASSES = 2  # to join two shares of rows
 _WORTH_A_PRICE = 1  # a light step that takes less than this is done again in any case
 _WORTH_A_COPY = 4 << 20  # bytes; a smaller copy to the host is mostly latency
+_MOMENTS = 16  # in the forward pass of unrolled layers, at which the link's backlog is looked at
+_LINK_SHARE = 0.9  # of the time between those, that the copies of whole arrays fill
 _SMALLER = 0.75  # of what it is made from: only then can storing a light step's result save memory
 _LARGE_SHARE = 0.1  # of a region's GEMM results: only such a one is offered in shares
 
@@ -57,6 +59,8 @@ class Menu:
         self._add(region, index, index, 1)
         if facts["kind"] == "scan":
             self._add_shares(region, index)
+        else:
+            _add_times_to_leave(region)
         return region
 
     def _add(self, region: Region, top: int, index: int, repeats: int) -> dict[int, int]:
@@ -99,12 +103,8 @@ class Menu:
         passes = _STACK_PASSES if is_stacked else _WRITTEN_PASSES if is_light else _HELD_PASSES
         time = round(repeats * (self._time(facts["size"], passes) - self._prices.kernel_ns * (not is_stacked)))
         makers, rounds = () if work is None else (work,), is_light and facts["is_rounded"]
-        region.values.setdefault(
-            number,
-            Value(
-                facts["size"], time, makers, is_stacked and facts["can_move"] and facts["size"] >= _WORTH_A_COPY, rounds
-            ),
-        )
+        can_move = facts["can_move"] and facts["size"] >= _WORTH_A_COPY
+        region.values.setdefault(number, Value(facts["size"], time, makers, can_move, rounds))
         self._offers.setdefault(
             number, Offer(facts, facts["size"] * repeats, 0 if work is None else region.works[work].time)
         )
@@ -199,6 +199,14 @@ class Menu:
                     size = region.carried_size or 0
                     yield "gpu", whole | {"name": f"carry, once in {cut.every}"}, size * cut.iterations // cut.every, 0
                     yield "again", whole, size * cut.iterations, region.forward_time * cut.iterations * region.runs
+
+
+def _add_times_to_leave(region: Region) -> None:
+    """What an unrolled layer makes has only the later layers' time to reach the host."""
+    ends = [*itertools.accumulate(work.time for work in region.works)]
+    for number, value in region.values.items():
+        left = 1 - ends[value.makers[0]] / (ends[-1] or 1) if value.makers else 0
+        region.values[number] = value._replace(time_to_leave=int(left * _MOMENTS * _LINK_SHARE) / _MOMENTS)
 
 
 def _sharing_an_operand(steps: list[StepFacts]) -> list[list[int]]:

@@ -25,7 +25,7 @@ def fates(found: Iterable[tuple[Place, ValueFacts, int, int]]) -> list[Fate]:
     return sorted(rows.values(), key=lambda each: ([*_PLACES].index(each["place"]), -each["bytes"]))
 
 
-def decision(choice: Choice, values: list[Fate], written: Cost, chosen: Cost, rival_us: float | None) -> Decision:
+def decision(choice: Choice, values: list[Fate], written: Cost, chosen: Cost) -> Decision:
     gpu, host = (sum(each["bytes"] for each in values if each["place"] == place) for place in ("gpu", "host"))
     again_us = round(sum(each["us"] for each in values if each["place"] == "again"), 3)
     offloads = f", {format_size(host)} on the host" if host else ""
@@ -44,7 +44,9 @@ def decision(choice: Choice, values: list[Fate], written: Cost, chosen: Cost, ri
         recomputed_us=again_us,
         values=values,
     )
-    return Decision(choice=choice, row_axes=[], identity="", record=record, table=_table(values), rival_us=rival_us)
+    return Decision(
+        choice=choice, row_axes=[], identity="", record=record, table=_table(values), rival_us=None, drops_profile=False
+    )
 
 
 def _table(values: list[Fate]) -> str:

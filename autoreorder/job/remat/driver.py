@@ -9,7 +9,7 @@ import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -163,6 +163,8 @@ class _Compile:
             return None, self._finish(decision, self.source.computation)
         if computation.compile_args["kept_var_idx"] == self.source.computation.compile_args["kept_var_idx"]:
             self.job.as_written[computation.stablehlo()] = self.source.computation.stablehlo()
+        if decision["drops_profile"]:
+            self.job.changes[computation.stablehlo()] = {"profile": None}
         executable = self._finish(decision, computation)
         record = self.driver._records.get(computation.stablehlo(), {})
         if self.job.agree(self.devices, f"{self.key} holds", json.dumps(_holds(decision, record)).encode()) == b"true":
@@ -226,12 +228,16 @@ class _Compile:
         description = Description(source.program, block, shardings(survey.stablehlo()))
         written = self._scheduled(source.computation)
         state: dict[str, Any] = {"name": self.name, "wanted": "written", "regions": description.regions}
+
+        @cache
+        def trial(place: int) -> bytes:
+            return self._scheduled(source.lowered(state["trials"][place]["choice"], description.row_axes), True)
+
         answers: dict[str, Callable[[], bytes | None]] = {
-            "written": lambda: written,
             "survey": partial(self._scheduled, survey, is_edited=True),
             "link": partial(self.job.measure_link, self.devices),
-            "trial": lambda: self._scheduled(source.lowered(state["trials"][-1]["choice"], description.row_axes), True),
-            "rival": lambda: written,
+            **dict.fromkeys(("written", "rival"), lambda: written),
+            **dict.fromkeys(("trial", "finalist"), lambda: trial(state["place"])),
         }
         while "decision" not in state:
             data = answers[state["wanted"]]()

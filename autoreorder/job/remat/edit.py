@@ -16,7 +16,7 @@ from .messages import MADE, REDONE, ROW_PARTS, Choice, Part, by_number
 from .numbering import Program
 from .regions import Block, Pair, regions_of
 from .steps import REMAT_SCOPE, Loop, Step, Values, reads, redoable
-from .sweeps import Sweep, trace, whole_scan
+from .sweeps import Sweep, to_gpu, to_host, trace, whole_scan
 
 
 class _Form(NamedTuple):
@@ -170,29 +170,30 @@ class _Editor:
         }
 
     def _layers(self, layers: Layers, changed: dict[Step, Step]) -> list[Step]:
-        kept = layers.free.union(self.parts[layers][0].get("gpu", ()))
+        (part,) = self.parts[layers]
+        on_host = {*part.get("host", ())}
+        kept = layers.free.union(part.get("gpu", ()), on_host)
         pool, (first, *later) = layers.pool, ([changed.get(step, step) for step in each] for each in layers.segments)
         kept.update(n for step in pool if step in changed for n in changed[step].outputs)
         steps = [*self._made([changed.get(step, step) for step in pool]), *first]
         for segment in later:
             wanted = [n for n in reads(segment) if n not in layers.late]
-            steps.append(self._segment(self._redone(redoable(pool, wanted, kept)), segment))
+            steps.append(self._segment(self._redone(redoable(pool, wanted, kept)), segment, on_host))
         return steps
 
-    def _segment(self, again: list[Step], segment: list[Step]) -> Step:
+    def _segment(self, again: list[Step], segment: list[Step], on_host: set[int]) -> Step:
         """One barrier ties all that a layer's gradient reads to its cotangent. Else XLA would merge what is computed
-        again with the forward pass, and the gathers of the weights too."""
+        again with the forward pass, and the gathers of the weights too. The order decides when a copy runs."""
         steps, avals = again + segment, self.program.avals
         inputs = [n for n in reads(steps) if n not in self.program.constants]
-        plain = {
-            n for step in again + [each for each in segment if each.is_backward and not each.run] for n in step.inputs
-        }
-        tied = [n for n in inputs if n in plain and isinstance(avals[n], core.ShapedArray)]
+        gradient = again + [step for step in segment if step.is_backward and not step.run]
+        tied = {n for step in gradient for n in step.inputs if isinstance(avals[n], core.ShapedArray)}
         outputs = tuple(n for step in segment for n in step.outputs)
 
         def run(values: Values, used: Collection[int]) -> Values:
             with segment[0].eqn.ctx.manager:
-                values |= lax.optimization_barrier({n: values[n] for n in tied})
+                values |= {n: to_gpu(to_host(values[n])) for n in inputs if n in on_host}
+                values |= lax.optimization_barrier({n: values[n] for n in inputs if n in tied})
             return trace(self.program, steps, values, [n for n in outputs if n in used])
 
         is_pinned = any(step.is_pinned for step in segment)

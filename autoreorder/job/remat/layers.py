@@ -91,7 +91,9 @@ def _activations(program: Program, forward: list[Step]) -> set[int]:
             found.update(step.outputs)
         elif found.intersection(step.inputs):
             sizes = [size_of(program.avals[n]) for n in step.outputs]
-            found.update(step.outputs, (n for n in before.intersection(step.inputs) if size_of(program.avals[n]) in sizes))
+            found.update(
+                step.outputs, (n for n in before.intersection(step.inputs) if size_of(program.avals[n]) in sizes)
+            )
     return found
 
 

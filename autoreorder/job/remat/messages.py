@@ -97,6 +97,7 @@ class Decision(TypedDict):
     record: Record
     table: str
     rival_us: float | None  # a time that the step as written is known to reach within the limit
+    drops_profile: bool  # the job's is of the step as written, and its names mean other kernels in the edited one
 
 
 def by_number(pairs: list[list[int]]) -> dict[int, int]:
@@ -107,4 +108,4 @@ def by_number(pairs: list[list[int]]) -> dict[int, int]:
 def as_written(reason: str, cost: Cost | None = None) -> Decision:
     sizes = {"gpu_bytes": 0, "host_bytes": 0, "recomputed_us": 0}
     record = Record(outcome=AS_WRITTEN, reason=reason, as_written=cost, chosen=None, values=[], **sizes)  # type: ignore[typeddict-item]
-    return Decision(choice=None, row_axes=[], identity="", record=record, table="", rival_us=None)
+    return Decision(choice=None, row_axes=[], identity="", record=record, table="", rival_us=None, drops_profile=False)

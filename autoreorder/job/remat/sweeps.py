@@ -123,11 +123,9 @@ class Sweep:
             if not is_whole:
                 stacks = [_with_row(*each, position) for each in zip(stacks, new_rows, strict=True)]
                 position, new_rows = position + (-1 if loop.reverse else 1), []
-            to_host = {n: jax.device_put(held[n], jax.memory.Space.Host) for n in host}
-            held = {n: made[n] for n in host} | {
-                n: jax.device_put(x, jax.memory.Space.Device) for n, x in from_host.items()
-            }
-            return (State(position, carry, stacks), held), (new_rows, {n: made[n] for n in gpu}, to_host)
+            sent = {n: to_host(held[n]) for n in host}
+            held = {n: made[n] for n in host} | {n: to_gpu(row) for n, row in from_host.items()}
+            return (State(position, carry, stacks), held), (new_rows, {n: made[n] for n in gpu}, sent)
 
         held = read.latest | {n: ad_util.zeros_like_aval(self.program.avals[n]) for n in host}
         rows = arrays if is_whole else {}, read.gpu, read.host
@@ -149,6 +147,14 @@ class Sweep:
             return self.run(state, every, saved=forward.run(start, every, gpu)[1])[0], None
 
         return lax.scan(segment, state, starts, reverse=True)[0]  # type: ignore[no-any-return]
+
+
+def to_host(value: Any) -> Any:
+    return jax.device_put(value, jax.memory.Space.Host)
+
+
+def to_gpu(value: Any) -> Any:
+    return jax.device_put(value, jax.memory.Space.Device)
 
 
 def _row(array: Any, position: Any) -> Any:

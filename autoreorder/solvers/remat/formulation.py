@@ -127,12 +127,14 @@ class Formulation:
         times.append((part.count, region.forward_time * bool(part.every)))
         links = (question.to_host_bytes_per_ns, 1), (question.to_gpu_bytes_per_ns, _BACKWARD_SHARE)
         for rate, share in links if part.host else ():
-            backlog, moved = (
-                self.program.variable(0, self._most),
-                int(rate * share * region.forward_time / self._size_unit),
-            )
-            self.program.at_least(_sum(({backlog: 1}, 1), (part.count, moved), (self._stored(part, part.host), -1)), 0)
+            backlog = self.program.variable(0, self._most)
             times.append(({backlog: 1}, self._size_unit / rate))
+            for left in sorted({region.values[n].time_to_leave for n in part.host}):
+                waiting = {n: flag for n, flag in part.host.items() if region.values[n].time_to_leave <= left}
+                moved = int(rate * share * left * region.forward_time / self._size_unit)
+                self.program.at_least(
+                    _sum(({backlog: 1}, 1), (part.count, moved), (self._stored(part, waiting), -1)), 0
+                )
         return _sum(*((terms, self._time(time * region.runs)) for terms, time in times))
 
     def _stored(self, part: _Part, flags: dict[int, int]) -> Terms:
@@ -141,11 +143,12 @@ class Formulation:
     def add_peak(self, parts: list[_Part]) -> Terms:
         """A segment runs again when the later part's stacks are gone."""
         region, peak = parts[0].region, self.program.variable(0, self._most)
+        windows = _HOST_WINDOWS if region.length > 1 else 0
         stacks = [(self._stored(part, part.gpu), -1) for part in parts if not part.every]
         carries = {strides: self._size(region.carried_size or 0) for strides in parts[0].count if parts[0].every}
         for part in parts:
             held = {flag: self._size(region.works[index].size) for index, flag in part.works.items()}
-            held |= {flag: _HOST_WINDOWS * self._size(region.values[n].size) for n, flag in part.host.items()}
+            held |= {flag: windows * self._size(region.values[n].size) for n, flag in part.host.items()}
             held |= {flag: part.every * self._size(region.values[n].size) for n, flag in part.gpu.items()}
             self.program.at_least(_sum(({peak: 1}, 1), (held, -1), (carries, -1), *([] if part.every else stacks)), 0)
         return {peak: 1}

@@ -12,6 +12,7 @@ class Value(NamedTuple):
     makers: tuple[int, ...] = ()  # any one of these works gives it
     can_move: bool = False  # to the host
     changes_rounding: bool = False  # if it is stored
+    time_to_leave: float = 1.0  # the share of the forward pass in which it can go to the host
 
 
 class Work(NamedTuple):
