@@ -78,6 +78,17 @@ def test_a_rounding_that_the_user_wrote_stays():
     assert runs(subject.edited([[{}]]))["reduce_precision"] >= runs(subject.jaxpr)["reduce_precision"] + LAYERS
 
 
+def test_explicit_shardings_and_varying_axes_survive_every_form():
+    mesh = jax.make_mesh((len(jax.devices()[:2]),), ("d",), (jax.sharding.AxisType.Explicit,))
+    local = jax.shard_map(scanned(jax.checkpoint), in_specs=(jax.P(), jax.P("d")), out_specs=(jax.P(), jax.P("d")))
+    with jax.set_mesh(mesh):
+        arguments = jax.device_put(ARGUMENTS, (jax.P(), jax.P("d")))
+        subjects = [Subject(each, arguments) for each in (scanned(jax.checkpoint), local)]
+    for subject in subjects:  # a step may be compiled outside the context in which it was lowered
+        jaxpr = subject.edited([[{"count": 4, "every": 2}, {"count": 2, "host": products(subject)}]])
+        assert difference(subject.jaxpr, jaxpr) == ""
+
+
 def test_a_program_with_no_gradient_has_no_region():
     assert Subject(lambda w, x: lax.scan(layer, x, w), ARGUMENTS).block is None
 

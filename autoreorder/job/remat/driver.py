@@ -34,6 +34,7 @@ _SOURCE = "_autoreorder_source"  # our attribute of JAX's `MeshComputation`
 # Autotuning needs the GPU and the other hosts, takes minutes, and may differ between hosts.
 _TRIAL_OPTIONS = {"xla_gpu_autotune_level": 0}
 _SHARDING = re.compile(r"sdy\.mesh .*|<@[\w.$]+, \[.*?\]")
+_MOST_CHARACTERS = 400  # of an error in a message
 _PROFILE = "fdo_profile"  # PGLE compiles a step twice, and its profile is of the first choice
 _OTHER_BITS = (
     "with --remat auto the mathematics is proven the same, but XLA fuses anew, so low-precision results can change as "
@@ -42,8 +43,8 @@ _OTHER_BITS = (
 )
 
 
-class _EditError(Exception):
-    """JAX refuses the edited program. That is the same on every host."""
+class _NotProvenError(Exception):
+    pass
 
 
 @dataclass(eq=False)
@@ -64,15 +65,10 @@ class _Source:
 
     def lowered(self, choice: Choice, row_axes: dict[int, int], is_survey: bool = False, proves: bool = False) -> Any:
         assert self.block
-        try:
-            jaxpr = edited(self.program, self.block, choice, row_axes, is_survey)
-            fault = difference(self.jaxpr, jaxpr) if proves else ""
-            computation = None if fault else self.lower(jaxpr)
-        except Exception as error:  # of any primitive's rules, the user's own included
-            raise _EditError(f"JAX cannot trace the edited step: {_brief(error)}") from error
-        if fault:
-            raise _EditError(f"the edited step is not proven to be the same: {fault}")
-        return computation
+        jaxpr = edited(self.program, self.block, choice, row_axes, is_survey)
+        if proves and (fault := difference(self.jaxpr, jaxpr)):
+            raise _NotProvenError(f"the edited step is not proven to be the same: {fault}")
+        return self.lower(jaxpr)
 
 
 @dataclass(eq=False)
@@ -188,27 +184,35 @@ class _Compile:
 
     def _agreed(self) -> tuple[Decision, Any]:
         """A host offers only a decision that it has proven, and proves the one that it is given."""
-        if not self.devices or self.devices[0].platform != "gpu":
+        if not _can_price(self.devices):
             return as_written("only programs for GPUs can be priced"), None
         if (shared := self.job.agreed(self.devices, self.key)) is None:
-            own = self.driver._decided.get(self.key) or self.job.recall(self._kept_key())
-            is_new = own is None
-            try:
-                own = own or self._choose()
-                computation = self._proven(own)
-            except _EditError as error:
-                own, computation = as_written(str(error)), None
-                self.job.log(logging.WARNING, f"{self.name} stores what it was written to: {error}")
-            if is_new:
-                self._keep(own)
+            own, computation = self._own()
             shared = self.job.agree(self.devices, self.key, offered := json.dumps(own).encode())
             if shared == offered:
                 return own, computation
         self._keep(decision := json.loads(shared))
         try:
             return decision, self._proven(decision)
-        except _EditError as error:
+        except _NotProvenError as error:
             raise self.job.error(f"{self.name}: another host's choice of what to store fails here: {error}") from error
+
+    def _own(self) -> tuple[Decision, Any]:
+        """Any primitive's rules may refuse the edit, the user's own included, and so may XLA. One host can then leave
+        the step as written without harm, since the others follow the first decision."""
+        try:
+            known = self.driver._decided.get(self.key) or self.job.recall(self._kept_key())
+            decision = known or self._choose()
+            computation = self._proven(decision)
+        except Exception as error:
+            why = str(error) if isinstance(error, _NotProvenError) else f"the edit failed: {_brief(error)}"
+            if self.job.settings.strict:
+                raise self.job.error(f"{self.name}: {why}. With `strict`, that is an error") from error
+            self.job.log(logging.WARNING, f"{self.name} stores what it was written to: {why}")
+            return as_written(why), None
+        if not known:
+            self._keep(decision)
+        return decision, computation
 
     def _proven(self, decision: Decision) -> Any:
         if decision["choice"] is None:
@@ -216,7 +220,7 @@ class _Compile:
         computation = self.source.lowered(decision["choice"], by_number(decision["row_axes"]), proves=True)
         identity = hosts.identify(computation.stablehlo(), self.devices)
         if decision["identity"] not in ("", identity):
-            raise _EditError("the choice was made for another program")
+            raise _NotProvenError("the choice was made for another program")
         decision["identity"] = identity
         return computation
 
@@ -231,10 +235,10 @@ class _Compile:
 
         @cache
         def trial(place: int) -> bytes:
-            return self._scheduled(source.lowered(state["trials"][place]["choice"], description.row_axes), True)
+            return self._scheduled(source.lowered(state["trials"][place]["choice"], description.row_axes))
 
         answers: dict[str, Callable[[], bytes | None]] = {
-            "survey": partial(self._scheduled, survey, is_edited=True),
+            "survey": partial(self._scheduled, survey),
             "link": partial(self.job.measure_link, self.devices),
             **dict.fromkeys(("written", "rival"), lambda: written),
             **dict.fromkeys(("trial", "finalist"), lambda: trial(state["place"])),
@@ -246,12 +250,8 @@ class _Compile:
         decision["row_axes"] = [[*each] for each in description.row_axes.items()]
         return decision
 
-    def _scheduled(self, computation: Any, is_edited: bool = False) -> bytes:
-        try:
-            return self.job.scheduled(lambda: self.compile(computation, (self.given or {}) | _TRIAL_OPTIONS))
-        except jax.errors.JaxRuntimeError as error:
-            step = "the edited step" if is_edited else "it without autotuning"
-            raise _EditError(f"XLA cannot compile {step}: {_brief(error)}") from error
+    def _scheduled(self, computation: Any) -> bytes:
+        return self.job.scheduled(lambda: self.compile(computation, (self.given or {}) | _TRIAL_OPTIONS))
 
     def _situation(self) -> dict[str, Any]:
         options = compiler.get_compile_options(1, 1, env_options_overrides=dict(self.options))
@@ -261,12 +261,16 @@ class _Compile:
     def _kept_key(self) -> str:
         """A choice holds for this program under these options, on such a machine."""
         situation = self._situation()
-        situation["machine"] |= dict.fromkeys(LINK)  # only the first run measures it
+        situation["machine"] = (situation["machine"] or {}) | dict.fromkeys(LINK)  # only the first run measures it
         return _digest(self.key, self.job.settings.digest, situation)
 
     def _keep(self, decision: Decision) -> None:
         self.driver._decided[self.key] = decision
         self.job.keep(self._kept_key(), decision)
+
+
+def _can_price(devices: list[Any]) -> bool:
+    return bool(devices) and devices[0].platform == "gpu"
 
 
 def _holds(decision: Decision, record: dict[str, Any]) -> bool:
@@ -294,4 +298,4 @@ def _name_of(computation: Any) -> str:
 
 
 def _brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:_MOST_CHARACTERS]}"

@@ -1,0 +1,105 @@
+"""`remat="auto"` inside JAX's compile: through the real XLA:GPU compiler, and run on the CPU."""
+
+import json
+
+import numpy as np
+import pytest
+
+import autoreorder.jax
+from autoreorder.errors import AutoreorderError
+from autoreorder.job.job import Job
+from autoreorder.job.remat import driver
+from autoreorder.job.remat.messages import as_written
+from tests.compiler import steps
+from tests.compiler.support import needs_gpu_compiler
+from tests.remat.test_edit import ARGUMENTS, scanned
+
+SLICE = steps.TOKENS * steps.WIDTH * 2  # bytes of one layer's activations
+STACK = steps.LAYERS * SLICE
+
+
+def compiled(flags=steps.QUICK, count=1, **options):
+    with autoreorder.jax.install(remat="auto", effort="low", **options) as installed:
+        executable = steps.scanned(steps.gpus(count=count)).compile(flags)
+    return executable, installed.records[-1]
+
+
+def stored(record, place):
+    return {each["name"]: each["bytes"] for each in record["remat"]["values"] if each["place"] == place}
+
+
+@needs_gpu_compiler
+def test_free_memory_takes_the_place_of_recomputation_and_a_restart_replays_that(jax, monkeypatch, caplog):
+    """With XLA's default flags. The batch is split over two GPUs, so sizes are half of the jaxpr's."""
+    executable, record = compiled(steps.NO_GPU, count=2)
+    remat = record["remat"]
+    assert (remat["outcome"], stored(record, "gpu")["carry"]) == ("edited", STACK)
+    assert (remat["gpu_bytes"] // SLICE, remat["host_bytes"]) == (2 * steps.LAYERS, 0)
+    assert "dot_general" not in stored(record, "again")
+    assert record["output"]["step_us"] < 0.95 * remat["as_written"]["step_us"]
+    assert executable.memory_analysis().temp_size_in_bytes == record["output"]["temporary_bytes"]
+    assert "steps.py:" in caplog.text
+    assert caplog.text.count("low-precision results can change") == 1
+    monkeypatch.setattr(Job, "scheduled", lambda *_: pytest.fail("a restart makes no trial compile"))
+    assert compiled(steps.NO_GPU, count=2)[1]["remat"] == remat
+
+
+@needs_gpu_compiler
+def test_a_limit_under_the_carries_is_kept_with_no_host_memory(jax):
+    executable, record = compiled(memory_limit=STACK + 4 * SLICE, host_memory_limit=0)
+    assert record["remat"]["as_written"]["temporary_bytes"] > STACK + 4 * SLICE
+    assert executable.memory_analysis().temp_size_in_bytes <= STACK + 4 * SLICE
+    assert "forward pass" in stored(record, "again")
+
+
+@needs_gpu_compiler
+def test_what_is_not_proven_is_left_alone_with_the_reason(jax, monkeypatch, caplog):
+    monkeypatch.setattr(driver, "difference", lambda *_: "its result 0 differs")
+    _, record = compiled()
+    assert record["remat"]["outcome"] == "as written"
+    assert "is not proven to be the same: its result 0 differs" in caplog.text
+    with pytest.raises(AutoreorderError, match="With `strict`"):
+        compiled(strict=True)
+
+
+@needs_gpu_compiler
+def test_an_edit_that_the_full_compile_shows_to_be_slower_is_taken_back(jax, monkeypatch):
+    monkeypatch.setattr(driver._Compile, "_choose", lambda _: decided([[{"count": 8, "every": 4}]]) | {"rival_us": 1.0})
+    _, record = compiled()
+    assert record["remat"]["reason"] == "the edited step came out worse in the full compile"
+
+
+def decided(choice):
+    decision = as_written("for this test")
+    return decision | {"choice": choice, "record": decision["record"] | {"outcome": "edited"}}
+
+
+def test_jit_runs_the_choice_of_the_first_host_and_the_users_code_once(jax, monkeypatch):
+    theirs, traces, weights = json.dumps(decided([[{"count": 4, "every": 2}, {"count": 2}]])).encode(), [], ARGUMENTS[0]
+    monkeypatch.setattr(driver, "_can_price", lambda _: True)
+    monkeypatch.setattr(Job, "agreed", lambda *_: theirs)
+
+    def step(x):
+        traces.append(x)
+        return scanned(jax.checkpoint)(weights, x)  # the weights are a constant of the program
+
+    expected = jax.jit(lambda x: step(x))(ARGUMENTS[1])
+    with autoreorder.jax.install(remat="auto") as installed:
+        jitted = jax.jit(step, donate_argnums=0)
+        results = [jitted(x := jax.numpy.array(ARGUMENTS[1])) for _ in range(2)]
+        assert jitted.lower(ARGUMENTS[1]).compile().as_text().count(" while(") == 2 + 1 + 3 + 1
+    assert (len(traces), x.is_deleted()) == (2, True)
+    assert [each["remat"]["outcome"] for each in installed.records if each["remat"]][:1] == ["edited"]
+    jax.tree.map(lambda *each: np.testing.assert_allclose(*each, rtol=1e-4, atol=1e-4), results[1], expected)
+
+
+def test_a_step_that_was_lowered_before_the_option_is_an_error(jax):
+    lowered = jax.jit(scanned(jax.checkpoint)).lower(*ARGUMENTS)
+    with autoreorder.jax.install(remat="auto"), pytest.raises(AutoreorderError, match="did not see its jaxpr"):
+        lowered.compile()
+
+
+def test_a_jax_that_cannot_be_hooked_is_an_error(jax, monkeypatch):
+    monkeypatch.delattr(driver.pjit, "_pjit_lower")
+    with pytest.raises(AutoreorderError, match="_pjit_lower"):
+        autoreorder.jax.install(remat="auto")
