@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from autoreorder.job.dispatch import step_change
 from autoreorder.sizes import format_size
 
 if TYPE_CHECKING:
@@ -16,8 +17,7 @@ _DEAR = 0.1  # of the step
 
 
 def change(result: Result, has_figures: bool) -> str:
-    before, after = result.input.step_us, result.output.step_us
-    time = f"step {after / (before or 1) - 1:+.1%} ({before / 1e3:,.2f} -> {after / 1e3:,.2f} ms, simulated)"
+    time = step_change(result.input.step_us, result.output.step_us)
     sizes: dict[str, list[int]] = {}
     for each in result.rewrites:
         sizes.setdefault(each.kind, []).append(each.size_bytes)

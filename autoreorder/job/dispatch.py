@@ -164,6 +164,10 @@ class Dispatcher:
             raise self._error(f"{name}: {answer.shortfall}. With `strict`, that is an error")
         tags = tags or {}
         record = record_of(name, answer, allocated) | {key: each for key, (each, _) in tags.items()}
+        if (written := (record["remat"] or {}).get("chosen") and record["remat"]["as_written"]) and answer.output:
+            change = step_change(written["step_us"], answer.output["step_us"])  # and not from the edit in XLA's order
+            reason, count = re.subn(r"step [-+].*?simulated\)", change, answer.reason)
+            answer = replace(answer, reason=reason if count else f"{reason}; {change}")
         if answer.input or any(words for _, words in tags.values()) or record["fits"] is False:
             self.log(logging.INFO, _line(name, answer, allocated, [words for _, words in tags.values()]))
         for level, message in answer.messages:
@@ -237,6 +241,11 @@ def record_of(name: str, answer: Answer, allocated: int | None) -> Fields:
         "remat": None,
         "trial": None,
     }
+
+
+def step_change(before_us: float, after_us: float) -> str:
+    share = after_us / (before_us or 1) - 1
+    return f"step {share:+.1%} ({before_us / 1e3:,.2f} -> {after_us / 1e3:,.2f} ms, simulated)"
 
 
 def _line(name: str, answer: Answer, allocated: int | None, more: list[str]) -> str:

@@ -62,6 +62,7 @@ class Job(Hook):
         self.listeners: list[Callable[[Program], None]] = []  # each program is shown to them, once it is recorded
         self.link: dict[str, float] = {}  # the host link's fields of a `Machine`, once this process has measured them
         self.as_written = ByModule()  # for a module that a feature edited, the one that JAX made
+        self.changes = ByModule()  # for such a module, options of the pass that replace the job's
         self.choose_changes: Callable[[Program], Fields | None] = lambda _: {}  # before a compile; as for `again`
         self._thread = _Thread()
 
@@ -238,6 +239,8 @@ class Job(Hook):
         changes, module = self.choose_changes(Program(self, call, self._unwrapped_compile)), call["module"]
         if changes is None:
             call["module"] = given["computation"] = self.as_written.get(module, module)
+        else:
+            changes = self.changes.get(module, {}) | changes
         get = partial(inner, **given)
         program, salt = self._get_once(get, call, _Getting("", changes))
         if salt and not config.share_binary_between_hosts.value:  # under that, a key of one host's own is a hang

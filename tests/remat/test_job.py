@@ -7,6 +7,7 @@ import pytest
 
 import autoreorder.jax
 from autoreorder.errors import AutoreorderError
+from autoreorder.job.dispatch import step_change
 from autoreorder.job.job import Job
 from autoreorder.job.remat import driver
 from autoreorder.job.remat.messages import as_written
@@ -38,9 +39,10 @@ def test_free_memory_takes_the_place_of_recomputation_and_a_restart_replays_that
     assert "dot_general" not in stored(record, "again")
     assert record["output"]["step_us"] < 0.95 * remat["as_written"]["step_us"]
     assert executable.memory_analysis().temp_size_in_bytes == record["output"]["temporary_bytes"]
+    assert step_change(remat["as_written"]["step_us"], record["output"]["step_us"]) in caplog.text
     assert "steps.py:" in caplog.text
     assert caplog.text.count("low-precision results can change") == 1
-    monkeypatch.setattr(Job, "scheduled", lambda *_: pytest.fail("a restart makes no trial compile"))
+    monkeypatch.setattr(Job, "scheduled", lambda *_: pytest.fail("a restart makes no probe"))
     assert compiled(steps.NO_GPU, count=2)[1]["remat"] == remat
 
 

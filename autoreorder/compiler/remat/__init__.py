@@ -12,6 +12,6 @@ if TYPE_CHECKING:
 
 
 def serve(solver: Solver, fields: dict[str, Any], data: bytes | None) -> tuple[dict[str, Any], None]:
-    from autoreorder.compiler.remat.trials import Trials
+    from autoreorder.compiler.remat.probes import Probes
 
-    return dict(Trials(fields["state"], solver.options_for(fields["situation"])).advance(data)), None
+    return dict(Probes(fields["state"], solver.options_for(fields["situation"])).advance(data)), None

@@ -1,4 +1,4 @@
-"""What a trial compile's module costs: as XLA ordered it, in our order, and by the marks of the survey."""
+"""What a probe's module costs: as XLA ordered it, in our order, and by the marks of the survey."""
 
 from __future__ import annotations
 

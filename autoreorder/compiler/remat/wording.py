@@ -31,8 +31,7 @@ def decision(choice: Choice, values: list[Fate], written: Cost, chosen: Cost) ->
     offloads = f", {format_size(host)} on the host" if host else ""
     reason = (
         f"the backward pass reads {format_size(gpu)} stored on the GPU{offloads}, and computes {format_time(again_us)} "
-        f"again; as written, XLA alone takes {format_time(written['step_us'])} and "
-        f"{format_size(written['temporary_bytes'])}"
+        f"again; as written, XLA alone needs {format_size(written['temporary_bytes'])} of temporaries"
     )
     record = Record(
         outcome=EDITED,

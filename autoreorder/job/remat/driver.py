@@ -20,6 +20,7 @@ from jax.extend.core import jaxprs_in_params
 
 from .. import hosts
 from ..machine import LINK
+from ..program import ByModule
 from .check import difference
 from .description import Description, shardings
 from .edit import edited, least_choice
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 
 _SOURCE = "_autoreorder_source"  # our attribute of JAX's `MeshComputation`
 # Autotuning needs the GPU and the other hosts, takes minutes, and may differ between hosts.
-_TRIAL_OPTIONS = {"xla_gpu_autotune_level": 0}
+_PROBE_OPTIONS = {"xla_gpu_autotune_level": 0}
 _SHARDING = re.compile(r"sdy\.mesh .*|<@[\w.$]+, \[.*?\]")
 _MOST_CHARACTERS = 400  # of an error in a message
 _PROFILE = "fdo_profile"  # PGLE compiles a step twice, and its profile is of the first choice
@@ -78,7 +79,7 @@ class Driver:
     _chosen: WeakKeyDictionary[Any, dict[str, Any]] = field(default_factory=WeakKeyDictionary)
     _without_gradient: WeakSet[Any] = field(default_factory=WeakSet)
     _decided: dict[str, Decision] = field(default_factory=dict)
-    _records: WeakKeyDictionary[Any, dict[str, Any]] = field(default_factory=WeakKeyDictionary)  # by StableHLO module
+    _records: ByModule = field(default_factory=ByModule)
 
     def attach(self) -> None:
         self.job.wrap(pjit, "_pjit_lower", self._lower)
@@ -234,14 +235,14 @@ class _Compile:
         state: dict[str, Any] = {"name": self.name, "wanted": "written", "regions": description.regions}
 
         @cache
-        def trial(place: int) -> bytes:
-            return self._scheduled(source.lowered(state["trials"][place]["choice"], description.row_axes))
+        def probe(place: int) -> bytes:
+            return self._scheduled(source.lowered(state["probes"][place]["choice"], description.row_axes))
 
         answers: dict[str, Callable[[], bytes | None]] = {
             "survey": partial(self._scheduled, survey),
             "link": partial(self.job.measure_link, self.devices),
             **dict.fromkeys(("written", "rival"), lambda: written),
-            **dict.fromkeys(("trial", "finalist"), lambda: trial(state["place"])),
+            **dict.fromkeys(("probe", "finalist"), lambda: probe(state["place"])),
         }
         while "decision" not in state:
             data = answers[state["wanted"]]()
@@ -251,7 +252,7 @@ class _Compile:
         return decision
 
     def _scheduled(self, computation: Any) -> bytes:
-        return self.job.scheduled(lambda: self.compile(computation, (self.given or {}) | _TRIAL_OPTIONS))
+        return self.job.scheduled(lambda: self.compile(computation, (self.given or {}) | _PROBE_OPTIONS))
 
     def _situation(self) -> dict[str, Any]:
         options = compiler.get_compile_options(1, 1, env_options_overrides=dict(self.options))

@@ -1,5 +1,6 @@
-"""The search for a choice. The integer program proposes one within a budget, XLA compiles it, and our search orders it.
-What the compile leaves free, or lacks, goes into the next budget. The step as written has to be beaten in the end."""
+"""The search for a choice. The integer program proposes one within a budget, XLA compiles it as far as the hook, and
+our search orders it. What such a probe leaves free, or lacks, goes into the next budget. The step as written has to be
+beaten in the end."""
 
 from __future__ import annotations
 
@@ -17,11 +18,11 @@ from autoreorder.job.remat.messages import Choice, Cost, Decision, Fate, RegionF
 from autoreorder.solvers.remat.choose import choose
 from autoreorder.solvers.remat.question import Form, Question, Solution
 
-_MOST_TRIALS = {"low": 3, "normal": 4, "high": 7}
+_MOST_PROBES = {"low": 3, "normal": 4, "high": 7}
 # Shares of the step's time.
-_WORTH_A_TRIAL = 0.003
+_WORTH_A_PROBE = 0.003
 _WORTH_OTHER_BITS = 0.005  # for less, the step stays as written, and so does a value's rounding
-_MODEL_ERROR = 0.01  # a trial that is so much slower than its model suggests a simpler one
+_MODEL_ERROR = 0.01  # a probe that is so much slower than its model suggests a simpler one
 # Shares of the memory limit.
 _MARGIN = 0.01
 _OUT_OF_REACH = 0.15  # so far over it in XLA's order, a module is not searched: a search that fails is the slowest
@@ -29,7 +30,7 @@ _CAUTIOUS_LINK = 0.7  # of its rate
 _UNLIMITED = 1 << 60
 
 
-class Trial(TypedDict, total=False):
+class Probe(TypedDict, total=False):
     choice: Choice
     fates: list[Fate]
     model_us: float  # what the model adds to the survey's time
@@ -42,8 +43,8 @@ class Trial(TypedDict, total=False):
 class State(TypedDict, total=False):
     name: str
     regions: list[RegionFacts]
-    # What the job is to send next: the step as written, the survey, the trial of that place, or the link's rates.
-    wanted: Literal["written", "survey", "trial", "rival", "finalist", "link"]
+    # What the job is to send next: the step as written, the survey, the probe of that place, or the link's rates.
+    wanted: Literal["written", "survey", "probe", "rival", "finalist", "link"]
     place: int
     has_asked_for_link: bool
     written: Cost  # in XLA's order
@@ -54,13 +55,13 @@ class State(TypedDict, total=False):
     prices: list[Any]
     survey_bytes: int
     survey_bound_us: float
-    trials: list[Trial]
+    probes: list[Probe]
     rival: Cost  # the step as written, after the search that the job would give it
     decision: Decision
 
 
 @dataclass(frozen=True, eq=False)
-class Trials:
+class Probes:
     state: State
     situation: Situation
 
@@ -77,7 +78,7 @@ class Trials:
             measured = Measured(module, self.situation.target, state.get("kernels_us", {}))
             return getattr(self, f"_take_{state['wanted']}")(measured)  # type: ignore[no-any-return]
         except (InputError, NoLegalOrderError) as error:
-            return self._leave(f"a trial compile could not be priced: {error}")
+            return self._leave(f"a probe could not be priced: {error}")
 
     def _take_written(self, measured: Measured) -> State:
         if profile := self.situation.profile:
@@ -89,7 +90,7 @@ class Trials:
             written_busy_us=measured.busy_us,
             kernels_us=measured.kernels_us,
             limit_bytes=_UNLIMITED if limit is None else limit,
-            trials=[],
+            probes=[],
         )
 
     def _take_survey(self, measured: Measured) -> State:
@@ -100,32 +101,32 @@ class Trials:
         state["host_bytes"] = measured.spare_host_bytes(self.situation.goal, _UNLIMITED)
         return self._propose()
 
-    def _take_trial(self, measured: Measured) -> State:
+    def _take_probe(self, measured: Measured) -> State:
         """Rewrites are slow to search, and are tried only where nothing smaller is left. Without loops, XLA's order
         says little of the memory that ours needs."""
-        trial, limit, xlas = self.state["trials"][-1], self.state["limit_bytes"], measured.footprint.temporary_bytes
-        is_last_resort = trial["is_smallest"] or (self._is_spent() and not self._best())
+        probe, limit, xlas = self.state["probes"][-1], self.state["limit_bytes"], measured.footprint.temporary_bytes
+        is_last_resort = probe["is_smallest"] or (self._is_spent() and not self._best())
         if is_last_resort or xlas <= limit * (1 + _OUT_OF_REACH) or not self._is_all_loops():
-            trial["cost"] = measured.in_our_order(quick(self.situation.goal, limit, may_rewrite=is_last_resort))
+            probe["cost"] = measured.in_our_order(quick(self.situation.goal, limit, may_rewrite=is_last_resort))
         else:
-            trial["cost"] = measured.in_xlas_order
-        trial["least_bytes"] = min(trial["cost"]["temporary_bytes"], xlas)
+            probe["cost"] = measured.in_xlas_order
+        probe["least_bytes"] = min(probe["cost"]["temporary_bytes"], xlas)
         return self._propose()
 
     def _take_rival(self, measured: Measured) -> State:
-        """If it wins with the help of rewrites, the best trial gets that search too."""
+        """If it wins with the help of rewrites, the best probe gets that search too."""
         state, goal = self.state, self.situation.goal
         state["rival"] = measured.in_our_order(replace(goal, memory_limit=state["limit_bytes"]))
-        place = min(range(len(state["trials"])), key=lambda each: self._rank(state["trials"][each]["cost"]))
-        if self._wins(state["trials"][place]):
-            return self._decide(state["trials"][place], state["rival"])
+        place = min(range(len(state["probes"])), key=lambda each: self._rank(state["probes"][each]["cost"]))
+        if self._wins(state["probes"][place]):
+            return self._decide(state["probes"][place], state["rival"])
         return state | State(wanted="finalist", place=place)
 
     def _take_finalist(self, measured: Measured) -> State:
-        trial = self.state["trials"][self.state["place"]]
-        trial["cost"] = measured.in_our_order(replace(self.situation.goal, memory_limit=self.state["limit_bytes"]))
-        if self._wins(trial):
-            return self._decide(trial, self.state["rival"])
+        probe = self.state["probes"][self.state["place"]]
+        probe["cost"] = measured.in_our_order(replace(self.situation.goal, memory_limit=self.state["limit_bytes"]))
+        if self._wins(probe):
+            return self._decide(probe, self.state["rival"])
         return self._leave("no other choice was found to be faster")
 
     @cached_property
@@ -158,37 +159,37 @@ class Trials:
                 else self._solve(budget, [*Form])
             )
             choice, model_us = self._menu.choice(solution), (solution.time - self._least.time) / 1000
-            if any(choice == each["choice"] for each in state["trials"]) or not self._is_promising(
+            if any(choice == each["choice"] for each in state["probes"]) or not self._is_promising(
                 model_us, is_cautious
             ):
                 continue
             if solution.host_size and self._lacks_link():
                 return state | State(wanted="link", has_asked_for_link=True)
-            trial = Trial(
+            probe = Probe(
                 choice=choice,
                 fates=wording.fates(self._menu.fates(solution)),
                 model_us=model_us,
                 stored_bytes=solution.gpu_size,
                 is_smallest=solution.gpu_size > budget,
             )
-            return state | State(wanted="trial", place=len(state["trials"]), trials=[*state["trials"], trial])
+            return state | State(wanted="probe", place=len(state["probes"]), probes=[*state["probes"], probe])
         return self._conclude()
 
     def _budget(self) -> int:
-        """The latest trial tells what the step needs beside what it stores. A budget stays under any that failed."""
-        trials, limit = self.state["trials"], self.state["limit_bytes"]
-        if not trials:
+        """The latest probe tells what the step needs beside what it stores. A budget stays under any that failed."""
+        probes, limit = self.state["probes"], self.state["limit_bytes"]
+        if not probes:
             return max(round(limit * (1 - _MARGIN)) - self.state["survey_bytes"] + self._least.gpu_size, 0)
-        budget = trials[-1]["stored_bytes"] + round(limit * (1 - _MARGIN / 2)) - trials[-1]["least_bytes"]
-        failed = [each["stored_bytes"] - round(limit * _MARGIN) for each in trials if each["least_bytes"] > limit]
+        budget = probes[-1]["stored_bytes"] + round(limit * (1 - _MARGIN / 2)) - probes[-1]["least_bytes"]
+        failed = [each["stored_bytes"] - round(limit * _MARGIN) for each in probes if each["least_bytes"] > limit]
         return max(min([budget, *failed]), 0)
 
     def _is_promising(self, model_us: float, is_cautious: bool) -> bool:
-        """A cautious choice may be rid of the best trial's error, and any other is taken to share it."""
+        """A cautious choice may be rid of the best probe's error, and any other is taken to share it."""
         if not (best := self._best()):
             return True
         base_us = self.state["survey_bound_us"] if is_cautious else best["cost"]["step_us"] - best["model_us"]
-        return base_us + model_us < (1 - _WORTH_A_TRIAL) * best["cost"]["step_us"]
+        return base_us + model_us < (1 - _WORTH_A_PROBE) * best["cost"]["step_us"]
 
     def _lacks_link(self) -> bool:
         machine, sources = self.situation.machine, self.situation.sources or {}
@@ -196,7 +197,7 @@ class Trials:
         return is_assumed and not self.state.get("has_asked_for_link")
 
     def _is_spent(self) -> bool:
-        return len(self.state["trials"]) >= _MOST_TRIALS[self.situation.goal.effort]
+        return len(self.state["probes"]) >= _MOST_PROBES[self.situation.goal.effort]
 
     def _is_all_loops(self) -> bool:
         return all(region["kind"] == "scan" for region in self.state["regions"])
@@ -204,15 +205,15 @@ class Trials:
     def _rank(self, cost: Cost, share: float = 1.0) -> tuple[int, float]:
         return max(cost["temporary_bytes"] - self.state["limit_bytes"], 0), share * cost["step_us"]
 
-    def _wins(self, trial: Trial) -> bool:
-        return self._rank(trial["cost"]) < self._rank(self.state["rival"], 1 - _WORTH_OTHER_BITS)
+    def _wins(self, probe: Probe) -> bool:
+        return self._rank(probe["cost"]) < self._rank(self.state["rival"], 1 - _WORTH_OTHER_BITS)
 
-    def _best(self) -> Trial | None:
-        fitting = (each for each in self.state["trials"] if "cost" in each and not self._rank(each["cost"])[0])
+    def _best(self) -> Probe | None:
+        fitting = (each for each in self.state["probes"] if "cost" in each and not self._rank(each["cost"])[0])
         return min(fitting, key=lambda each: each["cost"]["step_us"], default=None)
 
     def _conclude(self) -> State:
-        """The step as written is searched unless its kernels alone take longer than the best trial, or the copies of
+        """The step as written is searched unless its kernels alone take longer than the best probe, or the copies of
         its excess do: our rewrites can move a loop's stacks, but cannot compute them again."""
         state, best = self.state, self._best()
         rate = self.situation.target.cluster.host_copy_gb_per_s(to_host=True, all_gpus=True)
@@ -224,9 +225,9 @@ class Trials:
     def _leave(self, reason: str) -> State:
         return State(decision=as_written(reason, self.state.get("written")))
 
-    def _decide(self, trial: Trial, rival: Cost) -> State:
+    def _decide(self, probe: Probe, rival: Cost) -> State:
         """With a profile, the final search has other prices, so its time cannot be held against the rival's."""
-        decision = wording.decision(trial["choice"], trial["fates"], self.state["written"], trial["cost"])
+        decision = wording.decision(probe["choice"], probe["fates"], self.state["written"], probe["cost"])
         if not self._rank(rival)[0] and self.situation.profile is None:
             decision["rival_us"] = rival["step_us"]
         decision["drops_profile"] = bool(self.state["kernels_us"])
