@@ -10,7 +10,6 @@ from autoreorder.allocation.rematerialization import rematerialization_limit
 from autoreorder.allocation.rules import AGREEMENT
 from autoreorder.goal import HOST_WORTH, Goal
 from autoreorder.model.problem import UNLIMITED
-from autoreorder.model.step import StepSchedule
 from autoreorder.search.baseline import Baseline
 from autoreorder.search.candidate import Candidate
 
@@ -100,11 +99,6 @@ class Budget:
         if self.latest == UNLIMITED:
             return UNLIMITED
         return min(self.latest - candidate.time, self._cautious_latest - candidate.cautious.time)
-
-    def tightest_first(self, candidate: Candidate) -> list[StepSchedule]:
-        """The candidate on each of those two machines."""
-        is_stated = self.spare_time(candidate) in (UNLIMITED, self.latest - candidate.time)
-        return [candidate.schedule, candidate.cautious][:: 1 if is_stated else -1]
 
     def is_late(self, candidate: Candidate) -> bool:
         is_cautious = self.goal.minimize == "memory" and candidate.rewritten.has_rewrites

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from autoreorder.allocation.allocator import Allocator
 from autoreorder.allocation.assignment import Allocation, Footprint
 from autoreorder.figures import Figures
@@ -74,6 +76,10 @@ class Candidate:
         """Of live bytes, which guide the solvers since a move can be priced quickly in them."""
         return self.schedule.peak
 
+    @property
+    def nodes(self) -> int:
+        return sum(map(len, self.schedule.step))
+
     @cached_property
     def allocation(self) -> Allocation:
         """XLA's, which has the last word."""
@@ -101,5 +107,6 @@ def figures_of(schedule: StepSchedule, footprint: Footprint) -> Figures:
 
 
 def _with_margin(problem: Problem) -> Problem:
-    aside = (i for i, node in enumerate(problem.nodes) if node.stream not in (NONE, NETWORK) and not node.communicates)
-    return problem.with_durations({i: round(problem.nodes[i].duration * LINK_MARGIN) for i in aside})
+    stream = problem.table["stream"]
+    aside = np.flatnonzero((stream != NONE) & (stream != NETWORK) & (problem.table["communicates"] == 0)).tolist()
+    return problem.with_durations({i: round(int(problem.durations[i]) * LINK_MARGIN) for i in aside})

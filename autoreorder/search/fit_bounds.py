@@ -10,27 +10,28 @@ from autoreorder.model.problem import KERNEL, NONE, UNLIMITED, Problem
 from autoreorder.rewrites.candidates import Candidate as Edit
 from autoreorder.rewrites.effects import Effect
 from autoreorder.rewrites.kinds import KINDS
-from autoreorder.search.candidate import Candidate
+from autoreorder.search.baseline import Baseline
 from autoreorder.search.ordered import SequenceOrder, StepOrder
 
 
-def least_bytes(start: Candidate) -> int:
+def least_bytes(baseline: Baseline) -> int:
     """An array that no loop fills has to be on the device whole, at least while it is made."""
     largest = 0
-    for problem in start.schedule.step:
+    for problem in baseline.lowered.step:
         called = {call.node for call in problem.calls}
         plain = (size for size, maker, users in problem.buffers if called.isdisjoint((maker, *users)))
         largest = max(largest, *plain, 0) if problem.runs else largest
-    return largest if largest > start.rewritten.allocator.reusable_bytes else 0
+    return largest if largest > baseline.plain.allocator.reusable_bytes else 0
 
 
-def least_times(start: Candidate, effects: Mapping[Edit, Effect], limit: int) -> tuple[int, int]:
-    """Within the memory limit, and with none. `start` has no rewrites, and `effects` has all that was on offer.
+def least_times(baseline: Baseline, effects: Mapping[Edit, Effect], limit: int) -> tuple[int, int]:
+    """Within the memory limit, and with none. `effects` has all that was on offer.
 
     Rewrites only add work, but for the kernels that they replace and the collectives that they set free. So the bound
     on the orders holds once those are left out. And what the stacks of a loop hold above the limit must cross the
     host link twice, while only the kernels of the loops that copy it can run.
     """
+    start = baseline.opened
     step = StepOrder(start.rewritten.lowered, start.schedule)
     replaced = {each for effect in effects.values() for each in effect.replaces}
     replaced |= {(edit.computation, name) for edit, effect in effects.items() for name in effect.holds}
@@ -42,7 +43,7 @@ def least_times(start: Candidate, effects: Mapping[Edit, Effect], limit: int) ->
     unlimited = step_bound(relaxed)
     if limit == UNLIMITED:
         return unlimited, unlimited
-    room = limit + start.rewritten.allocator.reusable_bytes
+    room = limit + baseline.plain.allocator.reusable_bytes
     return max(unlimited, _link_bound(step, relaxed, effects, room)), unlimited
 
 
@@ -57,9 +58,10 @@ def _relaxed(
         return problem
     ends = {start if (done := problem.nodes[start].partner) == NONE else done for start in starts}
     changed = {
-        at: node._replace(predecessors=() if at in starts else tuple(e for e in node.predecessors if e not in ends))
-        for at, node in enumerate(problem.nodes)
-        if at in starts or not ends.isdisjoint(node.predecessors)
+        at: problem.nodes[at]._replace(
+            predecessors=() if at in starts else tuple(sorted({*problem.predecessors[at]} - ends))
+        )
+        for at in sorted({*starts, *(later for end in ends for later in problem.successors[end])})
     }
     return problem.with_nodes(changed).with_durations(dict.fromkeys(gone, 0))
 

@@ -69,7 +69,7 @@ def search(
     if fault:
         raise NoLegalOrderError(f"{module.source}: the order fails the legality check: {fault}")
     refusals = sorted([*rewriting.refusals.values(), *unproven], key=lambda each: -each.size_bytes)
-    bounds = _bounds(start, missed or found, missed is not None, ordering, rewriting)
+    bounds = _bounds(missed or found, missed is not None, ordering, rewriting)
     return Outcome(
         budget, found, module, missed, bounds, tuple(refusals), tuple(unproven), ordering.runner.stop.is_set()
     )
@@ -80,12 +80,12 @@ def _proposals(start: Candidate, best: _Best, ordering: Ordering, rewriting: Rew
     budget = best.budget
     if budget.goal.minimize == "memory":
         if rewriting:
-            smallest = yield from rewriting.minimize(start)
+            yield (smallest := rewriting.minimize(start))
             start = start if smallest.rewritten.has_rewrites else smallest
         if not best.found.rewritten.has_rewrites or ordering.may_reach(start, best.found.allocation.most_bytes):
             yield from ordering.shrink(start)
         if rewriting and (not budget.fits(best.found) or budget.is_late(best.found)):
-            yield from rewriting.fitted(smallest)
+            yield rewriting.fitted(smallest)
         return
     plain = start
     if not budget.fits(start) and (not rewriting or ordering.may_reach(start, budget.limits.temporary_bytes)):
@@ -96,16 +96,18 @@ def _proposals(start: Candidate, best: _Best, ordering: Ordering, rewriting: Rew
         yield from rewriting.fit(start, plain)
 
 
-def _bounds(start: Candidate, found: Candidate, is_missed: bool, ordering: Ordering, rewriting: Rewriting) -> Proven:
+def _bounds(found: Candidate, is_missed: bool, ordering: Ordering, rewriting: Rewriting) -> Proven:
     from autoreorder.search.fit_bounds import least_bytes, least_times
 
     budget, proofs = ordering.budget, ordering.proofs
     has_floor = is_missed or budget.goal.minimize == "memory"
     if is_missed and budget.goal.rewrite:
-        return Proven(memory=least_bytes(start))
+        return Proven(memory=least_bytes(budget.baseline))
     if found.rewritten.has_rewrites:
-        times = least_times(start, rewriting.effects, budget.rewritten_limits.temporary_bytes)
-        return Proven(min(times[0], found.time), min(times[1], found.time), least_bytes(start) if has_floor else None)
+        times = least_times(budget.baseline, rewriting.effects, budget.rewritten_limits.temporary_bytes)
+        return Proven(
+            min(times[0], found.time), min(times[1], found.time), least_bytes(budget.baseline) if has_floor else None
+        )
     unlimited = max((each.unlimited_bound for each in proofs), default=0) or step_bound(found.schedule.step)
     within = max([unlimited, *(each.lower_bound for each in proofs)])
     live = max((each.memory_floor or 0 for each in proofs), default=0)

@@ -29,12 +29,13 @@ _WELL_MEASURED = 0.9  # of the time, covered by a profile
 _LATER_SHARE = 0.25  # of the effort, for each search after the first
 _GUIDES = {"low": 2, "normal": 3, "high": 6}  # tried at most; a small step gets those of high effort
 _HUGE_NODES = 15_000  # beyond it a repair gets too few tries to be worth the risk of a looser guide
+_FULL_SHARE_NODES, _LEAST_SCALE = 2500, 0.04  # a smaller step gets work in proportion, but no less than this
 _LEAST_SHIFT = 0.02  # of the guide; packing alone often moves the allocation by as much
 _MOST_PACKING = 0.1  # of XLA's allocation, by which orders with the same live bytes can differ
 
 
 def is_small(candidate: Candidate) -> bool:
-    return sum(map(len, candidate.schedule.step)) <= SMALL_NODES
+    return candidate.nodes <= SMALL_NODES
 
 
 class Ordering:
@@ -55,7 +56,7 @@ class Ordering:
     def faster(self, start: Candidate, share: float, live_limit: int, on: StepSchedule | None = None) -> Candidate:
         """A short search. `on` is `start` on another machine."""
         request = self._request(start, share, memory_limit=min(max(live_limit, start.peak), UNLIMITED), input_time=0)
-        return start.in_orders(self._solve(on or start.schedule, "time", replace(request, is_final=False)).best.orders)
+        return start.in_orders(self._solve(on or start.schedule, "time", request).best.orders)
 
     def leaner(
         self, start: Candidate, share: float, spare_time: int, on: StepSchedule | None = None, enough: int = UNLIMITED
@@ -63,7 +64,7 @@ class Ordering:
         """A short search for the fewest live bytes, which stops at `enough` if that is given."""
         on = on or start.schedule
         request = self._request(start, share, enough, input_time=min(on.time + spare_time, UNLIMITED))
-        return start.in_orders(self._solve(on, "memory", replace(request, is_final=False)).best.orders)
+        return start.in_orders(self._solve(on, "memory", request).best.orders)
 
     def may_reach(self, start: Candidate, allocated_bytes: int) -> bool:
         """Whether the order alone has a chance: the search for a limit that it cannot meet is the longest of all."""
@@ -152,7 +153,7 @@ class Ordering:
         """Results and the gaps in carried arrays are free memory, so a search that is short of it may try more."""
         if high != UNLIMITED:
             return (guide + high) // 2 if is_small(fit) else guide
-        most, is_huge = self._most_live(fit), sum(map(len, fit.schedule.step)) > _HUGE_NODES
+        most, is_huge = self._most_live(fit), fit.nodes > _HUGE_NODES
         if guide >= most or guide > UNLIMITED // 2 or (is_huge and self.goal.effort != "high"):
             return guide
         if is_small(fit):
@@ -178,7 +179,9 @@ class Ordering:
     ) -> Solution:
         """A full search, which also breaks ties and, in a module with no rewrites, proves its bounds."""
         request = self._request(start, share, UNLIMITED if guide > UNLIMITED // 2 else guide, deadline)
-        request = replace(request, most_live_bytes=self._most_live(start), proves=not start.rewritten.has_rewrites)
+        request = replace(
+            request, is_final=True, most_live_bytes=self._most_live(start), proves=not start.rewritten.has_rewrites
+        )
         if request.proves and start.peak <= guide:  # ties are broken towards the input
             request = replace(request, start=start.rewritten.legal_orders, warm_start=start.schedule.orders)
         solution = self._solve(on, objective, request)
@@ -195,15 +198,21 @@ class Ordering:
             instruction_count=sum(len(source.computation.instructions) for source in lowered.sources),
             is_measured=coverage is not None and coverage.profiled_time_share >= _WELL_MEASURED,
             share=share,
+            is_final=False,
+            proves=False,
         )
 
     def _solve(self, on: StepSchedule, objective: Objective, request: Request) -> Solution:
         seconds = self.runner.seconds and max(self.runner.seconds_left, 1e-3)
         goal, before = replace(self.goal, minimize=objective, time_limit=seconds), self._spent
-        self._spent += request.share
+        share, self._spent = request.share, before + request.share
+        if not request.proves and goal.effort != "high":  # among rewrites, more tries pay better than longer ones
+            scale = min(max(sum(map(len, on.step)) / _FULL_SHARE_NODES, _LEAST_SCALE), 1)
+            goal = replace(goal, solver="local-search") if goal.solver == "auto" else goal
+            request = replace(request, share=share * scale)
         usual = 1.5 if self.goal.rewrite else 1.0  # the shares of a whole search
 
         def tell(done: float) -> None:
-            self._progress(min((before + done * request.share) / usual, 1.0))
+            self._progress(min((before + done * share) / usual, 1.0))
 
         return solve(on.step, request, goal, tell, self.runner.stop)

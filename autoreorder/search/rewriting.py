@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from itertools import count, islice
 
 from autoreorder.model.problem import UNLIMITED
 from autoreorder.rewrites.candidates import Candidate as Edit
@@ -11,10 +13,10 @@ from autoreorder.rewrites.candidates import Refusal
 from autoreorder.rewrites.effects import Effect
 from autoreorder.rewrites.kinds import KINDS, Kind
 from autoreorder.search.arrays import Place
-from autoreorder.search.budget import WORTHWHILE
+from autoreorder.search.budget import WORTHWHILE, Budget
 from autoreorder.search.candidate import LINK_MARGIN, Candidate, Rewritten
 from autoreorder.search.fit_bounds import least_bytes
-from autoreorder.search.ordering import Ordering, Proposals, is_small
+from autoreorder.search.ordering import Ordering, is_small
 from autoreorder.search.proposal import Allowance, Proposal
 from autoreorder.search.take_back import changes_of, needless, resized, with_more_parts
 
@@ -23,10 +25,14 @@ _OPENING_SHARE, _ROUND_SHARE, _LEAN_SHARE, _LAST_SHARE = 0.15, 0.1, 0.05, 0.3
 _ROUNDS = {"low": 2, "normal": 2, "high": 8}  # of copies, for the least memory
 _LARGE_NODES = 5000  # such a step gets half the rounds, since each takes as long as a search for the order alone
 _MOST_MISSES = 6  # rounds that end late, or over the limit
+_MOST_TAKE_BACKS = 3  # tries, before the last search for the order and after it
 _NOTABLE = 0.015  # of the peak: a smaller gain does not repay another round
 _LEAST_TIME_GAIN = 0.0005  # of the step; two searches of one module differ by as much
 _LEAST_ORDER_GAIN = 0.15  # of the peak; rewrites nearly always gain more with the same time
 _CAUTION = 0.85  # of the link's rate, after a round whose transfers did not hide
+
+_RUNG, _MOST_RUNGS = 0.95, 3  # the ladder's limits are powers of this share of the input's allocation
+_LADDER_NODES = {"low": 200, "normal": 600, "high": 20_000}  # divided by a step's nodes: the rungs that it gets
 
 
 class Rewriting:
@@ -37,12 +43,7 @@ class Rewriting:
         self._offers: dict[Rewritten, list[Edit]] = {}
 
     def fit(self, start: Candidate, best: Candidate) -> Iterator[Candidate]:
-        """The fastest step within the limit, given the `best` order alone.
-
-        Time may be better spent on the order than on rewrites, as by running microbatches one after the other. So
-        where a fit costs time, a second one starts from a smaller order; or from the least memory within that time, if
-        that is quick to find or the last hope.
-        """
+        """The fastest step within the limit, given the `best` order alone."""
         budget, ordering = self.budget, self.ordering
         has_room = budget.fits(start)
         plain = ordering.faster(best if has_room else start, _OPENING_SHARE, UNLIMITED if has_room else 0)
@@ -50,22 +51,60 @@ class Rewriting:
         if budget.fits(best) and fast.time >= best.time * (1 - WORTHWHILE):
             return
         fast = fast if budget.fits(fast) else ordering.leaner(fast, _LEAN_SHARE, 0)
-        best = min(best, (yield from self.fitted(fast)), key=budget.rank)
-        if (budget.fits(best) and best.time <= fast.time * (1 + 2 * WORTHWHILE)) or ordering.runner.is_stopped:
-            return
-        if budget.fits(best) and not (is_small(start) or self.goal.effort == "high"):
-            lean = ordering.leaner(fast, _ROUND_SHARE, (best.time - fast.time) // 2)
-            yield from self.fitted(lean) if lean.peak < fast.peak * (1 - _NOTABLE) else ()
-        elif least_bytes(start) <= budget.stated_bytes:
-            deadline = best.time if budget.fits(best) else UNLIMITED
-            for_memory = replace(budget, goal=replace(self.goal, minimize="memory"), deadline=deadline)
-            smallest = yield from Rewriting(ordering.under(for_memory), self.banned).minimize(start)
-            yield from self.fitted(smallest) if budget.fits(smallest) or not budget.fits(best) else ()
+        own = self.fitted(fast)
+        is_dear = budget.fits(own) and own.time > fast.time * (1 + 2 * _NOTABLE)
+        fits = list(map(self.fitted, self._rungs(fast))) if is_dear else []
+        yield (best := min(best, *fits or [own], key=budget.rank))
+        if least_bytes(budget.baseline) <= budget.stated_bytes:
+            yield from map(self.fitted, self._other_starts(start, fast, best))
 
-    def fitted(self, current: Candidate) -> Proposals:
-        """Frees as many live bytes as XLA's allocation is over the limit, until it fits; then takes back the rest."""
+    def _rungs(self, fast: Candidate) -> Iterator[Candidate]:
+        """Fits of a small step under the next few of a fixed ladder of limits.
+
+        Where a few arrays decide, what a search finds depends on luck. A looser limit starts from the same fits as a
+        tighter one, and only takes more back, so luck cannot make it the slower one.
+        """
+        baseline, most = self.budget.baseline, min(_LADDER_NODES[self.goal.effort] // fast.nodes, _MOST_RUNGS)
+        limits = (int(baseline.agreed.temporary_bytes * _RUNG**step) for step in count())
+        for limit in islice((each for each in limits if each <= self.budget.stated_bytes), most if most > 1 else 0):
+            found = self._under(Budget.of(baseline, replace(self.goal, memory_limit=limit)))._within_limit(fast)
+            if not self.budget.fits(found):
+                return
+            yield found
+
+    def _other_starts(self, start: Candidate, fast: Candidate, best: Candidate) -> Iterator[Candidate]:
+        """Where a fit costs time, or none was found, the time may be better spent on the order.
+
+        Microbatches may run one after the other, say. The least memory within that time is the last hope.
+        """
+        budget, fits = self.budget, self.budget.fits(best)
+        if (fits and best.time <= fast.time * (1 + 2 * WORTHWHILE)) or self.ordering.runner.is_stopped:
+            return
+        lean = self.ordering.leaner(fast, _ROUND_SHARE, (best.time - fast.time) // 2 if fits else UNLIMITED)
+        if lean.peak < fast.peak * (1 - 2 * _NOTABLE):
+            yield lean
+        if not fits or 2 * start.nodes <= _LADDER_NODES[self.goal.effort]:
+            goal, deadline = replace(self.goal, minimize="memory"), best.time if fits else UNLIMITED
+            found = self._under(replace(budget, goal=goal, deadline=deadline)).minimize(start)
+            if budget.fits(found) or not fits:
+                yield found
+
+    def _under(self, budget: Budget) -> Rewriting:
+        """Part of the same search, with another budget."""
+        other = copy.copy(self)
+        other.ordering, other.budget, other.goal = self.ordering.under(budget), budget, budget.goal
+        return other
+
+    def fitted(self, current: Candidate) -> Candidate:
+        """Within the limit if it can be, and then in its fastest order with no rewrite that the limit does not need."""
+        if not self.budget.fits(current := self._within_limit(current)):
+            return current
+        *_, fastest = self.ordering.speed_up(self._taken_back(current), _LAST_SHARE)
+        return self._taken_back(fastest)
+
+    def _within_limit(self, current: Candidate) -> Candidate:
+        """Frees as many live bytes as XLA's allocation is over the limit, until it fits."""
         budget, ordering = self.budget, self.ordering
-        yield current
         for turn in range(_MOST_MISSES):
             if (excess := budget.excess(current)) <= 0 or ordering.runner.is_stopped:
                 break
@@ -73,15 +112,11 @@ class Rewriting:
             guide = max(int((current.peak - excess) * (1 - WORTHWHILE * 2**turn)), 0)
             found = self._settled(self._lowered_to(current, guide), guide)
             is_stuck = found is current or found.peak > max(guide, current.peak * (1 - _NOTABLE)) * (1 + WORTHWHILE)
-            yield (current := found)
+            current = min(found, current, key=budget.rank) if is_stuck else found
             if is_stuck:
                 break
         if not budget.fits(current) and current.rewritten.has_rewrites:
-            yield (current := ordering.smallest(current, UNLIMITED, _OPENING_SHARE, stops_at_fit=True))
-        if budget.fits(current):
-            yield (current := self._taken_back(current))
-            current = yield from ordering.speed_up(current, _LAST_SHARE)
-            yield (current := self._taken_back(current))
+            return ordering.smallest(current, UNLIMITED, _OPENING_SHARE, stops_at_fit=True)
         return current
 
     def _lowered_to(self, current: Candidate, guide: int) -> Candidate:
@@ -111,26 +146,26 @@ class Rewriting:
     def _taken_back(self, fit: Candidate) -> Candidate:
         """Without the rewrites that the limit does not need. Where XLA then packs worse, fewer of them go."""
         share = 1.0
-        for _ in range(_MOST_MISSES // 2):
+        for _ in range(_MOST_TAKE_BACKS):
             guide = min(fit.peak + int(self.budget.headroom(fit) * share), UNLIMITED)
             parts = list(needless(fit, guide).items()) if fit.rewritten.rewrites else []
             if not parts or self.ordering.runner.is_stopped:
                 break
             if found := resized(fit, dict(parts[: max(int(len(parts) * share), 1)])):
-                found = self._settled(found, guide)
+                found = min(self._settled(found, guide), found, key=self.budget.rank)
             if found and self.budget.rank(found) < self.budget.rank(fit):
                 fit = found
             else:
                 share /= 2
         return fit
 
-    def minimize(self, start: Candidate) -> Proposals:
+    def minimize(self, start: Candidate) -> Candidate:
         """The least memory. Each round spends the time that is left; after one that overspends, the next gets less."""
         budget, current = self.budget, self._with_time_gained(start, _OPENING_SHARE)
         current = self._for_time(self._leaner(current, budget.spare_time(current) // 10), current.peak)
         proposal = self._first_proposal(current)
         current, least_gain, held_back, link_share = proposal.candidate, WORTHWHILE, 0, 1.0
-        rounds = _ROUNDS[self.goal.effort] // (2 if sum(map(len, start.schedule.step)) > _LARGE_NODES else 1)
+        rounds = _ROUNDS[self.goal.effort] // (2 if start.nodes > _LARGE_NODES else 1)
         edits, misses = self._edits(current), 0
         while not self.ordering.runner.is_stopped and proposal.choice.forecast.peak < current.peak * (1 - least_gain):
             found = self._in_time(proposal.carried_out(), current)
@@ -147,19 +182,16 @@ class Rewriting:
                 break
             allowance = Allowance(max(self._spendable(current) - held_back, 0), link_share=link_share)
             proposal = self._propose(current, allowance, edits if misses < _MOST_MISSES // 2 else [])
-        if not current.rewritten.has_rewrites:
-            return current
-        return (yield from self._finished(current))
+        return self._finished(current) if current.rewritten.has_rewrites else current
 
-    def _finished(self, current: Candidate) -> Proposals:
+    def _finished(self, current: Candidate) -> Candidate:
         """Without the rewrites that free nothing near the peak, in its smallest order."""
         budget, parts = self.budget, needless(current, int(current.peak * (1 - 4 * _NOTABLE)))
         if parts and (fewer := resized(current, parts)) and fewer.peak <= current.peak and not budget.is_late(fewer):
             current = fewer
-        yield current
         for on in (current.cautious, current.schedule):  # what costs no time on the first seldom does on the second
             deadline = min(on.time + max(budget.spare_time(current), 0), UNLIMITED)
-            yield (found := self.ordering.smallest(current, deadline, _OPENING_SHARE, stops_at_fit=False, on=on))
+            found = self.ordering.smallest(current, deadline, _OPENING_SHARE, stops_at_fit=False, on=on)
             if not budget.is_late(found):
                 break
         return min(current, found, key=budget.rank)
@@ -177,11 +209,13 @@ class Rewriting:
         return spare if spare == UNLIMITED else spare - spare // 12
 
     def _with_time_gained(self, current: Candidate, share: float, live_limit: int = 0) -> Candidate:
-        """What one machine gains, the other may lose."""
-        for on in self.budget.tightest_first(current):
+        """An order that hides the cautious machine's longer transfers mostly hides the stated one's too."""
+        for on in (current.cautious, current.schedule):
             found = self.ordering.faster(current, share, live_limit, on)
             if self.budget.spare_time(found) >= self.budget.spare_time(current):
-                return found
+                current = found
+                if not self.budget.is_late(found):
+                    break
         return current
 
     def _in_time(self, found: Candidate, before: Candidate) -> Candidate:
