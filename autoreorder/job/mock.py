@@ -9,6 +9,7 @@ import contextlib
 import fcntl
 import hashlib
 import json
+import logging
 import math
 import os
 import re
@@ -19,6 +20,7 @@ import threading
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -186,7 +188,7 @@ def attach(job: Job, settings: dict[str, Any]) -> None:
     mock = Mock(job, settings)
     setattr(jax, _ACTIVE, mock)
     threading.Thread(target=mock.end_with_the_command, daemon=True).start()
-    mock_gpus.show(mock.make_devices, settings["domain_gpus"])
+    mock_gpus.show(mock.make_devices, settings["domain_gpus"], partial(job.dispatcher.say_once, logging.WARNING))
     mock_gpus.wrap(pjit, "_pjit_call_impl_python", mock.call)
     mock_gpus.wrap(pxla.MeshComputation, "compile", mock.compile)
     mock_gpus.wrap(sys, "excepthook", mock.on_exception)

@@ -36,7 +36,7 @@ def devices_of(description: str, topology: str, error: Callable[[str], Exception
         ) from cause
 
 
-def show(make_devices: Callable[[], list[Any]], domain_gpus: int) -> None:
+def show(make_devices: Callable[[], list[Any]], domain_gpus: int, warn: Callable[[str], None]) -> None:
     """The job is the first process of the cluster. `make_devices` is called when JAX starts its backends."""
     import jax
     from jax._src import dispatch, distributed, xla_bridge
@@ -77,6 +77,21 @@ def show(make_devices: Callable[[], list[Any]], domain_gpus: int) -> None:
         is_hollow = len(devices) and not is_present(devices[0])
         return hollow(aval, sharding) if is_hollow else inner(aval, sharding, shards, devices, *more, **named)
 
+    def make_mesh(inner: Any, *arguments: Any, **named: Any) -> Any:
+        """The step can be priced all the same."""
+        try:
+            return inner(*arguments, **named)
+        except ValueError as error:
+            if "multi-slice" not in str(error):
+                raise
+        warn("on a real cluster, jax.make_mesh refuses several NVLink domains; reshape jax.devices() into a Mesh")
+        domain, jax.Device.slice_index = jax.Device.slice_index, 0
+        try:
+            return inner(*arguments, **named)
+        finally:
+            jax.Device.slice_index = domain
+
+    wrap(jax, "make_mesh", make_mesh)
     wrap(xla_bridge, "backends", backends)
     wrap(dispatch, "_device_put_impl", device_put)
     wrap(dispatch, "check_arg", lambda inner, value: isinstance(value, HollowArray) or inner(value))

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from autoreorder.figures import Figures
+from autoreorder.job.trial.verdicts import sentence
 from autoreorder.report.text import Table, format_change, format_time
 from autoreorder.report.wording import short_source
 from autoreorder.sizes import format_size
 
-_COMPARED = "", "XLA alone", "With autoreorder", "Change"
 _PLACES = {"gpu": "stored on the GPU", "host": "stored on the host", "again": "computed again"}
 _MOST_VALUES = 8  # of each place
 
@@ -34,7 +34,7 @@ def gain_table(before: Figures, step_us: float, temporary_bytes: int) -> Table:
         ("Step time", *map(format_time, times), format_change(*times)),
         ("Temporaries", *map(format_size, sizes), format_change(*sizes)),
     ]
-    return Table(_COMPARED, "<>>>", rows)
+    return Table(("", "XLA alone", "With autoreorder", "Change"), "<>>>", rows)
 
 
 def gain_blocks(record: Mapping[str, Any]) -> list[Table | str]:
@@ -65,17 +65,17 @@ def remat_blocks(remat: Mapping[str, Any] | None) -> list[Table | str]:
     return [totals, table.without_empty_columns()] if rows else [totals]
 
 
-def trial_blocks(trial: Mapping[str, Any] | None) -> list[Table | str]:
+def trial_table(trial: Mapping[str, Any]) -> Table:
+    rows = []
+    for label, side in (("XLA", "xla"), ("Ours", "our")):
+        times = measured, predicted = trial[f"{side}_step_us"], trial[f"predicted_{side}_step_us"]
+        error = format_change(measured, predicted) if measured and predicted else ""
+        rows.append((label, *("" if us is None else format_time(us) for us in times), error))
+    return Table(("", "Measured", "Predicted", "Error"), "<>>>", rows)
+
+
+def trial_blocks(trial: dict[str, Any] | None) -> list[Table | str]:
     if not trial:
         return []
-    if trial.get("skipped"):
-        return [f"The trial was skipped: {trial['skipped']}."]
-    xla, ours = trial["xla_step_us"], trial["our_step_us"]
-    times = ["did not run" if each is None else format_time(each) for each in (xla, ours)]
-    row = ("Step time, measured", *times, format_change(xla, ours) if xla and ours else "")
-    bits = {True: "Both gave the same bits. ", False: "Their results differed. "}.get(trial["same_bits"], "")
-    used = "ours" if trial["used"] == "ours" else "XLA's"
-    return [
-        Table(_COMPARED, "<>>>", [row]),
-        f"{bits}The job went on with {used}.",
-    ]
+    said = sentence(trial)
+    return [f"{said[0].upper()}{said[1:]}.", *([] if "skipped" in trial else [trial_table(trial)])]

@@ -40,8 +40,8 @@ def test_the_job_sees_the_cluster_and_ends_with_a_verdict_once_its_step_is_compi
 )
 def test_a_job_that_uses_the_gpus_ends_with_a_message(capfd, fault, cause):
     status, _, said = run(capfd, str(SCRIPT), "4", fault)
-    assert status == 1
-    assert re.match(rf"error: train.py:\d+: the job ends here, as {cause}\. The mock GPUs hold no data", said)
+    assert (status, "Traceback" in said) == (1, False)
+    assert re.search(rf"error: train.py:\d+: the job ends here, as {cause}\. The mock GPUs hold no data", said)
 
 
 def test_small_work_runs_on_the_cpu_but_no_job_fills_its_memory(capfd):

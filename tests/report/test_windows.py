@@ -147,14 +147,23 @@ def test_the_worst_miss_leads_to_its_measured_bar_and_the_search_begins_there(pa
     assert is_in_window(page.locator("canvas").first)
 
 
+TRIAL = {"xla_step_us": 2000, "our_step_us": 1500, "predicted_xla_step_us": 1250, "predicted_our_step_us": 1000}
+TRIAL |= {"devices": 4, "platform": "gpu", "same_bits": True, "unrepeatable": [], "is_refined": False}
+TRIAL |= {"used": "ours", "reason": ""}
+
+
 @pytest.mark.parametrize(
     ("trial", "said"),
     [
         (
-            {"xla_step_us": 2000, "our_step_us": 1500, "same_bits": True, "used": "ours"},
-            ["Step time, measured\t2.00 ms\t1.50 ms\t-25.0%", "Both gave the same bits. The job went on with ours."],
+            TRIAL,
+            [
+                "Measured on 4 GPUs: XLA 2 ms, ours 1.5 ms (-25.0%; predicted -20.0%); the same bits; ours is used.",
+                "XLA\t2.00 ms\t1.25 ms\t-37.5%",
+                "Ours\t1.50 ms\t1.00 ms\t-33.3%",
+            ],
         ),
-        ({"skipped": "it has effects"}, ["The trial was skipped: it has effects."]),
+        ({"skipped": "it has effects"}, ["No trial, since it has effects."]),
     ],
 )
 def test_a_jobs_page_has_its_trial_and_tells_the_gain_against_the_step_as_written(page, tmp_path, trial, said):

@@ -13,7 +13,8 @@ from autoreorder import files
 from autoreorder.errors import InputError
 from autoreorder.job.dispatch import RECORD_VERSION
 from autoreorder.job.trial.verdicts import sentence
-from autoreorder.report.text import Table, aligned, format_change, format_time, one_line
+from autoreorder.report.records import trial_table
+from autoreorder.report.text import aligned, one_line
 
 _FIRST_KEY = b'{"version": '
 _ADVICE = "run the job with --trial and --record"
@@ -88,12 +89,5 @@ def format_trials(records: list[dict[str, Any]]) -> str:
         trial = record["trial"]
         blocks.append(one_line(f"{record['module']}: {sentence(trial)}"))
         if "skipped" not in trial:
-            rows = [_row(label, trial, side) for label, side in (("XLA", "xla"), ("Ours", "our"))]
-            blocks.append("\n".join(aligned(Table(("", "Measured", "Predicted", "Error"), "<>>>", rows))))
+            blocks.append("\n".join(aligned(trial_table(trial))))
     return "\n\n".join(blocks)
-
-
-def _row(label: str, trial: dict[str, Any], side: str) -> tuple[str, ...]:
-    times = measured, predicted = trial[f"{side}_step_us"], trial[f"predicted_{side}_step_us"]
-    error = format_change(measured, predicted) if measured and predicted else ""
-    return label, *("" if us is None else format_time(us) for us in times), error

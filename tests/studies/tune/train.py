@@ -5,12 +5,12 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 rows, fault = int(sys.argv[1]), "".join(sys.argv[2:])
 jax.distributed.initialize("127.0.0.1:1", 2, 0)
 print(jax.device_count(), jax.local_device_count(), jax.process_count(), jax.devices()[-1].slice_index)
-mesh = Mesh(jax.devices(), ("fsdp",))
+mesh = jax.make_mesh((jax.device_count(),), ("fsdp",), (AxisType.Auto,))
 sharded, whole = NamedSharding(mesh, PartitionSpec("fsdp")), NamedSharding(mesh, PartitionSpec())
 
 
