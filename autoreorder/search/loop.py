@@ -51,6 +51,7 @@ def search(
     stop: threading.Event | None = None,
 ) -> Outcome:
     from autoreorder.search.ordering import Ordering  # a replay loads no solver
+    from autoreorder.search.parking import parked
     from autoreorder.search.rewriting import Rewriting
 
     budget, unproven = Budget.of(baseline, goal), list[Refusal]()
@@ -62,6 +63,8 @@ def search(
         if warm_start is not None and not may_rewrite:
             start = min(start, start.in_orders(warm_start), key=budget.rank)
         found, missed = best.of(_proposals(start, best, ordering, rewriting if may_rewrite else None))
+        if missed and may_rewrite and not ordering.runner.is_stopped:
+            found, missed = best.of(parked(missed, budget, rewriting.banned))
         module, fault = verified(found, baseline.source, goal.rewrite)
         if not (fault and found.rewritten.stages):
             break

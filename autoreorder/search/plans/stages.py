@@ -142,7 +142,8 @@ class _Identities:
 
 
 def _instruction_identities(structure: Structure) -> dict[str, str]:
-    return dict(zip(structure.sources, _numbered(structure.uses[name] for name in structure.sources), strict=True))
+    found = dict(zip(structure.sources, _numbered(structure.uses[name] for name in structure.sources), strict=True))
+    return {each.name: f"parameter.{each.number}" for each in structure.computation.parameters} | found
 
 
 def _numbered(digests: Iterable[str]) -> Iterator[str]:
