@@ -313,7 +313,7 @@ def _pack(
     ranges = np.stack((first, last, positions(born), np.searchsorted(first[born], last, "right") - 1))
     by_birth = zeros(4, len(born))
     by_birth[loops.DEATH] = last[born]
-    loops.pack(ranges, *blocks[1:], turns, by_birth, zeros(3, len(turns) + 1), ceiling, give_up_at, offsets)
+    loops.pack(ranges, *blocks[1:], turns, by_birth, zeros(5, len(turns) + 1), ceiling, give_up_at, offsets)
     return offsets
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from autoreorder.model.compiled import compiled
 from autoreorder.model.problem import NONE, UNLIMITED, Integers
 
@@ -15,8 +17,8 @@ HEAD, ROOM, POOL, FREE_FROM, FREE_TO = range(5)
 FIRST, LAST, RANK, LATEST_BORN = range(4)
 # Rows of the table of ranges by birth. The second is the nearest earlier one that dies later.
 DEATH, OUTLIVED_BY, FLOOR, TOP = range(4)
-# Rows of the table of floors. The first two are in order of offset, and the last is by number.
-OFFSET, NUMBER, FILLED_TO = range(3)
+# Rows of the table of floors. The first three are in order of offset; PLACE has each number's place in that order.
+OFFSET, NUMBER, FILLED_TO, PLACE, MARKS = range(5)
 
 
 @compiled
@@ -146,14 +148,17 @@ def pack(
     Block b has the ranges `bounds[b]` to `bounds[b + 1]`. One that comes with an offset keeps it. The packing ends with
     the first block that reaches `give_up_at`.
 
-    A floor is an offset at which something lies; there are far fewer of them than ranges. Floor 0 stands for the ranges
-    that are not yet placed.
+    A floor is an offset at which something lies. For each block, the floors that hold a range beside it get a mark,
+    and only those are visited. Unsigned indices spare numba's test for negative ones.
     """
-    for rank in range(by_birth.shape[1]):
+    death, outlived_by, floor, top = by_birth[DEATH], by_birth[OUTLIVED_BY], by_birth[FLOOR], by_birth[TOP]
+    offset, number, filled_to = floors[OFFSET], floors[NUMBER], floors[FILLED_TO]
+    place, marks = floors[PLACE], floors[MARKS]
+    for rank in range(len(death)):
         earlier = rank - 1
-        while earlier >= 0 and by_birth[DEATH, earlier] <= by_birth[DEATH, rank]:
-            earlier = by_birth[OUTLIVED_BY, earlier]
-        by_birth[OUTLIVED_BY, rank] = earlier
+        while earlier >= 0 and death[earlier] <= death[rank]:
+            earlier = outlived_by[earlier]
+        outlived_by[rank] = earlier
     count = 0
     for turn in range(len(turns)):
         block = turns[turn]
@@ -162,19 +167,22 @@ def pack(
             for own in range(first, stop):
                 rank, born = ranges[LATEST_BORN, own], ranges[FIRST, own]
                 while rank >= 0:
-                    if by_birth[DEATH, rank] < born:
-                        rank = by_birth[OUTLIVED_BY, rank]
-                        continue
-                    if by_birth[TOP, rank] > floors[FILLED_TO, by_birth[FLOOR, rank]]:
-                        floors[FILLED_TO, by_birth[FLOOR, rank]] = by_birth[TOP, rank]
-                    rank -= 1
+                    other = np.uint64(rank)
+                    rank = outlived_by[other] if death[other] < born else rank - 1
+                    if death[other] >= born and top[other]:
+                        at = place[np.uint64(floor[other])]
+                        filled_to[np.uint64(at)] = max(filled_to[np.uint64(at)], top[other])
+                        marks[np.uint64(at >> 5)] |= 1 << (at & 31)
             best_gap, free = UNLIMITED + 1, 0
-            for at in range(count):
-                top, gap = floors[FILLED_TO, floors[NUMBER, at]], floors[OFFSET, at] - free
-                floors[FILLED_TO, floors[NUMBER, at]] = 0
-                if (top > 0) & (size <= gap) & (gap < best_gap):
-                    best, best_gap = free, gap
-                free = top if top > free else free
+            for word in range((count >> 5) + 1):
+                bits, marks[word] = marks[word], 0
+                while bits:
+                    lowest = np.float64(bits & -bits).view(np.int64)  # its exponent is the number of that bit
+                    marked, bits = np.uint64((word << 5) + (lowest >> 52) - 1023), bits & (bits - 1)
+                    gap = offset[marked] - free
+                    if (size <= gap) & (gap < best_gap):
+                        best, best_gap = free, gap
+                    free, filled_to[marked] = max(free, filled_to[marked]), 0
             if size <= ceiling - free < best_gap:
                 best = free
             offsets[block] = best
@@ -182,14 +190,16 @@ def pack(
             return
         if best == NONE:
             continue
-        at = count
-        while at > 0 and floors[OFFSET, at - 1] >= best:
-            at -= 1
-        if at == count or floors[OFFSET, at] != best:
+        at, above = 0, count
+        while at < above:
+            middle = (at + above) >> 1
+            at, above = (middle + 1, above) if offset[middle] < best else (at, middle)
+        if at == count or offset[at] != best:
             for higher in range(count, at, -1):
-                floors[OFFSET, higher], floors[NUMBER, higher] = floors[OFFSET, higher - 1], floors[NUMBER, higher - 1]
+                moved, to = np.uint64(higher - 1), np.uint64(higher)
+                offset[to], number[to], place[np.uint64(number[moved])] = offset[moved], number[moved], higher
+            offset[at], number[at], place[count] = best, count, at
             count += 1
-            floors[OFFSET, at], floors[NUMBER, at] = best, count
         for own in range(first, stop):
-            by_birth[FLOOR, ranges[RANK, own]] = floors[NUMBER, at]
-            by_birth[TOP, ranges[RANK, own]] = best + (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+            floor[ranges[RANK, own]] = number[at]
+            top[ranges[RANK, own]] = best + (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT

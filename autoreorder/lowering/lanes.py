@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from autoreorder.hlo.module import Instruction
 from autoreorder.hlo.streams import Lane, Streams, may_overlap
-from autoreorder.model.problem import MAX_LANES, NONE, START, Node, Problem
+from autoreorder.model.problem import MAX_LANES, NETWORK, NONE, START, Node, Problem
 
 
 def with_lanes(nodes: dict[int, Node], instructions: list[Instruction], streams: Streams) -> dict[int, Node]:
     """Lanes past the model's limit share its last one, which then clashes with all that any of them does."""
-    lanes = {
-        i: streams.lane(instructions[i])
-        for i, node in nodes.items()
-        if node.role == START and node.communicates and not node.blocks
-    }
+    starts = {i: node for i, node in nodes.items() if node.role == START and node.communicates and not node.blocks}
+    if not streams.multi_streaming and all(node.stream == NETWORK and not node.is_work for node in starts.values()):
+        return nodes  # one stream runs them in turn
+    lanes = {i: streams.lane(instructions[i]) for i in starts}
     distinct = list(dict.fromkeys(lanes.values()))
     numbers: dict[Lane, int] = {lane: min(number, MAX_LANES - 1) for number, lane in enumerate(distinct)}
     clashes = [0] * MAX_LANES

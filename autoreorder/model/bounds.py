@@ -22,7 +22,6 @@ from autoreorder.model.problem import (
     identity,
     zeros,
 )
-from autoreorder.model.timing import MAIN
 
 # How far a node looks for the work that precedes it. It spans 30 unrolled layers, and keeps the time linear.
 _REACH = 8192
@@ -46,7 +45,7 @@ def heads_and_tails(problem: Problem) -> tuple[Integers, Integers]:
     arrays, count = problem.arrays, len(problem)
 
     def survey(edges: Rows, direction: int) -> Integers:
-        lead, *scratch = *zeros(4, count), *zeros(2, arrays.stream_count + 1)
+        lead, *scratch = *zeros(4, count), *zeros(2, arrays.stream_count)
         _survey(arrays.nodes, edges, direction, lead, *scratch)
         return np.asarray(lead)
 
@@ -117,21 +116,21 @@ def _survey(
         degree = edges[i + 1] - edges[i]
         first = edges[edges[i]] if degree else i
         is_join = degree > 1 or (nodes[first].role == START and edges[first + 1] - edges[first] > 1)
+        main_load, main_lead = 0, UNLIMITED
         for distance in range(min(_REACH, rank + 1) if is_join else 0):
-            j = i - direction * distance
+            j = np.uint64(i - direction * distance)  # unsigned, which spares numba's test for a negative index
             if seen_by[j] != mark:
                 continue
             other = nodes[j]
-            for edge in range(edges[j], edges[j + 1]):
-                seen_by[edges[edge]] = mark
+            for edge in range(edges[j], edges[j + np.uint64(1)]):
+                seen_by[np.uint64(edges[np.uint64(edge)])] = mark
             if other.role == DONE:
                 inside_of[other.partner] = mark
             if distance == 0 or other.duration == 0:
                 continue
             if other.role != START or other.blocks:
-                load[MAIN] += other.duration
-                least_lead[MAIN] = min(least_lead[MAIN], lead[j])
-                best = max(best, load[MAIN] + least_lead[MAIN])
+                main_load, main_lead = main_load + other.duration, min(main_lead, lead[j])
+                best = max(best, main_load + main_lead)
             if other.role == START and (is_tail or other.blocks or inside_of[j] == mark):
                 load[other.stream] += other.duration
                 least_lead[other.stream] = min(least_lead[other.stream], lead[j])

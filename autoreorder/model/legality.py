@@ -18,7 +18,6 @@ from autoreorder.model.problem import (
     Problem,
     Records,
     Rows,
-    pairs,
     positions,
     zeros,
 )
@@ -50,7 +49,7 @@ def faults(problem: Problem, order: Order) -> Integers:
 
 
 def broken_edges(problem: Problem, order: Order) -> list[tuple[int, int]]:
-    (later, earlier), position = pairs(problem.arrays.predecessors), positions(order)
+    later, earlier, position = problem.nodes.predecessors.owners, problem.nodes.predecessors.values, positions(order)
     broken = position[earlier] > position[later]
     return list(zip(earlier[broken].tolist(), later[broken].tolist(), strict=True))
 
