@@ -65,8 +65,8 @@ def solve(
 def adopt(data: bytes, name: str, situation: Situation, agreed: Fields) -> Answer | None:
     """Another host's result, as a result for this module. None if that cannot be had without a search."""
     theirs = Answer.from_json({key: value for key, value in agreed.items() if key != "process"})
-    if not theirs.plan:
-        return theirs
+    if theirs.outcome == KEPT or not theirs.plan:
+        return theirs if theirs.outcome == KEPT else None
     unlimited = replace(situation, goal=replace(situation.goal, memory_limit=None))  # or the order might be adjusted
     try:
         plan = parse_plan(theirs.plan, f"the result of process {agreed['process']}")
@@ -140,13 +140,14 @@ def _finished(answer: Answer, result: Result, is_shared: bool) -> tuple[Answer, 
     answer = replace(answer, input=asdict(result.input), output=asdict(result.input))
     if answer.outcome == KEPT:
         return answer, None
-    collectives = collective_order(source, result.module, calls)
+    collectives, has_slice_copies = collective_order(source, result.module, calls), _copies_slices(result.module)
+    needs_plan = is_shared or (has_slice_copies and result.target.jax_version.startswith("0.11."))  # to compile again
     answer = replace(
         answer,
         module=_written(result),
         output=asdict(result.output),
-        has_slice_copies=_copies_slices(result.module),
-        plan=format_plan(result.plan) if is_shared else "",
+        has_slice_copies=has_slice_copies,
+        plan=format_plan(result.plan) if needs_plan else "",
         collectives="" if collectives == collective_order(source, source, calls) else collectives,
     )
     return answer, result.module

@@ -152,7 +152,7 @@ class Compilation:
             return _SEARCH, max(correction, self._correction + excess)
         if answer.module is None:
             return STOCK if self._xla_would_rematerialize(taken) else DONE, 0
-        is_as_stated = answer.limit in ("size", "none") and excess <= 0
+        is_as_stated = answer.limit in ("size", "none") and excess <= 0 and not self._cannot_run(taken)
         return STOCK if (is_too_large and not is_as_stated) or (is_relative and excess > 0) else DONE, 0
 
     def _excess(self, taken: int) -> int:
@@ -163,6 +163,13 @@ class Compilation:
         elif answer.limit == "size" and answer.limit_bytes is not None:
             limit = min(limit, answer.limit_bytes)
         return 0 if taken <= limit else taken - int(limit)
+
+    def _cannot_run(self, taken: int) -> bool:
+        """A stated limit may cut into the reserve, but not make a real GPU fail where XLA alone might not."""
+        answer = self._program.answer
+        if not (answer.machine and answer.machine.is_present):
+            return False
+        return answer.held_bytes + taken > (answer.machine.pool_bytes or answer.machine.device_bytes)
 
     def _room(self) -> float:
         room = self._program.answer.room_bytes

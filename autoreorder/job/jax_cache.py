@@ -79,7 +79,6 @@ def _conflict(program: Program, stored: Answer, is_stock: bool) -> str:
     """Offers the stored result to the other hosts, as if it had just been compiled."""
     meeting, step = program.meeting, [STOCK if is_stock else DONE, 0]
     if meeting.settle(stored) or meeting.decide(step) != step:
-        meeting.rewind()
         return "another host has another result"
     meeting.confirm(stored, None)
     return ""

@@ -53,9 +53,6 @@ class Meeting:
     def fail(self) -> None:
         """Tells the others that they would wait for this host forever."""
 
-    def rewind(self) -> None:
-        """To the first compile, for a host that has to go the others' way after all."""
-
 
 class SharedMeeting(Meeting):
     is_shared = True
@@ -116,9 +113,6 @@ class SharedMeeting(Meeting):
 
     def fail(self) -> None:
         self.introduce(None, failed=True)
-
-    def rewind(self) -> None:
-        self._compile = 0
 
     def _posts(self) -> dict[int, Fields]:
         return self._store.posts(f"{self._folder}/{HOSTS}")

@@ -50,7 +50,8 @@ class Program:
         self.backend, self.module, self.options = call["backend"], call["module"], call["options"]
         self.name = str(self.module.operation.attributes["sym_name"].value)
         self.answer = Answer(KEPT, "XLA did not call the pass")
-        self.executable: Any = None
+        self._executable: Any = None
+        self._allocated_bytes: int | None = None
         self.is_stock = False  # the executable is what XLA makes without us, its rematerialization included
         self.is_from_cache = False  # JAX's, or another host's
         self.record: Fields = {}
@@ -61,9 +62,18 @@ class Program:
         return self.answer.input is not None
 
     @property
+    def executable(self) -> Any:
+        return self._executable
+
+    @executable.setter
+    def executable(self, executable: Any) -> None:
+        """XLA serializes its whole buffer assignment to give a figure, so that is asked for once."""
+        self._executable, self._allocated_bytes = executable, executable and allocated_bytes(executable)
+
+    @property
     def allocated_bytes(self) -> int | None:
         """XLA's own figure for the temporaries on each device, if the backend tells it."""
-        return allocated_bytes(self.executable)
+        return self._allocated_bytes
 
     @property
     def held_bytes(self) -> int:
