@@ -122,7 +122,7 @@ def _search(
     is_for_time = goal.minimize == "time" and goal.memory_limit == "input"
     if is_for_time and not (situation.has_figures or situation.profile):
         return Answer(KEPT, wording.NO_FIGURES), result
-    if situation.has_figures and (dear := wording.dear_fit(result)):
+    if situation.has_figures and situation.machine and (dear := wording.dear_fit(result)):
         messages.append((WARNING, f"{module.name}: {dear}"))
     if is_for_time and not (target.lift_barriers or goal.rewrite) and count_barriers(module):
         messages += [(INFO, hint) for hint in _gain_without_barriers(result)]

@@ -156,16 +156,6 @@ class Solver:
                 self.cache.save(key, entry)
 
 
-def serve(solver: Solver, fields: Fields, data: bytes | None) -> tuple[Fields, bytes | None]:
-    facts = Facts.from_json(fields["facts"])
-    if changes := fields.get("changes"):
-        from autoreorder.compiler.trial import with_measurements
-
-        solver, facts = with_measurements(solver, facts, changes)
-    answer = solver.answer(data or b"", fields["name"], facts, fields.get("agreed"), fields.get("is_shared", False))
-    return answer.to_json(), answer.module
-
-
 def _in_situation(answer: Answer, situation: Situation) -> Answer:
     """With what is not stored, because one result may serve several machines."""
     before, after = answer.input, answer.output

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from . import host_link
 from .compile_facts import Facts
@@ -13,10 +13,8 @@ from .devices import arguments_of, node_mates
 from .dispatch import REPLAYED, STEP_ARGUMENT_BYTES, Answer, Fields
 from .machine import Machine
 from .meeting import Meeting
+from .process import Process
 from .program import Program
-
-if TYPE_CHECKING:
-    from .job import Job
 
 
 def introduce_early(program: Program) -> None:
@@ -46,7 +44,7 @@ def agreed_answer(program: Program, data: bytes, facts: Facts) -> Answer:
 
 def solve(program: Program, data: bytes, facts: Facts, agreed: Fields | None = None) -> Answer:
     request = {"name": program.name, "facts": asdict(facts), "changes": program.changes, "agreed": agreed}
-    return Answer.from_json(*program.job.ask("solver", request | {"is_shared": program.meeting.is_shared}, data))
+    return Answer.from_json(*program.job.ask("answer", request | {"is_shared": program.meeting.is_shared}, data))
 
 
 def _searched(program: Program, data: bytes, facts: Facts) -> Answer:
@@ -68,7 +66,7 @@ def _searched(program: Program, data: bytes, facts: Facts) -> Answer:
             return answer
 
 
-def measure_link(job: Job, meeting: Meeting, machine: Machine, local: list[Any]) -> Machine:
+def measure_link(job: Process, meeting: Meeting, machine: Machine, local: list[Any]) -> Machine:
     """A rate that only some of a node's GPUs saw may be too high, so it serves this job but is not kept."""
     meeting.introduce(machine, copies=True)
     try:

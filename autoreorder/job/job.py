@@ -6,7 +6,6 @@ A feature is a module of this package with a function `attach(job, settings)`, w
 from __future__ import annotations
 
 import atexit
-import hashlib
 import importlib
 import inspect
 import json
@@ -18,26 +17,22 @@ from functools import cache, partial
 from typing import Any
 
 from . import answers, hosts, jax_cache
-from . import devices as gpus
 from .compilation import Compilation, compile_stock, our_options
 from .compile_facts import Facts, read_facts
 from .dispatch import KEPT, Answer, Ask, Dispatcher, Fields, record_of
-from .hook import Hook
-from .machine import Machine
 from .meeting import HOSTS, Meeting, SharedMeeting
 from .outline import outline_of
-from .pools import Pools
+from .process import Process
 from .program import ByModule, Program
 
 _TAG = "autoreorder."  # begins the names of our attributes of a StableHLO module
-_POOLS = "_autoreorder_pools"  # on JAX, as the backend outlives an installation
 _LOST_ITS_TRIAL = Answer(KEPT, "ours lost an earlier trial")
 
 _signature = cache(inspect.signature)
 
 
 class _Scheduled(BaseException):
-    """Carries a module out of a trial compile, past any `except Exception` of JAX's."""
+    """Carries a module out of a compile that ends at the hook, past any `except Exception` of JAX's."""
 
 
 @dataclass
@@ -45,7 +40,7 @@ class _Getting:
     """One call of `compile_or_get_cached`."""
 
     salt: str  # for the key of JAX's cache
-    changes: Fields | None  # as for `Program.again`
+    changes: Fields | None  # as for `compile_again`
     compiled: Program | None = None
     note: Fields | None = None  # of the entry that was loaded instead
 
@@ -55,32 +50,16 @@ class _Thread(threading.local):
     getting: _Getting | None = None
 
 
-class Job(Hook):
+class Job(Process):
     def __init__(self, dispatcher: Dispatcher, ask: Ask, error: type[Exception]) -> None:
-        super().__init__(error)
-        self.dispatcher, self.settings, self._ask = dispatcher, dispatcher.settings, ask
+        super().__init__(dispatcher, ask, error)
         self.listeners: list[Callable[[Program], None]] = []  # each program is shown to them, once it is recorded
-        self.link: dict[str, float] = {}  # the host link's fields of a `Machine`, once this process has measured them
         self.as_written = ByModule()  # for a module that a feature edited, the one that JAX made
         self.changes = ByModule()  # for such a module, options of the pass that replace the job's
-        self.choose_changes: Callable[[Program], Fields | None] = lambda _: {}  # before a compile; as for `again`
+        self.choose_changes: Callable[[Program], Fields | None] = lambda _: {}  # as for `compile_again`
         self._thread = _Thread()
 
     # For features.
-
-    def log(self, level: int, message: str) -> None:
-        self.dispatcher.log(level, message)
-
-    def ask(self, kind: str, fields: Fields, data: bytes | None = None) -> tuple[Fields, bytes | None]:
-        """Calls `serve(solver, fields, data)` of `autoreorder.compiler.KIND`: under `run`, in a process of ours."""
-        return self._ask(kind, fields, data)
-
-    def keep(self, key: str, value: Any) -> None:
-        """A small value of JSON's, across restarts on this host. It is lost if the cache is off."""
-        self.ask("kept", {"key": key, "value": value})
-
-    def recall(self, key: str) -> Any:
-        return self.ask("kept", {"key": key})[0]["value"]
 
     def situation(self, devices: Sequence[Any], options: Any = None, arguments: Iterable[Any] = ()) -> Fields:
         """What `Solver.options_for` takes. `options` are JAX's `CompileOptions`, and `arguments` are avals."""
@@ -105,15 +84,6 @@ class Job(Hook):
             self._thread.ends_at_hook = False
         raise self.error("XLA compiled a program without scheduling it, or JAX had compiled it before")
 
-    def agree(self, devices: Sequence[Any], key: str, value: bytes) -> bytes:
-        """The value that the first of the devices' hosts gave for this key. Nobody waits."""
-        store = self.store_for(devices)
-        return store.first(self._shared_key(devices, key), value) if store else value
-
-    def agreed(self, devices: Sequence[Any], key: str) -> bytes | None:
-        store = self.store_for(devices)
-        return store.get(self._shared_key(devices, key)) if store else None
-
     def tag(self, module: Any, key: str, field: Any, line: str = "") -> None:
         """Gives the record of a StableHLO module a field, and its line some words. JAX's cache key covers both."""
         from jax._src.lib.mlir import ir
@@ -126,6 +96,10 @@ class Job(Hook):
         self.dispatcher.write(program.record)
 
     def compile_again(self, program: Program, changes: Fields | None) -> Program:
+        """With these `changes`, or with None as XLA would without us. All hosts must make the same call.
+
+        Nothing is said, written or taken from JAX's cache.
+        """
         module = self.as_written.get(program.module, program.module) if changes is None else program.module
         other = Program(self, program.call | {"module": module}, self._unwrapped_compile, changes)
         if changes is None:
@@ -136,11 +110,6 @@ class Job(Hook):
         other.record = record_of(other.name, other.answer, other.allocated_bytes)
         return other
 
-    def machine(self, devices: Sequence[Any], arguments: Iterable[gpus.Argument]) -> Machine | None:
-        if not devices or devices[0].client.platform != "gpu":
-            return None
-        return gpus.read_machine(devices, self.settings, self._pools, arguments).with_worst_of([self.link])
-
     def measure_link(self, devices: Sequence[Any]) -> None:
         """For GPUs that exist. It takes three seconds, and from then on a `situation` has the rates."""
         devices, store = list(devices), self.store_for(devices)
@@ -150,26 +119,12 @@ class Job(Hook):
         if machine := self.machine(devices, ()):
             answers.measure_link(self, meeting, machine, devices[0].client.local_devices())
 
-    def store_for(self, devices: Sequence[Any]) -> hosts.Store | None:
-        """None unless this process shares the devices' programs with others."""
-        store = self._store
-        if store is None:
-            return None
-        processes = hosts.processes_of(list(devices))
-        return store if len(processes) > 1 and store.process in processes else None
-
-    @property
-    def process(self) -> int:
-        return self._store.process if self._store else 0
-
     # JAX's side.
 
     def wrap_jax(self) -> None:
-        from jax._src import cache_key, compilation_cache, compiler, distributed
-        from jaxlib import xla_client
+        from jax._src import cache_key, compilation_cache, compiler
 
-        self.wrap(distributed.State, "initialize", self._join)
-        self.wrap(xla_client, "make_c_api_client", self._start_backend)
+        super().wrap_jax()
         self.wrap(compiler, "compile_or_get_cached", self._get_program)
         self._unwrapped_compile = compiler.backend_compile_and_load
         self.wrap(compiler, "backend_compile_and_load", self._compile)
@@ -180,7 +135,6 @@ class Job(Hook):
         for name, settings in self.settings.features.items():
             importlib.import_module(f".{name}", __package__).attach(self, settings)
         atexit.register(self.dispatcher.warn_of_unused_options)
-        self._make_known()
 
     def detach(self) -> None:
         super().detach()
@@ -196,33 +150,7 @@ class Job(Hook):
         if self.on_program:
             self.on_program()
         request = {"name": outline.name, "facts": asdict(Facts("", jax.__version__))}
-        return self.dispatcher.run(data, outline, lambda: Answer.from_json(*self.ask("solver", request, data)))
-
-    def _join(self, inner: Any, *arguments: Any, **named: Any) -> None:
-        inner(*arguments, **named)
-        self._make_known()
-
-    def _start_backend(self, inner: Any, *arguments: Any, **named: Any) -> Any:
-        call = _signature(inner).bind(*arguments, **named)
-        if call.arguments["plugin_name"] not in ("cuda", "rocm"):
-            return inner(*arguments, **named)
-        with self._pools.enlarged(dict(call.arguments.get("options") or {}), self.settings.host_limit_bytes) as options:
-            call.arguments["options"] = options
-            client = inner(*call.args, **call.kwargs)
-        if self._store and (machine := self.machine(client.local_devices(), ())):
-            self._pools.at_start = {
-                name: getattr(machine, name) for name in ("pool_bytes", "pinned_pool_bytes", "host_bytes")
-            }
-            self._make_known(has_started=True)
-        return client
-
-    def _make_known(self, has_started: bool = False) -> None:
-        """What a host says before any program reaches all the others in time, however late it compiles."""
-        from jax._src import xla_bridge
-
-        if store := self._store:
-            store.came_first |= not (has_started or xla_bridge.backends_are_initialized())
-            store.post(HOSTS, gpus.stated_amounts(self.settings) | self._pools.at_start)
+        return self.dispatcher.run(data, outline, lambda: Answer.from_json(*self.ask("answer", request, data)))
 
     def _get_program(self, inner: Any, *arguments: Any, **named: Any) -> Any:
         from jax._src import cache_key, compiler, config
@@ -319,21 +247,6 @@ class Job(Hook):
         if self._thread.getting:
             self._thread.getting.note = note
         return inner(entry)
-
-    def _shared_key(self, devices: Sequence[Any], key: str) -> str:
-        text = f"{self.settings.digest} {[each.id for each in devices]} {key}"
-        return f"values/{hashlib.blake2b(text.encode(), digest_size=16).hexdigest()}"
-
-    @property
-    def _store(self) -> hosts.Store | None:
-        return hosts.job_store(self.error) if self.settings.checks_hosts else None
-
-    @property
-    def _pools(self) -> Pools:
-        import jax
-
-        pools: Pools = vars(jax).setdefault(_POOLS, Pools())
-        return pools
 
 
 def _stop(data: bytes) -> None:

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from . import hosts
 from .compile_facts import Facts, read_facts
@@ -16,9 +16,7 @@ from .dispatch import KEPT, Answer, Fields
 from .hook import Pass
 from .machine import Machine
 from .meeting import Meeting, SharedMeeting
-
-if TYPE_CHECKING:
-    from .job import Job
+from .process import Process
 
 
 class ByModule:
@@ -41,7 +39,7 @@ class ByModule:
 class Program:
     """The flags, the machine and the other hosts are looked at only when asked for. A helper program needs none."""
 
-    def __init__(self, job: Job, call: Fields, compile_: Callable[..., Any], changes: Fields | None = None) -> None:
+    def __init__(self, job: Process, call: Fields, compile_: Callable[..., Any], changes: Fields | None = None) -> None:
         """`compile_` is JAX's `backend_compile_and_load`, and `call` has its arguments.
 
         `changes` are what a trial measured: a profile, and figures of the cluster.
@@ -89,13 +87,6 @@ class Program:
     def compile(self, options: Any, on_module: Pass) -> Any:
         """An executable, under these `CompileOptions` and with `on_module` for the pass."""
         return self.job.compile_with(self.name, lambda: self._compile(**self.call | {"options": options}), on_module)
-
-    def again(self, changes: Fields | None) -> Program:
-        """Compiled anew, with these `changes`, or with None as XLA would without us.
-
-        Nothing is said, written or taken from JAX's cache. All hosts must make the same call.
-        """
-        return self.job.compile_again(self, changes)
 
     @cached_property
     def devices(self) -> list[Any]:

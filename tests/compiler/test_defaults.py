@@ -116,6 +116,21 @@ def test_what_else_lives_in_the_pool_is_read_and_the_link_is_measured_once_for_a
     assert (len(measured), record["outcome"]) == (1, "replayed")
 
 
+def test_a_small_program_is_passed_over_unless_xlas_figure_shows_that_it_does_not_fit(jax, steps):
+    def step(x):
+        kept = jax.numpy.sin(x @ x.T)
+        return jax.numpy.sort(jax.numpy.sort(x.T @ x) @ x.T).sum() + kept @ kept
+
+    sharding = jax.NamedSharding(jax.sharding.Mesh(steps.gpus(), ["d"]), jax.P())
+    lowered = jax.jit(step).lower(jax.ShapeDtypeStruct((8192, 8192), "float32", sharding=sharding))
+    found = []
+    for reserve in ("0", "80GB"):
+        with autoreorder.jax.install(effort="low", reserve=reserve) as installed:
+            lowered.compile(steps.QUICK)
+        found.append((installed.records[0]["input"] is not None, installed.records[0]["fits"]))
+    assert found == [(False, True), (True, False)]
+
+
 def test_a_gpu_that_we_have_no_figures_for_keeps_its_order_and_is_not_called_an_h100(steps, compile_, tmp_path, caplog):
     strange = steps.gpus(count=2, gpu_target_config=described(tmp_path, ("H100 80GB HBM3", "Z9")))
     record = compile_(strange)[1]

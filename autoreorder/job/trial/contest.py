@@ -72,7 +72,7 @@ class Contest:
 
     def _compiled(self, changes: Fields | None) -> _Entrant:
         try:
-            entrant = _Entrant(self._program.again(changes))
+            entrant = _Entrant(self._job.compile_again(self._program, changes))
             entrant.failure = room.lack_on_device(self._program, entrant.program) or self._misfit(entrant.program)
         except (JaxRuntimeError, self._job.error) as error:
             entrant = _Entrant(self._program, _first_line(error))
