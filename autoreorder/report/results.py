@@ -189,12 +189,9 @@ class Result(Findings):
 
     def save_model(self, path: files.PathLike) -> str:
         """Writes the exact program of the computation that had most to gain, and returns that computation's name."""
-        from autoreorder.model.overlap import scaled
-        from autoreorder.model.step import simulate_step
-        from autoreorder.solvers.exact.export import export_model
+        from autoreorder.search.exact_program import exact_program
 
-        before, after = (simulate_step(scaled(each.schedule.step), each.schedule.orders) for each in self.explanations)
-        is_for_memory = self.goal.minimize == "memory"
-        name, data = export_model(after, before, self.explanations[-1].memory_limit, is_for_memory, Path(path))
+        before, after = self.explanations
+        name, data = exact_program(before.schedule, after.schedule, after.memory_limit, self.goal, Path(path))
         files.write_bytes(path, data)
         return name

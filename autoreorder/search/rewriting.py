@@ -30,9 +30,9 @@ _NOTABLE = 0.015  # of the peak: a smaller gain does not repay another round
 _LEAST_TIME_GAIN = 0.0005  # of the step; two searches of one module differ by as much
 _LEAST_ORDER_GAIN = 0.15  # of the peak; rewrites nearly always gain more with the same time
 _CAUTION = 0.85  # of the link's rate, after a round whose transfers did not hide
-
-_RUNG, _MOST_RUNGS = 0.95, 3  # the ladder's limits are powers of this share of the input's allocation
-_LADDER_NODES = {"low": 200, "normal": 600, "high": 20_000}  # divided by a step's nodes: the rungs that it gets
+_RUNG, _MOST_RUNGS = 0.96, 10  # the ladder's limits are powers of this share of the input's allocation
+_FAR_SLOWER = 2.5  # times the cost of the fastest fit
+_LADDER_NODES = {"low": 100, "normal": 200, "high": 2000}  # the largest step that gets a ladder
 
 
 class Rewriting:
@@ -53,24 +53,27 @@ class Rewriting:
         fast = fast if budget.fits(fast) else ordering.leaner(fast, _LEAN_SHARE, 0)
         own = self.fitted(fast)
         is_dear = budget.fits(own) and own.time > fast.time * (1 + 2 * _NOTABLE)
-        fits = list(map(self.fitted, self._rungs(fast))) if is_dear else []
+        fits = self._on_ladder(fast) if is_dear and fast.nodes <= _LADDER_NODES[self.goal.effort] else []
         yield (best := min(best, *fits or [own], key=budget.rank))
-        if least_bytes(budget.baseline) <= budget.stated_bytes:
+        if not fits and least_bytes(budget.baseline) <= budget.stated_bytes:
             yield from map(self.fitted, self._other_starts(start, fast, best))
 
-    def _rungs(self, fast: Candidate) -> Iterator[Candidate]:
-        """Fits of a small step under the next few of a fixed ladder of limits.
+    def _on_ladder(self, fast: Candidate) -> list[Candidate]:
+        """The fits of a small step under a fixed ladder of limits, down to where they get far slower.
 
-        Where a few arrays decide, what a search finds depends on luck. A looser limit starts from the same fits as a
-        tighter one, and only takes more back, so luck cannot make it the slower one.
+        Where a few arrays decide, what a search finds depends on luck. A looser limit chooses among the same fits as a
+        tighter one, and only takes more back, so luck does not make it the slower one.
         """
-        baseline, most = self.budget.baseline, min(_LADDER_NODES[self.goal.effort] // fast.nodes, _MOST_RUNGS)
-        limits = (int(baseline.agreed.temporary_bytes * _RUNG**step) for step in count())
-        for limit in islice((each for each in limits if each <= self.budget.stated_bytes), most if most > 1 else 0):
-            found = self._under(Budget.of(baseline, replace(self.goal, memory_limit=limit)))._within_limit(fast)
-            if not self.budget.fits(found):
-                return
-            yield found
+        budget, fits = self.budget, list[Candidate]()
+        limits = (int(budget.baseline.agreed.temporary_bytes * _RUNG**step) for step in count())
+        for limit in islice((each for each in limits if each <= budget.stated_bytes), _MOST_RUNGS):
+            rung = self._under(Budget.of(budget.baseline, replace(self.goal, memory_limit=limit)))
+            if not budget.fits(found := rung._within_limit(fast)):
+                break
+            fits.append(rung._taken_back(found))
+            if fits[-1].time - fast.time > _FAR_SLOWER * (min(each.time for each in fits) - fast.time):
+                break
+        return [self._taken_back(min(fits, key=budget.rank))] if fits else []
 
     def _other_starts(self, start: Candidate, fast: Candidate, best: Candidate) -> Iterator[Candidate]:
         """Where a fit costs time, or none was found, the time may be better spent on the order.
@@ -83,7 +86,7 @@ class Rewriting:
         lean = self.ordering.leaner(fast, _ROUND_SHARE, (best.time - fast.time) // 2 if fits else UNLIMITED)
         if lean.peak < fast.peak * (1 - 2 * _NOTABLE):
             yield lean
-        if not fits or 2 * start.nodes <= _LADDER_NODES[self.goal.effort]:
+        if not fits or self.goal.effort == "high":
             goal, deadline = replace(self.goal, minimize="memory"), best.time if fits else UNLIMITED
             found = self._under(replace(budget, goal=goal, deadline=deadline)).minimize(start)
             if budget.fits(found) or not fits:
