@@ -18,7 +18,7 @@ from autoreorder.search.candidate import LINK_MARGIN, Candidate, Rewritten
 from autoreorder.search.fit_bounds import least_bytes
 from autoreorder.search.ordering import Ordering, is_small
 from autoreorder.search.proposal import Allowance, Proposal
-from autoreorder.search.take_back import changes_of, needless, resized, with_more_parts
+from autoreorder.search.take_back import changes_of, dearest_first, needless, resized, with_more_parts
 
 # Shares of the effort. A whole search with rewrites spends about one and a half.
 _OPENING_SHARE, _ROUND_SHARE, _LEAN_SHARE, _LAST_SHARE = 0.15, 0.1, 0.05, 0.3
@@ -30,9 +30,10 @@ _NOTABLE = 0.015  # of the peak: a smaller gain does not repay another round
 _LEAST_TIME_GAIN = 0.0005  # of the step; two searches of one module differ by as much
 _LEAST_ORDER_GAIN = 0.15  # of the peak; rewrites nearly always gain more with the same time
 _CAUTION = 0.85  # of the link's rate, after a round whose transfers did not hide
-_RUNG, _MOST_RUNGS = 0.96, 10  # the ladder's limits are powers of this share of the input's allocation
+_RUNG, _MOST_RUNGS = 0.96, 5  # the ladder's limits are powers of this share of the input's allocation
+_MOST_SWAPS = 4
 _FAR_SLOWER = 2.5  # times the cost of the fastest fit
-_LADDER_NODES = {"low": 100, "normal": 200, "high": 2000}  # the largest step that gets a ladder
+_LADDER_NODES = {"low": 100, "normal": 200, "high": 2000}  # the largest step whose dear fit is tried in more ways
 
 
 class Rewriting:
@@ -52,17 +53,33 @@ class Rewriting:
             return
         fast = fast if budget.fits(fast) else ordering.leaner(fast, _LEAN_SHARE, 0)
         own = self.fitted(fast)
-        is_dear = budget.fits(own) and own.time > fast.time * (1 + 2 * _NOTABLE)
-        fits = self._on_ladder(fast) if is_dear and fast.nodes <= _LADDER_NODES[self.goal.effort] else []
-        yield (best := min(best, *fits or [own], key=budget.rank))
-        if not fits and least_bytes(budget.baseline) <= budget.stated_bytes:
+        yield (best := min(best, own, key=budget.rank))
+        is_dear = budget.fits(best) and best.time > fast.time * (1 + 2 * _NOTABLE)
+        if is_dear and fast.nodes <= _LADDER_NODES[self.goal.effort]:
+            yield (best := self.fitted(self._swapped(min([best, *self._on_ladder(fast)], key=budget.rank))))
+        if least_bytes(budget.baseline) <= budget.stated_bytes:
             yield from map(self.fitted, self._other_starts(start, fast, best))
+
+    def _swapped(self, fit: Candidate) -> Candidate:
+        """Tries to do without each of the dearest rewrites, with others in its place."""
+        tried = set[Place]()
+        for _ in range(_MOST_SWAPS):
+            changes = changes_of(fit.rewritten)
+            places = {(changes[n].kind, changes[n].computation, changes[n].instruction): n for n in dearest_first(fit)}
+            if (place := next((each for each in places if each not in tried), None)) is None:
+                break
+            tried.add(place)
+            other = self._under(self.budget)
+            other.banned = {*self.banned, place}
+            if (found := resized(fit, {places[place]: 0})) and self.budget.fits(found := other._within_limit(found)):
+                fit = min(fit, self._taken_back(found), key=self.budget.rank)
+        return fit
 
     def _on_ladder(self, fast: Candidate) -> list[Candidate]:
         """The fits of a small step under a fixed ladder of limits, down to where they get far slower.
 
-        Where a few arrays decide, what a search finds depends on luck. A looser limit chooses among the same fits as a
-        tighter one, and only takes more back, so luck does not make it the slower one.
+        Where a few arrays decide, what a search finds depends on luck. This way a looser limit has the luck of the
+        tighter ones too.
         """
         budget, fits = self.budget, list[Candidate]()
         limits = (int(budget.baseline.agreed.temporary_bytes * _RUNG**step) for step in count())
@@ -86,7 +103,7 @@ class Rewriting:
         lean = self.ordering.leaner(fast, _ROUND_SHARE, (best.time - fast.time) // 2 if fits else UNLIMITED)
         if lean.peak < fast.peak * (1 - 2 * _NOTABLE):
             yield lean
-        if not fits or self.goal.effort == "high":
+        if not fits or start.nodes <= _LADDER_NODES[self.goal.effort]:
             goal, deadline = replace(self.goal, minimize="memory"), best.time if fits else UNLIMITED
             found = self._under(replace(budget, goal=goal, deadline=deadline)).minimize(start)
             if budget.fits(found) or not fits:

@@ -54,6 +54,13 @@ def needless(candidate: Candidate, live_limit: int) -> Parts:
     return found
 
 
+def dearest_first(candidate: Candidate) -> list[int]:
+    """The numbers of the rewrites that cost time."""
+    step = StepOrder(candidate.rewritten.lowered, candidate.schedule)
+    savings = [_time_saved(step, each) for each in candidate.rewritten.rewrites]
+    return sorted((number for number, time in enumerate(savings) if time), key=lambda number: -savings[number])
+
+
 def with_more_parts(rewritten: Rewritten, size_bytes: int) -> Parts:
     """The rewrites that were taken in part, with so many more of their bytes as they have."""
     found = {}
