@@ -17,7 +17,7 @@ from autoreorder.rewrites.candidates import OFFLOAD
 from autoreorder.rewrites.dead_code import without_unread_results
 from autoreorder.rewrites.editing import Editor
 from autoreorder.rewrites.offloading import round_trip, why_not_offloaded
-from autoreorder.rewrites.recomputation import CLONE_SUFFIX, why_not_recomputed
+from autoreorder.rewrites.recomputation import ADDEND, CLONE_SUFFIX, has_addend, why_not_recomputed
 
 _XLAS_OWN_CALLS = ("__cublas", "__cudnn", "AllocateBuffer")
 
@@ -67,6 +67,16 @@ def why_not_copied(flow: Flow, maker: str, path: Index) -> str:
     return ""
 
 
+def last_adder(flow: Flow, value: int | None) -> int | None:
+    """The last GEMM that has it as its addend, by position.
+
+    That one rounds otherwise if it is the last to read it. So a store of the addend is written behind it, and the
+    rounding rule then keeps the store's done there.
+    """
+    gemms = (at for at in ([] if value is None else flow.values.readers[value]) if has_addend(flow.instructions[at]))
+    return max((at for at in gemms if flow.values.held[flow.operands[at][ADDEND]] == value), default=None)
+
+
 def why_not_applied(module: Module, copies: Sequence[Copy]) -> str:
     """For copies from a file: empty if `add_copies` can write them. Whether they keep the values is the verifier's."""
     for number, copy in enumerate(copies):
@@ -76,6 +86,8 @@ def why_not_applied(module: Module, copies: Sequence[Copy]) -> str:
             if value is None or value in flow.bound or not _reads(flow, copies, reader, number, value):
                 return f"{copy.instruction} has no such reader, or none that can take a copy"
             reason = reason or why_not_copied(flow, copy.instruction, path)
+            if isinstance(reader, str) and flow.position[reader] <= _written_behind(flow, copy):
+                reason = "a copy of an addend cannot be read before its GEMM has run"
         if copy.kind != OFFLOAD:
             reason = reason or why_not_recomputed(
                 module, flow.instructions[flow.start[flow.position[copy.instruction]]]
@@ -100,6 +112,11 @@ def _reads(flow: Flow, copies: Sequence[Copy], reader: Reader, giver: int, value
     return flow.start[flow.position[other.instruction]] in readers
 
 
+def _written_behind(flow: Flow, copy: Copy) -> int:
+    adder = last_adder(flow, flow.values.find(copy.instruction, copy.readers[0][0])) if copy.kind == OFFLOAD else None
+    return flow.position[copy.instruction] if adder is None else adder
+
+
 class _Writer:
     def __init__(self, editor: Editor, computation: str, copies: dict[int, Copy], added: list[list[str]]) -> None:
         self.editor, self.sequence, self.copies, self.added = editor, editor[computation], copies, added
@@ -112,12 +129,12 @@ class _Writer:
     def write(self) -> None:
         behind = defaultdict(list)
         for number, copy in self.copies.items():
-            behind[copy.instruction].append(number)
-        for each in self.sequence.take_all():
+            behind[_written_behind(self.flow, copy)].append(number)
+        for at, each in enumerate(self.sequence.take_all()):
             is_reader = each.name in self.given
             self.sequence.append(each.edited(operands=self.operands(each, each.name)) if is_reader else each)
-            for number in behind.get(each.name, ()):
-                self.write_copy(number, each)
+            for number in behind.get(at, ()):
+                self.write_copy(number, self.flow.computation.by_name[self.copies[number].instruction])
         self.sequence.drop_unused(self.is_spent)
 
     def is_spent(self, unused: Instruction) -> bool:

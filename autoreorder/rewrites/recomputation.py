@@ -22,6 +22,7 @@ _DETERMINISTIC = frozenset({
 })  # fmt: skip
 _SUMS = frozenset({"dot", "fusion", "reduce", "reduce-window"})  # a nested fusion is an operand of a dot
 _GEMMS = ("__cublas$gemm", "__cublas$lt$matmul", "__cublas$lt$matmul$f8")
+ADDEND = 2  # the operand that cuBLAS scales by beta
 _PLACING_ATTRIBUTES = (opcodes.GROUP_ATTRIBUTE, opcodes.STREAM_ATTRIBUTE)
 CLONE_SUFFIX = ".remat"  # XLA's own: with it, XLA lets a clone keep the original's `scheduling_name`
 
@@ -44,6 +45,13 @@ def why_not_recomputed(module: Module, instruction: Instruction) -> str:
     if has_several and any(_SUMS & callee.opcodes for callee in module.callees(instruction)):
         return "XLA drops a fusion's unread results, and may then add in another order"
     return _why_not_deterministic(module, instruction)
+
+
+def has_addend(call: Instruction) -> bool:
+    if len(call.operands) <= ADDEND or call.attribute("custom_call_target") not in _GEMMS:
+        return False
+    config = call.backend_config.get("gemm_backend_config", call.backend_config)
+    return isinstance(config, dict) and bool(config.get("beta"))
 
 
 def _why_not_call(call: Instruction) -> str:

@@ -13,7 +13,7 @@ from autoreorder.hlo.flow import VIEWS, flow_of
 from autoreorder.hlo.shapes import Index
 from autoreorder.model.problem import KERNEL, NONE, START, UNLIMITED
 from autoreorder.rewrites.candidates import OFFLOAD, RECOMPUTE, Refusal
-from autoreorder.rewrites.copies import why_not_copied
+from autoreorder.rewrites.copies import last_adder, why_not_copied
 from autoreorder.rewrites.offloading import why_not_offloaded
 from autoreorder.rewrites.recomputation import why_not_recomputed
 from autoreorder.search.ordered import SequenceOrder
@@ -101,8 +101,18 @@ class MovableArrays:
                 if life is not lives[-1] or life.value in flow.bound or not is_one_at_a_time:
                     self._kept_until[life.value] = life.end
                 if is_one_at_a_time and life.value not in flow.bound:
-                    movable.append((life, storage))
+                    movable.append((self._once_added(life) or life, storage))
         return sorted(movable, key=lambda each: each[0].made.last)
+
+    def _once_added(self, life: _Life) -> _Life | None:
+        """What is left of an addend's life behind its GEMM. It may go to the host from there on."""
+        if (adder := last_adder(self.flow, life.value)) is None:
+            return None
+        _, added = self.order.span(self._name(adder))
+        later = [at for at in self.flow.values.readers[life.value] if self.order.span(self._name(at)).first > added]
+        if not later or later[0] < adder:  # it would be written before its copy
+            return None
+        return _Life(life.value, Read(life.made.first, added), tuple(each for each in life.reads if each.first > added))
 
     def _add_array(self, life: _Life, storage: int) -> None:
         values, size = self.flow.values, self.storages.size[storage]
@@ -112,7 +122,10 @@ class MovableArrays:
         work, why_not = self._work_of[maker]
         reasons = {OFFLOAD: why_not_offloaded(values.shape[life.value]), RECOMPUTE: why_not}
         is_addend = self.storages.place(storage) in self._addends
-        if stays := f"it is {_ADDEND}" if is_addend else why_not_copied(self.flow, name, values.path[life.value]):
+        if is_addend:
+            stays = f"it is {_ADDEND}"
+            work, reasons = NONE, {OFFLOAD: reasons[OFFLOAD] if self._once_added(life) else stays, RECOMPUTE: stays}
+        if stays := why_not_copied(self.flow, name, values.path[life.value]):
             work, reasons = NONE, dict.fromkeys(reasons, stays)
         if life.made.last < self._peak < life.end:
             refused = (kind for kind, reason in reasons.items() if reason and kind in self.allowed)

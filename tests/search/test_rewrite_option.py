@@ -170,10 +170,23 @@ def test_what_may_give_other_bits_is_left_alone_with_the_reason(maker, reason):
 
 
 def test_the_addend_of_a_gemm_keeps_its_last_reader():
-    adding = 'custom-call(p, p, kept), custom_call_target="__cublas$lt$matmul", '
+    adding = 'custom-call(fall, p, kept), custom_call_target="__cublas$lt$matmul", '
     adding += 'backend_config={"gemm_backend_config":{"beta":1}}'
-    module = parse_module(tiny.text("\n p = A parameter(0)" + idle_body().replace("work(kept)", adding)))
+    module = parse_module(tiny.text("\n p = A parameter(0)" + idle_body().replace("work(fall, kept)", adding)))
     assert smallest(module).rewrites == ()
+
+
+def test_an_addend_that_is_read_again_goes_to_the_host_once_its_gemm_has_run():
+    adding = 'early = A custom-call(p, p, kept), custom_call_target="__cublas$lt$matmul", '
+    adding += 'backend_config={"gemm_backend_config":{"beta":1}}'
+    body = idle_body().replace("early = A work(kept)", adding)
+    module = parse_module(tiny.text("\n p = A parameter(0)" + body))
+    result = smallest(module, rewrite="offload", max_slowdown="50%")
+    order = tiny.names(result.module)
+    assert megabytes(result) == 50
+    assert order.index("early") < order.index("kept.store-done")
+    order.insert(order.index("kept.store-done"), order.pop(order.index("early")))
+    assert "rounding rule" in autoreorder.check(module, tiny.permuted(result.module, " ".join(order)))[0]
 
 
 def test_nothing_is_computed_again_from_an_operand_that_was_overwritten():

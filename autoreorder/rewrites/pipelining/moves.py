@@ -16,7 +16,7 @@ from autoreorder.hlo.shapes import Index
 from autoreorder.hlo.streams import Streams
 from autoreorder.rewrites.candidates import PIPELINE, Candidate, Offer, Refusal
 from autoreorder.rewrites.offloading import why_not_offloaded
-from autoreorder.rewrites.recomputation import why_not_recomputed
+from autoreorder.rewrites.recomputation import ADDEND, has_addend, why_not_recomputed
 from autoreorder.rewrites.stacks.loads import has_plain_state
 from autoreorder.target import Target
 
@@ -24,7 +24,6 @@ _KINDS = opcodes.COLLECTIVES - {"ragged-all-to-all"}  # that one writes where it
 _ANNOTATIONS = (opcodes.GROUP_ATTRIBUTE, opcodes.STREAM_ATTRIBUTE, opcodes.GROUP_LAUNCH_ATTRIBUTE)
 _UPDATES = frozenset({"dynamic-update-slice", "scatter"})
 _WORK_IN_PLACE = _UPDATES | opcodes.CONTROL_FLOW | {"add-dependency", "all-reduce", "opt-barrier", "ragged-all-to-all"}
-_ADDEND = 2  # the operand that cuBLAS scales by beta
 _PRODUCTS_PER_BYTE = 128  # that a recent GPU multiplies and adds in the time that it takes to move a byte
 _BESIDE_UNKNOWN = "its loop has a custom call that is not known to be pure"
 _HEAVY = frozenset({"convolution", "custom-call", "dot"})
@@ -141,7 +140,7 @@ class Loop:
         """The values that its results may have to lie in. So may an addend, since a GEMM's rounding tells."""
         work, operands = opcodes.wrapped(self.module, instruction), self.flow.operands[self.at(instruction)]
         numbers = {number for number, _ in parse_aliasing(instruction.attribute("output_to_operand_aliasing")).values()}
-        numbers |= {_ADDEND} if _adds(work) else set()
+        numbers |= {ADDEND} if has_addend(work) else set()
         found = {value for at in numbers if at < len(operands) for value in self.flow.values.held_by(operands[at])}
         if self._inside(instruction) & _WORK_IN_PLACE:
             sizes = {leaf.size_bytes for _, leaf in opcodes.result_shape(instruction).leaves()}
@@ -286,11 +285,6 @@ class Loop:
             return None
         numbers = _index_parameters(self.module.callees(work)[0], values.path[value], given[0])
         return None if numbers is None else {kernel.operands[number] for number in numbers}
-
-
-def _adds(call: Instruction) -> bool:
-    config = call.backend_config.get("gemm_backend_config") if call.opcode == "custom-call" else None
-    return isinstance(config, dict) and bool(config.get("beta"))
 
 
 def _upstream(computation: Computation, names: Iterable[str]) -> list[Instruction]:

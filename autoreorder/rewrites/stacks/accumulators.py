@@ -12,6 +12,7 @@ from autoreorder.hlo.flow import flow_of
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.rewrites.editing import Editor
 from autoreorder.rewrites.offloading import host_copy, in_host_memory
+from autoreorder.rewrites.recomputation import has_addend
 from autoreorder.rewrites.stacks.fills import ELEMENT, park
 from autoreorder.rewrites.stacks.uses import Stack
 
@@ -40,7 +41,7 @@ def brief_touches(module: Module, loop: Instruction, element: int) -> Touches | 
     if handed_on.count(new) > 1 or (is_changed and (old in handed_on or values.maker[new] == flow.position[state])):
         return None
     touched = {*values.readers[old], *values.readers[new], *[values.maker[new]] * is_changed}
-    if any(_adds_to(flow.instructions[at]) for at in touched):
+    if any(has_addend(flow.instructions[at]) for at in touched):
         return None
     first, last = min(touched), max(flow.done[at] for at in touched)
     loops = [at for at, each in enumerate(flow.instructions) if opcodes.sequences_run_by(module, each)]
@@ -53,12 +54,6 @@ def brief_touches(module: Module, loop: Instruction, element: int) -> Touches | 
 
 def _takers(computation: Computation, element: int) -> list[Instruction]:
     return [each for each in flow_of(computation).users_of(computation.parameters[0].name) if each.number == element]
-
-
-def _adds_to(instruction: Instruction) -> bool:
-    """cuBLASLt rounds otherwise once XLA may reuse its addend."""
-    config = instruction.backend_config.get("gemm_backend_config") if instruction.opcode == "custom-call" else None
-    return isinstance(config, dict) and bool(config.get("beta"))
 
 
 def move_accumulator(editor: Editor, stack: Stack) -> None:
