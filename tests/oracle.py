@@ -4,20 +4,8 @@ import itertools
 import random
 from dataclasses import replace
 
-from autoreorder.model.problem import (
-    DONE,
-    EARLY,
-    KERNEL,
-    LATE,
-    NONE,
-    START,
-    UNLIMITED,
-    VIEW,
-    Buffer,
-    Call,
-    Node,
-    Problem,
-)
+from autoreorder.model.calls import Call
+from autoreorder.model.problem import DONE, EARLY, KERNEL, LATE, NONE, START, UNLIMITED, VIEW, Buffer, Node, Problem
 
 
 def random_problem(seed, size=8, annotated=False, views=False):

@@ -15,14 +15,13 @@ from autoreorder.allocation.dataflow import Dataflow
 from autoreorder.allocation.rematerialization import Count
 from autoreorder.allocation.rules import CHECKED_JAX_RELEASES, SHARE_DONATED, SHARE_NOTHING, SHARE_RESULTS, rules_of
 from autoreorder.hlo import opcodes
-from autoreorder.hlo.module import Module
+from autoreorder.hlo.module import NO_SUCH_FLAG, Module
 from autoreorder.lowering.apply import is_as_written, opened_windows, splits_in_place
 from autoreorder.lowering.lower import Lowered
 from autoreorder.model.problem import NONE, Flags, Integers, Order, identity
 from autoreorder.target import Target
 
 _KEPT_ALLOCATIONS = 8
-_NEWEST_ONLY = (SHARE_DONATED, SHARE_NOTHING)
 
 
 class ModuleAllocator:
@@ -125,14 +124,13 @@ def footprint_of(module: Module, target: Target, agreed_workspaces: bool = False
 
 def with_rules_of(module: Module, target: Target) -> Target:
     """With what a dump tells of its compile: by its flags, or else by the rules that give XLA's own figure."""
-    target = replace(target, temp_buffer_mode=target.temp_buffer_mode or module.temp_buffer_mode)
-    if target.jax_version or module.stated_temporary_bytes is None or target.temp_buffer_mode in _NEWEST_ONLY:
+    told = target.temp_buffer_mode or module.temp_buffer_mode
+    if told and told != NO_SUCH_FLAG:
+        return replace(target, temp_buffer_mode=told)
+    if target.jax_version:
         return target
-    modes = [target.temp_buffer_mode] if target.temp_buffer_mode else [SHARE_DONATED, SHARE_RESULTS, SHARE_NOTHING]
-    guesses = [replace(target, temp_buffer_mode=mode) for mode in modes]
-    if SHARE_RESULTS in modes:
-        guesses += [
-            replace(target, temp_buffer_mode=SHARE_RESULTS, jax_version=each) for each in CHECKED_JAX_RELEASES[1::-1]
-        ]
-    fitting = (each for each in guesses if footprint_of(module, each).temporary_bytes == module.stated_temporary_bytes)
-    return next(fitting, target)
+    older = [replace(target, jax_version=release) for release in CHECKED_JAX_RELEASES[-2::-1]]
+    newest, *others = (replace(target, temp_buffer_mode=mode) for mode in (SHARE_DONATED, SHARE_RESULTS, SHARE_NOTHING))
+    guesses, stated = older if told else [newest, *older, *others], module.stated_temporary_bytes
+    fitting = (each for each in guesses if stated is not None and footprint_of(module, each).temporary_bytes == stated)
+    return next(fitting, older[0] if told else target)

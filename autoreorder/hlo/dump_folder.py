@@ -9,7 +9,7 @@ from pathlib import Path
 from autoreorder import files
 from autoreorder.errors import InputError
 from autoreorder.hlo.archives import Archive
-from autoreorder.hlo.module import Module
+from autoreorder.hlo.module import NO_SUCH_FLAG, Module
 from autoreorder.hlo.streams import MULTI_STREAMING_FLAG
 
 DUMP_ADVICE = "run with XLA_FLAGS=--xla_dump_to=FOLDER and pass that folder, or its *after_optimizations.txt"
@@ -76,9 +76,8 @@ def with_archived_flags(module: Module, archive: Archive, member: str) -> Module
 
 
 def _with_flags(module: Module, flags: str) -> Module:
-    """A release whose whole list lacks the flag for temporaries has the rule that XLA had before it."""
     named = re.search(r"xla_gpu_experimental_temp_buffer_mode: (\w+)", flags)
-    mode = named[1] if named else "TEMPS_MAY_SHARE_OUTPUTS" if "debug_options {" in flags else ""
+    mode = named[1] if named else NO_SUCH_FLAG if "debug_options {" in flags else ""
     return replace(module, multi_streaming=f"{MULTI_STREAMING_FLAG}: true" in flags, temp_buffer_mode=mode)
 
 

@@ -8,11 +8,7 @@ their memory is not decided here.
 from __future__ import annotations
 
 from functools import cached_property
-from itertools import chain
 from typing import TypeAlias
-
-import numpy as np
-from numpy.typing import NDArray
 
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction
@@ -144,12 +140,6 @@ def leaves(held: tuple[Held, ...]) -> list[int]:
         else:
             found += leaves(each)
     return found
-
-
-def pairs(rows: list[tuple[int, ...]] | list[list[int]]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Any of the lists of lists above for numpy: the row of each entry, and the entry."""
-    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-    return np.repeat(np.arange(len(rows)), lengths), np.fromiter(chain.from_iterable(rows), np.int64)
 
 
 def _viewed(view: Instruction, operands: tuple[Held, ...]) -> Held:

@@ -29,6 +29,8 @@ Found = TypeVar("Found")
 _BODY_NUMBERS = count()
 _FIRST_ATTRIBUTE = re.compile(r', (\w++)=(?:(\w++)|"([^"\\]++)")(?=,|\Z)')
 
+NO_SUCH_FLAG = "none"  # the value of a flag that a release of XLA does not have
+
 
 @dataclass(eq=False, slots=True)
 class Instruction:

@@ -10,7 +10,8 @@ from itertools import pairwise
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.replica_groups import PAIRS_ATTRIBUTE
 from autoreorder.hlo.syntax import integers
-from autoreorder.model.problem import Phase, Problem
+from autoreorder.model.calls import Phase
+from autoreorder.model.problem import Problem
 
 _ATTRIBUTE = "_xla_send_recv_validation"
 _RANGE = r"\{\d{1,18},\d{1,18}\}"

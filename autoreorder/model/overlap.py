@@ -15,7 +15,8 @@ import numpy as np
 
 from autoreorder.model import relaxation
 from autoreorder.model.bounds import lower_bound
-from autoreorder.model.problem import FREE, NETWORK, NO_DUPLEX, UNLIMITED, Call, Floats, Phase, Problem, Slowdown
+from autoreorder.model.calls import Call, Phase
+from autoreorder.model.problem import FREE, NETWORK, NO_DUPLEX, UNLIMITED, Floats, Problem, Slowdown
 from autoreorder.model.simulator import Schedule
 from autoreorder.model.step import Step, StepSchedule
 from autoreorder.model.step_bounds import Bounds
@@ -35,7 +36,7 @@ def scaled(step: Step, known: StepSchedule | None = None) -> Step:
 
     Copies that the other direction slows take as long as they do in the `known` orders, or else as they would alone.
     """
-    return tuple(_scaled(problem, known and known.schedules[index]) for index, problem in enumerate(step))
+    return tuple(_scaled(problem, known.schedules[index] if known else None) for index, problem in enumerate(step))
 
 
 def _scaled(problem: Problem, known: Schedule | None) -> Problem:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from autoreorder.model.calls import Call, Phase
 from autoreorder.model.lists import Lists
 
 Integers = NDArray[np.int64]
@@ -117,39 +118,6 @@ class Buffer(NamedTuple):
     size: int
     maker: int
     users: tuple[int, ...]  # never empty
-
-
-@dataclass(frozen=True)
-class Call:
-    """A node that runs other problems. Their time is its duration, and their peak the size of `buffer`."""
-
-    node: int
-    buffer: int
-    callees: tuple[int, ...]
-    runs: tuple[int, ...]  # of each callee; a loop's are its condition and its body
-    overhead: int = 0  # for which the host keeps the main stream idle
-    is_choice: bool = False  # a conditional, priced by its slowest branch
-    is_measured: bool = False  # the node's own duration stands
-
-    def time(self, callee_times: Mapping[int, int]) -> int:
-        times = [runs * callee_times[callee] for callee, runs in zip(self.callees, self.runs, strict=True)]
-        return self.overhead + (max(times) if self.is_choice else sum(times))
-
-    @property
-    def trips(self) -> int:
-        return self.runs[-1]
-
-    def of_branch(self, callee: int) -> Call:
-        """A conditional that always takes this branch."""
-        return replace(self, callees=(callee,), runs=(1,), is_choice=False)
-
-
-@dataclass(frozen=True)
-class Phase:
-    """So many runs of a problem, in which these sends and receives transfer nothing."""
-
-    runs: int = 1
-    skipped: tuple[int, ...] = ()
 
 
 # A node as compiled code reads it: the fields of `Node` that it needs, and what follows from them.

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 
-from autoreorder.model.problem import DONE, KERNEL, NONE, Call, Order, Problem
+from autoreorder.model.calls import Call
+from autoreorder.model.problem import DONE, KERNEL, NONE, Order, Problem
 from autoreorder.model.simulator import Schedule, simulate
 
 Step = tuple[Problem, ...]  # callees before their callers, the entry last

@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from autoreorder.model.bounds import lower_bound
+from autoreorder.model.calls import Call
 from autoreorder.model.memory_floor import CUT_WORK, MemoryFloor
-from autoreorder.model.problem import UNLIMITED, Call, Problem
+from autoreorder.model.problem import UNLIMITED, Problem
 from autoreorder.model.simulator import Schedule, simulate
 from autoreorder.model.step import Step, StepSchedule
 

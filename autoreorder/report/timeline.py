@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from autoreorder.hlo import opcodes
-from autoreorder.model.problem import KERNEL, NONE, START, Call
+from autoreorder.model.calls import Call
+from autoreorder.model.problem import KERNEL, NONE, START
 from autoreorder.model.step import StepSchedule
 from autoreorder.report.explain.explanation import Explanation
 from autoreorder.report.explain.layers import joined

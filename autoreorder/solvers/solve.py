@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from autoreorder.goal import Goal
+from autoreorder.model.calls import Call
 from autoreorder.model.memory_bound import bound_within
 from autoreorder.model.overlap import is_contended
-from autoreorder.model.problem import START, UNLIMITED, Call, Order, Problem
+from autoreorder.model.problem import START, UNLIMITED, Order, Problem
 from autoreorder.model.relaxation import relaxed
 from autoreorder.model.simulator import simulate
 from autoreorder.model.step import Step, by_height, simulate_step

@@ -1,4 +1,4 @@
-from autoreorder.hlo.flow import flow_of, pairs
+from autoreorder.hlo.flow import flow_of
 from autoreorder.hlo.text_reader import parse_module
 
 ENTRY = parse_module(
@@ -23,7 +23,6 @@ def test_users_are_listed_once_and_in_order():
     assert flow.users == [[1, 5], [2], [3, 6], [4, 5], [7], [6], [], []]
     assert [each.name for each in flow.users_of("second")] == ["square", "use"]
     assert (flow.done[4], flow.start[7], flow.done[6], flow.start[6]) == (7, 4, 6, 6)
-    assert [list(each[:4]) for each in pairs(flow.operands)] == [[1, 1, 2, 3], [0, 0, 1, 2]]
 
 
 def test_readers_are_seen_through_views():

@@ -10,20 +10,9 @@ import pytest
 
 import autoreorder
 from autoreorder.goal import Goal
+from autoreorder.model.calls import Call
 from autoreorder.model.overlap import step_bound, with_slowdown
-from autoreorder.model.problem import (
-    DONE,
-    KERNEL,
-    NETWORK,
-    START,
-    Buffer,
-    Call,
-    Duplex,
-    Node,
-    Problem,
-    Slowdown,
-    integers,
-)
+from autoreorder.model.problem import DONE, KERNEL, NETWORK, START, Buffer, Duplex, Node, Problem, Slowdown, integers
 from autoreorder.model.simulator import simulate, times
 from autoreorder.model.step import simulate_step
 from autoreorder.options import Options

@@ -3,7 +3,8 @@
 import pytest
 
 from autoreorder.goal import Goal
-from autoreorder.model.problem import DONE, KERNEL, NETWORK, START, UNLIMITED, Buffer, Call, Node, Problem, identity
+from autoreorder.model.calls import Call
+from autoreorder.model.problem import DONE, KERNEL, NETWORK, START, UNLIMITED, Buffer, Node, Problem, identity
 from autoreorder.model.simulator import simulate
 from autoreorder.solvers.anneal import precompile
 from autoreorder.solvers.exact.search import CP_SAT, MILP, ExactSearch

@@ -214,3 +214,24 @@ def test_host_copies_around_loops_break_ties_as_in_xla():
     """The Flax Llama at `remat=dots batch=12` after `--rewrite all`, without metadata. The figure is JAX 0.11.2's."""
     dump = autoreorder.load(final_dump("offloaded_stacks"))
     assert footprint_of(dump, tiny.target(jax_version="0.11.2")).temporary_bytes == 72_227_937_424
+
+
+@pytest.mark.parametrize(
+    ("name", "jax_version", "allocated"),
+    [
+        ("sibling_loops.hlo.xz", "0.11.2", 41_697_368),  # equal workspaces go by the age of their loops' bodies
+        ("slice_copies.hook.pb.xz", "0.12.2", 36_155_192),  # equal slices go by the ids of their copies
+        ("branches.hook.pb.xz", "0.12.2", 1_783_856),  # two tuples are simplified away after the pass
+    ],
+)
+def test_ties_and_tables_of_rewritten_programs(name, jax_version, allocated):
+    """The figures are XLA's."""
+    target = tiny.target(for_pass="hook" in name, jax_version=jax_version)
+    assert footprint_of(autoreorder.load(Path(__file__).parent / "modules" / name), target).temporary_bytes == allocated
+
+
+@pytest.mark.parametrize(("jax_version", "tables"), [("0.11.2", 2), ("0.12.2", 1)])
+def test_a_tuple_that_is_put_back_together_is_the_same_table_since_jax_0_12(jax_version, tables):
+    parts = [f"e{i} = K get-tuple-element(a), index={i}" for i in range(2)]
+    lines = "a = (K, K) work(x)", *parts, "b = (K, K) tuple(e0, e1)", "ROOT out = u8[0] work(b)"
+    assert in_hook(*lines, jax_version=jax_version).temporary_bytes == 2 * K + tables * TABLE
