@@ -36,8 +36,8 @@ def test_memory_goes_to_what_saves_the_most_for_a_byte(gpu_size, cuts, uses_pulp
     ("rate", "host_size", "host"), [(1, 10**6, [SMALL, LARGE]), (0.025, 10**6, [SMALL]), (1, 160, [SMALL])]
 )
 def test_the_host_takes_what_its_link_and_its_memory_allow(rate, host_size, host, uses_pulp):
-    """The GPU has room for the carries, and for two of each value on their way."""
-    question = Question([LOOP], 16 * 10 + 2 * 50, host_size, rate, rate)
+    """The GPU has room for the carries, and for three of each value on their way."""
+    question = Question([LOOP], 16 * 10 + 3 * 50, host_size, rate, rate)
     assert solve(question, Form.UNIFORM, uses_pulp).cuts[0][0].host == host
 
 

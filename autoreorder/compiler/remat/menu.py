@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from autoreorder.job.remat.messages import ROW_PARTS, Choice, Part, Place, RegionFacts, StepFacts, ValueFacts
+from autoreorder.job.remat.messages import ROW_PARTS, Choice, Fate, Part, Place, RegionFacts, StepFacts, ValueFacts
 from autoreorder.solvers.remat.question import Cut, Region, Solution, Value, Work
 
 # Times that a value's bytes pass through the GPU's memory.
@@ -20,7 +20,6 @@ _WORTH_A_COPY = 4 << 20  # bytes; a smaller copy to the host is mostly latency
 _MOMENTS = 16  # in the forward pass of unrolled layers, at which the link's backlog is looked at
 _LINK_SHARE = 0.9  # of the time between those, that the copies of whole arrays fill
 _SMALLER = 0.75  # of what it is made from: only then can storing a light step's result save memory
-_LARGE_SHARE = 0.1  # of a region's GEMM results: only such a one is offered in shares
 
 
 class Prices(NamedTuple):
@@ -35,7 +34,8 @@ class Prices(NamedTuple):
 class Offer(NamedTuple):
     """A value as the user is told of it. Its size and time are those of one iteration of the outermost region."""
 
-    facts: ValueFacts
+    name: str
+    source: str
     size: int
     time: int  # to compute it again
 
@@ -105,9 +105,8 @@ class Menu:
         makers, rounds = () if work is None else (work,), is_light and facts["is_rounded"]
         can_move = facts["can_move"] and facts["size"] >= _WORTH_A_COPY
         region.values.setdefault(number, Value(facts["size"], time, makers, can_move, rounds))
-        self._offers.setdefault(
-            number, Offer(facts, facts["size"] * repeats, 0 if work is None else region.works[work].time)
-        )
+        saved = 0 if work is None else region.works[work].time
+        self._offers.setdefault(number, Offer(facts["name"], facts["source"], facts["size"] * repeats, saved))
 
     def _add_nested(self, region: Region, top: int, index: int, repeats: int, scan: int | None) -> None:
         """To store an inner value is a work of the outer region, which reads the value's stack."""
@@ -124,22 +123,20 @@ class Menu:
             self._add_value(region, facts, stack, repeats, scan, is_light=False)
 
     def _add_shares(self, region: Region, index: int) -> None:
-        gemms = [each for each in self.facts[index]["values"] if each["has_rows"] and each["number"] in region.values]
-        large = _LARGE_SHARE * sum(each["size"] for each in gemms)
-        last = {each["size"]: each for each in gemms if each["size"] >= large and region.values[each["number"]].makers}
-        for facts in sorted(last.values(), key=lambda each: each["size"])[-1:]:
-            number = facts["number"]
-            value = region.values[number]
-            gemm = region.works[value.makers[0]]
-            for eighths in range(1, ROW_PARTS):
-                share, size = next(self._numbers), value.size * eighths // ROW_PARTS
-                self._shares[share] = number, eighths
-                region.values[share] = Value(size, round(self._time(size, _STACK_PASSES)), (), value.can_move)
-                time = gemm.time * (1 - eighths / ROW_PARTS) + self._time(value.size, _JOIN_PASSES)
-                value = value._replace(makers=(*value.makers, len(region.works)))
-                self._makes[index, len(region.works)] = [number]
-                region.works.append(Work(round(time), (*gemm.inputs, share), is_fine=True))
-            region.values[number] = value
+        """Of the largest GEMM's result. One such is enough to fill any gap."""
+        gemms = [each["number"] for each in self.facts[index]["values"] if each["has_rows"]]
+        if not (gemms := [n for n in gemms if n in region.values and region.values[n].makers]):
+            return
+        number = max(reversed(gemms), key=lambda n: region.values[n].size)
+        value, first = region.values[number], len(region.works)
+        gemm = region.works[value.makers[0]]
+        for eighths in range(1, ROW_PARTS):
+            share, size = next(self._numbers), value.size * eighths // ROW_PARTS
+            self._shares[share], self._makes[index, len(region.works)] = (number, eighths), [number]
+            region.values[share] = Value(size, round(self._time(size, _STACK_PASSES)), (), value.can_move)
+            time = gemm.time * (1 - eighths / ROW_PARTS) + self._time(value.size, _JOIN_PASSES)
+            region.works.append(Work(round(time), (*gemm.inputs, share), is_fine=True))
+        region.values[number] = value._replace(makers=(*value.makers, *range(first, len(region.works))))
 
     def _time(self, size: int, passes: float) -> float:
         return size * passes * self._prices.ns_per_byte + self._prices.kernel_ns
@@ -172,33 +169,28 @@ class Menu:
         rows = [[*self._shares[n]] for n in cut.gpu + cut.host if n in self._shares]
         return Part(count=cut.iterations, every=cut.every, gpu=sorted(gpu), host=sorted(host), rows=rows)
 
-    def fates(self, solution: Solution) -> Iterator[tuple[Place, ValueFacts, int, int]]:
-        """What becomes of each value: `gpu`, `host` or `again`, with its bytes and its time to compute in a step."""
+    def fates(self, solution: Solution) -> Iterator[Fate]:
         for index, region, cuts in zip(self.outermost, self.regions, solution.cuts, strict=True):
             for cut in cuts:
-                held = cut.every or cut.iterations
-                stored: dict[Place, list[int]] = {"gpu": cut.gpu, "host": cut.host}
-                for place, numbers in stored.items():
-                    for number, eighths in (self._shares.get(n, (n, ROW_PARTS)) for n in numbers):
-                        facts, size, time = self._offers[number]
-                        yield (
-                            place,
-                            facts,
-                            size * held * eighths // ROW_PARTS,
-                            time * cut.iterations * region.runs * eighths // ROW_PARTS,
-                        )
-                for work in cut.works:
-                    if offers := [self._offers[n] for n in self._makes.get((index, work), ())]:
-                        size, time = sum(each.size for each in offers), region.works[work].time
-                        yield "again", offers[0].facts, size * cut.iterations, time * cut.iterations * region.runs
-                if cut.every:
-                    whole = ValueFacts(**self.facts[index]["values"][0]) | {
-                        "name": "forward pass",
-                        "source": self.facts[index]["source"],
-                    }
-                    size = region.carried_size or 0
-                    yield "gpu", whole | {"name": f"carry, once in {cut.every}"}, size * cut.iterations // cut.every, 0
-                    yield "again", whole, size * cut.iterations, region.forward_time * cut.iterations * region.runs
+                yield from self._fates(index, region, cut)
+
+    def _fates(self, index: int, region: Region, cut: Cut) -> Iterator[Fate]:
+        def fate(place: Place, offer: Offer, held: float, share: float = 1.0) -> Fate:
+            us = share * offer.time * cut.iterations * region.runs / 1000
+            return Fate(place=place, name=offer.name, source=offer.source, bytes=int(share * held * offer.size), us=us)
+
+        for key in cut.gpu + cut.host:
+            number, eighths = self._shares.get(key, (key, ROW_PARTS))
+            held = cut.every or cut.iterations
+            yield fate("gpu" if key in cut.gpu else "host", self._offers[number], held, eighths / ROW_PARTS)
+        for work in cut.works:
+            if region.works[work].time and (offers := [self._offers[n] for n in self._makes[index, work]]):
+                size, time = sum(each.size for each in offers), region.works[work].time
+                yield fate("again", offers[0]._replace(size=size, time=time), cut.iterations)
+        if cut.every:
+            whole = Offer("forward pass", self.facts[index]["source"], region.carried_size or 0, region.forward_time)
+            yield fate("gpu", whole._replace(name=f"one carry in {cut.every}", time=0), cut.iterations / cut.every)
+            yield fate("again", whole, cut.iterations)
 
 
 def _add_times_to_leave(region: Region) -> None:

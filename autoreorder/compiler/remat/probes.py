@@ -22,11 +22,10 @@ _MOST_PROBES = {"low": 3, "normal": 4, "high": 7}
 # Shares of the step's time.
 _WORTH_A_PROBE = 0.003
 _WORTH_OTHER_BITS = 0.005  # for less, the step stays as written, and so does a value's rounding
-_MODEL_ERROR = 0.01  # a probe that is so much slower than its model suggests a simpler one
 # Shares of the memory limit.
-_MARGIN = 0.01
+_MARGIN = 0.02  # of the first budget; later ones, which know more, have half
 _OUT_OF_REACH = 0.15  # so far over it in XLA's order, a module is not searched: a search that fails is the slowest
-_CAUTIOUS_LINK = 0.7  # of its rate
+_CAUTIOUS_LINK = 0.85  # of its rate
 _UNLIMITED = 1 << 60
 
 
@@ -37,6 +36,7 @@ class Probe(TypedDict, total=False):
     stored_bytes: int  # on the GPU, by the model
     is_smallest: bool
     cost: Cost  # in our order, if it was searched
+    idle_us: float  # what that takes beyond its kernels' own time
     least_bytes: int  # in that order or in XLA's
 
 
@@ -55,6 +55,7 @@ class State(TypedDict, total=False):
     prices: list[Any]
     survey_bytes: int
     survey_bound_us: float
+    survey_idle_us: float
     probes: list[Probe]
     rival: Cost  # the step as written, after the search that the job would give it
     decision: Decision
@@ -98,6 +99,7 @@ class Probes:
         prices = measured.prices({step["outputs"][0] for step in steps if step["primitive"].startswith("all_gather")})
         state["prices"] = [[*prices.made.items()], [*prices.redone.items()], *prices[2:]]  # JSON's keys are text
         state["survey_bytes"], state["survey_bound_us"] = measured.footprint.temporary_bytes, measured.bound_us
+        state["survey_idle_us"] = measured.bound_us - measured.busy_us
         state["host_bytes"] = measured.spare_host_bytes(self.situation.goal, _UNLIMITED)
         return self._propose()
 
@@ -110,6 +112,7 @@ class Probes:
             probe["cost"] = measured.in_our_order(quick(self.situation.goal, limit, may_rewrite=is_last_resort))
         else:
             probe["cost"] = measured.in_xlas_order
+        probe["idle_us"] = probe["cost"]["step_us"] - measured.busy_us
         probe["least_bytes"] = min(probe["cost"]["temporary_bytes"], xlas)
         return self._propose()
 
@@ -147,27 +150,17 @@ class Probes:
         return choose(question, self.situation.goal.solver == "milp", forms)
 
     def _propose(self) -> State:
-        state, best, budget = self.state, self._best(), self._budget()
-        if self._is_spent():
-            return self._conclude()
-        # Two loops may overlap worse than one, and collectives may take a part of the host link.
-        is_off = best and best["cost"]["step_us"] > (1 + _MODEL_ERROR) * (state["survey_bound_us"] + best["model_us"])
-        for is_cautious in (True, False) if is_off else (False,):
-            solution = (
-                self._solve(budget, [Form.UNIFORM, Form.SEGMENTS], _CAUTIOUS_LINK)
-                if is_cautious
-                else self._solve(budget, [*Form])
-            )
+        state, budget = self.state, self._budget()
+        for forms, link_share, spared_us in [] if self._is_spent() else self._attempts():
+            solution = self._solve(budget, forms, link_share)
             choice, model_us = self._menu.choice(solution), (solution.time - self._least.time) / 1000
-            if any(choice == each["choice"] for each in state["probes"]) or not self._is_promising(
-                model_us, is_cautious
-            ):
+            if any(choice == each["choice"] for each in state["probes"]) or not self._may_gain(model_us - spared_us):
                 continue
             if solution.host_size and self._lacks_link():
                 return state | State(wanted="link", has_asked_for_link=True)
             probe = Probe(
                 choice=choice,
-                fates=wording.fates(self._menu.fates(solution)),
+                fates=wording.summed(self._menu.fates(solution)),
                 model_us=model_us,
                 stored_bytes=solution.gpu_size,
                 is_smallest=solution.gpu_size > budget,
@@ -181,15 +174,24 @@ class Probes:
         if not probes:
             return max(round(limit * (1 - _MARGIN)) - self.state["survey_bytes"] + self._least.gpu_size, 0)
         budget = probes[-1]["stored_bytes"] + round(limit * (1 - _MARGIN / 2)) - probes[-1]["least_bytes"]
-        failed = [each["stored_bytes"] - round(limit * _MARGIN) for each in probes if each["least_bytes"] > limit]
+        failed = [each["stored_bytes"] - round(limit * _MARGIN / 2) for each in probes if each["least_bytes"] > limit]
         return max(min([budget, *failed]), 0)
 
-    def _is_promising(self, model_us: float, is_cautious: bool) -> bool:
-        """A cautious choice may be rid of the best probe's error, and any other is taken to share it."""
-        if not (best := self._best()):
-            return True
-        base_us = self.state["survey_bound_us"] if is_cautious else best["cost"]["step_us"] - best["model_us"]
-        return base_us + model_us < (1 - _WORTH_A_PROBE) * best["cost"]["step_us"]
+    def _attempts(self) -> list[tuple[list[Form], float, float]]:
+        """The forms, the share of the link, and the waiting that each may be rid of. A probe can wait more than the
+        survey does: XLA may tie the copies of two loops with control edges, and collectives may slow the link."""
+        usual, best = ([*Form], 1.0, 0.0), self._best()
+        if (
+            not best
+            or (waits_us := best["idle_us"] - self.state["survey_idle_us"]) < _WORTH_A_PROBE * best["cost"]["step_us"]
+        ):
+            return [usual]
+        is_uniform = all(len(parts) < 2 for parts in best["choice"])
+        return [([Form.UNIFORM, Form.SEGMENTS], _CAUTIOUS_LINK if is_uniform else 1.0, waits_us), usual]
+
+    def _may_gain(self, model_us: float) -> bool:
+        best = self._best()
+        return not best or best["model_us"] - model_us > _WORTH_A_PROBE * best["cost"]["step_us"]
 
     def _lacks_link(self) -> bool:
         machine, sources = self.situation.machine, self.situation.sources or {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from pathlib import PurePath
 
-from autoreorder.job.remat.messages import EDITED, Choice, Cost, Decision, Fate, Place, Record, ValueFacts
+from autoreorder.job.remat.messages import EDITED, Choice, Cost, Decision, Fate, Place, Record
 from autoreorder.report.text import Table, aligned, format_time, one_line
 from autoreorder.sizes import format_size
 
@@ -14,14 +14,12 @@ _MOST_ROWS = 6  # of each place, in the log; the record has them all
 _WORTH_A_ROW = 0.01  # of a place's bytes or time
 
 
-def fates(found: Iterable[tuple[Place, ValueFacts, int, int]]) -> list[Fate]:
+def summed(fates: Iterable[Fate]) -> list[Fate]:
     """One for each place, name and line, so that unrolled layers and the parts of a loop add up."""
     rows: dict[tuple[Place, str, str], Fate] = {}
-    for place, facts, size, time in found:
-        if time or place != "again":
-            empty = Fate(place=place, name=facts["name"], source=facts["source"], bytes=0, us=0.0)
-            row = rows.setdefault((place, facts["name"], facts["source"]), empty)
-            row["bytes"], row["us"] = row["bytes"] + size, round(row["us"] + time / 1000, 3)
+    for each in fates:
+        row = rows.setdefault((each["place"], each["name"], each["source"]), each | {"bytes": 0, "us": 0.0})
+        row["bytes"], row["us"] = row["bytes"] + each["bytes"], round(row["us"] + each["us"], 3)
     return sorted(rows.values(), key=lambda each: ([*_PLACES].index(each["place"]), -each["bytes"]))
 
 

@@ -8,6 +8,7 @@ import json
 import logging
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -89,9 +90,8 @@ class Driver:
     def _lower(self, inner: Any, jaxpr: Any, *arguments: Any, **named: Any) -> Any:
         """JAX caches the computation for as long as the jaxpr lives, so only a copy may hold the jaxpr."""
         computation = inner(jaxpr, *arguments, **named)
-        if computation in self._without_gradient or not (
-            computation in self._chosen or _is_differentiated(jaxpr, set())
-        ):
+        is_new = computation not in self._chosen
+        if computation in self._without_gradient or (is_new and not _is_differentiated(jaxpr, set())):
             self._without_gradient.add(computation)
             return computation
         own = copy.copy(computation)
@@ -119,10 +119,8 @@ class Driver:
         return executable
 
     def _refuse_if_differentiated(self, computation: Any) -> None:
-        name = _name_of(computation)
-        if self.job.settings.picks(name) and "transpose(" in computation.stablehlo().operation.get_asm(
-            enable_debug_info=True
-        ):
+        name, text = _name_of(computation), computation.stablehlo().operation.get_asm(enable_debug_info=True)
+        if self.job.settings.picks(name) and "transpose(jvp(" in text:
             raise self.job.error(
                 f"{name}: --remat auto did not see its jaxpr. It was lowered before `install`, or JAX "
                 f"{jax.__version__} lowers in a way that autoreorder does not know"
@@ -174,13 +172,8 @@ class _Compile:
         return None, self._finish(decision, self.source.computation)
 
     def _finish(self, decision: Decision, computation: Any) -> Any:
-        record = decision["record"]
-        line = (
-            record["reason"]
-            if decision["choice"]
-            else f"what the backward pass stores is left as written: {record['reason']}"
-        )
-        self.job.tag(computation.stablehlo(), "remat", record, line)
+        opening = "" if decision["choice"] else "what the backward pass stores is left as written: "
+        self.job.tag(computation.stablehlo(), "remat", decision["record"], opening + decision["record"]["reason"])
         return self.compile(computation, self.given)
 
     def _agreed(self) -> tuple[Decision, Any]:
@@ -202,8 +195,12 @@ class _Compile:
         """Any primitive's rules may refuse the edit, the user's own included, and so may XLA. One host can then leave
         the step as written without harm, since the others follow the first decision."""
         try:
-            known = self.driver._decided.get(self.key) or self.job.recall(self._kept_key())
-            decision = known or self._choose()
+            if known := self.driver._decided.get(self.key) or self.job.recall(self._kept_key()):
+                with suppress(_NotProvenError):  # another jaxpr can have the same StableHLO, and other numbers
+                    computation = self._proven(known)
+                    self.driver._decided[self.key] = known
+                    return known, computation
+            decision = self._choose()
             computation = self._proven(decision)
         except Exception as error:
             why = str(error) if isinstance(error, _NotProvenError) else f"the edit failed: {_brief(error)}"
@@ -211,8 +208,7 @@ class _Compile:
                 raise self.job.error(f"{self.name}: {why}. With `strict`, that is an error") from error
             self.job.log(logging.WARNING, f"{self.name} stores what it was written to: {why}")
             return as_written(why), None
-        if not known:
-            self._keep(decision)
+        self._keep(decision)
         return decision, computation
 
     def _proven(self, decision: Decision) -> Any:
@@ -282,9 +278,8 @@ def _holds(decision: Decision, record: dict[str, Any]) -> bool:
 
 def _is_differentiated(jaxpr: Any, seen: set[int]) -> bool:
     seen.add(id(jaxpr))
-    transpose = source_info_util.Transform("transpose")
     scopes = (each for eqn in jaxpr.eqns for each in eqn.source_info.name_stack.stack)
-    if any(each == transpose and isinstance(each, source_info_util.Transform) for each in scopes):
+    if any(isinstance(each, source_info_util.Transform) and each.name == "transpose" for each in scopes):
         return True
     inner = (each for eqn in jaxpr.eqns for each in jaxprs_in_params(eqn.params))
     return any(id(each) not in seen and _is_differentiated(each, seen) for each in inner)

@@ -191,8 +191,8 @@ class _Editor:
         outputs = tuple(n for step in segment for n in step.outputs)
 
         def run(values: Values, used: Collection[int]) -> Values:
-            with segment[0].eqn.ctx.manager:
-                values |= {n: to_gpu(to_host(values[n])) for n in inputs if n in on_host}
+            with segment[0].eqn.ctx.manager:  # XLA would cancel two copies with no barrier between them
+                values |= {n: to_gpu(lax.optimization_barrier(to_host(values[n]))) for n in inputs if n in on_host}
                 values |= lax.optimization_barrier({n: values[n] for n in inputs if n in tied})
             return trace(self.program, steps, values, [n for n in outputs if n in used])
 

@@ -15,7 +15,7 @@ from autoreorder.solvers.choice.program import LinearProgram, Terms
 from autoreorder.solvers.remat.question import Cut, Form, Question, Region, Solution
 
 _STEPS = 10_000  # units in the largest size and in the longest time
-_HOST_WINDOWS = 2  # of a value on the host, the GPU holds the one in use and the one on its way
+_HOST_WINDOWS = 3  # of a value on the host, the GPU holds the one in use and one on its way, and XLA may copy one
 _HOST_SHARE = 1.02  # of the time to store on the GPU, so that a tie goes to the GPU
 _BACKWARD_SHARE = 2  # of the forward pass's time
 
