@@ -34,7 +34,8 @@ def is_optionally_in_place(module: Module, instruction: Instruction) -> bool:
     while "operand_aliasing" not in instruction.attribute_text:
         if instruction.opcode not in ("async-start", "fusion", "fusion-start"):
             return instruction.opcode == "all-reduce"
-        instruction = module.computations[instruction.called[0]].prototype.root
+        body = module.computations[instruction.called[0]]
+        instruction = body.root if body.called else body.prototype.root  # a rewrite may have dropped that one's callees
     return False
 
 
