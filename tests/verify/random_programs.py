@@ -17,7 +17,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from autoreorder import NoLegalOrderError, ReorderPass
+from autoreorder import ReorderPass
 from autoreorder.lowering.edges import Dependencies
 from tests.compiler.cpu_orders import FEW_COPIES, hooked, random_order
 
@@ -97,9 +97,10 @@ def trial(seed):
         """Whether this program could have shown a missing rule."""
         with mock.patch.object(Dependencies, "hazards", return_value=()):
             try:
-                random_order(seed)(data)
-            except NoLegalOrderError:
-                found["refused_without_hazards"] = 1
+                for shuffle in range(4):
+                    random_order(shuffle)(data)
+            except AssertionError as fault:
+                found["refused_without_hazards"] = int("hazard" in str(fault))
         return ours(data)
 
     expected, ours = bits(), ReorderPass(minimize="memory", effort="low", solver="local-search")
