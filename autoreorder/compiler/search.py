@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from logging import INFO, WARNING
+from pathlib import Path
 
 from autoreorder import search, verify
 from autoreorder.allocation.allocator import footprint_of
@@ -32,6 +34,8 @@ from autoreorder.search.plans.plan import Plan, format_plan, parse_plan
 from autoreorder.target import Target
 
 _WORTH_TELLING = 0.99  # of the step time
+# These follow from the module alone, so every host meets them. A job that runs without us must not fail for them.
+_BUGS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 
 
 def solve(
@@ -58,8 +62,11 @@ def solve(
         answer, new = _finished(answer, result, is_shared) if result else (answer, None)
         return answer.with_warning(refusal) if refusal else answer, new
     except (InputError, NoLegalOrderError) as error:
-        message = f"{name} keeps XLA's order: {error}"
-        return Answer(KEPT, str(error), messages=[(WARNING, message)], shortfall=str(error)), None
+        why = str(error)
+    except _BUGS as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        why = f"a fault in autoreorder ({error!r:.200} at {Path(place.filename).name}:{place.lineno}); please report it"
+    return Answer(KEPT, why, messages=[(WARNING, f"{name} keeps XLA's order: {why}")], shortfall=why), None
 
 
 def adopt(data: bytes, name: str, situation: Situation, agreed: Fields) -> Answer | None:
@@ -71,7 +78,7 @@ def adopt(data: bytes, name: str, situation: Situation, agreed: Fields) -> Answe
     try:
         plan = parse_plan(theirs.plan, f"the result of process {agreed['process']}")
         ours, _ = _finished(*_replay(_scheduled(data, name), unlimited, [plan]), is_shared=False)
-    except (InputError, NoLegalOrderError):
+    except (InputError, NoLegalOrderError, *_BUGS):
         return None
     if ours.collectives != theirs.collectives:
         return None

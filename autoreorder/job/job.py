@@ -18,7 +18,7 @@ from typing import Any
 
 from . import answers, hosts, jax_cache
 from .compilation import Compilation, compile_stock, our_options
-from .compile_facts import Facts, read_facts
+from .compile_facts import facts_from_environment, read_facts
 from .dispatch import KEPT, Answer, Ask, Dispatcher, Fields, record_of
 from .meeting import HOSTS, Meeting, SharedMeeting
 from .outline import outline_of
@@ -142,14 +142,13 @@ class Job(Process):
         self.dispatcher.warn_of_unused_options()
 
     def on_stray_module(self, data: bytes, is_candidate: bool) -> bytes | None:
-        import jax
-
         outline = outline_of(data)
         if is_candidate and not outline.has_async:
             return None
         if self.on_program:
             self.on_program()
-        request = {"name": outline.name, "facts": asdict(Facts("", jax.__version__))}
+        facts = replace(facts_from_environment(), multi_streaming=True)  # the compile may set it, and this is safe
+        request = {"name": outline.name, "facts": asdict(facts)}
         return self.dispatcher.run(data, outline, lambda: Answer.from_json(*self.ask("answer", request, data)))
 
     def _get_program(self, inner: Any, *arguments: Any, **named: Any) -> Any:

@@ -134,6 +134,12 @@ def test_an_error_that_every_host_meets_leaves_the_order_with_a_warning(caplog, 
     assert re.match(f"jit_step keeps XLA's order: .*{cause}", caplog.messages[-1])
 
 
+def test_a_fault_of_ours_leaves_the_order_with_a_warning(monkeypatch, caplog):
+    monkeypatch.setattr("autoreorder.search.run", lambda *_, **__: {}["missing"])
+    assert ReorderPass()(DATA_PARALLEL) is None
+    assert "keeps XLA's order: a fault in autoreorder (KeyError('missing') at test_reorder_pass.py:" in caplog.text
+
+
 def test_an_error_that_one_host_could_meet_alone_is_raised(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match="cannot be created"):
