@@ -106,7 +106,7 @@ class Ordering:
         for _ in range(_GUIDES["high" if small else self.goal.effort]):
             solution = self._searched(start, "time", guide, part, budget.deadline, start.schedule)
             raw = start.in_orders(solution.best.orders)
-            found = self._repaired(raw, best, share)
+            found = self._repaired(raw if small or misses else self._or_greedy(raw, best, guide), best, share)
             if not budget.fits(found):
                 misses.append(found)
             best = min(found, best, key=budget.rank) if budget.fits(found) else self._best_stage(solution, best, share)
@@ -146,8 +146,19 @@ class Ordering:
         """
         gain, small = best.time - found.time, is_small(found)
         for allowance in (gain // GAIN_PARTS, gain - 1)[: 1 + small] if gain > 0 else ():
-            found = self.repacked(found, found.time + allowance, share if small else share / 3)
+            before, found = found, self.repacked(found, found.time + allowance, share if small else share / 3)
+            if not small and 0 < 2 * self.budget.excess(found) < self.budget.excess(before):  # it was on its way
+                found = self.repacked(found, found.time + allowance // GAIN_PARTS, share)
         return found
+
+    def _or_greedy(self, found: Candidate, best: Candidate, guide: int) -> Candidate:
+        """An order that is as fast and stays nearer to `best`, which fits, is often easier to repair."""
+        if self.budget.fits(found):
+            return found
+        request = replace(self._request(best, 0.0, min(guide, UNLIMITED)), is_final=False, is_greedy=True)
+        greedy = best.in_orders(self._solve(best.schedule, "time", request).best.orders)
+        is_as_fast = greedy.time - found.time <= (best.time - found.time) // 100
+        return min(found, greedy, key=self.budget.excess) if is_as_fast else found
 
     def _loosened(self, fit: Candidate, guide: int, shift: int, high: int) -> int:
         """Results and the gaps in carried arrays are free memory, so a search that is short of it may try more."""

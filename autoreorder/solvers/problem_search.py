@@ -36,7 +36,7 @@ class ProblemSearch:
         self.uses_exact = goal.solver != "local-search"
         self.worthwhile_gap = _WORTHWHILE_GAP if self.work and goal.effort != "high" else 0.0
         self.exact = ExactSearch(MILP if goal.solver == "milp" else CP_SAT, runner)
-        self.node_count = node_count
+        self.node_count, self.is_greedy = node_count, request.is_greedy
         self.tiny_solves_left = _MOST_TINY_SOLVES
         self._proofs: dict[object, tuple[Schedule, int]] = {}
 
@@ -46,6 +46,8 @@ class ProblemSearch:
     def improve(self, task: Task, best: Schedule, share: float) -> Schedule:
         if self.runner.is_stopped:
             return best
+        if self.is_greedy:
+            return packed(task, best, self.runner)
         if self.work and not task.is_done(best):
             if task.minimize_memory:
                 best = local_search.lower_peak(task, best, self.runner, int(self.work * share))

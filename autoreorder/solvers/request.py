@@ -24,6 +24,7 @@ class Request:
     is_final: bool = True  # False between two rounds of rewrites: only the goal counts, and nothing is proven
     proves: bool = True  # whether a final search also works out its bounds
     most_live_bytes: int | None = None  # the limit for which the bound must hold, if `memory_limit` is only a guide
+    is_greedy: bool = False  # only packing, which moves no node without need, and no search
     least_scale: float = 1.0  # the most by which `overlap.scaled` has shortened a transfer
 
     @property
