@@ -61,6 +61,6 @@ class MeshAxes:
         return {}
 
     def _meshes(self) -> Iterator[re.Match[str]]:
-        texts = (each.attribute_text for c in self._module.computations.values() for each in c.instructions)
+        texts = (each.attribute_text for c in self._module.computations.values() for each in c.prototype.instructions)
         found = (_MESH.search(text) for text in texts if "mesh[" in text)
         return iter({mesh[0]: mesh for mesh in found if mesh}.values())
