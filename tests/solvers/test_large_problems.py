@@ -92,3 +92,11 @@ def test_packing_brings_forward_the_kernels_that_transfers_wait_for():
         ]
     problem = Problem(tuple(nodes))
     assert packed(Task(problem), simulate(problem, identity(len(problem))), Runner()).time == count * 110 + 90
+
+
+def test_a_greedy_request_hides_the_gathers_and_keeps_their_order():
+    problem = layers(40)
+    request = Request([identity(120)], memory_limit=20, share=0.0, is_final=False, is_greedy=True)
+    best = solve((problem,), request, Goal()).best
+    assert (best.time, best.peak) == (80 + 40 * 100, 20)
+    assert [node for node in best.orders[0] if node % 3 == 0] == list(range(0, 120, 3))
