@@ -184,7 +184,8 @@ def inherited(module: Module, kinds: frozenset[str], qualifies: Test = lambda _:
         return (instruction.opcode in kinds and qualifies(instruction)) or not holders.isdisjoint(instruction.called)
 
     for name, computation in module.computations.items():
-        suspects = () if kinds.isdisjoint(computation.opcodes) else computation.instructions
+        is_clear = name == module.entry_name or kinds.isdisjoint(computation.opcodes)  # nothing calls the entry
+        suspects = () if is_clear else computation.instructions
         if not holders.isdisjoint(computation.called) or any(map(test, suspects)):
             holders.add(name)
     return test

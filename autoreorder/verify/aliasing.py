@@ -30,7 +30,8 @@ def updated_operands(module: Module, instruction: Instruction) -> dict[Index, So
 def _by_opcode(module: Module, instruction: Instruction) -> dict[Index, Source]:
     match instruction.opcode.removesuffix("-start"):
         case "fusion":
-            return _through_fusion(module, module.computations[instruction.called[0]])
+            body = module.computations[instruction.called[0]]
+            return {} if _IN_PLACE.isdisjoint(body.opcodes) else _through_fusion(module, body)
         case "dynamic-update-slice" | "set-dimension-size":
             return {(): (0, ())}
         case "scatter":
@@ -52,8 +53,6 @@ def _each_on_its_operand(instruction: Instruction) -> dict[Index, Source]:
 def _through_fusion(module: Module, body: Computation) -> dict[Index, Source]:
     """A result that comes from a parameter by views and at least one update in place, and by nothing else."""
     found: dict[Index, Source] = {}
-    if _IN_PLACE.isdisjoint(body.opcodes):
-        return found
     body = body if body.called else body.prototype
     for result, _ in body.root.shape.leaves():
         at, index, updates = body.root, result, 0

@@ -145,7 +145,10 @@ class _Tracer:
             self.note(Misuse.MEMORY_SPACE, operation)
 
     def mistakes_space(self, operation: Operation) -> bool:
-        stated = (leaf for shape in operation.operands for _, leaf in shape.leaves())
+        shapes = operation.operands
+        if not any([each.on_host for each in shapes] + [self.arrays[each].shape.on_host for each in operation.reads]):
+            return False
+        stated = (leaf for shape in shapes for _, leaf in shape.leaves())
         return any(
             leaf.on_host != self.arrays[array].shape.on_host
             for leaf, array in zip(stated, operation.reads, strict=False)

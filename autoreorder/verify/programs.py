@@ -34,7 +34,7 @@ class Operation:
     instruction: Instruction  # of a pair, the start
     work: Instruction  # what a start wraps, or else the instruction
     kind: str  # the work's opcode, `call` for a start that wraps several, `view` for a view with a control edge
-    operands: list[Shape]
+    home: Computation  # of the work
     reads: list[int]
     begin: int
     end: int
@@ -44,6 +44,10 @@ class Operation:
     updated: tuple[int, ...] = ()  # the places in `reads` that it must overwrite
     callees: tuple[Program, ...] = ()
     has_idle_window: bool = False
+
+    @property
+    def operands(self) -> list[Shape]:
+        return [] if self.kind == "view" else [self.home.by_name[name].shape for name in self.work.operands]
 
 
 class Array(NamedTuple):
@@ -179,6 +183,8 @@ class _Builder:
         opcode = instruction.opcode
         if opcode == "get-tuple-element":
             tree = _element(operands[0], (instruction.number,))
+        elif opcode == "fusion" and not (instruction.shape.is_tuple or updated_operands(self.module, instruction)):
+            return self.plain_kernel(scope, instruction, operands)
         elif opcode in _SAME_AS_OPERAND or (opcode == "copy" and instruction.shape.is_tuple):
             tree = operands[0]
         elif opcode == "tuple":
@@ -190,10 +196,24 @@ class _Builder:
         if opcode not in _NO_WORK:
             self.last_work = self.clock
         if instruction.name in self.programs.named:
-            view = Operation(instruction, instruction, "view", [], _flat([tree]), self.clock, self.clock)
+            view = Operation(instruction, instruction, "view", scope.computation, _flat([tree]), self.clock, self.clock)
             self.program.operations.append(view)
             scope.operations[instruction.name] = view
         return tree
+
+    def plain_kernel(self, scope: _Scope, fusion: Instruction, operands: list[Tree]) -> int:
+        """What `launch` would do, by the shortest way. Most operations are such."""
+        now = self.last_work = self.clock
+        operation = Operation(fusion, fusion, "fusion", scope.computation, _flat(operands), now, now)
+        self.enter(scope, operation)
+        operation.writes.append((0, array := self.allocate(fusion.shape, operation)))
+        return array
+
+    def enter(self, scope: _Scope, operation: Operation) -> None:
+        self.program.operations.append(operation)
+        scope.operations[operation.instruction.name] = operation
+        for earlier in scope.after:
+            self.program.control_edges.append((earlier, operation))
 
     def launch(self, scope: _Scope, instruction: Instruction, operands: list[Tree]) -> Tree:
         if instruction.opcode.endswith(("-done", "-update")):
@@ -204,9 +224,7 @@ class _Builder:
         if self.programs.flatten and may_be_inlined(instruction):
             return self.splice(scope, instruction, operands)
         operation, given = self.operation(scope, instruction, operands)
-        self.program.operations.append(operation)
-        self.program.control_edges += [(earlier, operation) for earlier in scope.after]
-        scope.operations[instruction.name] = operation
+        self.enter(scope, operation)
         if operation.kind not in _NO_WORK and operation.kind not in opcodes.COLLECTIVES:
             self.last_work = self.clock
         results = (
@@ -233,8 +251,7 @@ class _Builder:
             if len(body.instructions) == len(body.parameters) + 1 and body.root.opcode not in opcodes.VIEWS:
                 work, home, kind = body.root, body, body.root.opcode
                 given = [given[each.number] for each in body.operands_of(work)]
-        shapes = [home.by_name[name].shape for name in work.operands]
-        return Operation(instruction, work, kind, shapes, _flat(given), self.clock, self.clock), given
+        return Operation(instruction, work, kind, home, _flat(given), self.clock, self.clock), given
 
     def compute(self, operation: Operation, given: list[Tree]) -> Iterator[int]:
         instruction, work = operation.instruction, operation.work
@@ -243,9 +260,6 @@ class _Builder:
             sources |= updated_operands(self.module, instruction)
         if opcodes.is_done(instruction):  # its start is in another iteration
             return self.finish_apart(operation, given[0])
-        if not sources and not instruction.shape.is_tuple:  # most kernels
-            operation.writes = [(0, self.allocate(instruction.shape, operation))]
-            return iter([operation.writes[0][1]])
         results = []
         for index, shape in opcodes.result_shape(instruction).leaves():
             under = None

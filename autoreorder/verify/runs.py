@@ -138,7 +138,7 @@ class Runner:
             inner = [self.run_alone(each) for each in trace.callees[operation]]
             event = self._opaque(operation, form, inputs, self._summary(inner))
             event.inner = inner
-        elif _is_separable(operation):
+        elif meets_peers and _is_separable(operation):
             event = self._exchange(operation, form, inputs)
         else:
             event = self._opaque(operation, form, inputs, trace.addends.get(operation))
@@ -151,20 +151,22 @@ class Runner:
             return self.numbers["view", work.name]
         if operation.callees:
             return signatures.settings(work, operation.instruction)
-        if _is_separable(operation):
-            return self.numbers[signatures.settings(work, operation.instruction), signatures.callees(work)]
         if kind == "fusion":
             is_taken_apart = work.called[0] not in signatures.unchanged or (self.follows_rows and _counts(operation))
+            if not is_taken_apart and work in signatures.common:  # its body gives the shapes of its operands
+                return self.numbers[work]
         else:
             is_counting = kind in integers.OPCODES and integers.is_integer(work.shape)
             is_taken_apart = kind == "copy" or (self.follows_rows and (kind in SLICING or is_counting))
+        if _is_separable(operation):
+            return self.numbers[signatures.settings(work, operation.instruction), signatures.callees(work)]
         if is_taken_apart and _is_well_formed(self.module, operation):
             return take_apart(operation, signatures, self.follows_rows)
         return signatures.of(work, operation.operands, operation.instruction)
 
     def _opaque(self, operation: Operation, signature: int, inputs: list[int], more: object = None) -> Event:
         value = self.numbers[signature, more, *inputs]
-        count = _result_count(operation)
+        count = 1 if len(operation.writes) == 1 and not operation.writes[0][0] else _result_count(operation)
         outputs = [value] if count == 1 else [self.numbers[value, result] for result in range(count)]
         return Event(operation, signature, inputs, outputs, (value,))
 

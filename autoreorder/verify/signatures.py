@@ -12,7 +12,7 @@ from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.proto_unread import UnreadFields
 from autoreorder.hlo.shapes import Shape
-from autoreorder.hlo.syntax import parse_attributes, unquote
+from autoreorder.hlo.syntax import METADATA, parse_attributes, unquote
 from autoreorder.hlo.text_reader import CALLEE_ATTRIBUTES, CONTROL_ATTRIBUTE
 
 _JUDGED_APART = frozenset({
@@ -26,6 +26,7 @@ _ABOUT_SCHEDULING = (
     "xla.pdl_launch",
 )  # fmt: skip
 _MEMORY_SPACE = re.compile(r":S\(\d+\)(?=\})|S\(\d+\)")
+_UNTELLING = re.compile(METADATA + r"|, calls=%[\w.\-]+(?![^,])")  # nearly all that sets equal kernels apart
 _UNSET = re.compile(r"0|DEFAULT|.*_(?:DEFAULT|INVALID|UNSPECIFIED)")
 
 
@@ -63,12 +64,18 @@ def _has_several(computation: Computation) -> bool:
     return computation.prototype.root.opcode == "tuple"
 
 
+def common_instructions(before: Module, after: Module) -> set[Instruction]:
+    old, new = ({each for c in opcodes.sequences(module) for each in c.instructions} for module in (before, after))
+    return old & new
+
+
 class Shared(NamedTuple):
     """What the signatures of two modules have in common."""
 
     numbers: Numbers
     unchanged: set[str]
-    known: dict[Hashable, int]  # an instruction that both hold is read once
+    common: set[Instruction]  # those that both hold as the very same object
+    known: dict[Hashable, int]  # what has been worked out, by all that it depends on
 
 
 class Signatures:
@@ -76,7 +83,7 @@ class Signatures:
 
     def __init__(self, module: Module, shared: Shared, reads_protos: bool) -> None:
         self.module = module
-        self.numbers, self.unchanged, self._known = shared
+        self.numbers, self.unchanged, self.common, self._known = shared
         self._unread = UnreadFields(module) if reads_protos else None
         self._computations: dict[str, int] = {}
 
@@ -96,18 +103,10 @@ class Signatures:
         unread = self._unread.of(work) if self._unread else b""
         if not work.attribute_text and (start is None or start is work):
             return self.numbers[kind, work.literal, unread, frozenset()]
-        attributes = work.attributes
-        found: set[Hashable] = {each for each in attributes.items() if each[0] not in _JUDGED_APART}
-        for each in (attributes,) if start is None or start is work else (attributes, start.attributes):
-            found.update(_frontend_attributes(each.get("frontend_attributes", "")))
-            found.add(_backend_config(each.get("backend_config", "")))
-            found.add(each.get("async_execution_thread"))
-        if (channel := attributes.get("channel_id", "0")) != "0":  # for a collective it only says what its ids mean
-            found.add(("channel", "" if kind in opcodes.COLLECTIVES else channel))
-        if kind == "custom-call":  # it may rely on finding an operand in its result
-            aliasing = attributes.get("output_to_operand_aliasing")
-            found.add(aliasing and aliasing.replace(" ", ""))
-        return self.numbers[kind, work.literal, unread, frozenset(found - {None})]
+        texts = [_UNTELLING.sub("", each.attribute_text) for each in dict.fromkeys((work, start or work))]
+        if (key := (kind, work.literal, unread, *texts)) not in self._known:
+            self._known[key] = self.numbers[kind, work.literal, unread, _telling_attributes(kind, work, start)]
+        return self._known[key]
 
     def callees(self, instruction: Instruction) -> tuple[int, ...]:
         return tuple(map(self.computation, instruction.called))
@@ -124,6 +123,21 @@ class Signatures:
                 values[each.name] = self.numbers[signature, *[values[operand] for operand in each.operands]]
             self._computations[name] = values[body.root_name]
         return self._computations[name]
+
+
+def _telling_attributes(kind: str, work: Instruction, start: Instruction | None) -> frozenset[Hashable]:
+    attributes = work.attributes
+    found: set[Hashable] = {each for each in attributes.items() if each[0] not in _JUDGED_APART}
+    for each in (attributes,) if start is None or start is work else (attributes, start.attributes):
+        found.update(_frontend_attributes(each.get("frontend_attributes", "")))
+        found.add(_backend_config(each.get("backend_config", "")))
+        found.add(each.get("async_execution_thread"))
+    if (channel := attributes.get("channel_id", "0")) != "0":  # for a collective it only says what its ids mean
+        found.add(("channel", "" if kind in opcodes.COLLECTIVES else channel))
+    if kind == "custom-call":  # it may rely on finding an operand in its result
+        aliasing = attributes.get("output_to_operand_aliasing")
+        found.add(aliasing and aliasing.replace(" ", ""))
+    return frozenset(found - {None})
 
 
 @lru_cache(maxsize=1 << 14)

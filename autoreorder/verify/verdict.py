@@ -18,7 +18,7 @@ from autoreorder.verify.pairing import Pairing
 from autoreorder.verify.programs import Programs, UseBeforeDefinitionError, may_be_inlined
 from autoreorder.verify.rules import Rules
 from autoreorder.verify.runs import Execution, Runner, has_new_stacks
-from autoreorder.verify.signatures import Shared, Signatures, unchanged_computations
+from autoreorder.verify.signatures import Shared, Signatures, common_instructions, unchanged_computations
 from autoreorder.verify.values import Values
 
 _MIXED_FORMS = (
@@ -65,7 +65,9 @@ class _Comparison:
         self.before, self.after, self.rules = before, after, rules
         self.values = Values()
         self.follows_rows = has_new_stacks(before, after)
-        self.shared = Shared(self.values.numbers, unchanged_computations(before, after), {})
+        self.shared = Shared(
+            self.values.numbers, unchanged_computations(before, after), common_instructions(before, after), {}
+        )
         self.flatten = _calls(before) != _calls(after)
         self.in_control_edges = {
             name
