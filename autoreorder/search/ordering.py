@@ -102,7 +102,7 @@ class Ordering:
         """`best` fits. The guide starts as far above its live bytes as its allocation is under the limit."""
         budget, small = self.budget, is_small(best)
         guide, low, high = best.peak + budget.headroom(best), best.peak, UNLIMITED
-        start, part, misses = best, share, []
+        start, part, misses = best, share, list[Candidate]()
         for _ in range(_GUIDES["high" if small else self.goal.effort]):
             solution = self._searched(start, "time", guide, part, budget.deadline, start.schedule)
             raw = start.in_orders(solution.best.orders)

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from autoreorder.job.children import Child, command_for
 from autoreorder.model.compiled import is_missing_from_cache
-from autoreorder.model.problem import Node, Problem, identity, zeros
+from autoreorder.model.problem import Node, Nodes, Problem, identity, zeros
 from autoreorder.model.simulator import Schedule
 from autoreorder.solvers.anneal.annealing import Annealing, Objective, anneal, new_state
 
@@ -37,7 +37,7 @@ def wait_for_annealer() -> None:
 def _compile() -> None:
     """Anneals one node, and calls no other compiled function."""
     none = zeros(1)
-    start = Schedule(Problem((Node(),)), identity(1), none, 0, 0, none, none, none, none)
+    start = Schedule(Problem(Nodes.of([Node()])), identity(1), none, 0, 0, none, none, none, none)
     objective = Objective((1.0, 0.0), (0, 0), 0.0, 0, 0.0, 1.0, True, 0.0, 0)
     run = Annealing(0, 1, 0, 0.0, 1.0, 1, False, False)
     anneal(start.problem.arrays, new_state(start, start, 0), False, none, objective, run, none, identity(1))
