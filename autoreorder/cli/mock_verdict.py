@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from autoreorder.cli.console import complain
-from autoreorder.compiler.launcher import find_program
 from autoreorder.compiler.mock_devices import target_config
 from autoreorder.compiler.mock_job import MockJob, MockStep
 from autoreorder.options import DEFAULT_CLUSTER, Options, Use
@@ -20,8 +21,10 @@ def run_on_mock_nodes(
     command: list[str], nodes: int, description: str | None, options: dict[str, Any], launch: dict[str, Any]
 ) -> int:
     options = {"cluster": DEFAULT_CLUSTER} | options
-    cluster, _ = Options.of(Use.PASS, options).cluster, find_program(command[0])
-    step = MockJob(command, nodes, target_config(cluster, description), options, launch, os.environ).run()
+    cluster = Options.of(Use.PASS, options).cluster
+    job = MockJob(command, nodes, target_config(cluster, description), options, launch, os.environ)
+    with tempfile.TemporaryDirectory() as scratch:
+        step = job.run(Path(scratch))
     if step.error:
         complain("error", step.error)
         return 1

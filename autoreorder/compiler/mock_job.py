@@ -77,22 +77,21 @@ class MockJob:
     known: str = ""  # the digest of a step that need not be compiled
     folder: str | None = None
 
-    def run(self, is_quiet: bool = False) -> MockStep:
-        """A quiet job has no terminal, and nothing that it started outlives it."""
+    def run(self, scratch: Path, is_quiet: bool = False) -> MockStep:
+        """The job deletes `scratch` if we are killed. A quiet one has no terminal, and nothing of it outlives it."""
         target = Options.of(Use.PASS, self.options).target
-        with tempfile.TemporaryDirectory() as name, open(Path(name, mock.LIFELINE), "w") as lifeline:
+        with open(scratch / mock.LIFELINE, "w") as lifeline:
             fcntl.lockf(lifeline, fcntl.LOCK_EX)
-            folder = Path(name)
-            ended = self._start(self._environment(target.cluster, name), is_quiet)
-            try:
-                report = json.loads((folder / mock.REPORT).read_bytes())
-            except (OSError, ValueError):
-                report = {}
-            if ended.status and "error" not in report:
-                return MockStep(_cause_of_death(ended))
-            if "record" not in report:
-                return MockStep(**report or {"error": _NO_STEP})
-            return self._read(report, (folder / mock.MODULE).read_bytes(), target)
+            ended = self._start(self._environment(target.cluster, str(scratch)), is_quiet)
+        try:
+            report = json.loads((scratch / mock.REPORT).read_bytes())
+        except (OSError, ValueError):
+            report = {}
+        if ended.status and "error" not in report:
+            return MockStep(_cause_of_death(ended))
+        if "record" not in report:
+            return MockStep(**report or {"error": _NO_STEP})
+        return self._read(report, (scratch / mock.MODULE).read_bytes(), target)
 
     def _environment(self, cluster: Cluster, folder: str) -> dict[str, str]:
         settings = {

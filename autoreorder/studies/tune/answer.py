@@ -91,7 +91,7 @@ class Tuned:
         speed = rate if fastest.tokens else f"{format_time(1e6 / (fastest.speed(Order.OURS) or 1e300))} a step"
         memory = (
             f"XLA compiled it in full, and allocated {format_size(fastest.temporary_bytes(Order.OURS))} for "
-            "temporaries. Its speed is only simulated: `run --trial` measures that."
+            "temporaries. Its speed is only simulated: run the job with --trial to measure that."
         )
         found = f"The fastest point is {self.label(fastest)}, with {speed}. {self._gain(fastest)}"
         return [found, *self._cheapest_verdict(), memory]

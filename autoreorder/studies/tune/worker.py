@@ -8,6 +8,7 @@ import sys
 import tempfile
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from autoreorder.compiler.mock_job import MockJob, MockStep
@@ -75,14 +76,15 @@ class Compile:
         setting = self.setting
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(JAX_VARIABLES)}
         environment = inherited | dict(self.environment) | {"XLA_FLAGS": spelled_flags(self.base)}
-        with tempfile.NamedTemporaryFile(suffix=".mlir") as stablehlo, tempfile.NamedTemporaryFile("w") as cluster:
-            for file, contents in ((stablehlo, packed), (cluster, format_cluster(setting.cluster))):
-                file.write(contents)  # type: ignore[arg-type]
-                file.flush()
-            options = self.options | {"cluster": cluster.name}
-            launch, command = {"only": options.pop("only", None)}, self._command(stablehlo.name)
+        with tempfile.TemporaryDirectory() as scratch:
+            stablehlo, cluster = Path(scratch, "step.mlir"), Path(scratch, "cluster.toml")
+            stablehlo.write_bytes(packed)
+            cluster.write_text(format_cluster(setting.cluster), encoding="utf-8")
+            options = self.options | {"cluster": str(cluster)}
+            launch, command = {"only": options.pop("only", None)}, self._command(str(stablehlo))
             job = MockJob(command, setting.nodes, setting.description, options, launch, environment)
-            step = replace(job, flags=spelled_flags(self.flags), known=self.known, folder=self.program.folder).run(True)
+            job = replace(job, flags=spelled_flags(self.flags), known=self.known, folder=self.program.folder)
+            step = job.run(Path(scratch), is_quiet=True)
         return Compiled(step.input, step.output, step.lower_bound_us, step.error, step.warnings, step.compute, step)
 
     def _command(self, stablehlo: str) -> list[str]:
