@@ -185,8 +185,8 @@ def test_an_addend_that_is_read_again_goes_to_the_host_once_its_gemm_has_run():
     order = tiny.names(result.module)
     assert megabytes(result) == 50
     assert order.index("early") < order.index("kept.store-done")
-    order.insert(order.index("kept.store-done"), order.pop(order.index("early")))
-    assert "rounding rule" in autoreorder.check(module, tiny.permuted(result.module, " ".join(order)))[0]
+    stored_first = tiny.permuted(result.module, "kept.store-done early")
+    assert "rounding rule" in autoreorder.check(module, stored_first)[0]
 
 
 def test_nothing_is_computed_again_from_an_operand_that_was_overwritten():
