@@ -9,7 +9,6 @@ from logging import INFO, WARNING
 from pathlib import Path
 
 from autoreorder import search, verify
-from autoreorder.allocation.allocator import footprint_of
 from autoreorder.allocation.device_memory import device_memory, host_state_bytes
 from autoreorder.allocation.rules import AGREEMENT
 from autoreorder.compiler import wording
@@ -121,10 +120,8 @@ def _search(
         why = str(error)
         kept = Answer(KEPT, "nothing was found within the limits", shortfall=why, misses_limit=True)
         kept = _with_limits(kept, module, goal, target, outcome.limit_bytes)
-        figures = asdict(baseline.figures)
-        return replace(kept, input=figures, output=figures).with_warning(
-            f"{module.name} keeps XLA's order: {why}"
-        ), None
+        kept = replace(kept, input=asdict(baseline.figures), output=asdict(baseline.figures))
+        return kept.with_warning(f"{module.name} keeps XLA's order: {why}"), None
     messages = [(WARNING, warning) for warning in result.warnings]
     is_for_time = goal.minimize == "time" and goal.memory_limit == "input"
     if is_for_time and not (situation.has_figures or situation.profile):
@@ -138,7 +135,7 @@ def _search(
     is_better = outcome.is_better
     reason = wording.change(result, situation.has_figures) if is_better else "none better was found"
     answer = Answer(REORDERED if is_better else KEPT, reason, messages=messages)
-    return _with_shortfall(answer, result, is_stated=situation.is_profile_stated), result
+    return _with_shortfall(answer, result, situation, outcome.missed is not None), result
 
 
 def _finished(answer: Answer, result: Result, is_shared: bool) -> tuple[Answer, Module | None]:
@@ -184,18 +181,16 @@ def _copies_slices(module: Module) -> bool:
     return any(leaf.on_host for each in starts for _, leaf in each.shape.leaves())
 
 
-def _with_shortfall(answer: Answer, result: Result, is_stated: bool) -> Answer:
-    """Holes count only in a profile that the user gave: PGLE's always has some."""
+def _with_shortfall(answer: Answer, result: Result, situation: Situation, misses_limit: bool) -> Answer:
+    """In a job, XLA's own figure shows a limit that only this host's workspaces break. PGLE's profile has holes."""
     limit, reached, coverage = result.memory_limit_bytes, result.output.temporary_bytes, result.coverage
     tolerance = AGREEMENT if result.goal.memory_limit == "input" else 0
-    if limit is not None and reached > limit * (1 + tolerance):
+    if limit is not None and reached > limit * (1 + tolerance) and (misses_limit or not situation.sources):
         missed = f"the memory limit of {limit:,} bytes is not met: the smallest order found needs {reached:,}"
-        is_for_all = footprint_of(result.module, result.target, agreed_workspaces=True).temporary_bytes > limit
-        return replace(answer, shortfall=missed, misses_limit=is_for_all)
-    if is_stated and coverage and coverage.profiled < coverage.priced:
-        return replace(
-            answer, shortfall=f"the profile covers only {coverage.profiled:,} of {coverage.priced:,} instructions"
-        )
+        return replace(answer, shortfall=missed, misses_limit=True)
+    if situation.is_profile_stated and coverage and coverage.profiled < coverage.priced:
+        holes = f"the profile covers only {coverage.profiled:,} of {coverage.priced:,} instructions"
+        return replace(answer, shortfall=holes)
     return answer
 
 

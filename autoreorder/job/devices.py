@@ -44,7 +44,6 @@ def read_machine(
     machine = Machine(
         gpu=first.device_kind,
         is_present=is_present(first),
-        compute_capability=str(getattr(first, "compute_capability", "")),
         multiprocessors=getattr(first, "core_count", 0),
         **stated,
     )

@@ -15,7 +15,6 @@ class Machine:
 
     gpu: str  # as its driver names it
     is_present: bool
-    compute_capability: str = ""
     multiprocessors: int = 0
     gpus_per_node: int = 1
     domain_gpus: int | None = None  # that share NVLink
