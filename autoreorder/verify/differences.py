@@ -63,10 +63,9 @@ class Differences:
                 makers.setdefault(value, event)
         seen = set()
         while waiting:
-            made = makers.get(waiting.pop())
-            if made is None or made in seen:
+            if (value := waiting.pop()) not in makers or makers[value] in seen:
                 continue
-            seen.add(event := made)
+            seen.add(event := makers[value])
             new = [value for value in event.inputs if value >= self.first_new]
             if earlier := [value for value in new if makers.get(value, event) is not event]:
                 waiting += earlier
@@ -80,14 +79,14 @@ class Differences:
         if name not in self._old:
             yield f"{name} is new"
             return
-        old_run, run, old = self.before, self.after, self._old[name]
+        old, before, after = self._old[name], self.before.trace, self.after.trace
         inner = zip(old.inner, event.inner, strict=False)
         if old.signature != event.signature:
             yield f"{name} was changed"
-        elif found := [each for each in old_run.trace.stale_reads.get(old.operation, {}).values() if each != SPOILED]:
-            writer = old_run.trace.program.arrays[found[0]].maker
+        elif found := [each for each in before.stale_reads.get(old.operation, {}).values() if each != SPOILED]:
+            writer = before.program.arrays[found[0]].maker
             yield _HAZARD.format(writer.instruction.name if writer else "the update", name)
-        elif old_run.trace.addends.get(old.operation) != run.trace.addends.get(event.operation):
+        elif before.addends.get(old.operation) != after.addends.get(event.operation):
             yield f"{name} must be the last to touch its addend exactly if it was: the GEMM rounding rule"
         elif [value for value in old.inputs if value not in old.outputs] != [
             value for value in event.inputs if value not in event.outputs

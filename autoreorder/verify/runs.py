@@ -18,7 +18,7 @@ from autoreorder.verify.programs import CONTEXT, Operation
 from autoreorder.verify.signatures import Signatures, anywhere
 from autoreorder.verify.values import Trip, Values
 
-MAX_LOOP_DEPTH = 8  # within which stacks are followed; each level runs the ones inside it three times or more
+_MAX_LOOP_DEPTH = 5  # within which stacks are followed; each level runs the ones inside it three times or more
 
 # Collectives whose result i depends on operand i alone.
 MOVING = frozenset({"all-gather", "collective-broadcast", "collective-permute"})
@@ -194,7 +194,7 @@ class Runner:
             trip.see(inner[0].results)
             return inner[-1].results
 
-        follows_rows = self.follows_rows and outer.depth < MAX_LOOP_DEPTH
+        follows_rows = self.follows_rows and outer.depth < _MAX_LOOP_DEPTH
         trips = opcodes.trip_count(self.module, loop.work) if follows_rows else None
         induction = Induction(self.values, loop, given, outer.depth + 1, trips)
         induction.settle(loop.updated, run, follows_rows)
