@@ -73,8 +73,11 @@ class Measured:
 
     @property
     def busy_us(self) -> float:
-        """The kernels alone, which bound what rewrites reach too."""
-        return sum(time for _, _, work, time in self._works(self._lowered.durations) if not work.transfer) / 1000
+        """The main stream's kernels alone, which bound what rewrites reach too."""
+        works = self._works(self._lowered.durations)
+        return (
+            sum(time for _, each, work, time in works if not (work.transfer or each.opcode.endswith("-start"))) / 1000
+        )
 
     def limit_bytes(self, goal: Goal) -> int | None:
         if goal.memory_limit == "input":

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 import jax
-from jax._src import core, source_info_util
+from jax._src import core, effects, source_info_util
 from jax._src.lib.mlir import ir, passmanager
 
 from .layers import Layers
@@ -63,6 +63,7 @@ class Description:
         self._program, self._ways, self._by_shape = program, ways, defaultdict[Any, Counter[Any]](Counter)
         for (_, shape), split in ways.items():
             self._by_shape[shape][split] += 1
+        self._can_move = not effects.ordered_effects.filter_in(program.jaxpr.effects)  # JAX cannot lower both at once
         self.row_axes: dict[int, int] = {}
         self.regions: list[RegionFacts] = []
         found = [*regions_of(block)]
@@ -142,7 +143,7 @@ class Description:
             name="/".join([*scopes[-1:], maker.name]),
             source=_source(maker),
             is_rounded=is_float and aval.dtype.itemsize < 4,
-            can_move=is_float and aval.ndim > 1 and aval.memory_space is jax.memory.Space.Device,
+            can_move=self._can_move and is_float and aval.ndim > 1 and aval.memory_space is jax.memory.Space.Device,
             has_rows=number in self.row_axes,
         )
 

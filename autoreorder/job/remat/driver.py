@@ -40,8 +40,8 @@ _MOST_CHARACTERS = 400  # of an error in a message
 _PROFILE = "fdo_profile"  # PGLE compiles a step twice, and its profile is of the first choice
 _OTHER_BITS = (
     "with --remat auto the mathematics is proven the same, but XLA fuses anew, so low-precision results can change as "
-    "they do under another checkpoint policy: in our tests float32 gradients agreed within rounding, and bfloat16 ones "
-    "differed by up to 1% in norm"
+    "they do under another checkpoint policy: on the CPU, float32 gradients agree within rounding, and bfloat16 ones "
+    "have differed by up to 0.7% in norm"
 )
 
 
