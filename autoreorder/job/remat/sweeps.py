@@ -13,8 +13,9 @@ from jax import lax
 from jax._src import ad_util, core, source_info_util
 
 from .numbering import Program
-from .steps import Loop, Step, Values, needed, reads
+from .steps import Loop, Step, Values, makers, needed, reads
 
+_REPEATS_STACKED_GEMMS = jax.__version_info__ < (0, 12)  # to write straight into the stack, unless a barrier hides it
 _PLAIN_FLOATS = ("bfloat16", "float16", "float32")  # `reduce_precision` would clip the 8-bit ones
 
 
@@ -108,7 +109,8 @@ class Sweep:
         loop, is_whole, read = self.loop, state.position is None, saved or Saved({}, {}, {})
         wanted = [*loop.results, *gpu, *host]
         steps = needed(loop.steps, wanted, {*loop.inputs, *read.gpu, *read.host, *self.program.constants})
-        used = reads(steps, wanted)
+        used, gemms = reads(steps, wanted), makers(step for step in steps if step.eqn and step.name == "dot_general")
+        products = [n for n in (*gpu, *loop.stacks.values()) if n in gemms and _REPEATS_STACKED_GEMMS]
         constants = {n: self.values[n] for n in loop.constants if n in used}
         arrays = {n: self.values[array] for n, array in loop.slices.items() if n in used}
 
@@ -119,7 +121,9 @@ class Sweep:
             given = constants | slices | from_gpu | (held if saved else {})
             given.update(zip((each.current for each in loop.carries), carry, strict=True))
             made = trace(self.program, steps, given, wanted, [*gpu, *host])
-            carry, new_rows = [made[each.following] for each in loop.carries], [made[n] for n in loop.stacks.values()]
+            carry = [made[each.following] for each in loop.carries]
+            made |= {n: lax.optimization_barrier(made[n]) for n in products}
+            new_rows = [made[n] for n in loop.stacks.values()]
             if not is_whole:
                 stacks = [_with_row(*each, position) for each in zip(stacks, new_rows, strict=True)]
                 position, new_rows = position + (-1 if loop.reverse else 1), []
