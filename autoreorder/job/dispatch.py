@@ -168,6 +168,7 @@ class Dispatcher:
             change = step_change(written["step_us"], answer.output["step_us"])  # and not from the edit in XLA's order
             reason, count = re.subn(r"step [-+].*?simulated\)", change, answer.reason)
             answer = replace(answer, reason=reason if count else f"{reason}; {change}")
+            record["reason"] = answer.reason
         if answer.input or any(words for _, words in tags.values()) or record["fits"] is False:
             self.log(logging.INFO, _line(name, answer, allocated, [words for _, words in tags.values()]))
         for level, message in answer.messages:

@@ -30,7 +30,7 @@ def stored(record, place):
 
 
 @needs_gpu_compiler
-def test_free_memory_takes_the_place_of_recomputation_and_a_restart_replays_that(jax, monkeypatch, caplog):
+def test_free_memory_takes_the_place_of_recomputation(jax, caplog):
     """With XLA's default flags. The batch is split over two GPUs, so sizes are half of the jaxpr's."""
     executable, record = compiled(steps.NO_GPU, count=2)
     remat = record["remat"]
@@ -39,23 +39,24 @@ def test_free_memory_takes_the_place_of_recomputation_and_a_restart_replays_that
     assert "dot_general" not in stored(record, "again")
     assert record["output"]["step_us"] < 0.95 * remat["as_written"]["step_us"]
     assert executable.memory_analysis().temp_size_in_bytes == record["output"]["temporary_bytes"]
-    assert step_change(remat["as_written"]["step_us"], record["output"]["step_us"]) in caplog.text
+    assert step_change(remat["as_written"]["step_us"], record["output"]["step_us"]) in record["reason"]
     assert "steps.py:" in caplog.text
     assert caplog.text.count("low-precision results can change") == 1
-    monkeypatch.setattr(Job, "scheduled", lambda *_: pytest.fail("a restart makes no probe"))
-    assert compiled(steps.NO_GPU, count=2)[1]["remat"] == remat
 
 
 @needs_gpu_compiler
-def test_a_limit_under_the_carries_is_kept_with_no_host_memory(jax):
+def test_a_limit_under_the_carries_is_kept_with_no_host_memory_and_a_restart_replays_that(jax, monkeypatch):
     executable, record = compiled(memory_limit=STACK + 4 * SLICE, host_memory_limit=0)
     assert record["remat"]["as_written"]["temporary_bytes"] > STACK + 4 * SLICE
     assert executable.memory_analysis().temp_size_in_bytes <= STACK + 4 * SLICE
     assert "forward pass" in stored(record, "again")
+    monkeypatch.setattr(Job, "scheduled", lambda *_: pytest.fail("a restart makes no probe"))
+    assert compiled(memory_limit=STACK + 4 * SLICE, host_memory_limit=0)[1]["remat"] == record["remat"]
 
 
 @needs_gpu_compiler
 def test_what_is_not_proven_is_left_alone_with_the_reason(jax, monkeypatch, caplog):
+    monkeypatch.setattr(driver._Compile, "_choose", lambda _: decided([[{}]]))
     monkeypatch.setattr(driver, "difference", lambda *_: "its result 0 differs")
     _, record = compiled()
     assert record["remat"]["outcome"] == "as written"
