@@ -126,3 +126,15 @@ def test_two_processes_take_one_verdict(start, tmp_path, way, fault, same_bits):
     first, second = trials(tmp_path)
     assert first == second
     assert (first["used"], first["same_bits"]) == ("xla", same_bits)
+
+
+def test_donated_arguments_come_back_in_their_layout_under_the_jobs_mesh(start, tmp_path):
+    assert finish(start("jit", "mesh"))[0]["losses"] == pytest.approx(plain_losses())
+    assert trials(tmp_path)[0]["same_bits"] is True
+
+
+def test_a_process_with_no_device_in_the_step_holds_no_trial(start, tmp_path):
+    port = free_port()
+    processes = [start("jit", "idle", port, number, cache=f"cache{number}") for number in range(2)]
+    assert [finish(each)[0]["losses"] for each in processes] == [pytest.approx(plain_losses()), []]
+    assert [each["devices"] for each in trials(tmp_path)] == [1]

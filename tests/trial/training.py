@@ -14,6 +14,7 @@ import zlib
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.layout import Format, Layout
 
 way, fault, *distributed = sys.argv[1:]
 jax.config.update("jax_num_cpu_devices", 1 if distributed else 2)
@@ -21,14 +22,14 @@ if distributed:
     jax.distributed.initialize(
         f"127.0.0.1:{distributed[0]}", 2, int(distributed[1]), coordinator_bind_address=f"127.0.0.1:{distributed[0]}"
     )
-mesh = jax.sharding.Mesh(np.array(jax.devices()), ("d",))
+mesh = jax.sharding.Mesh(np.array(jax.devices()[: 1 if fault == "idle" else None]), ("d",))
 rows = jax.NamedSharding(mesh, jax.P("d"))
 calls = []
 
 
 def placed(seed, shape):
     whole = np.random.default_rng(seed).normal(size=shape).astype(np.float32) / 8
-    return jax.make_array_from_callback(shape, rows, lambda index: whole[index])
+    return jax.make_array_from_callback(shape, rows, lambda index: whole[index], np.float32)
 
 
 def train_step(state, key, x, unused):
@@ -92,12 +93,16 @@ ours = plant(hook) if hook and jax.process_index() == jax.process_count() - 1 el
 state, x = {"weights": [placed(seed, (64, 64)) for seed in range(4)]}, placed(9, (512, 64))
 whole = jax.NamedSharding(mesh, jax.P())
 key = jax.jit(lambda: jax.random.key(0), out_shardings=whole)()
+if fault == "mesh":
+    jax.set_mesh(mesh)
+    columns = Format(Layout((1, 0)), rows)
+    state, rows = jax.device_put(state, columns), columns
 step = jax.jit(train_step, donate_argnums=(0, 1), out_shardings=(rows, whole, whole))
 step = step.lower(state, key, x, 0.0).compile() if way == "aot" else step
 losses = []
 for _ in range(4):
     state, key, loss = step(state, key, x, 0.0)
-    losses.append(float(loss))
+    losses += [float(each.data) for each in loss.addressable_shards[:1]]
 jax.effects_barrier()
 is_ours = step.runtime_executable() is ours[0] if way == "aot" and ours else None
 print(json.dumps({"losses": losses, "callbacks": len(calls), "is_ours": is_ours}))

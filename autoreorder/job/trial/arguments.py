@@ -38,7 +38,7 @@ class Arguments:
         """As the job gave them. The last run's results must be gone by now."""
         for at, (shape, sharding, shards) in self._saved.items():
             if self._arrays[at].is_deleted():
-                placed = [jax.device_put(_unshared(data, place), place) for data, place in shards]
+                placed = [_on_device(data, place) for data, place in shards]
                 self._arrays[at] = jax.make_array_from_single_device_arrays(shape, sharding, placed)
         return list(jax.block_until_ready(self._arrays))
 
@@ -52,6 +52,13 @@ def attributes_of(module: Any, kind: str) -> list[dict[str, Any]]:
 
 def on_host(shard: Any) -> Any:
     return _unshared(np.asarray(shard), shard.format)
+
+
+def _on_device(data: Any, place: Any) -> Any:
+    """JAX may compile a copy to set a layout, which holds the shard twice. So only an unusual layout is asked for."""
+    with jax.set_mesh(None):  # under the job's mesh, nothing can be compiled for one device
+        shard = jax.device_put(_unshared(data, place), place.sharding)
+        return shard if shard.format.layout == place.layout else jax.device_put(shard, place)
 
 
 def _unshared(data: Any, place: Any) -> Any:

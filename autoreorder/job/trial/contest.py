@@ -54,7 +54,7 @@ class Contest:
         xla = self._compiled(None)
         # Kernels that an earlier process's autotuning picked may round otherwise than those of XLA's executable.
         is_foreign = any(self._peers.gather(program.is_from_cache)) and not xla.failure
-        ours = first = self._compiled({}) if is_foreign else _Entrant(program)
+        ours = first = self._compiled(program.changes) if is_foreign else _Entrant(program)
         self._arguments.save()
         self._warm_up(xla, xla)
         self._warm_up(ours, xla)

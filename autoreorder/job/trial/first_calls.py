@@ -111,7 +111,7 @@ class FirstCalls:
         import jax
 
         pending = self._pending.pop(call, None)
-        if pending is None:
+        if pending is None or not call.xla_executable.local_devices():  # it may run on other processes' devices alone
             return inner(call, *arguments)
         program = pending.program
         if reason := self._reason_to_skip(call, program):
