@@ -16,6 +16,7 @@ from autoreorder.search.outcome import Outcome
 from autoreorder.sizes import format_size
 
 _ARRAYS_NAMED = 3
+_MOSTLY = 0.8  # of the GPU
 _MOSTLY = 0.75
 _REMATERIALIZATION_REMEDY = (
     "To reorder it, raise xla_gpu_memory_limit_slop_factor, or set xla_disable_hlo_passes=rematerialization"
@@ -128,6 +129,8 @@ def _is_host_full(outcome: Outcome, nearest: Candidate, peak: Peak) -> bool:
 def _why_it_stays(outcome: Outcome, nearest: Candidate, peak: Peak, array: LiveBuffer) -> str:
     if _is_in_use(nearest, peak, array):
         return f"{peak.instruction} needs it"
+    if array.size_bytes == outcome.bounds.memory and array.size_bytes > outcome.budget.stated_bytes:
+        return "it alone is over the limit"
     if not outcome.goal.rewrite:
         return f"{array.last_user} reads it later"
     if array.size_bytes > outcome.budget.spare_host_bytes(nearest):
@@ -144,10 +147,16 @@ def _why_it_stays(outcome: Outcome, nearest: Candidate, peak: Peak, array: LiveB
 
 def _remedy(outcome: Outcome, nearest: Candidate, peak: Peak, limit: int) -> str:
     in_use = sum(each.size_bytes for each in peak.buffers[: 4 * _ARRAYS_NAMED] if _is_in_use(nearest, peak, each))
-    if in_use > limit:
+    device = outcome.baseline.device
+    if outcome.goal.memory_limit == "device" and device.argument_bytes > _MOSTLY * device.capacity_bytes:
         return (
-            f"{peak.instruction} alone needs {format_size(in_use)}: make its arrays smaller, by sharding them, by a "
-            "smaller batch, or by computing them in tiles with jax.lax.map"
+            f"The arguments take {format_size(device.argument_bytes)}: shard them further, or keep the optimizer's "
+            "state in pinned_host memory"
+        )
+    if max(in_use, (outcome.bounds.memory or 0) * bool(outcome.goal.rewrite)) > limit:
+        return (
+            "One instruction needs more than the limit: make its arrays smaller, by sharding them, by a smaller "
+            "batch, or by computing them in tiles with jax.lax.map"
         )
     if not outcome.goal.rewrite:
         return ""

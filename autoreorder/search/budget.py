@@ -95,10 +95,14 @@ class Budget:
         return start.cautious.time * self.latest // max(start.time, 1)
 
     def spare_time(self, candidate: Candidate) -> int:
-        """For rewrites, which must be in time on the stated machine and on the cautious one. Negative if it is late."""
+        """For rewrites, which must be in time on the stated machine and on the cautious one. Negative if it is late.
+
+        On the cautious machine, they may be as late as the order alone already was.
+        """
         if self.latest == UNLIMITED:
             return UNLIMITED
-        return min(self.latest - candidate.time, self._cautious_latest - candidate.cautious.time)
+        cautious_latest = max(self._cautious_latest, candidate.rewritten.cautious_start)
+        return min(self.latest - candidate.time, cautious_latest - candidate.cautious.time)
 
     def is_late(self, candidate: Candidate) -> bool:
         is_cautious = self.goal.minimize == "memory" and candidate.rewritten.has_rewrites

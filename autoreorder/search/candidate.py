@@ -31,6 +31,7 @@ class Rewritten:
     stages: tuple[Stage, ...] = ()
     rewrites: tuple[Rewrite, ...] = ()  # one for each edit and copy of the stages
     rounds: tuple[Round, ...] = ()
+    cautious_start: int = 0  # the time, on the cautious machine, of the order that the rewrites began with
 
     @property
     def has_rewrites(self) -> bool:

@@ -29,7 +29,7 @@ _WELL_MEASURED = 0.9  # of the time, covered by a profile
 _LATER_SHARE = 0.25  # of the effort, for each search after the first
 _GUIDES = {"low": 2, "normal": 3, "high": 6}  # tried at most; a small step gets those of high effort
 _HUGE_NODES = 15_000  # beyond it a repair gets too few tries to be worth the risk of a looser guide
-_FULL_SHARE_NODES, _LEAST_SCALE = 2500, 0.04  # a smaller step gets work in proportion, but no less than this
+_FULL_SHARE_NODES, _LEAST_SCALE = 2500, 0.04  # a smaller step gets work for time in proportion, but no less than this
 _LEAST_SHIFT = 0.02  # of the guide; packing alone often moves the allocation by as much
 _MOST_PACKING = 0.1  # of XLA's allocation, by which orders with the same live bytes can differ
 
@@ -220,7 +220,7 @@ class Ordering:
         if not request.proves and goal.effort != "high":  # among rewrites, more tries pay better than longer ones
             scale = min(max(sum(map(len, on.step)) / _FULL_SHARE_NODES, _LEAST_SCALE), 1)
             goal = replace(goal, solver="local-search") if goal.solver == "auto" else goal
-            request = replace(request, share=share * scale)
+            request = replace(request, share=share * scale) if objective == "time" else request
         usual = 1.5 if self.goal.rewrite else 1.0  # the shares of a whole search
 
         def tell(done: float) -> None:

@@ -102,7 +102,9 @@ class Proposal:
         module, added = self.stage.applied_to(old.lowered.module, old.lowered.target)
         stages = (*old.stages, self.stage) if old.has_rewrites else (self.stage,)
         rewrites, rounds = (*old.rewrites, *self._rewrites(added)), (*old.rounds, self._round())
-        new = Rewritten(old.lower(module), old.origin, stages, rewrites, rounds)
+        new = Rewritten(
+            old.lower(module), old.origin, stages, rewrites, rounds, old.cautious_start or self.candidate.cautious.time
+        )
         return new.in_orders(orders_by(self._priorities(added), new.lowered))
 
     def by_gain(self) -> list[Edit]:

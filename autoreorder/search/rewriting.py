@@ -28,7 +28,7 @@ _MOST_MISSES = 6  # rounds that end late, or over the limit
 _MOST_TAKE_BACKS = 3  # tries, before the last search for the order and after it
 _NOTABLE = 0.015  # of the peak: a smaller gain does not repay another round
 _LEAST_TIME_GAIN = 0.0005  # of the step; two searches of one module differ by as much
-_LEAST_ORDER_GAIN = 0.15  # of the peak; rewrites nearly always gain more with the same time
+_LARGE_GAIN = 0.15  # of the peak: a round that gains it earns another, and an order that does rivals the rewrites
 _CAUTION = 0.85  # of the link's rate, after a round whose transfers did not hide
 _RUNG, _MOST_RUNGS = 0.96, 5  # the ladder's limits are powers of this share of the input's allocation
 _MOST_SWAPS = 4
@@ -128,8 +128,9 @@ class Rewriting:
         for turn in range(_MOST_MISSES):
             if (excess := budget.excess(current)) <= 0 or ordering.runner.is_stopped:
                 break
-            # The margin is for what XLA's packing may add.
-            guide = max(int((current.peak - excess) * (1 - WORTHWHILE * 2**turn)), 0)
+            # At first a little is left for the program's rounding. After each miss, more goes for XLA's packing.
+            margin = WORTHWHILE * (current.peak * 2**turn if turn else -excess)
+            guide = max(int(current.peak - excess - margin), 0)
             found = self._settled(self._lowered_to(current, guide), guide)
             is_stuck = found is current or found.peak > max(guide, current.peak * (1 - _NOTABLE)) * (1 + WORTHWHILE)
             current = min(found, current, key=budget.rank) if is_stuck else found
@@ -194,8 +195,9 @@ class Rewriting:
             elif proposal.stage.candidates:
                 current, held_back, link_share, edits = self._leaner(found), 0, 1.0, []
             elif found.peak < current.peak:
-                rounds, held_back, least_gain, edits = rounds - 1, 0, _NOTABLE, []
-                current = self._leaner(found) if rounds else found
+                is_free = start.nodes <= _LARGE_NODES and rounds == 1 and found.peak < current.peak * (1 - _LARGE_GAIN)
+                rounds, held_back, least_gain, edits = rounds - (not is_free), 0, _NOTABLE, []
+                current = self._leaner(found)
             else:
                 break
             if not rounds or misses > _MOST_MISSES // 2:
@@ -218,8 +220,8 @@ class Rewriting:
 
     def _first_proposal(self, current: Candidate) -> Proposal:
         """The time may be better spent on the order. For that only the stated machine counts, as without rewrites."""
-        lean = self.ordering.leaner(current, _LEAN_SHARE, max(self.budget.latest - current.time, 0))
-        starts = [current, lean] if lean.peak <= current.peak * (1 - _LEAST_ORDER_GAIN) else [current]
+        lean = self.ordering.leaner(current, _ROUND_SHARE, max(self.budget.latest - current.time, 0))
+        starts = [current, lean] if lean.peak <= current.peak * (1 - _LARGE_GAIN) else [current]
         proposals = (self._propose(each, Allowance(self._spendable(each)), self._edits(each)) for each in starts)
         return min(proposals, key=lambda each: each.choice.forecast.peak)
 

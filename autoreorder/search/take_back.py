@@ -134,7 +134,7 @@ def resized(candidate: Candidate, parts: Parts) -> Candidate | None:
             size, cost = round(was.size_bytes * share), was.cost_us * share
             rewrites.append(replace(was, size_bytes=size, cost_us=cost, added=tuple(now)))
         stages, first = stages + [new] * bool(shares), first + count
-    found = Rewritten(old.lower(module), old.origin, tuple(stages[1:] or stages), tuple(rewrites), old.rounds)
+    found = replace(old, lowered=old.lower(module), stages=tuple(stages[1:] or stages), rewrites=tuple(rewrites))
     places = priorities_of(StepOrder(old.lowered, candidate.schedule)).items()
     renamed = {
         (where, called, is_done): at for (where, name, is_done), at in places if (called := names.get(name, name))

@@ -9,8 +9,7 @@ from autoreorder.solvers.choice.decisions import Menu
 from autoreorder.solvers.choice.program import Answer
 
 _TOLERANCE = 1e-4
-_BATCHES = 3  # each takes this part of the decisions that are still open
-_MOST_SOLVES = 20
+_LEAST_SOLVES, _MOST_SOLVES, _WORK = 20, 60, 100_000  # a solve takes about a unit of work for each decision
 
 
 class Relaxation(Protocol):
@@ -49,13 +48,15 @@ def rounded(menu: Menu, relaxation: Relaxation, values: list[float]) -> list[flo
     absences = [absence.is_absent for gap in menu.gaps for absence in gap.absences]
     sources = sorted(set(range(len(menu.decisions))).difference(each.decision for each in absences))
     found: list[float] | None = values
-    for _ in range(_MOST_SOLVES):
+    solves = min(max(_WORK // len(menu.decisions), _LEAST_SOLVES), _MOST_SOLVES)
+    batches = 2 + solves // _LEAST_SOLVES  # each takes this part of the decisions that are still open
+    for _ in range(solves):
         fractional = sorted(
             (n for n in sources if not is_whole(values[n])), key=lambda n: -max(values[n], 1 - values[n])
         )
         if not fractional:
             break
-        batch = {number: round(values[number]) for number in fractional[: -(-len(fractional) // _BATCHES)]}
+        batch = {number: round(values[number]) for number in fractional[: -(-len(fractional) // batches)]}
         found = relaxation.solve(batch).values or relaxation.solve(dict.fromkeys(batch, 0)).values
         if found is None:
             return None
