@@ -37,7 +37,8 @@ class _Best:
         """What to hand on; and if that misses the limits, what came nearest to them."""
         budget = self.budget
         for each in proposals:
-            self.found = min(each, self.found, key=budget.rank)
+            # A search for time has broken its ties by hints and slack. For memory, a tie is no reason to change.
+            self.found = min((each, self.found)[:: 1 if budget.goal.minimize == "time" else -1], key=budget.rank)
             self.in_time = min(each, self.in_time, key=budget.rank_unfit)
         is_met = budget.fits(self.found) and not budget.costs_too_much(self.found)
         return (self.found, None) if is_met else (self.in_time, self.found)

@@ -219,7 +219,7 @@ class Ordering:
         share, self._spent = request.share, before + request.share
         if not request.proves and goal.effort != "high":  # among rewrites, more tries pay better than longer ones
             scale = min(max(sum(map(len, on.step)) / _FULL_SHARE_NODES, _LEAST_SCALE), 1)
-            goal = replace(goal, solver="local-search") if goal.solver == "auto" else goal
+            goal = replace(goal, solver="local-search") if goal.solver == "auto" and not request.is_final else goal
             request = replace(request, share=share * scale) if objective == "time" else request
         usual = 1.5 if self.goal.rewrite else 1.0  # the shares of a whole search
 

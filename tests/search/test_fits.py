@@ -85,7 +85,10 @@ def test_the_slowdown_bounds_what_a_fit_may_cost():
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        ({"memory_limit": "40MB"}, r"provably impossible.*\(f32\[12500,1000\], 50.*as it alone is over the limit.*in tiles"),
+        (
+            {"memory_limit": "40MB"},
+            r"provably impossible.*\(f32\[12500,1000\], 50.*as it alone is over the limit.*in tiles",
+        ),
         (
             {"memory_limit": "60MB", "host_memory_limit": "1MB"},
             r"kept \(.*from model.py:7\), as the host's 1.00 MB have no room.*--host-memory-limit",

@@ -56,7 +56,7 @@ def test_the_curve_is_in_the_table_and_the_page(tmp_path, capsys):
         ["1282", "1.28", "kB", "23.0", "us", "this", "result"],
         ["none", "2.56", "kB", "+99.8%", "13.0", "us", "-43.5%"],
     ]
-    assert "<title>--memory-limit none: 2.56 kB, 13.0 us</title>" in page.read_text(encoding="utf-8")
+    assert "--memory-limit none, 2.56 kB, 13.0 us" in page.read_text(encoding="utf-8")
 
 
 def test_of_two_points_with_all_but_the_same_peak_the_slower_is_dropped_unless_it_is_the_result():
