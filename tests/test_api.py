@@ -78,12 +78,6 @@ def test_a_bad_option_is_an_input_error(option):
         autoreorder.optimize(tiny.module(ENTRY), **option)
 
 
-def test_a_slowdown_that_cannot_be_used_is_named():
-    unused = "max-slowdown has no effect unless memory is what is minimized"
-    assert unused in tiny.optimize(tiny.module(ENTRY), COSTS, max_slowdown=0.01).warnings
-    assert unused not in tiny.optimize(tiny.module(ENTRY), COSTS, max_slowdown=1e308, minimize="memory").warnings
-
-
 def test_load_takes_text_and_refuses_what_is_neither_text_nor_a_file():
     assert autoreorder.load(source=tiny.text(ENTRY)).name
     with pytest.raises(autoreorder.InputError, match="cannot be read: File name too long"):

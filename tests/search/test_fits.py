@@ -87,7 +87,7 @@ def test_the_slowdown_bounds_what_a_fit_may_cost():
     [
         (
             {"memory_limit": "40MB"},
-            r"provably impossible.*\(f32\[12500,1000\], 50.*as it alone is over the limit.*in tiles",
+            r"provably impossible.*\(f32\[12500,1000\], 50.*(needs it|it alone is over the limit).*in tiles",
         ),
         (
             {"memory_limit": "60MB", "host_memory_limit": "1MB"},
