@@ -46,6 +46,9 @@ def serve(solver: Solver, fields: Fields, data: bytes | None) -> tuple[Fields, N
 
 def with_measurements(solver: Solver, facts: Facts, measured: Fields) -> tuple[Solver, Facts]:
     """They replace what was stated or assumed. The profile counts as the compile's, so holes in it are no error."""
+    if measured["profile"] is None:  # for an edited step, whose kernels the job's profile does not name
+        options = replace(solver.options, profile=None)
+        return replace(solver, options=options), replace(facts, profile="", profile_path="")
     cluster = solver.options_for(facts).target.cluster.with_values(measured["cluster"])
     options = replace(solver.options, cluster=cluster, profile=None, stated=solver.options.stated | {"cluster"})
     profile = base64.b64encode(zlib.decompress(base64.b64decode(measured["profile"]))).decode()

@@ -99,3 +99,12 @@ def test_the_gpu_check_names_each_broken_promise():
         "differ by 0.5",
         ["the bits", "the memory limit", "no slower"],
     )
+
+
+def test_an_edited_step_is_searched_without_the_profile_of_the_step_as_written(tmp_path):
+    (tmp_path / "p.pbtxt").write_text('costs { name: "dot" cost_us: 1 }')
+    solver = Solver.of({"profile": tmp_path / "p.pbtxt"}, None)
+    facts = Facts("gpu", "0.12.2", profile_path=str(tmp_path / "p.pbtxt"))
+    assert solver.options_for(facts).profile
+    solver, facts = trial.with_measurements(solver, facts, {"profile": None})
+    assert solver.options_for(facts).profile is None
