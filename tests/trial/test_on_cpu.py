@@ -105,9 +105,10 @@ def test_what_xla_does_not_repeat_is_left_out(start, tmp_path):
 
 
 def test_ours_is_timed_alone_where_xlas_does_not_fit(start, tmp_path):
+    """This job also has a mesh set, and weights in a layout of its own, in which they must come back."""
     printed, log = finish(start("jit", "no-room"))
     (trial,) = trials(tmp_path)
-    assert (printed["losses"], trial["used"], trial["xla_step_us"]) == (plain_losses(), "ours", None)
+    assert (printed["losses"], trial["used"], trial["xla_step_us"]) == (pytest.approx(plain_losses()), "ours", None)
     assert trial["same_bits"] is None
     assert "timed alone, as XLA's cannot run: it needs 90 GB" in log
 
@@ -119,18 +120,14 @@ def test_no_callback_happens_twice(start, tmp_path):
 
 @pytest.mark.parametrize(("way", "fault", "same_bits"), [("jit", "slow", True), ("aot", "wrong", False)])
 def test_two_processes_take_one_verdict(start, tmp_path, way, fault, same_bits):
-    """Only the second process sees the fault."""
-    port = free_port()
-    for process in [start(way, fault, port, number, cache=f"cache{number}") for number in range(2)]:
-        assert finish(process)[0]["losses"] == plain_losses()
-    first, second = trials(tmp_path)
-    assert first == second
-    assert (first["used"], first["same_bits"]) == ("xla", same_bits)
-
-
-def test_donated_arguments_come_back_in_their_layout_under_the_jobs_mesh(start, tmp_path):
-    assert finish(start("jit", "mesh"))[0]["losses"] == pytest.approx(plain_losses())
-    assert trials(tmp_path)[0]["same_bits"] is True
+    """Only the second process sees the fault. It then restarts on a new host, which has no memory of the verdict."""
+    for caches in ["ab", "ac"] if same_bits else ["ab"]:
+        port, options = free_port(), ["--no-check-hosts"] * same_bits
+        for each in [start(way, fault, port, at, options=options, cache=name) for at, name in enumerate(caches)]:
+            assert finish(each)[0]["losses"] == plain_losses()
+        first, second = trials(tmp_path)
+        assert first == second
+        assert (first["used"], first["same_bits"]) == ("xla", same_bits)
 
 
 def test_a_process_with_no_device_in_the_step_holds_no_trial(start, tmp_path):
@@ -138,3 +135,10 @@ def test_a_process_with_no_device_in_the_step_holds_no_trial(start, tmp_path):
     processes = [start("jit", "idle", port, number, cache=f"cache{number}") for number in range(2)]
     assert [finish(each)[0]["losses"] for each in processes] == [pytest.approx(plain_losses()), []]
     assert [each["devices"] for each in trials(tmp_path)] == [1]
+
+
+def test_hosts_that_share_one_binary_hold_no_trial(start, tmp_path):
+    port, shared = free_port(), {"JAX_SHARE_BINARY_BETWEEN_HOSTS": "1", "JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
+    for each in [start("jit", "none", port, number, **shared) for number in range(2)]:
+        assert finish(each)[0]["losses"] == plain_losses()
+    assert "jax_share_binary_between_hosts" in trials(tmp_path)[0]["skipped"]

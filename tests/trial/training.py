@@ -93,7 +93,7 @@ ours = plant(hook) if hook and jax.process_index() == jax.process_count() - 1 el
 state, x = {"weights": [placed(seed, (64, 64)) for seed in range(4)]}, placed(9, (512, 64))
 whole = jax.NamedSharding(mesh, jax.P())
 key = jax.jit(lambda: jax.random.key(0), out_shardings=whole)()
-if fault == "mesh":
+if fault == "no-room":
     jax.set_mesh(mesh)
     columns = Format(Layout((1, 0)), rows)
     state, rows = jax.device_put(state, columns), columns

@@ -77,12 +77,18 @@ class FirstCalls:
         """With a verdict from an earlier job, only the winner is compiled. The first host's memory holds for all."""
         is_known = any(each["module"] == program.name for each in self._kept.values())
         kept = self._kept.get(_key_of(program)) if is_known else None
-        if store := self._job.store_for(program.devices):
+        if store := self._store_for(program):
             shared = store.first(f"{self._folder(store, program)}/kept", zlib.compress(json.dumps(kept).encode()))
             kept = json.loads(zlib.decompress(shared))
         self._recalled[program.module] = kept and kept["trial"] | {"is_recalled": True}
         changes: Fields | None = kept["changes"] if kept else {}
         return changes
+
+    def _store_for(self, program: Program) -> hosts.Store | None:
+        """Also where hosts search alone: their measurements and their memories of earlier jobs do differ."""
+        store = hosts.job_store(self._job.error)
+        processes = hosts.processes_of(program.devices) if store else set()
+        return store if store and len(processes) > 1 and store.process in processes else None
 
     def _folder(self, store: hosts.Store, program: Program) -> str:
         return store.folder_of(f"{_PROCESSES}-{hosts.identify(program.module, program.devices)}", _variant_of(program))
@@ -117,9 +123,7 @@ class FirstCalls:
         if reason := self._reason_to_skip(call, program):
             self._conclude(program, {"skipped": reason})
             return inner(call, *arguments)
-        store = hosts.job_store(self._job.error)
-        processes = hosts.processes_of(program.devices)
-        store = store if len(processes) > 1 else None
+        store, processes = self._store_for(program), hosts.processes_of(program.devices)
         peers = Peers(store, store.next_folder(self._folder(store, program)) if store else "", processes)
         given = call.in_handler([each for at, each in enumerate(arguments) if at in call.kept_var_idx])
         with jax.transfer_guard("allow"):
@@ -136,6 +140,8 @@ class FirstCalls:
 
     def _reason_to_skip(self, call: Any, program: Program) -> str:
         """The same on all hosts."""
+        from jax._src import config
+
         if call.ordered_effects or call.has_unordered_effects or call.has_host_callbacks:
             return "it has effects or callbacks, which must not happen twice"
         if call.mut:
@@ -144,9 +150,11 @@ class FirstCalls:
             return f"its `{found[1]}` has state outside the step, which must not change twice"
         if call.pgle_profiler and call.pgle_profiler.is_enabled() and not call.pgle_profiler.is_fdo_consumed():
             return "PGLE is profiling this executable, and will replace it"
-        store = hosts.job_store(self._job.error)
+        store = self._store_for(program)
         if store is None:
             return ""
+        if config.share_binary_between_hosts.value:
+            return "under jax_share_binary_between_hosts, only the first process knows what was changed"
         absent = hosts.processes_of(program.devices) - store.posts(_PROCESSES).keys()
         reason = f"{hosts.named(absent)} would not take part" if absent else ""
         return store.first(f"{self._folder(store, program)}/absent", f"{reason}.".encode())[:-1].decode()
