@@ -1,6 +1,7 @@
 """`remat="auto"` inside JAX's compile: through the real XLA:GPU compiler, and run on the CPU."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -52,6 +53,14 @@ def test_a_limit_under_the_carries_is_kept_with_no_host_memory_and_a_restart_rep
     assert "forward pass" in stored(record, "again")
     monkeypatch.setattr(Job, "scheduled", lambda *_: pytest.fail("a restart makes no probe"))
     assert compiled(memory_limit=STACK + 4 * SLICE, host_memory_limit=0)[1]["remat"] == record["remat"]
+
+
+@needs_gpu_compiler
+def test_a_profile_of_the_step_as_written_prices_the_choice(jax, tmp_path):
+    names = re.findall(r"%(\S+) = .*__cublas", steps.scanned(steps.gpus()).compile(steps.QUICK).as_text())
+    (tmp_path / "step.pbtxt").write_text("".join(f'costs {{ name: "{each}" cost_us: 4000 }}\n' for each in names))
+    _, record = compiled(profile=tmp_path / "step.pbtxt")
+    assert [each["us"] for each in record["remat"]["values"] if each["name"] == "dot_general"] == [steps.LAYERS * 4000]
 
 
 @needs_gpu_compiler

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 _SOURCE = "_autoreorder_source"  # our attribute of JAX's `MeshComputation`
 # Autotuning needs the GPU and the other hosts, takes minutes, and may differ between hosts.
 _PROBE_OPTIONS = {"xla_gpu_autotune_level": 0}
-_SHARDING = re.compile(r"sdy\.mesh .*|<@[\w.$]+, \[.*?\]")
+_WIRING = re.compile(r"%\w+|sdy\.mesh .*|<@[\w.$]+, \[.*?\]")  # operands and shardings, in StableHLO
 _MOST_CHARACTERS = 400  # of an error in a message
 _PROFILE = "fdo_profile"  # PGLE compiles a step twice, and its profile is of the first choice
 _OTHER_BITS = (
@@ -148,8 +148,8 @@ class _Compile:
     def key(self) -> str:
         """The same on all hosts, though their constants may differ, and after a restart."""
         module = self.source.computation.stablehlo()
-        splits = _SHARDING.findall(module.operation.get_asm(enable_debug_info=False, large_elements_limit=1))
-        return _digest(self.name, hosts.identify(module, self.devices), splits, sorted(self.options.items()))
+        wiring = _WIRING.findall(module.operation.get_asm(enable_debug_info=False, large_elements_limit=1))
+        return _digest(self.name, hosts.identify(module, self.devices), wiring, sorted(self.options.items()))
 
     def run(self) -> tuple[Any, Any]:
         """The edited computation, if there is one, and the executable."""
