@@ -57,7 +57,9 @@ def test_a_limit_under_the_carries_is_kept_with_no_host_memory_and_a_restart_rep
 
 @needs_gpu_compiler
 def test_a_profile_of_the_step_as_written_prices_the_choice(jax, tmp_path):
-    names = re.findall(r"%(\S+) = .*__cublas", steps.scanned(steps.gpus()).compile(steps.QUICK).as_text())
+    names = re.findall(
+        r"%(\S+) = .*(?:__cublas|kind=kCustom)", steps.scanned(steps.gpus()).compile(steps.QUICK).as_text()
+    )
     (tmp_path / "step.pbtxt").write_text("".join(f'costs {{ name: "{each}" cost_us: 4000 }}\n' for each in names))
     _, record = compiled(profile=tmp_path / "step.pbtxt")
     assert [each["us"] for each in record["remat"]["values"] if each["name"] == "dot_general"] == [steps.LAYERS * 4000]

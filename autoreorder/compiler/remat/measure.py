@@ -43,7 +43,11 @@ class Measured:
     @cached_property
     def _profile(self) -> Profile | None:
         parts = opcodes.sequences(self.module) if self.kernels_us else ()
-        times = {each.name: self.kernels_us.get(_signature(part, each)) for part in parts for each in part.instructions}
+        times = {
+            each.name: self.kernels_us.get(_signature(self.module, part, each))
+            for part in parts
+            for each in part.instructions
+        }
         text = "".join(f'costs {{ name: "{name}" cost_us: {us} }}\n' for name, us in times.items() if us)
         return parse_profile(text.encode(), "the profile of the step as written") if text else None
 
@@ -101,8 +105,8 @@ class Measured:
         for part, each, work, time in self._works(self._lowered.durations):
             ratio = (profiled.profiled_ns(part, each) or 0) / (work.duration_ns or 1)
             gemms[1 / _MATCHING_FACTOR < ratio < _MATCHING_FACTOR] += time * (work.kind is Kind.GEMM)
-            if ratio and each.opcode == "custom-call":
-                found[_signature(part, each)].append(ratio * work.duration_ns / 1000)
+            if ratio and (signature := _signature(self.module, part, each)):
+                found[signature].append(ratio * work.duration_ns / 1000)
         matches = gemms[True] > _MATCHING_SHARE * gemms.total()
         return {signature: statistics.median(times) for signature, times in found.items()} if matches else {}
 
@@ -118,7 +122,7 @@ class Measured:
         for _, each, work, time in self._works(self._lowered.durations):
             marks = [(kind, int(mark)) for kind, mark in _MARK.findall(sources.op_name(each))]
             is_gather = work.transfer is not None and work.transfer.kind == "all-gather"
-            results = len([*each.shape.leaves()]) if each.opcode == "fusion" else 1  # it has the mark of only one
+            results = len([*each.shape.leaves()]) if work.kind is Kind.STREAMING else 1  # it has only one's mark
             for mark in (mark for kind, mark in marks if kind == REDONE and (mark in gathers or not is_gather)):
                 redone[mark] += time // results
             if marks and all(kind == MADE for kind, _ in marks) and not work.transfer:
@@ -143,7 +147,10 @@ def _cost(time_ns: int, footprint: Footprint) -> Cost:
     return Cost(step_us=time_ns / 1000, temporary_bytes=footprint.temporary_bytes, host_bytes=footprint.host_bytes)
 
 
-def _signature(computation: Computation, call: Instruction) -> str:
+def _signature(module: Module, computation: Computation, call: Instruction) -> str:
+    """Of a library call, also where XLA has fused it with the slices that it reads. Empty for other kernels."""
+    if call.opcode == "fusion" and "custom-call" in (computation := module.callees(call)[0]).opcodes:
+        call = next(each for each in computation.instructions if each.opcode == "custom-call")
     if call.opcode != "custom-call":
         return ""
     shapes = [computation.by_name[name].shape for name in call.operands]

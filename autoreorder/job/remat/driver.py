@@ -162,6 +162,8 @@ class _Compile:
             self.job.changes[computation.stablehlo()] = {"profile": None}
         executable = self._finish(decision, computation)
         record = self.driver._records.get(computation.stablehlo(), {})
+        if (record.get("trial") or {}).get("used") == "xla":  # `--trial` has found the step as written faster
+            return computation, executable
         if self.job.agree(self.devices, f"{self.key} holds", json.dumps(_holds(decision, record)).encode()) == b"true":
             self.job.log(logging.INFO, f"{self.name}, on each GPU (simulated):\n{decision['table']}")
             self.job.dispatcher.say_once(logging.INFO, _OTHER_BITS)
