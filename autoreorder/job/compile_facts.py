@@ -87,6 +87,11 @@ def without_rematerialization(options: Any) -> Any:
     return _with_flag(options, _PASSES_FLAG, ",".join(filter(None, dict.fromkeys([*disabled, _REMATERIALIZATION]))))
 
 
+def without_shared_autotuning(options: Any) -> Any:
+    """By default the hosts of a program divide its autotuning, and each waits for all (`config_assigner.cc`)."""
+    return _with_flag(options, "xla_gpu_shard_autotuning", False)
+
+
 def has_slices_in_graphs(options: Any) -> bool:
     """The CUDA graphs of JAX 0.11 run slice copies in series with the kernels."""
     return _SLICES in _graph_kinds(options)
@@ -108,7 +113,7 @@ def _graph_kinds(options: Any) -> set[str]:
     return {_GRAPH_KINDS[number] for number in flags.integers(_GRAPHED) if number in _GRAPH_KINDS}
 
 
-def _with_flag(options: Any, name: str, value: str) -> Any:
+def _with_flag(options: Any, name: str, value: str | bool) -> Any:
     changed = copy.deepcopy(options)
     changed.env_option_overrides = list((dict(options.env_option_overrides) | {name: value}).items())
     return changed
@@ -120,6 +125,10 @@ def flags_from_environment() -> dict[str, str]:
     if flags and not flags.startswith("-"):  # XLA takes it for a file's name
         flags = Path(flags).read_text()
     return {name: value.strip("'\"") if equals else "true" for name, equals, value in _FLAG.findall(flags)}
+
+
+def has_user_buffers(flags: dict[str, Any]) -> bool:
+    return any(_is_on(flags.get(name, False)) for name in _USER_BUFFER_FLAGS)
 
 
 def facts_from_environment() -> Facts:
@@ -145,7 +154,7 @@ def _overridden(facts: Facts, flags: dict[str, Any]) -> Facts:
         facts = replace(facts, temp_buffer_mode=_TEMP_BUFFER_MODES.get(mode, str(mode).upper()))
     return replace(
         facts,
-        user_buffers=any(_is_on(flags.get(name, False)) for name in _USER_BUFFER_FLAGS),
+        user_buffers=has_user_buffers(flags),
         profile_path=flags.get("xla_gpu_pgle_profile_file_or_directory_path", facts.profile_path),
     )
 

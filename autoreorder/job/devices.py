@@ -79,7 +79,7 @@ def _with_pool(
     if machine.resident_bytes is not None:
         return machine
     in_use = max(each.get("bytes_in_use", 0) for each in stats)
-    resident = max(in_use - _live_argument_bytes(client, arguments), 0)
+    resident = max(in_use - _live_argument_bytes(devices, arguments), 0)
     return replace(machine, resident_bytes=-(-resident // _RESIDENT_STEP) * _RESIDENT_STEP)
 
 
@@ -107,12 +107,20 @@ def _topology(devices: Sequence[Any]) -> tuple[int, int | None]:
     return min(in_node, domain), domain
 
 
-def _live_argument_bytes(client: Any, arguments: Iterable[Argument]) -> int:
-    """On each GPU. Ahead of time, an argument may not exist yet, and then takes none of what is in use."""
-    wanted, total = Counter(arguments), 0
-    for array in client.live_arrays() if wanted else ():
-        key = array.shape, array.dtype.itemsize
-        if wanted[key] and array.sharding.memory_kind in (None, "device"):
-            wanted[key] -= 1
-            total += math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+def _live_argument_bytes(devices: Sequence[Any], arguments: Iterable[Argument]) -> int:
+    """On each GPU. Ahead of time, an argument may not exist yet, and then takes none of what is in use.
+
+    An array on other devices stays beside the copy that the call makes. Of several that match, the smallest count.
+    """
+    wanted, own, total = Counter(arguments), set(devices), 0
+    arrays = (each for each in (devices[0].client.live_arrays() if wanted else ()) if each.sharding.device_set == own)
+    shards = (
+        (math.prod(each.sharding.shard_shape(each.shape)), each.shape, each.dtype.itemsize)
+        for each in arrays
+        if each.sharding.memory_kind in (None, "device")
+    )
+    for elements, shape, size in sorted(shards):
+        if wanted[shape, size]:
+            wanted[shape, size] -= 1
+            total += elements * size
     return total

@@ -53,7 +53,8 @@ def _accept_searched(program: Program, stored: Answer, note: Fields) -> str:
     program.meeting.introduce(program.machine)
     if program.machine and stored.machine and (machine := program.meeting.smallest(program.machine)):
         was_tight, own = stored.limit == "device", program.machine.free_bytes
-        if _has_shrunk(stored, machine, program.allocated_bytes or 0) or (was_tight and note["free_bytes"] != own):
+        has_changed = was_tight and program.job.process == 0 and note["free_bytes"] != own  # only it writes entries
+        if has_changed or _has_shrunk(stored, machine, program.allocated_bytes or 0):
             return f"{machine.free_bytes} {own} {machine.pinned_pool_bytes} {machine.host_bytes}"
         if not was_tight:
             stored = replace(stored, machine=stored.machine.with_memory_of(machine))

@@ -39,7 +39,7 @@ class _Scheduled(BaseException):
 class _Getting:
     """One call of `compile_or_get_cached`."""
 
-    salt: str  # for the key of JAX's cache
+    salt: str  # for the key of JAX's cache; only a second try has one, after an entry that would not do
     changes: Fields | None  # as for `compile_again`
     compiled: Program | None = None
     note: Fields | None = None  # of the entry that was loaded instead
@@ -173,7 +173,9 @@ class Job(Process):
         if salt and not config.share_binary_between_hosts.value:  # under that, a key of one host's own is a hang
             program, salt = self._get_once(get, call, _Getting(salt, changes))
         if salt:
-            program, _ = self._get_once(lambda: compiler.backend_compile_and_load(**call), call, _Getting("", changes))
+            program, _ = self._get_once(
+                lambda: compiler.backend_compile_and_load(**call), call, _Getting(salt, changes)
+            )
         program.module = module
         attributes = program.module.operation.attributes
         tags = {key: json.loads(attributes[_TAG + key].value) for key in ("remat",) if _TAG + key in attributes}
@@ -212,6 +214,7 @@ class Job(Process):
         call = dict(_signature(inner).bind(*arguments, **named).arguments)
         changes = self._thread.getting.changes if self._thread.getting else {}
         program = Program(self, call, inner, changes)
+        program.may_be_alone = bool(self._thread.getting and self._thread.getting.salt)
         if program.backend.platform == "gpu":
             self._register_with_gpu_plugins()  # the job may have loaded the plugin by hand
         if self._thread.ends_at_hook:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from . import node
-from .compile_facts import flags_from_environment
+from .compile_facts import flags_from_environment, has_user_buffers
 
 PINNED_VARIABLE = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"  # in GiB, for each GPU (`GetGpuHostAllocator`)
 PINNED_GIB, _PREALLOCATED_GIB = 64, 16  # its defaults
@@ -32,7 +32,9 @@ class Pools:
     def enlarged(self, options: dict[str, Any], host_limit: int) -> Iterator[dict[str, Any]]:
         """Around the backend's start: the plugin's options, with what the user has left open set for a tight fit."""
         is_open = _FRACTION not in options and not _stated_policy()
-        if is_open and not _growth(options):
+        # Collectives may have a pool of their own, in what the fraction leaves.
+        is_needed = "collective_memory_size" in options or has_user_buffers(flags_from_environment())
+        if is_open and not is_needed and not _growth(options):
             options = {name: value for name, value in options.items() if name != _POLICY}
             options[_FRACTION] = _MEMORY_FRACTION
         gpus = node.gpu_count() or _USUAL_GPUS

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from . import hosts
-from .compile_facts import Facts, read_facts
+from .compile_facts import Facts, read_facts, without_shared_autotuning
 from .devices import arguments_of, is_present
 from .dispatch import KEPT, Answer, Fields
 from .hook import Pass
@@ -52,6 +52,7 @@ class Program:
         self._allocated_bytes: int | None = None
         self.is_stock = False  # the executable is what XLA makes without us, its rematerialization included
         self.is_from_cache = False  # JAX's, or another host's
+        self.may_be_alone = False  # the other hosts may have loaded it, and then never compile it
         self.record: Fields = {}
 
     @property
@@ -86,6 +87,7 @@ class Program:
 
     def compile(self, options: Any, on_module: Pass) -> Any:
         """An executable, under these `CompileOptions` and with `on_module` for the pass."""
+        options = without_shared_autotuning(options) if self.may_be_alone else options
         return self.job.compile_with(self.name, lambda: self._compile(**self.call | {"options": options}), on_module)
 
     @cached_property

@@ -248,6 +248,29 @@ def test_a_cpu_job_with_rewrites_gives_the_plain_result(jax):
 
 
 @needs_hook
+def test_a_host_that_refuses_an_entry_of_jaxs_cache_does_not_wait_for_the_others_autotuning(jax, monkeypatch):
+    from jax._src import compiler
+
+    from autoreorder.job import jax_cache
+
+    seen, compile_ = [], compiler.backend_compile_and_load
+
+    def spy(backend, module, executable_devices, options, host_callbacks):
+        seen.append(dict(options.env_option_overrides).get("xla_gpu_shard_autotuning"))
+        return compile_(backend, module, executable_devices, options, host_callbacks)
+
+    lowered = jax.jit(jax.numpy.sin).lower(1.0)
+    stored = lowered.compile().runtime_executable()
+    monkeypatch.setattr(compiler, "backend_compile_and_load", spy)
+    monkeypatch.setattr(compiler, "_get_cache_key", lambda *_, **__: "key")
+    monkeypatch.setattr(compiler, "_cache_read", lambda *_: (stored, 1))
+    monkeypatch.setattr(jax_cache, "accept", lambda *_: "it no longer fits")
+    with autoreorder.jax.install():
+        assert float(jax.jit(jax.numpy.sin)(0.0)) == 0
+    assert seen == [False]
+
+
+@needs_hook
 def test_the_persistent_cache_does_not_go_around_the_pass(tmp_path):
     script = """if True:
         import json, sys, jax, numpy, autoreorder.jax

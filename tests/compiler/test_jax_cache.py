@@ -16,7 +16,7 @@ THEN = Machine(gpu="H100", is_present=True, device_bytes=100, pool_bytes=90, res
 def program(machine, answer=None):
     """It has 20 bytes of arguments and 50 of temporaries."""
     given = {"machine": machine, "answer": answer, "allocated_bytes": 50, "held_bytes": 20, "meeting": Meeting()}
-    return SimpleNamespace(**given, has_met=True, is_step=True, is_stock=False)
+    return SimpleNamespace(**given, job=SimpleNamespace(process=0), has_met=True, is_step=True, is_stock=False)
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,8 @@ def test_the_ram_for_each_gpu(linux, files, gib):
     [
         ({"allocator": "default"}, {}, 0.9, "192"),  # JAX 0.11
         (GROWING, {}, None, "192"),
+        ({"collective_memory_size": GIB}, {}, None, "192"),
+        ({}, {"XLA_FLAGS": "--xla_gpu_enable_nccl_user_buffers=true"}, None, "192"),
         (GROWING | {"preallocate": False}, {}, 0.9, "192"),
         ({"memory_fraction": 0.5}, {pools.PINNED_VARIABLE: "20"}, 0.5, "20"),
         (GROWING, {"XLA_FLAGS": "--xla_gpu_memory_fraction_policy=0.6"}, None, "192"),
@@ -96,12 +98,16 @@ def test_what_is_pinned_stays_within_three_quarters_of_the_ram(pool, ram, most):
     assert not offloaded or pools.pinned_bytes(offloaded, pool * GIB) <= 0.75 * ram * GIB
 
 
+class Device(SimpleNamespace):
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+
 def gpus(kind, count, domain, stats, arrays=()):
     """A process for each GPU, of which this is the first."""
     client = SimpleNamespace(process_index=lambda: 0, live_arrays=lambda: arrays, devices=lambda: made)
     common = {"client": client, "device_kind": kind, "device_memory_bytes_limit": H100_BYTES, "core_count": 132}
     made = [
-        SimpleNamespace(id=at, process_index=at, partition_index=at // domain, memory_stats=lambda: stats, **common)
+        Device(id=at, process_index=at, partition_index=at // domain, memory_stats=lambda: stats, **common)
         for at in range(count)
     ]
     return made
@@ -145,10 +151,18 @@ def test_the_pool_is_what_the_allocator_can_reach(plugin, share, usable):
 
 @needs_hook
 def test_only_arguments_that_exist_are_taken_off_what_is_in_use():
-    sharding = SimpleNamespace(memory_kind="device", shard_shape=lambda shape: (shape[0] // 8,))
-    weights = SimpleNamespace(shape=(8 * GIB,), dtype=SimpleNamespace(itemsize=4), sharding=sharding)
-    made = gpus("NVIDIA H100", 8, 8, {"bytes_limit": 70 * GIB, "bytes_in_use": 8 * GIB + 1}, [weights, weights])
-    assert situation(made, arguments=[((8 * GIB,), 4), ((GIB,), 2)]).target.reserve_bytes == 4.25 * GIB
+    def weights(on, parts):
+        sharding = SimpleNamespace(memory_kind="device", device_set=set(on), shard_shape=lambda s: (s[0] // parts,))
+        return SimpleNamespace(shape=(8 * GIB,), dtype=SimpleNamespace(itemsize=4), sharding=sharding)
+
+    def resident_gib(*arrays):
+        live[:] = arrays
+        return situation(made, arguments=[((8 * GIB,), 4), ((GIB,), 2)]).target.reserve_bytes / GIB
+
+    live = []
+    made = gpus("NVIDIA H100", 8, 8, {"bytes_limit": 70 * GIB, "bytes_in_use": 40 * GIB + 1}, live)
+    assert resident_gib(weights(made, 1), weights(made, 8), weights(made, 8)) == 36.25  # a gathered copy, and a twin
+    assert resident_gib(weights(made[:1], 1)) == 40.25  # the call will make shards of it
 
 
 @needs_hook
