@@ -114,7 +114,8 @@ class Budget:
         footprint, own = candidate.allocation.footprint, self.baseline.agreed
         # A step that fits as it is stays as it is, unless rewrites gain enough.
         is_needless = candidate.rewritten.has_rewrites and not self._is_input_over
-        size = candidate.allocation.most_bytes * (1 + WORTHWHILE * is_needless)
+        limits = self.limits_of(candidate)  # which may forgive a few tables
+        size = (limits.temporary_bytes - limits.spare(candidate.allocation)) * (1 + WORTHWHILE * is_needless)
         if self.goal.minimize == "memory" and not self.is_late(candidate):
             return *over, False, size, candidate.time
         offloaded = max(footprint.host_bytes - own.host_bytes, 0) if candidate.rewritten.has_rewrites else 0

@@ -30,6 +30,7 @@ _LATER_SHARE = 0.25  # of the effort, for each search after the first
 _GUIDES = {"low": 2, "normal": 3, "high": 6}  # tried at most; a small step gets those of high effort
 _HUGE_NODES = 15_000  # beyond it a repair gets too few tries to be worth the risk of a looser guide
 _FULL_SHARE_NODES, _LEAST_SCALE = 2500, 0.04  # a smaller step gets work for time in proportion, but no less than this
+_LAST_REPACKING = 1.5  # times the usual tries, where the smallest order is the result
 _LEAST_SHIFT = 0.02  # of the guide; packing alone often moves the allocation by as much
 _MOST_PACKING = 0.1  # of XLA's allocation, by which orders with the same live bytes can differ
 
@@ -96,6 +97,7 @@ class Ordering:
             if each.time <= deadline
         )
         best = min(found, key=lambda each: (self.budget.excess(each), each.time), default=start)
+        share *= _LAST_REPACKING if self.goal.minimize == "memory" and not best.rewritten.has_rewrites else 1
         return self.repacked(best, deadline, share, stops_at_fit, on is not start.schedule)
 
     def speed_up(self, best: Candidate, share: float = 1.0) -> Proposals:

@@ -57,7 +57,7 @@ class Rewriting:
         is_dear = budget.fits(best) and best.time > fast.time * (1 + 2 * _NOTABLE)
         if is_dear and fast.nodes <= _LADDER_NODES[self.goal.effort]:
             yield (best := self.fitted(self._swapped(min([best, *self._on_ladder(fast)], key=budget.rank))))
-        if least_bytes(budget.baseline) <= budget.stated_bytes:
+        if least_bytes(budget.baseline) <= budget.limits.temporary_bytes:
             yield from map(self.fitted, self._other_starts(start, fast, best))
 
     def _swapped(self, fit: Candidate) -> Candidate:
@@ -83,7 +83,7 @@ class Rewriting:
         """
         budget, fits = self.budget, list[Candidate]()
         limits = (int(budget.baseline.agreed.temporary_bytes * _RUNG**step) for step in count())
-        for limit in islice((each for each in limits if each <= budget.stated_bytes), _MOST_RUNGS):
+        for limit in islice((each for each in limits if each <= budget.limits.temporary_bytes), _MOST_RUNGS):
             rung = self._under(Budget.of(budget.baseline, replace(self.goal, memory_limit=limit)))
             if not budget.fits(found := rung._within_limit(fast)):
                 break
