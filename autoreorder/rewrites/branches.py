@@ -13,7 +13,7 @@ from typing import NamedTuple
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.flow import flow_of
 from autoreorder.hlo.module import Computation, Instruction, Module
-from autoreorder.rewrites.candidates import Candidate, Offer, Refusal
+from autoreorder.rewrites.candidates import Edit, Offer, Refusal
 from autoreorder.rewrites.copies import why_not_copied
 from autoreorder.rewrites.editing import Editor
 from autoreorder.rewrites.effects import Effect, OrderedStep, Span, Traffic
@@ -30,7 +30,7 @@ class _Use(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Operand(Candidate):
+class Operand(Edit):
     conditional: str = ""
     uses: tuple[_Use, ...] = ()
 
@@ -85,7 +85,7 @@ def _why_not(module: Module, home: Computation, conditional: Instruction, name: 
     return why_not_offloaded(home.by_name[name].shape) or why_not_copied(flow, maker, values.path[value])
 
 
-def offload_operands(module: Module, chosen: Sequence[Candidate]) -> Module:
+def offload_operands(module: Module, chosen: Sequence[Edit]) -> Module:
     """Each is stored once it is made, and loaded before it is first read, unless another rewrite has moved it."""
     editor, places = Editor(module), {each.place for each in chosen}
     for each in (each for each in find_operands(module).candidates if each.place in places):
@@ -110,7 +110,7 @@ def offload_operands(module: Module, chosen: Sequence[Candidate]) -> Module:
     return editor.finish()
 
 
-def transfers_of(module: Module, operand: Candidate) -> list[str]:
+def transfers_of(module: Module, operand: Edit) -> list[str]:
     """The starts of its store and its loads, in a module in which it has been offloaded."""
     assert isinstance(operand, Operand)
     stems = tuple(transfer_name(operand.instruction, f"{verb}-start") for verb in ("store", "load"))
@@ -123,7 +123,7 @@ def transfers_of(module: Module, operand: Candidate) -> list[str]:
     ]
 
 
-def operand_effect(operand: Candidate, step: OrderedStep, _offered: Sequence[Candidate]) -> Effect:
+def operand_effect(operand: Edit, step: OrderedStep, _offered: Sequence[Edit]) -> Effect:
     """It is gone from its last reader outside to the conditional's end, but for its life in a branch."""
     assert isinstance(operand, Operand)
     assert operand.writer

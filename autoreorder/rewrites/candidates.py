@@ -11,7 +11,7 @@ PARTS = 256  # of a candidate that is taken whole
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Edit:
     """One rewrite that keeps every value. A plan finds it again by its `place` and `variant`."""
 
     kind: str  # its key in `KINDS`
@@ -37,5 +37,5 @@ class Refusal(NamedTuple):
 
 
 class Offer(NamedTuple):
-    candidates: list[Candidate]
+    candidates: list[Edit]
     refusals: list[Refusal]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from autoreorder.hlo.module import Module
 from autoreorder.rewrites import branches, stacks
-from autoreorder.rewrites.candidates import OFFLOAD, PIPELINE, SPLIT, SPLIT_SUMS, Candidate, Offer
+from autoreorder.rewrites.candidates import OFFLOAD, PIPELINE, SPLIT, SPLIT_SUMS, Edit, Offer
 from autoreorder.rewrites.effects import Effect, OrderedStep
 from autoreorder.rewrites.pipelining import find_pipelines, pipeline_collectives, pipeline_effect
 from autoreorder.rewrites.splitting import find_splits, parts_of, split_collectives, split_effect
@@ -21,10 +21,10 @@ from autoreorder.target import Target
 class Kind(NamedTuple):
     option: str  # the word of `--rewrite` that allows it
     find: Callable[[Module, Target], Offer]
-    effect: Callable[[Candidate, OrderedStep, Sequence[Candidate]], Effect]  # the last are all that are on offer
+    effect: Callable[[Edit, OrderedStep, Sequence[Edit]], Effect]  # the last are all that are on offer
     # Candidates of several kinds are applied in the order of this list, so each must keep the others' names.
-    apply: Callable[[Module, Sequence[Candidate], Target], Module]
-    added: Callable[[Module, Candidate], list[str]]  # the starts that it added, in the module that `apply` gave
+    apply: Callable[[Module, Sequence[Edit], Target], Module]
+    added: Callable[[Module, Edit], list[str]]  # the starts that it added, in the module that `apply` gave
     summary: str  # completes "It is ..."
     is_for_time: bool = False  # it is tried first and by itself, and stays if the step is then faster
     warning: str = ""  # for a result that has it
@@ -43,7 +43,7 @@ def _splitting(option: str, warning: str = "") -> Kind:
     )
 
 
-# By `Candidate.kind`, which plans store.
+# By `Edit.kind`, which plans store.
 KINDS = {
     PIPELINE: Kind(
         PIPELINE,

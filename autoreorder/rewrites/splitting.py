@@ -15,7 +15,7 @@ from autoreorder.hlo.flow import flow_of
 from autoreorder.hlo.module import Computation, Instruction, Module, parse_aliasing
 from autoreorder.hlo.shapes import Shape, tuple_of
 from autoreorder.hlo.syntax import integers
-from autoreorder.rewrites.candidates import SPLIT, SPLIT_SUMS, Candidate, Offer, Refusal
+from autoreorder.rewrites.candidates import SPLIT, SPLIT_SUMS, Edit, Offer, Refusal
 from autoreorder.rewrites.editing import ComputationEditor, Editor, source_metadata
 from autoreorder.rewrites.effects import Effect, OrderedStep, Span
 
@@ -46,11 +46,11 @@ def find_splits(module: Module, kinds: Collection[str], least_bytes: int = LEAST
         if reason := _why_not(module, each):
             offer.refusals.append(Refusal(*identity, reason))
         else:
-            offer.candidates.append(Candidate(*identity))
+            offer.candidates.append(Edit(*identity))
     return offer
 
 
-def split_collectives(module: Module, chosen: Sequence[Candidate], least_bytes: int = LEAST_PART_BYTES) -> Module:
+def split_collectives(module: Module, chosen: Sequence[Edit], least_bytes: int = LEAST_PART_BYTES) -> Module:
     """The parts start where the whole did, in the order of its operands."""
     if not chosen:
         return module
@@ -67,7 +67,7 @@ def split_collectives(module: Module, chosen: Sequence[Candidate], least_bytes: 
     return editor.finish()
 
 
-def split_effect(split: Candidate, step: OrderedStep, _offered: Sequence[Candidate]) -> Effect:
+def split_effect(split: Edit, step: OrderedStep, _offered: Sequence[Edit]) -> Effect:
     """A part can start once its own operand is ready, and need only end before its own first reader.
 
     What that gains is for the search to find out. It is put at the time by which the parts could draw apart, in the
@@ -106,7 +106,7 @@ def _may_have_channel(opcode: str) -> bool:
     return opcode.startswith(("all-", "collective-", "ragged-all", "recv", "reduce-scatter", "send"))
 
 
-def parts_of(split: Module, whole: Candidate) -> list[str]:
+def parts_of(split: Module, whole: Edit) -> list[str]:
     """The starts of its parts, in a module in which it has been split."""
     instructions = split.computations[whole.computation].instructions
     return [each.name for each in instructions if each.whole and each.whole.name == whole.instruction]

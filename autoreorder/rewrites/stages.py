@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from autoreorder.hlo.module import Module
-from autoreorder.rewrites.candidates import Candidate
+from autoreorder.rewrites.candidates import Edit
 from autoreorder.rewrites.copies import Copy, add_copies
 from autoreorder.rewrites.kinds import KINDS
 from autoreorder.target import Target
@@ -15,7 +15,7 @@ from autoreorder.target import Target
 class Stage:
     """Candidates change what a copy would refer to, so a stage has either those or copies."""
 
-    candidates: tuple[Candidate, ...] = ()
+    candidates: tuple[Edit, ...] = ()
     copies: tuple[Copy, ...] = ()
 
     def applied_to(self, module: Module, target: Target) -> tuple[Module, list[list[str]]]:

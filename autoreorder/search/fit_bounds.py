@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from autoreorder.model.overlap import step_bound
 from autoreorder.model.problem import KERNEL, NONE, UNLIMITED, Problem
-from autoreorder.rewrites.candidates import Candidate as Edit
+from autoreorder.rewrites.candidates import Edit
 from autoreorder.rewrites.effects import Effect
 from autoreorder.rewrites.kinds import KINDS
 from autoreorder.search.baseline import Baseline

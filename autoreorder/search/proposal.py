@@ -16,8 +16,7 @@ from autoreorder.lowering.lower import Lowered
 from autoreorder.model.construct import construct
 from autoreorder.model.problem import DONE, NONE, UNLIMITED, Integers, Order
 from autoreorder.model.step import StepSchedule
-from autoreorder.rewrites.candidates import OFFLOAD, PARTS, RECOMPUTE, Refusal
-from autoreorder.rewrites.candidates import Candidate as Edit
+from autoreorder.rewrites.candidates import OFFLOAD, PARTS, RECOMPUTE, Edit, Refusal
 from autoreorder.rewrites.copies import Copy, Reader
 from autoreorder.rewrites.kinds import KINDS
 from autoreorder.rewrites.records import Rewrite, Round

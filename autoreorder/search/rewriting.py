@@ -8,8 +8,7 @@ from dataclasses import replace
 from itertools import count, islice
 
 from autoreorder.model.problem import UNLIMITED
-from autoreorder.rewrites.candidates import Candidate as Edit
-from autoreorder.rewrites.candidates import Refusal
+from autoreorder.rewrites.candidates import Edit, Refusal
 from autoreorder.rewrites.effects import Effect
 from autoreorder.rewrites.kinds import KINDS, Kind
 from autoreorder.search.arrays import Place

@@ -9,8 +9,7 @@ import numpy as np
 
 from autoreorder.hlo.module import Module
 from autoreorder.model.problem import Integers
-from autoreorder.rewrites.candidates import PARTS, RECOMPUTE
-from autoreorder.rewrites.candidates import Candidate as Edit
+from autoreorder.rewrites.candidates import PARTS, RECOMPUTE, Edit
 from autoreorder.rewrites.copies import Copy, Reader, why_not_applied
 from autoreorder.rewrites.kinds import KINDS
 from autoreorder.rewrites.records import Rewrite

@@ -13,7 +13,7 @@ from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.pipelined import AHEAD, LATE, with_move
 from autoreorder.hlo.shapes import Shape, parse_shape
-from autoreorder.rewrites.candidates import Candidate
+from autoreorder.rewrites.candidates import Edit
 from autoreorder.rewrites.dead_code import without_unread_results
 from autoreorder.rewrites.editing import ComputationEditor, Editor, Names, source_metadata
 from autoreorder.rewrites.pipelining.moves import Ahead, Late, Loop, loops_of
@@ -22,7 +22,7 @@ _FLAG = parse_shape("s32[]")
 _OFFSETS = "dynamic_slice_config"
 
 
-def pipeline_collectives(module: Module, chosen: Sequence[Candidate]) -> Module:
+def pipeline_collectives(module: Module, chosen: Sequence[Edit]) -> Module:
     """In the loop, each keeps its name."""
     names = Names(module)
     for candidate in chosen:

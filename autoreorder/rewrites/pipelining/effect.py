@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from autoreorder.hlo import opcodes
-from autoreorder.rewrites.candidates import Candidate
+from autoreorder.rewrites.candidates import Edit
 from autoreorder.rewrites.effects import Effect, OrderedStep, Span
 from autoreorder.rewrites.pipelining.moves import Move
 
 _LEAST_GAIN = 0.002  # of a trip; less is not worth a search
 
 
-def pipeline_effect(move: Candidate, step: OrderedStep, _offered: Sequence[Candidate]) -> Effect:
+def pipeline_effect(move: Edit, step: OrderedStep, _offered: Sequence[Edit]) -> Effect:
     """Its wait goes, as far as the network has room elsewhere in the trip, but it runs once more outside the loop."""
     assert isinstance(move, Move)
     body = step[move.computation]

@@ -14,7 +14,7 @@ from autoreorder.hlo.module import Computation, Instruction, Module, parse_alias
 from autoreorder.hlo.pipelined import moves_of
 from autoreorder.hlo.shapes import Index
 from autoreorder.hlo.streams import Streams
-from autoreorder.rewrites.candidates import PIPELINE, Candidate, Offer, Refusal
+from autoreorder.rewrites.candidates import PIPELINE, Edit, Offer, Refusal
 from autoreorder.rewrites.offloading import why_not_offloaded
 from autoreorder.rewrites.recomputation import ADDEND, has_addend, why_not_recomputed
 from autoreorder.rewrites.stacks.loads import has_plain_state
@@ -53,7 +53,7 @@ class Late(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Move(Candidate):
+class Move(Edit):
     trips: int = 1
     carried_bytes: int = 0  # what the loop's state grows by
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from autoreorder.rewrites.candidates import Candidate
+from autoreorder.rewrites.candidates import Edit
 from autoreorder.rewrites.effects import Effect, OrderedStep, Span, Traffic
-from autoreorder.rewrites.stacks.offers import ACCUMULATOR, StackCandidate, Transfer
+from autoreorder.rewrites.stacks.offers import ACCUMULATOR, StackEdit, Transfer
 
 
-def stack_effect(stack: Candidate, step: OrderedStep, offered: Sequence[Candidate]) -> Effect:
+def stack_effect(stack: Edit, step: OrderedStep, offered: Sequence[Edit]) -> Effect:
     """It is gone for its whole life, unless parked. Each loop that slices it holds a window for each direction."""
-    assert isinstance(stack, StackCandidate)
+    assert isinstance(stack, StackEdit)
     holds, time = (stack.instruction, *stack.copies), 0
     lives = [life for name in holds for life in step[stack.computation].lives(name).values()]
     freed = [life._replace(size_bytes=-life.size_bytes) for life in lives]
@@ -36,7 +36,7 @@ def _traffic(transfer: Transfer, step: OrderedStep, home: str) -> Traffic:
     return Traffic(transfer.computation, transfer.to_host, transfer.size_bytes, release, due)
 
 
-def _in_use(stack: StackCandidate, step: OrderedStep) -> Span:
+def _in_use(stack: StackEdit, step: OrderedStep) -> Span:
     """Of an accumulator: from its load to the end of its store, but never while an inner loop runs."""
     inside = [each for each in stack.transfers if each.computation != stack.computation]
     body = step[inside[0].computation]
@@ -55,7 +55,7 @@ def _waits(load: Traffic, step: OrderedStep) -> int:
     return max(step.copy_time(load.size_bytes, False) - room, 0) * body.runs
 
 
-def _parked(stack: StackCandidate, step: OrderedStep, life: Span, offered: Sequence[Candidate]) -> tuple[Span, int]:
+def _parked(stack: StackEdit, step: OrderedStep, life: Span, offered: Sequence[Edit]) -> tuple[Span, int]:
     """Also the time that it adds. Its load is waited for. Its store shares the time since the last loop with others."""
     home = step[stack.computation]
     loop, _ = home.span(stack.loop)

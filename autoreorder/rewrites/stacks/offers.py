@@ -9,7 +9,7 @@ from typing import NamedTuple
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.shapes import Index
-from autoreorder.rewrites.candidates import OFFLOAD, PARTS, Candidate, Offer, Refusal
+from autoreorder.rewrites.candidates import OFFLOAD, PARTS, Edit, Offer, Refusal
 from autoreorder.rewrites.dead_code import drop_unused_operands
 from autoreorder.rewrites.editing import Editor
 from autoreorder.rewrites.offloading import transfer_name, why_not_offloaded
@@ -44,7 +44,7 @@ class Transfer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class StackCandidate(Candidate):
+class StackEdit(Edit):
     transfers: tuple[Transfer, ...] = ()
     copies: tuple[str, ...] = ()  # of the whole stack, in `computation`; they leave the device with it
     loop: str = ""  # if it is on the host during this loop alone
@@ -53,7 +53,7 @@ class StackCandidate(Candidate):
 
 def find_stacks(module: Module, least_bytes: int = LEAST_STACK_BYTES) -> Offer:
     """What cannot stay on the host for its whole life may still be parked there for one loop."""
-    candidates: list[Candidate] = []
+    candidates: list[Edit] = []
     taken: set[_Holder] = set()
     refused: list[tuple[Stack, str]] = []
 
@@ -88,9 +88,9 @@ def find_stacks(module: Module, least_bytes: int = LEAST_STACK_BYTES) -> Offer:
     return Offer(candidates, refusals)
 
 
-def offload_stacks(module: Module, chosen: Sequence[Candidate], jax_version: str = "") -> Module:
+def offload_stacks(module: Module, chosen: Sequence[Edit], jax_version: str = "") -> Module:
     """Takes candidates of this very module, in any order. The version counts only if the module has no config."""
-    wanted = {(each.computation, each.instruction): each for each in chosen if isinstance(each, StackCandidate)}
+    wanted = {(each.computation, each.instruction): each for each in chosen if isinstance(each, StackEdit)}
     if not wanted:
         return module
     places = ((home.name, name) for home in opcodes.sequences(module) for name in home.names)
@@ -109,7 +109,7 @@ def offload_stacks(module: Module, chosen: Sequence[Candidate], jax_version: str
     return editor.finish()
 
 
-def transfers_of(moved: Module, stack: Candidate) -> list[str]:
+def transfers_of(moved: Module, stack: Edit) -> list[str]:
     """The starts of its loads and stores, in a module in which it has been moved."""
     stems = tuple(transfer_name(stack.instruction, each) for each in ("load-start", "store-start"))
     return [name for each in opcodes.sequences(moved) for name in each.names if name.startswith(stems)]
@@ -124,7 +124,7 @@ def _why_not(module: Module, stack: Stack) -> str:
     return "" if is_known else f"this XLA spells {CONFIG_KEY} in a way that is not known"
 
 
-def _followed(module: Module, candidate: StackCandidate) -> Stack:
+def _followed(module: Module, candidate: StackEdit) -> Stack:
     home = module.computations[candidate.computation]
     if not candidate.loop:
         return follow(module, home, home.by_name[candidate.instruction])
@@ -167,7 +167,7 @@ def _under(home: Computation, instruction: Instruction, views: tuple[str, ...]) 
     return instruction
 
 
-def _candidates(module: Module, stack: Stack) -> Iterator[StackCandidate]:
+def _candidates(module: Module, stack: Stack) -> Iterator[StackEdit]:
     """Of a proved stack. The plain variant comes first."""
     inside = [each for visit in stack.visits for each in visit.own]
     telling = next((each for each in inside if each.is_write), inside[0])
@@ -189,12 +189,12 @@ def _candidates(module: Module, stack: Stack) -> Iterator[StackCandidate]:
             yield replace(plain, variant=UNFILLED, transfers=_transfers(module, unfilled, is_late=False))
 
 
-def _candidate(stack: Stack, transfers: tuple[Transfer, ...]) -> StackCandidate:
+def _candidate(stack: Stack, transfers: tuple[Transfer, ...]) -> StackEdit:
     identity = OFFLOAD, stack.home.name, stack.fill.name, stack.fill.shape.size_bytes
-    return StackCandidate(*identity, transfers=transfers, loop=stack.visits[0].loop.name if stack.is_parked else "")
+    return StackEdit(*identity, transfers=transfers, loop=stack.visits[0].loop.name if stack.is_parked else "")
 
 
-def _accumulator(stack: Stack, touches: Touches) -> StackCandidate:
+def _accumulator(stack: Stack, touches: Touches) -> StackEdit:
     inside = touches.body.name, stack.fill.shape.size_bytes
     stores = [Transfer(*inside, True, after=(touches.maker,))] if touches.maker else []
     candidate = _candidate(stack, (*_whole_transfers(stack), Transfer(*inside, False, before=touches.readers), *stores))

@@ -14,7 +14,7 @@ from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.structure import Structure, structures
 from autoreorder.rewrites.barriers import without_barriers
-from autoreorder.rewrites.candidates import PARTS, Candidate
+from autoreorder.rewrites.candidates import PARTS, Edit
 from autoreorder.rewrites.copies import Copy, Reader, why_not_applied
 from autoreorder.rewrites.kinds import KINDS
 from autoreorder.rewrites.stages import Stage
@@ -87,7 +87,7 @@ def rewritten(module: Module, planned: Sequence[PlannedStage], target: Target) -
 
 def _candidates(
     module: Module, planned: Sequence[PlannedCandidate], names: _Identities, target: Target
-) -> tuple[Candidate, ...]:
+) -> tuple[Edit, ...]:
     kinds = (kind for name, kind in KINDS.items() if any(each.kind == name for each in planned))
     offered = (each for kind in kinds for each in kind.find(module, target).candidates)
     found = {(each.kind, *names.of(each.computation, each.instruction), each.variant): each for each in offered}
