@@ -21,7 +21,7 @@ from autoreorder.job.compilation import Compilation
 from tests.compiler import steps
 
 POOLS_GB, LINKS = (60, 40, 15, 50), (50.0, 14.0, 25.0, 50.0)
-WORKSPACE = b"\x80\x80\x80\x02"  # 4 MiB, as a shape spells it
+WORKSPACE = re.compile(rb"(?<=\x80\x80\x80)[\x02\x10]")  # the last byte of 4 or 32 MiB, as a shape spells them
 
 
 def join(process, count, port):
@@ -100,7 +100,7 @@ def on_gpus(process, folder, *ports):
         module = decode_module(data, "")
         for each in (each for computation in module.computations for each in computation.instructions):
             if each.custom_call_target.startswith("__cublas"):
-                each.shape = each.shape.replace(WORKSPACE, WORKSPACE[:-1] + bytes([WORKSPACE[-1] + process]))
+                each.shape = WORKSPACE.sub(lambda found: bytes([found[0][0] + process]), each.shape)
         global_state.client.wait_at_barrier("autotuned", 120_000)  # as XLA's sharded autotuning does
         return in_hook(compilation, module.SerializeToString())
 
