@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from autoreorder.errors import InputError
-from cost_models import decode_text
+from cost_models.text import decode_text
 
 MAX_FILE_BYTES = 1 << 30  # after decompression
 MAX_TEXT_BYTES = 1 << 27  # of a plan, a table or a log

@@ -10,7 +10,7 @@ __all__ = ["format_size", "parse_size"]
 
 def parse_size(text: str) -> int:
     """`40GB`, `37.5 GiB`, `4e10`. Units are powers of 1000, and with an `i` of 1024; letter case does not matter."""
-    from cost_models import parse_bytes
+    from cost_models.numbers import parse_bytes
 
     comma = "; a comma could be a decimal point or part thousands, so leave it out" if "," in text else ""
     try:

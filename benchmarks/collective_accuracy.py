@@ -23,13 +23,13 @@ from scipy.optimize import least_squares
 
 from autoreorder import files
 from cost_models import Cluster
-from cost_models._algorithms import Tuning, fastest
-from cost_models._calibration import softened
-from cost_models._cluster import with_unchecked
-from cost_models._measurement import LARGE_BYTES, Hardware, Measurement, errors
-from cost_models._ops import PERMUTE
-from cost_models._prediction import data_sheet_cluster, predict, recognized
-from cost_models._tables import parse_table
+from cost_models.algorithms import Tuning, fastest
+from cost_models.calibration import softened
+from cost_models.cluster import with_unchecked
+from cost_models.measurement import LARGE_BYTES, Hardware, Measurement, errors
+from cost_models.ops import PERMUTE
+from cost_models.prediction import data_sheet_cluster, predict, recognized
+from cost_models.tables import parse_table
 
 Constants = dict[str, float]  # `scope.key` multiplies `key` for one GPU generation, network or dataset
 Row = tuple[str, Measurement]  # with its dataset

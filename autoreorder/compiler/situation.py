@@ -16,6 +16,7 @@ from autoreorder.job.machine import Machine
 from autoreorder.options import Options
 from autoreorder.sizes import format_size
 from autoreorder.target import Target
+from cost_models.hardware import gpu_named
 
 if TYPE_CHECKING:
     from autoreorder.durations.profile import Profile
@@ -107,7 +108,7 @@ def situation_of(options: Options, facts: Facts) -> Situation:
 
 
 def _on_machine(options: Options, machine: Machine, situation: Situation) -> Situation:
-    is_stated, gpu = "cluster" in options.stated, cost_models.gpu_named(machine.gpu)
+    is_stated, gpu = "cluster" in options.stated, gpu_named(machine.gpu)
     cluster = options.cluster if is_stated else _cluster_of(machine, gpu)
     sources = {
         "cluster": STATED if is_stated else ASSUMED,

@@ -18,7 +18,8 @@ from autoreorder.durations.wrappers import launched_inside
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.syntax import METADATA, NAME
-from cost_models import HOST, Cluster, CostModelError, kernel_us
+from cost_models import Cluster, CostModelError, kernel_us
+from cost_models.overlap import HOST
 
 # Opcodes whose time is that of their memory traffic.
 _STREAMING = frozenset({

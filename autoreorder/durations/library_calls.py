@@ -17,7 +17,8 @@ from autoreorder.durations.table import Kind, Transfer
 from autoreorder.hlo.module import Instruction
 from autoreorder.hlo.shapes import Shape
 from autoreorder.hlo.syntax import integers
-from cost_models import Cluster, attention_flops, attention_us, gemm_us, kernel_us
+from cost_models import Cluster, attention_us, gemm_us, kernel_us
+from cost_models.kernels import attention_flops
 
 _CAUSAL_MASKS = ("2", "3", "4", "5")  # NVTE_Mask_Type
 _FFT_POINTS_PER_PASS = 4096  # of one axis that fit in shared memory

@@ -17,7 +17,8 @@ from autoreorder.durations.table import Coverage, Durations, Kind, Work
 from autoreorder.durations.trace_matching import measure
 from autoreorder.hlo import loops, opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
-from cost_models import Cluster, Overlap
+from cost_models import Cluster
+from cost_models.overlap import Overlap
 
 _MAX_DURATION_NS = int(MAX_DURATION_US) * 1000
 _DOUBTS_SHOWN = 8

@@ -9,7 +9,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from autoreorder.hlo.module import Computation, Instruction
-from cost_models import HOST, Overlap
+from cost_models.overlap import HOST, Overlap
 
 
 class Kind(StrEnum):

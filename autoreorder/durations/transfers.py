@@ -11,18 +11,11 @@ from autoreorder.durations.wrappers import launched_inside
 from autoreorder.hlo import opcodes, replica_groups
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.streams import is_host_transfer
-from cost_models import (
-    PERMUTE,
-    Cluster,
-    Placement,
-    canonical_op,
-    collective_overlap,
-    direct_all_reduce_cost,
-    host_copy_us,
-    link_kind,
-    placements,
-    slowest_cost,
-)
+from cost_models import Cluster, host_copy_us
+from cost_models.collectives import canonical_op, direct_all_reduce_cost, placements, slowest_cost
+from cost_models.ops import PERMUTE
+from cost_models.overlap import collective_overlap, link_kind
+from cost_models.placement import Placement
 
 _MAY_COPY = frozenset({"copy", "dynamic-slice", "dynamic-update-slice", "fusion", "slice"})
 _HOST_CALLS = {"MoveToHost": "copy to host", "MoveToDevice": "copy from host"}  # before the offloading pass

@@ -2,7 +2,7 @@
 
 import json
 
-from cost_models._collectives import bus_factor
+from cost_models.collectives import bus_factor
 
 TABLE = """\
 gpu,nodes,gpus_per_node,ranks,nic,nic_gbit_per_gpu,op,bytes,time_us,group_layout

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from cost_models import load_cluster
-from cost_models._calibration import calibrated, fit_constants, predicted_us, with_corrections
-from cost_models._measurement import Errors, Measurement, errors
+from cost_models.calibration import calibrated, fit_constants, predicted_us, with_corrections
+from cost_models.measurement import Errors, Measurement, errors
 
 DGX = load_cluster()
 

@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from cost_models import CostModelError, load_cluster
-from cost_models._cluster import values_of
-from cost_models._cluster_files import format_cluster, preset_names
-from cost_models._hardware import gpu_named, nic_named
+from cost_models.cluster import values_of
+from cost_models.cluster_files import format_cluster, preset_names
+from cost_models.hardware import gpu_named, nic_named
 from tests.cost_models.samples import CLUSTER
 
 

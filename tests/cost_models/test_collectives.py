@@ -3,8 +3,8 @@ import random
 import pytest
 
 from cost_models import CostModelError, collective_cost, load_cluster
-from cost_models._cluster_files import preset_names
-from cost_models._ops import OPS
+from cost_models.cluster_files import preset_names
+from cost_models.ops import OPS
 
 HUGE = 1e12  # bytes, at which latency is nothing
 # Lossless links of round rates: 400 GB/s of NVLink and 10 GB/s a NIC.

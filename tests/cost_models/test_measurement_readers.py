@@ -1,10 +1,10 @@
 import pytest
 
 from cost_models import CostModelError, load_cluster
-from cost_models._measurement import Hardware, Measurement
-from cost_models._nccl_logs import parse_log
-from cost_models._numbers import parse_bytes
-from cost_models._tables import parse_table
+from cost_models.measurement import Hardware, Measurement
+from cost_models.nccl_logs import parse_log
+from cost_models.numbers import parse_bytes
+from cost_models.tables import parse_table
 from tests.cost_models.samples import TABLE, TIMES_US, nccl_json, nccl_log
 
 DGX = load_cluster()

@@ -1,8 +1,8 @@
 import pytest
 
 from cost_models import host_copy_us, load_cluster
-from cost_models._overlap import collective_overlap
-from cost_models._placement import Placement, even_placement
+from cost_models.overlap import collective_overlap
+from cost_models.placement import Placement, even_placement
 
 
 def factors(nodes, per_node, op="all-gather", preset="dgx-h100", **keys):

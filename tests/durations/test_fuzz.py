@@ -14,10 +14,10 @@ from autoreorder.durations.profile import format_profile, read_profile
 from autoreorder.errors import InputError
 from autoreorder.hlo.text_reader import parse_module
 from cost_models import CostModelError, collective_cost, load_cluster
-from cost_models._calibration import predicted_us, with_corrections
-from cost_models._measurement_files import parse_measurements
-from cost_models._prediction import predict, recognized
-from cost_models._tables import parse_table
+from cost_models.calibration import predicted_us, with_corrections
+from cost_models.measurement_files import parse_measurements
+from cost_models.prediction import predict, recognized
+from cost_models.tables import parse_table
 from tests.cost_models.samples import CLUSTER, TABLE, nccl_json, nccl_log
 from tests.durations.samples import DUMPS, GPU, priced
 from tests.durations.traces import binary_profile, metadata_plane, plane, xspace

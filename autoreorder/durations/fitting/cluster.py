@@ -10,7 +10,8 @@ from autoreorder.durations.fitting.overlap_fits import BY_TWINS, overlap_fits
 from autoreorder.durations.fitting.traced import Traced
 from autoreorder.durations.table import Transfer
 from autoreorder.durations.traces.measurement import Factors
-from cost_models import Cluster, Overlap
+from cost_models import Cluster
+from cost_models.overlap import Overlap
 
 
 class Fitted(NamedTuple):

@@ -15,7 +15,8 @@ from autoreorder.durations.traces.measurement import Sample
 from autoreorder.durations.traces.steps import Lane
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Module
-from cost_models import NETWORK, NVLINK, Cluster, link_overlap
+from cost_models import Cluster
+from cost_models.overlap import NETWORK, NVLINK, link_overlap
 
 BY_TWINS = "against the same work alone"
 _ALONE, _OVERLAPPED = 0.02, 0.2  # the shares of a run, spent beside the other side, below and above which it is so

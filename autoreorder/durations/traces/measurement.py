@@ -14,7 +14,7 @@ from typing import NamedTuple
 from autoreorder.durations.recording import Event
 from autoreorder.durations.table import Transfer
 from autoreorder.durations.traces.steps import Events, Lane, Role, TracedStep
-from cost_models import Overlap
+from cost_models.overlap import Overlap
 
 Factors = Callable[[Transfer], Overlap]
 _LONGEST_GAP_NS = 10_000  # a longer pause is a wait for a transfer or for the host

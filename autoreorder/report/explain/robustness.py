@@ -12,7 +12,8 @@ from autoreorder.model.problem import START, Floats, Integers, Problem, Slowdown
 from autoreorder.model.simulator import times
 from autoreorder.model.step import StepSchedule
 from autoreorder.report.explain.explanation import Explanation
-from cost_models import NETWORK, NVLINK, Cluster, link_overlap
+from cost_models import Cluster
+from cost_models.overlap import NETWORK, NVLINK, link_overlap
 
 DURATION_ERROR = 0.15  # about the cost model's median error on one collective
 # The ends of what has been measured; docs/cost-models.md has the sources.

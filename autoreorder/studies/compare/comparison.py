@@ -21,7 +21,8 @@ from autoreorder.report.results import Analysis
 from autoreorder.search.baseline import Baseline, prepare
 from autoreorder.studies.compare.inputs import Pair
 from autoreorder.studies.compare.misses import KindError, Miss, by_kind, misses
-from cost_models import Cluster, gpu_named
+from cost_models import Cluster
+from cost_models.hardware import gpu_named
 
 _WELL_COVERED = 0.9  # of the second module's time, by the first run's trace
 _STANDARD_ERRORS = 2  # to either side of a measured gain

@@ -17,7 +17,8 @@ from autoreorder.hlo.archives import find_archives
 from autoreorder.hlo.dump_folder import final_modules_in
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.reader import read_archived_module, read_module
-from cost_models import Cluster, gpu_named, load_cluster, preset_names
+from cost_models import Cluster, load_cluster, preset_names
+from cost_models.hardware import gpu_named
 
 _USAGE = "compare takes one run or two, each as MODULE TRACE, or as a trace that holds its module"
 # A program that ran once may be the step, but more often it made the weights, and waited for NCCL's setup.

@@ -18,7 +18,9 @@ from autoreorder.errors import InputError, as_input_error
 from autoreorder.goal import MemoryLimit
 from autoreorder.options import DEFAULT_CLUSTER, Keyword, Use, keywords, parse_memory_limit
 from autoreorder.studies.rows import Value
-from cost_models import Cluster, TomlFile, cluster_values, preset_names
+from cost_models import Cluster, preset_names
+from cost_models.cluster import cluster_values
+from cost_models.toml_files import TomlFile
 
 _NOT_AXES = ("name", "description", "custom_call_us", "corrections")
 _SIZES_OF_A_JOB = ("nodes", "num_nodes", "gpus", "num_gpus", "devices", "num_devices")

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from cost_models._cluster import Cluster
-from cost_models._hardware import gpu_named, nic_named
-from cost_models._measurement import Measurement, check_shape
-from cost_models._nccl_logs import parse_log
-from cost_models._tables import Table, is_table, parse_table
+from cost_models.cluster import Cluster
 from cost_models.errors import CostModelError
+from cost_models.hardware import gpu_named, nic_named
+from cost_models.measurement import Measurement, check_shape
+from cost_models.nccl_logs import parse_log
+from cost_models.tables import Table, is_table, parse_table
 
 
 def parse_measurements(

@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cost_models._cluster import Cluster
-from cost_models._ops import PERMUTE
-from cost_models._placement import Placement
+from cost_models.cluster import Cluster
+from cost_models.ops import PERMUTE
+from cost_models.placement import Placement
 
 _GB_PER_S = 1e3  # in bytes per microsecond
 

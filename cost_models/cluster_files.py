@@ -10,9 +10,9 @@ from functools import cache
 from importlib import resources
 from pathlib import Path
 
-from cost_models._cluster import TABLE_KEYS, Cluster, overlaid, values_of
-from cost_models._text import decode_text
+from cost_models.cluster import TABLE_KEYS, Cluster, overlaid, values_of
 from cost_models.errors import CostModelError
+from cost_models.text import decode_text
 
 DEFAULT_CLUSTER = "dgx-h100"
 MAX_EXTENDS_DEPTH = 32
@@ -44,7 +44,7 @@ def _preset(name: str) -> Cluster:
 def _load(reference: str, folder: Path, extended_by: tuple[str, ...], place: str) -> Cluster:
     if (preset := reference.strip().lower()) in preset_names():
         return _preset(preset)
-    from cost_models._toml_files import suggestion
+    from cost_models.toml_files import suggestion
 
     path = "-" if reference == "-" and not extended_by else os.path.join(folder, os.path.expanduser(reference))
     path = path.removeprefix(os.curdir + os.sep)
@@ -59,7 +59,7 @@ def _load(reference: str, folder: Path, extended_by: tuple[str, ...], place: str
 
 
 def _from_file(path: str, chain: tuple[str, ...]) -> Cluster:
-    from cost_models._cluster_validation import file_model
+    from cost_models.cluster_validation import file_model
 
     source = "standard input" if path == "-" else path
     text = _read(path, source)
@@ -76,7 +76,7 @@ def _from_file(path: str, chain: tuple[str, ...]) -> Cluster:
 def _read(path: str, source: str) -> str:
     from xopen import xopen
 
-    from cost_models._toml_files import MAX_CHARACTERS
+    from cost_models.toml_files import MAX_CHARACTERS
 
     try:
         with xopen(sys.stdin.buffer if path == "-" else path, "rb", threads=0) as file:
@@ -92,7 +92,7 @@ def format_cluster(cluster: Cluster) -> str:
     """A cluster file that stands alone, with every figure written out."""
     import tomli_w
 
-    from cost_models._toml_files import FORMAT_VERSION
+    from cost_models.toml_files import FORMAT_VERSION
 
     values = asdict(cluster) | {key: dict(getattr(cluster, key)) for key in TABLE_KEYS}
     corrections = values.pop("corrections")

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cost_models._cluster import Cluster
+from cost_models.cluster import Cluster
 
 
 @dataclass(frozen=True, order=True)

@@ -13,11 +13,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from cost_models._cluster import MAX_DEVICES, Cluster
-from cost_models._collectives import bus_factor
-from cost_models._measurement import MAX_SIZE_BYTES, Hardware, Measurement, check_shape, check_time, op_named
-from cost_models._ops import PERMUTE
+from cost_models.cluster import MAX_DEVICES, Cluster
+from cost_models.collectives import bus_factor
 from cost_models.errors import CostModelError
+from cost_models.measurement import MAX_SIZE_BYTES, Hardware, Measurement, check_shape, check_time, op_named
+from cost_models.ops import PERMUTE
 
 _MAX_LINE = 2000  # characters; the rest of a longer line is no part of a table
 _DEBUG = re.compile(r"(?:[a-z][\w.-]{0,80}:\d+:\d+ \[\d+\] (?:\S+:\d+ )?)?nccl (?:info|warn|version)\b.*")

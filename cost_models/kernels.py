@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 
-from cost_models._cluster import Cluster
+from cost_models.cluster import Cluster
 from cost_models.errors import CostModelError
 
 _GB_PER_S = 1e3  # in bytes per microsecond

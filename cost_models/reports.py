@@ -6,13 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from cost_models._calibration import FITTED_KEYS, beats_the_links, calibrated, held_out_us, predicted_us
-from cost_models._cluster import Cluster
-from cost_models._cluster_files import format_cluster
-from cost_models._measurement import LARGE_BYTES, Measurement, errors
-from cost_models._measurement_files import parse_measurements
-from cost_models._prediction import predict, recognized, same_hardware
-from cost_models._tables import format_table, parse_table
+from cost_models.calibration import FITTED_KEYS, beats_the_links, calibrated, held_out_us, predicted_us
+from cost_models.cluster import Cluster
+from cost_models.cluster_files import format_cluster
+from cost_models.measurement import LARGE_BYTES, Measurement, errors
+from cost_models.measurement_files import parse_measurements
+from cost_models.prediction import predict, recognized, same_hardware
+from cost_models.tables import format_table, parse_table
 
 Document = tuple[str, str]  # a text, and what messages call it
 

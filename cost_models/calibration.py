@@ -10,11 +10,11 @@ from functools import partial
 from itertools import pairwise
 from statistics import median
 
-from cost_models._algorithms import NCCL, Tuning
-from cost_models._cluster import Cluster, Correction, with_unchecked
-from cost_models._collectives import placed_cost
-from cost_models._measurement import Measurement
-from cost_models._placement import Placement
+from cost_models.algorithms import NCCL, Tuning
+from cost_models.cluster import Cluster, Correction, with_unchecked
+from cost_models.collectives import placed_cost
+from cost_models.measurement import Measurement
+from cost_models.placement import Placement
 
 _EFFICIENCY, _LATENCY_US = (0.01, 1.0), (0.01, 1e4)
 FITTED_KEYS = {

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
-from cost_models._hardware import GPUS, NICS
 from cost_models.errors import CostModelError
+from cost_models.hardware import GPUS, NICS
 
 MAX_DEVICES = 1 << 20
 TABLE_KEYS = ("custom_call_us", "custom_call_kinds")  # a file adds its entries to those of its base
@@ -131,7 +131,7 @@ class Cluster:
 
 def cluster_values(values: Mapping[str, object], place: str) -> dict[str, Any]:
     """Keys of a cluster, spelled as its fields and with typed values. `place` begins a CostModelError's message."""
-    from cost_models._cluster_validation import file_model
+    from cost_models.cluster_validation import file_model
 
     checked = file_model(Cluster).checked(values, lambda _: place)
     for key in checked.model_fields_set - checked.changes().keys():

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cost_models._cluster import MAX_DEVICES, Cluster
-from cost_models._ops import PERMUTE
-from cost_models._placement import Placement, even_placement
+from cost_models.cluster import MAX_DEVICES, Cluster
+from cost_models.ops import PERMUTE
+from cost_models.placement import Placement, even_placement
 
 LARGE_BYTES = 1 << 20  # below it, a time is mostly the launch's, and varies with the harness
 MAX_SIZE_BYTES = 1 << 50

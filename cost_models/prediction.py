@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 
-from cost_models._algorithms import NCCL, Tuning
-from cost_models._calibration import fit_constants, predicted_us, with_corrections
-from cost_models._cluster import Cluster, overlaid
-from cost_models._hardware import GPUS, NICS, gpu_named, nic_named
-from cost_models._measurement import Hardware, Measurement
-from cost_models._tables import Table
+from cost_models.algorithms import NCCL, Tuning
+from cost_models.calibration import fit_constants, predicted_us, with_corrections
+from cost_models.cluster import Cluster, overlaid
 from cost_models.errors import CostModelError
+from cost_models.hardware import GPUS, NICS, gpu_named, nic_named
+from cost_models.measurement import Hardware, Measurement
+from cost_models.tables import Table
 
 _FALLBACK = Hardware("H100", "InfiniBand")
 _DIRECT_NVLINK_GPUS = 4  # on a board with no NVSwitch

@@ -9,10 +9,10 @@ from typing import Annotated, Any, ClassVar, Literal, get_args, get_type_hints
 
 from pydantic import AfterValidator, Field, ValidationInfo, create_model, field_validator
 
-from cost_models._hardware import GPUS, NICS, gpu_named, nic_named
-from cost_models._numbers import parse_bytes
-from cost_models._ops import OPS
-from cost_models._toml_files import TomlFile, suggestion
+from cost_models.hardware import GPUS, NICS, gpu_named, nic_named
+from cost_models.numbers import parse_bytes
+from cost_models.ops import OPS
+from cost_models.toml_files import TomlFile, suggestion
 
 CustomCallKind = Literal["gemm", "attention", "attention-backward", "causal-attention", "causal-attention-backward"]
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from cost_models._cluster import Cluster
-from cost_models._ops import PERMUTE
-from cost_models._placement import Placement
+from cost_models.cluster import Cluster
+from cost_models.ops import PERMUTE
+from cost_models.placement import Placement
 
 NVLINK, NETWORK, HOST = "nvlink", "network", "host"
 # NCCL takes thread blocks from compute in proportion to the rate that it has to feed. From this rate between nodes on,

@@ -7,11 +7,11 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cost_models._algorithms import NCCL, Estimate, Tuning, direct_all_reduce, fastest
-from cost_models._cluster import MAX_DEVICES, Cluster, Correction
-from cost_models._ops import OPS, PERMUTE
-from cost_models._placement import Placement, group_placements, pair_placement
+from cost_models.algorithms import NCCL, Estimate, Tuning, direct_all_reduce, fastest
+from cost_models.cluster import MAX_DEVICES, Cluster, Correction
 from cost_models.errors import CostModelError
+from cost_models.ops import OPS, PERMUTE
+from cost_models.placement import Placement, group_placements, pair_placement
 
 _SAME_AS = {
     "broadcast": "collective-broadcast",

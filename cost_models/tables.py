@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from cost_models._measurement import MAX_SIZE_BYTES, Hardware, Measurement, check_shape, check_time, op_named
-from cost_models._numbers import GBIT_UNITS, MICROSECOND_UNITS, decimal_mark, parse_bytes, parse_number
-from cost_models._ops import PERMUTE
 from cost_models.errors import CostModelError
+from cost_models.measurement import MAX_SIZE_BYTES, Hardware, Measurement, check_shape, check_time, op_named
+from cost_models.numbers import GBIT_UNITS, MICROSECOND_UNITS, decimal_mark, parse_bytes, parse_number
+from cost_models.ops import PERMUTE
 
 MAX_TABLE_ROWS = 1_000_000
 PREDICTED_COLUMN = "predicted_us"
