@@ -50,12 +50,8 @@ class Tuner:
         saved = self._runner.saved(tasks)
         unseen = {each.setting: each for each in tasks if each.key in saved and each.setting not in self._digests}
         checked = self._compute([replace(each, known=saved[each.key].step.digest) for each in unseen.values()])
-        kept = {each.key: saved[each.key] for each in tasks if each.key in saved}
-        true = {
-            t.key: kept[t.key]
-            for t in tasks
-            if t.key in kept and kept[t.key].step.digest == self._digests.get(t.setting)
-        }
+        digests = {each.key: self._digests.get(each.setting) for each in tasks}
+        true = {key: each for key, each in saved.items() if each.step.digest == digests[key]}
         self.saved_count += len(true)
         return {key: each for key, each in checked.items() if each.output or each.error} | true
 
