@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -106,9 +107,8 @@ def _describe(devices: list[Any], domain_gpus: int) -> None:
     local, real_stats = [each for each in devices if each.process_index == 0], device.memory_stats
 
     def memory_stats(self: Any) -> Any:
-        return (
-            real_stats(self) if is_present(self) else {"bytes_limit": self.device_memory_bytes_limit, "bytes_in_use": 0}
-        )
+        """Empty, so that the cluster's memory counts. A job that prints a figure gets 0."""
+        return real_stats(self) if is_present(self) else Counter()
 
     def domain(self: Any) -> int:
         if is_present(self):
