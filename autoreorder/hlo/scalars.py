@@ -45,6 +45,8 @@ class Scalars(NamedTuple):
     trips: dict[tuple[str, str], int | None]  # XLA's count, or else the one that the loop's counter shows
 
 
+MAX_LISTED_TRIPS = 2048  # of a loop in which an index that is not affine by its form is worked out trip by trip
+
 _KNOWN: WeakKeyDictionary[Module, Scalars] = WeakKeyDictionary()
 
 
@@ -86,6 +88,16 @@ def evaluated(
         else:
             values[each.name] = _result(each, operands)
     return values
+
+
+def in_iteration(module: Module, computation: Computation, iteration: int) -> dict[str, Scalar]:
+    """The scalars in one iteration of a loop's body. All that is known of them is then constant."""
+
+    def taken(each: Affine) -> Affine:
+        return _line(min(max(each.first + each.stride * iteration, each.low), each.high))
+
+    known = scalars_of(module).values[computation.name]
+    return evaluated(module, computation, [_each(taken, known.get(each.name)) for each in computation.parameters])
 
 
 def _returned(module: Module, computation: Computation, *arguments: Scalar) -> Scalar:
@@ -176,6 +188,12 @@ def _quotient(left: Affine, right: Affine) -> Affine | None:
     return _between(left.first // divisor, left.stride // divisor, left.last // divisor)
 
 
+def _remainder(left: Affine, right: Affine) -> Affine | None:
+    if right.stride or left.low < 0 or right.first <= 0:
+        return None
+    return left if left.high < right.first else None if left.stride else _line(left.first % right.first)
+
+
 def _larger(left: Affine, right: Affine) -> Affine | None:
     if left.stride and right.stride:
         return None
@@ -212,7 +230,7 @@ _OPERATIONS: dict[str, Callable[..., Affine | None]] = {
     "multiply": _product,
     "negate": lambda value: _times(value, -1),
     "or": lambda left, right: None if left.stride or right.stride else _line(left.first | right.first),
-    "remainder": lambda left, right: left if 0 <= left.low <= left.high < right.low == right.high else None,
+    "remainder": _remainder,
     "select": lambda test, if_true, if_false: None if test.stride else if_true if test.first else if_false,
     "subtract": lambda left, right: _plus(left, _times(right, -1)),
     **dict.fromkeys(("bitcast", "broadcast", "convert", "reshape"), lambda value: value),

@@ -5,7 +5,7 @@ Plain arrays are not here: the program that chooses makes up their offloads and 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from autoreorder.hlo.module import Module
@@ -28,6 +28,8 @@ class Kind(NamedTuple):
     summary: str  # completes "It is ..."
     is_for_time: bool = False  # it is tried first and by itself, and stays if the step is then faster
     warning: str = ""  # for a result that has it
+    # Edits that are safe, but that `find` leaves out for better ones. A plan may name them.
+    find_lesser: Callable[[Module], Iterable[Edit]] = lambda _: ()
 
 
 def _splitting(option: str, warning: str = "") -> Kind:
@@ -65,6 +67,7 @@ KINDS = {
         lambda module, chosen, target: stacks.offload_stacks(module, chosen, target.jax_version),
         stacks.transfers_of,
         "kept on the host, and moved slice by slice",
+        find_lesser=stacks.find_parkings,
     ),
     branches.INTO_BRANCH: Kind(
         OFFLOAD,

@@ -11,6 +11,8 @@ from typing import NamedTuple
 from autoreorder.hlo.module import Instruction
 from autoreorder.hlo.shapes import Shape
 
+_MOST_LISTED = 2048  # trips of a loop whose numbers are worked out one by one, where they are no lines
+
 _COMPARISONS = {
     "EQ": operator.eq, "NE": operator.ne, "LT": operator.lt, "LE": operator.le, "GT": operator.gt, "GE": operator.ge,
 }  # fmt: skip
@@ -62,6 +64,13 @@ class Line(NamedTuple):
         return (self.start, self.end) == (self.first, self.first + self.step * (self.trips - 1))
 
 
+class Listed(NamedTuple):
+    """What a number is in each trip of the loop at `depth`."""
+
+    values: tuple[int, ...]
+    depth: int
+
+
 def fixed(value: int) -> Line:
     return Line(value, 0, value, value)
 
@@ -88,6 +97,28 @@ def evaluate(instruction: Instruction, given: list[Line | None]) -> Line | None:
         return fixed(_of_numbers(instruction, [each.first for each in operands]))
     except (KeyError, TypeError, ValueError, ZeroDivisionError):
         return None
+
+
+def listed(number: Line | Listed | None, depth: int, trips: int | None) -> Listed | None:
+    """In the trips of the loop at `depth`, if they are few."""
+    if number is None or not trips or trips > _MOST_LISTED:
+        return None
+    if isinstance(number, Listed):
+        return number if (number.depth, len(number.values)) == (depth, trips) else None
+    if number.step and (number.depth, number.trips) != (depth, trips):
+        return None
+    low, high = sorted((number.start, number.end))
+    return Listed(tuple(min(max(number.first + number.step * trip, low), high) for trip in range(trips)), depth)
+
+
+def evaluate_each(instruction: Instruction, given: list[tuple[Listed, Shape]]) -> Listed | None:
+    """Trip by trip. Each operand comes with the shape in which the instruction takes it."""
+    columns = ([wrapped(value, shape) for value in each.values] for each, shape in given)
+    try:
+        values = tuple(_of_numbers(instruction, list(each)) for each in zip(*columns, strict=True))
+    except (KeyError, TypeError, ValueError, ZeroDivisionError):
+        return None
+    return Listed(values, given[0][0].depth) if given else None
 
 
 def _of_numbers(instruction: Instruction, operands: list[int]) -> int:

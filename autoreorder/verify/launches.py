@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from autoreorder.verify import integers
-from autoreorder.verify.integers import Line
+from autoreorder.verify.integers import Line, Listed
 from autoreorder.verify.kernels import Core, Kernel, Role, Row, Term
 from autoreorder.verify.series import Piece, Walk
 from autoreorder.verify.values import Put, Trip, Values
@@ -15,6 +15,7 @@ class Launch:
     def __init__(self, kernel: Kernel, operands: list[int], values: Values, trip: Trip) -> None:
         self.kernel, self.operands, self.values, self.trip = kernel, operands, values, trip
         self._integers: dict[Term, Line | None] = {}
+        self._lists: dict[Term, Listed | None] = {}
         self._inputs: dict[Term, int] = {}
         given = [[self._input(term) for term in core.inputs] for core in kernel.cores]
         self.inputs = [value for inputs in given for value in inputs]
@@ -70,6 +71,8 @@ class Launch:
             value = self.values.numbers["result", self.cores[core], place]
         if term.integer_depth and (line := self._integer(term)):
             self.values.integers[value] = line
+        elif listed := self._listed(term):
+            self.values.listed[value] = listed
         return value
 
     def _integer(self, term: Term) -> Line | None:
@@ -84,18 +87,53 @@ class Launch:
             self._integers[term] = integers.evaluate(term.instruction, known)
         return self._integers[term]
 
+    def _listed(self, term: Term) -> Listed | None:
+        if not term.integer_depth:
+            return None
+        if term not in self._lists:
+            number: Line | Listed | None = self._integer(term)
+            if number is None and term.instruction is None:
+                number = self.values.listed.get(self._input(term))
+            elif number is None and term.instruction and all(map(self._is_known, term.operands)):
+                found = zip(map(self._listed, term.operands), term.shapes, strict=True)
+                given = [(each, shape) for each, shape in found if each]
+                number = integers.evaluate_each(term.instruction, given) if len(given) == len(term.operands) else None
+            self._lists[term] = integers.listed(number, self.trip.depth, self.trip.count)
+        return self._lists[term]
+
+    def _is_known(self, term: Term) -> bool:
+        """Asked first, so that no list is made for work that depends on data."""
+        return bool(self._integer(term) or self._listed(term))
+
     def _row(self, row: Row) -> Walk | int:
         """An index and a stated offset must agree, since it is XLA's choice which of them counts."""
-        rows, trips = row.geometry.rows, self.trip.count
-        line = integers.fixed(row.position) if isinstance(row.position, int) else self._integer(row.position)
-        if line is None:
-            return self._unknown(row.fallback)
-        ends = [min(max(each, 0), rows - 1) for each in (line.start, line.end)]
-        walk = Walk(rows, ends[0]) if ends[0] == ends[1] else Walk(rows, line.first, line.step, line.depth)
-        agrees = row.offsets is None or row.offsets.agree(walk, row.geometry.inner, trips)
-        return walk if agrees and ends == [walk.at(0), walk.at(line.trips - 1)] else self._unknown(row.fallback)
+        rows, index = row.geometry.rows, row.position
+        if isinstance(index, int):
+            walk = _along_line(integers.fixed(index), rows)
+        else:
+            walk = _along_line(self._integer(index), rows) or _along_list(self._listed(index), rows)
+        if walk and (row.offsets is None or row.offsets.agree(walk, row.geometry.inner, self.trip.count)):
+            return walk
+        return self._unknown(row.fallback)
 
     def _unknown(self, index: Core) -> int:
         inputs = [self._input(each) for each in index.inputs]
         self.trip.see(inputs)
         return self.values.numbers["index", self.trip.depth, index.signature, *inputs]
+
+
+def _along_line(line: Line | None, rows: int) -> Walk | None:
+    if line is None:
+        return None
+    ends = [Walk(rows, each).at(0) for each in (line.start, line.end)]
+    walk = Walk(rows, ends[0]) if ends[0] == ends[1] else Walk(rows, line.first, line.step, line.depth)
+    return walk if ends == [walk.at(0), walk.at(line.trips - 1)] else None
+
+
+def _along_list(listed: Listed | None, rows: int) -> Walk | None:
+    """An index may step evenly by its values, although its arithmetic could wrap around."""
+    if listed is None:
+        return None
+    taken = [Walk(rows, each).at(0) for each in listed.values]
+    walk = Walk(rows, taken[0], taken[1] - taken[0], listed.depth) if len(set(taken)) > 1 else Walk(rows, taken[0])
+    return walk if all(walk.at(trip) == each for trip, each in enumerate(taken)) else None

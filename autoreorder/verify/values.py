@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from autoreorder.verify.integers import Line
+from autoreorder.verify.integers import Line, Listed
 from autoreorder.verify.series import Member, Piece, Series, Walk, Write, joined, last_written, read_along
 from autoreorder.verify.signatures import Numbers
 
@@ -79,6 +79,7 @@ class Values:
     def __init__(self) -> None:
         self.numbers = Numbers()
         self.integers: dict[int, Line] = {}
+        self.listed: dict[int, Listed] = {}  # the whole numbers that are no lines
         self.layers: dict[int, Put | Filled] = {}
         self.pieces: dict[int, tuple[int, Piece]] = {}
         self._uniform: dict[int, int] = {}  # arrays of any length that repeat one element, with its bytes

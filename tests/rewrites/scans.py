@@ -114,7 +114,8 @@ _COUNTED = (
 
 def taken(module, variant="", parts=256, least_bytes=1):
     """A candidate for every stack: the variant where it has that, and so many parts where it can be divided."""
-    offered = [each for each in find_stacks(module, least_bytes).candidates if each.variant in ("", variant)]
+    variants = ("", "revisited", variant)
+    offered = [each for each in find_stacks(module, least_bytes).candidates if each.variant in variants]
     return [replace(each, parts=parts) for each in {each.place: each for each in offered}.values()]
 
 

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -40,6 +41,35 @@ def test_a_billion_trips_are_proved_and_one_that_is_missing_is_found(variant):
     short = parse_module(format_module(module).replace('"n":"999999999"', '"n":"999999998"'))
     assert all(each.loop for each in taken(short))  # the fill must stay
     assert autoreorder.check(short, parse_module(format_module(moved).replace('"n":"999999999"', '"n":"999999998"')))
+
+
+def wrapping(modulus):
+    """The backward loop's lower index is -2, 1 and 0, and `modulus` is added where it is negative."""
+    index = """r.m = s32[] constant(MODULUS)  r.4 = s32[] constant(4)  r.straight = s32[] subtract(r.2, r.j)
+      r.is.first = pred[] compare(r.j, r.0), direction=EQ  r.less = s32[] subtract(r.straight, r.4)
+      r.signed = s32[] select(r.is.first, r.less, r.straight)
+      r.is.negative = pred[] compare(r.signed, r.0), direction=LT
+      r.raised = s32[] add(r.signed, r.m)  r.low = s32[] select(r.is.negative, r.raised, r.signed)"""
+    return scans(("r.low = s32[] subtract(r.2, r.j)", index.replace("MODULUS", str(modulus))))
+
+
+def test_an_index_that_wraps_is_proved_by_its_values():
+    even, uneven = wrapping(4), wrapping(2)  # rows 2, 1, 0 and rows 0, 1, 0
+    (stack,) = taken(even)
+    moved = offload_stacks(even, [stack])
+    assert (stack.loop, autoreorder.check(even, moved)) == ("", [])
+    assert taken(uneven) == []
+    tampered = format_module(moved).replace("r.m = s32[] constant(4)", "r.m = s32[] constant(2)")
+    assert tampered != format_module(moved)
+    assert autoreorder.check(uneven, parse_module(tampered))
+
+
+@pytest.mark.parametrize(("name", "parked"), [("by_hand", 2), ("nested", 1)])
+def test_a_stored_plan_may_park_a_stack_that_could_move_for_its_whole_life(name, parked):
+    replay = autoreorder.ReorderPass(plan=Path(__file__).parents[1] / "released" / f"{name}_plan.json", strict=True)
+    assert replay(hook_bytes(f"{name}_jax0.12"))
+    (record,) = replay.records
+    assert (record["outcome"], record["output"]["host_bytes"]) == ("replayed", parked * LAYERS * MIB)
 
 
 @pytest.mark.parametrize("parts", [1, 64, 255])
@@ -82,7 +112,7 @@ def test_inner_loops_slice_what_an_outer_one_carries():
     module = parse_proto(hook_bytes("nested_jax0.12"))
     chosen = taken(module, "accumulator", 256, MIB)
     found = [(each.size_bytes // MIB, bool(each.loop), each.variant) for each in chosen]
-    assert found == [(LAYERS, False, ""), (LAYERS, True, ""), (2, True, "accumulator")]
+    assert found == [(LAYERS, False, "revisited"), (LAYERS, True, ""), (2, True, "accumulator")]
     assert autoreorder.analyze(offload_stacks(module, chosen)).host_bytes >= (LAYERS + LAYERS + 2) * MIB
 
 

@@ -150,7 +150,7 @@ FROM_DATA = ("nought = s32[] constant(0)", "nought = s32[] parameter(1)")
         (("COUNTED(3,0)", "{}"), "XLA does not know the trip count of down"),
         (("COUNTED(3,0)", '{"known_trip_count":{"n":"3"}}'), "the counter of down is not known"),
         (FROM_DATA, "the slice that sum.next takes depends on data"),
-        (("subtract(r.2, r.j)", "multiply(r.j, r.j)"), "the slice that sum.next takes depends on data, or is not"),
+        (("subtract(r.2, r.j)", "multiply(r.j, r.j)"), "sum.next does not step evenly through it"),
         (("subtract(r.2, r.j)", "maximum(r.2, r.high)"), "sum.next does not step evenly through it"),
         (("w.i|w.0, w.0)", f"w.i|w.0, w.0){WRONG_CONFIG}"), "the index of w.update and its dynamic_slice_config"),
         (("o.3 = s32[] constant(3)", "o.3 = s32[] constant(2)"), "old both reads and writes it"),

@@ -4,6 +4,6 @@ Copies change no bit, and each kernel gets a window on the device that holds the
 """
 
 from autoreorder.rewrites.stacks.copy_streams import with_copy_streams
-from autoreorder.rewrites.stacks.offers import find_stacks, offload_stacks, transfers_of
+from autoreorder.rewrites.stacks.offers import find_parkings, find_stacks, offload_stacks, transfers_of
 
-__all__ = ["find_stacks", "offload_stacks", "transfers_of", "with_copy_streams"]
+__all__ = ["find_parkings", "find_stacks", "offload_stacks", "transfers_of", "with_copy_streams"]

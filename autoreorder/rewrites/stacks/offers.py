@@ -29,6 +29,8 @@ _LEAST_PIECES = 16  # in a slice that can be divided
 LATE = "late"  # a slice is stored in the iteration after the one that makes it
 UNFILLED = "unfilled"  # it is parked for a loop that writes all of it, so nothing is stored before
 ACCUMULATOR = "accumulator"  # each iteration loads all of it
+# It moves although inner loops carry it, or its writers read it. The plain variant of its place only parks it.
+REVISITED = "revisited"
 
 _Holder = tuple[str, str, Index]
 
@@ -86,6 +88,14 @@ def find_stacks(module: Module, least_bytes: int = LEAST_STACK_BYTES) -> Offer:
             refusals.append(Refusal(OFFLOAD, stack.home.name, stack.fill.name, stack.fill.shape.size_bytes, reason))
             taken.update(stack.holders)
     return Offer(candidates, refusals)
+
+
+def find_parkings(module: Module) -> Iterator[Edit]:
+    """All that can be parked for a loop, even where `find_stacks` offers to move the same array for longer."""
+    for home, loop, element in _given_to_loops(module, LEAST_STACK_BYTES):
+        stack = follow_in_loop(module, home, loop, element)
+        if stack.accesses and not _why_not(module, stack):
+            yield from _candidates(module, stack)
 
 
 def offload_stacks(module: Module, chosen: Sequence[Edit], jax_version: str = "") -> Module:
@@ -168,16 +178,18 @@ def _under(home: Computation, instruction: Instruction, views: tuple[str, ...]) 
 
 
 def _candidates(module: Module, stack: Stack) -> Iterator[StackEdit]:
-    """Of a proved stack. The plain variant comes first."""
+    """Of a proved stack. The simplest variant comes first."""
     inside = [each for visit in stack.visits for each in visit.own]
     telling = next((each for each in inside if each.is_write), inside[0])
     views = (stack.home.by_name[name] for computation, name, _ in stack.holders if computation == stack.home.name)
+    is_revisited = any(each.home is not stack.home for each in stack.visits) or any(e.rereads for e in stack.accesses)
     plain = replace(
         _candidate(stack, _transfers(module, stack, is_late=False)),
         writer=(telling.computation.name, telling.user.name),
         copies=tuple(each.name for each in views if each.opcode == "copy"),
         is_divisible=_is_divisible(module, stack),
         replaces=tuple(_replaced(stack)),
+        variant=REVISITED if is_revisited and not stack.is_parked else "",
     )
     yield plain
     if late_writers(module, stack):

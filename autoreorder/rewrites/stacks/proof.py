@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from autoreorder.hlo import opcodes
-from autoreorder.hlo.module import Instruction, Module
-from autoreorder.hlo.scalars import Affine, Scalar, evaluated, scalars_of
+from autoreorder.hlo.module import Module
+from autoreorder.hlo.scalars import MAX_LISTED_TRIPS, Affine, Scalar, evaluated, in_iteration, scalars_of
 from autoreorder.hlo.syntax import integers
 from autoreorder.rewrites.stacks.slices import CONFIG_KEY, Rows, configured_offsets, counter_of, stacking
 from autoreorder.rewrites.stacks.uses import UPDATE, Access, Slicing, Stack, Visit, filler_of, require
@@ -112,36 +112,56 @@ def _finds_written(rows: Rows, written: list[Rows], own: list[Rows], passed: int
 
 
 def _rows(module: Module, access: Access, trips: int, count: int) -> Rows:
-    outside = scalars_of(module).values[access.computation.name]
-    values = evaluated(module, access.fused, [outside.get(name) for name in access.user.operands])
-    rows = _index(access.slicing, values, access.user, trips, count)
+    rows = _rows_of(module, access, access.slicing, trips, count)
     skipped, reread = (
-        [_index(each, values, access.user, trips, count) for each in slicings]
+        [_rows_of(module, access, each, trips, count) for each in slicings]
         for slicings in (access.slicing.updates, access.rereads)
     )
     require(all(map(rows.avoids, skipped)) and set(reread) <= {rows}, f"{access.user.name} both reads and writes it")
     return rows
 
 
-def _index(slicing: Slicing, values: dict[str, Scalar], user: Instruction, trips: int, count: int) -> Rows:
+def _rows_of(module: Module, access: Access, slicing: Slicing, trips: int, count: int) -> Rows:
     """A kernel obeys the index and a memcpy the config, so the two must agree."""
+    op, name = slicing.op, access.user.name
+    unknown = f"the slice that {name} takes depends on data, or is not a multiple of its loop's counter"
+
+    def row_in(iteration: int) -> int:
+        index = _index(module, access, slicing, in_iteration(module, access.computation, iteration))
+        require(index, unknown)
+        assert index
+        return Rows(index.first, total=count).at(0)
+
+    rows = _by_form(_index(module, access, slicing, scalars_of(module).values[access.computation.name]), trips, count)
+    if rows is None:
+        require(1 < trips <= MAX_LISTED_TRIPS, unknown)
+        first = row_in(0)
+        rows = Rows(first, row_in(1) - first, trips, count)
+        require(all(row_in(k) == rows.at(k) for k in range(2, trips)), f"{name} does not step evenly through it")
+    if CONFIG_KEY in op.attribute_text:
+        size, offsets = slicing.whole.size_bytes // count, configured_offsets(op, rows)
+        agrees = offsets and all(min(max(at, 0), (count - 1) * size) == rows.at(k) * size for k, at in offsets.items())
+        require(agrees, f"the index of {op.name} and its {CONFIG_KEY} do not name the same slice")
+    return rows
+
+
+def _by_form(index: Affine | None, trips: int, count: int) -> Rows | None:
+    if index is None or (trips <= 1 and index.stride):
+        return None
+    low, high = (min(max(each, 0), count - 1) for each in (index.low, index.high))
+    rows = Rows(low, 0, trips, count) if low == high else Rows(index.first, index.stride, trips, count)
+    return rows if {low, high} == {rows.at(0), rows.at(trips - 1)} else None
+
+
+def _index(module: Module, access: Access, slicing: Slicing, outside: dict[str, Scalar]) -> Affine | None:
+    """`outside` has the scalars of the computation that launches the kernel."""
     op, axis = slicing.op, slicing.axis
     if op.opcode == "pad":
         index: Scalar | int = next(iter(integers(op.attribute("padding").split("x")[axis])), None)
     elif op.opcode == "slice":
         index = next(map(int, re.findall(r"\[(\d{1,19}):", op.attribute("slice"))[axis:]), None)
     else:
+        values = evaluated(module, access.fused, [outside.get(name) for name in access.user.operands])
         index = next(map(values.get, op.operands[1 + (op.opcode == UPDATE) + axis :]), None)
     index = Affine(index, 0, index, index) if isinstance(index, int) else index
-    unknown = f"the slice that {user.name} takes depends on data, or is not a multiple of its loop's counter"
-    require(isinstance(index, Affine) and (trips > 1 or not index.stride), unknown)
-    assert isinstance(index, Affine)
-    rows = Rows(index.first, index.stride, trips, count)
-    low, high = (min(max(each, 0), count - 1) for each in (index.low, index.high))
-    rows = Rows(low, 0, trips, count) if low == high else rows
-    require({low, high} == {rows.at(0), rows.at(trips - 1)}, f"{user.name} does not step evenly through it")
-    if CONFIG_KEY in op.attribute_text:
-        size, offsets = slicing.whole.size_bytes // count, configured_offsets(op, rows)
-        agrees = offsets and all(min(max(at, 0), (count - 1) * size) == rows.at(k) * size for k, at in offsets.items())
-        require(agrees, f"the index of {op.name} and its {CONFIG_KEY} do not name the same slice")
-    return rows
+    return index if isinstance(index, Affine) else None

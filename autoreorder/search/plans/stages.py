@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt
@@ -88,9 +89,15 @@ def rewritten(module: Module, planned: Sequence[PlannedStage], target: Target) -
 def _candidates(
     module: Module, planned: Sequence[PlannedCandidate], names: _Identities, target: Target
 ) -> tuple[Edit, ...]:
-    kinds = (kind for name, kind in KINDS.items() if any(each.kind == name for each in planned))
+    kinds = [kind for name, kind in KINDS.items() if any(each.kind == name for each in planned)]
     offered = (each for kind in kinds for each in kind.find(module, target).candidates)
-    found = {(each.kind, *names.of(each.computation, each.instruction), each.variant): each for each in offered}
+    lesser = (each for kind in kinds for each in kind.find_lesser(module))
+    wanted = {(each.kind, each.sequence, each.instruction, each.variant) for each in planned}
+    found: dict[tuple[str, str, str, str], Edit] = {}
+    for edit in chain(offered, lesser):
+        found.setdefault((edit.kind, *names.of(edit.computation, edit.instruction), edit.variant), edit)
+        if wanted <= found.keys():
+            break
     chosen = {}
     for each in planned:
         candidate = found.get((each.kind, each.sequence, each.instruction, each.variant))
