@@ -297,7 +297,7 @@ def test_rewrites_are_listed_and_drawn(page, tmp_path, kind, lane, expected):
     assert colour(page, lane, middle_us, 1) == expected
     page.click("#rewrites button")
     assert chosen(page) == f"{kind} of kept"
-    assert "order of the rewritten module" in texts(page, ".verdict")[0]
+    assert "No choice of rewrites, however slow, needs less memory" in texts(page, ".verdict")[0]
 
 
 def test_compare_draws_the_measured_step_above_the_simulated_one(page, tmp_path, capsys):
