@@ -141,12 +141,11 @@ class Rewriting:
 
     def _lowered_to(self, current: Candidate, guide: int) -> Candidate:
         """At the least cost in time. Where the order falls short of the forecast, it may pay as much for each byte."""
-        more = with_more_parts(current.rewritten, current.peak - guide)
-        if more and (found := resized(current, more)) and self.budget.spare_host_bytes(found) >= 0:
+        if (found := self._grown(current, guide)) is not current:
             return found
         proposal = self._propose(current, Allowance(live_limit=guide), self._edits(current))
         found = proposal.carried_out()
-        if proposal.stage.candidates and found.peak > guide:
+        if proposal.stage.candidates and (found := self._grown(found, guide)).peak > guide:
             proposal = self._propose(found, Allowance(live_limit=guide))
             found = proposal.carried_out()
         peak, added_time = proposal.choice.forecast
@@ -154,6 +153,12 @@ class Rewriting:
             return found
         time = max(added_time, 0) * (found.peak - enough) // max(proposal.candidate.peak - peak, 1)
         return self.ordering.leaner(found, _LEAN_SHARE, time, enough=enough)
+
+    def _grown(self, current: Candidate, guide: int) -> Candidate:
+        """Where a stack was taken in part, the program found no cheaper bytes than more of it."""
+        more = with_more_parts(current.rewritten, current.peak - guide)
+        found = resized(current, more) if more else None
+        return found if found and found.peak < current.peak and self.budget.spare_host_bytes(found) >= 0 else current
 
     def _settled(self, found: Candidate, guide: int) -> Candidate:
         """In a faster order, and repacked where that mends a miss for next to no time."""
