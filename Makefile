@@ -23,7 +23,8 @@ demo: $(VENV)/.has-base
 
 demo-remat:
 	$(MAKE) PYTHON=$(NEW_PYTHON) VENV=.venv-remat .venv-remat/.has-compiler .venv-remat/.has-flax
-	.venv-remat/bin/autoreorder run --remat auto --cluster dgx-h100 -- .venv-remat/bin/python -m benchmarks.remat_demo
+	.venv-remat/bin/autoreorder run --remat auto --cluster dgx-h100 --effort low -- \
+		.venv-remat/bin/python -m benchmarks.remat_demo
 
 gpu-check:
 	$(MAKE) PYTHON=$(NEW_PYTHON) VENV=.venv-gpu .venv-gpu/.has-$(JAX_EXTRA)

@@ -41,6 +41,8 @@ def _order_verdict(result: Result) -> str:
     order = "choice of rewrites" if result.rewrites else "order"
     unused = "No rewrite was found to help. " if result.goal.rewrite and not result.rewrites else ""
     if (floor := result.lower_bound_bytes) is not None:
+        if not floor and result.output.temporary_bytes:
+            return f"{unused}This is the least memory that was found; no bound on it is proven."
         least = format_size(floor) if floor < result.output.temporary_bytes else "this one"
         return f"{unused}No {order}, however slow, needs less memory than {least}."
     return unused + " ".join(filter(None, (_time_verdict(result, order), _with_more_memory(result))))

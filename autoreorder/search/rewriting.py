@@ -185,7 +185,7 @@ class Rewriting:
         return fit
 
     def minimize(self, start: Candidate) -> Candidate:
-        """The least memory. Each round spends the time that is left; after one that overspends, the next gets less."""
+        """The least memory. Each round spends the time that is left, or as little as half after an overspent one."""
         budget, current = self.budget, self._with_time_gained(start, _OPENING_SHARE)
         current = self._for_time(self._leaner(current, budget.spare_time(current) // 10), current.peak)
         proposal = self._first_proposal(current)
@@ -195,11 +195,13 @@ class Rewriting:
         while not self.ordering.runner.is_stopped and proposal.choice.forecast.peak < current.peak * (1 - least_gain):
             found = self._in_time(proposal.carried_out(), current)
             if (late := min(budget.spare_time(current), 0) - budget.spare_time(found)) > 0:
-                misses, held_back, link_share = misses + 1, held_back + 2 * late, link_share * _CAUTION
+                held_back += min(2 * late, (self._spendable(current) - held_back) // 2)
+                misses, link_share = misses + 1, link_share * _CAUTION
             elif proposal.stage.candidates:
                 current, held_back, link_share, edits = self._leaner(found), 0, 1.0, []
             elif found.peak < current.peak:
-                is_free = start.nodes <= _LARGE_NODES and rounds == 1 and found.peak < current.peak * (1 - _LARGE_GAIN)
+                is_worth_another = start.nodes <= _LARGE_NODES or held_back > 0  # that time is still unspent
+                is_free = is_worth_another and rounds == 1 and found.peak < current.peak * (1 - _LARGE_GAIN)
                 rounds, held_back, least_gain, edits = rounds - (not is_free), 0, _NOTABLE, []
                 current = self._leaner(found)
             else:
