@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from autoreorder.errors import NoLegalOrderError
-from autoreorder.options import parse_rewrites
+from autoreorder.options.values import parse_rewrites
 from autoreorder.report.explain.peak import LiveBuffer, Peak, find_peak
-from autoreorder.report.explain.terms import Terms
+from autoreorder.report.explain.terms import Labels
 from autoreorder.search.candidate import Candidate
 from autoreorder.search.loop import search
 from autoreorder.search.outcome import Outcome
@@ -96,7 +96,7 @@ def _out_of_reach(outcome: Outcome, nearest: Candidate) -> Iterator[str]:
         proven = f": only less than {exactly(floor)} is" if floor else ""
         yield f"The limit is not proven impossible{proven}. A higher effort may reach it"
     lowered = nearest.rewritten.lowered
-    peak = find_peak(lowered, nearest.schedule, Terms(lowered))
+    peak = find_peak(lowered, nearest.schedule, Labels(lowered))
     named = (
         f"{each.name} ({each.shape}, {format_size(each.size_bytes)}{f', from {each.source}' if each.source else ''}), "
         f"as {_why_it_stays(outcome, nearest, peak, each)}"

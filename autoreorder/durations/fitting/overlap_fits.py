@@ -26,7 +26,7 @@ _MOST_FACTOR = 1000.0  # as in a cluster file
 _WORKSPACE = re.compile(r", [su]8\[\d+\](?:\{0\})?\)$")
 
 
-class _Run(NamedTuple):
+class _Observation(NamedTuple):
     sample: Sample
     instruction: tuple[int, Key]  # with the number of its trace
     twin: Hashable  # the same for instructions that do the same work
@@ -45,12 +45,12 @@ def overlap_fits(runs: Sequence[Traced], cluster: Cluster) -> list[Fit]:
     return fits
 
 
-def _runs(number: int, run: Traced) -> list[_Run]:
+def _runs(number: int, run: Traced) -> list[_Observation]:
     """A scatter's time depends on its data, so no other run of it says what it would have taken alone."""
     roles, works = run.measured.roles, run.modelled.works
     twins = {key: _twin(run.module, key, works[key]) for key in run.runs if works[key].kind is not Kind.SCATTER}
     return [
-        _Run(sample, (number, key), twins[key], works[key])
+        _Observation(sample, (number, key), twins[key], works[key])
         for sample in run.measured.samples
         if (key := roles[sample.name].key) is not None and key in twins and sample.ns
     ]
@@ -67,7 +67,7 @@ def _twin(module: Module, key: Key, work: Work) -> Hashable:
     return opcodes.kind(module, instruction), *shapes, *inside, *settings
 
 
-def _fit(key: str, before: float, link: str, runs: list[_Run]) -> Fit | None:
+def _fit(key: str, before: float, link: str, runs: list[_Observation]) -> Fit | None:
     """Against runs of the same work alone. Where few instructions have any, against the cost model."""
     alone = [each for each in runs if each.sample.beside_ns <= _ALONE * each.sample.ns]
     overlapped = [
@@ -88,7 +88,7 @@ def _fit(key: str, before: float, link: str, runs: list[_Run]) -> Fit | None:
     return fit if fit and (not by_model or by_model.instructions < _FEW_INSTRUCTIONS) else by_model
 
 
-def _modelled(overlapped: list[_Run], alone: list[_Run]) -> list[tuple[_Run, float]]:
+def _modelled(overlapped: list[_Observation], alone: list[_Observation]) -> list[tuple[_Observation, float]]:
     """A modelled time is scaled by how its kind of work compares with the model when it runs alone."""
     alone_by_kind = defaultdict(list)
     for each in filter(_has_a_fair_model, alone):
@@ -103,13 +103,13 @@ def _modelled(overlapped: list[_Run], alone: list[_Run]) -> list[tuple[_Run, flo
     ]
 
 
-def _has_a_fair_model(run: _Run) -> bool:
+def _has_a_fair_model(run: _Observation) -> bool:
     if run.work.transfer:
         return run.work.transfer.size_bytes >= _LARGE_BYTES
     return run.work.kind is not Kind.OTHER and run.work.duration_ns >= SHORTEST_NS
 
 
-def _against(key: str, before: float, baselines: list[tuple[_Run, float]], basis: str) -> Fit | None:
+def _against(key: str, before: float, baselines: list[tuple[_Observation, float]], basis: str) -> Fit | None:
     """What a run did beside the other side is its baseline, less the time that it had to itself."""
     kept = [(run, ns) for run, ns in baselines if ns >= SHORTEST_NS]
     parts: dict[object, tuple[float, float]] = {}

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
-from .terms import Term, Terms
+from .terms import Term, TermTable
 
 _UNROLLED_OPERATIONS = 300_000  # about a second; beyond it, a loop around whole gradients is proven by induction
 _MOST_OPERATIONS = 8_000_000
@@ -35,7 +35,7 @@ def difference(original: Any, edited: Any) -> str:
     folds = _operations(original, folds=False) > _UNROLLED_OPERATIONS
     if (count := _operations(original, folds)) > _MOST_OPERATIONS:
         return f"its loops run {count:,} operations, and the check follows at most {_MOST_OPERATIONS:,}"
-    run = _Run(folds)
+    run = _Interpreter(folds)
     arguments = [run.terms.of("argument", index) for index in range(len(original.in_avals))]
     (results, effects), (new_results, new_effects) = (run.apart(each, arguments) for each in (original, edited))
     if effects != new_effects:
@@ -87,9 +87,9 @@ def _can_hash(value: Any) -> bool:
     return True
 
 
-class _Run:
+class _Interpreter:
     def __init__(self, folds: bool) -> None:
-        self.terms, self._folds, self._depth = Terms(), folds, 0
+        self.terms, self._folds, self._depth = TermTable(), folds, 0
         self._effects: Term = 0  # all so far, in their order
         self._prepared: dict[Any, tuple[list[Term], list[tuple[_Rule, list[int]]], list[int]]] = {}
 
@@ -193,7 +193,7 @@ class _Run:
         return [of("last", loop, each) for each in carry] + [of("rows", loop, each) for each in results[len(carry) :]]
 
 
-def _law(terms: Terms, eqn: Any, operation: Term) -> _Rule | None:
+def _law(terms: TermTable, eqn: Any, operation: Term) -> _Rule | None:
     """What is known of a primitive with these shapes. The law gives None for operands that it says nothing of."""
     name, params = eqn.primitive.name, eqn.params
     if name in _IDENTITIES or _changes_nothing(eqn):
@@ -247,20 +247,20 @@ def _changes_nothing(eqn: Any) -> bool:
     return bool(name == "convert_element_type" and eqn.invars[0].aval.dtype == params["new_dtype"])
 
 
-def _arithmetic(terms: Terms, apply: Any, limits: Any, dtype: Any, operands: list[Term]) -> list[Term] | None:
+def _arithmetic(terms: TermTable, apply: Any, limits: Any, dtype: Any, operands: list[Term]) -> list[Term] | None:
     numbers = [*map(terms.integer, operands)]
     if None in numbers or not limits.min <= (result := apply(*numbers)) <= limits.max:
         return None
     return [terms.constant(np.asarray(result, dtype))]
 
 
-def _converted(terms: Terms, dtype: Any, operands: list[Term]) -> list[Term] | None:
+def _converted(terms: TermTable, dtype: Any, operands: list[Term]) -> list[Term] | None:
     """JAX converts a literal as it traces, and so does it again when it traces the edit."""
     scalar = terms.scalar(operands[0])
     return None if scalar is None else [terms.constant(scalar.astype(dtype))]
 
 
-def _read_row(terms: Terms, length: int, operands: list[Term]) -> list[Term] | None:
+def _read_row(terms: TermTable, length: int, operands: list[Term]) -> list[Term] | None:
     """The other indices do not matter: XLA clamps them to 0, as the slice spans those axes."""
     index = terms.integer(operands[1])
     if index is None or not 0 <= index < length:
@@ -268,7 +268,7 @@ def _read_row(terms: Terms, length: int, operands: list[Term]) -> list[Term] | N
     return [terms.of("one row", terms.row(operands[0], index, length))]
 
 
-def _write_row(terms: Terms, length: int, operands: list[Term]) -> list[Term] | None:
+def _write_row(terms: TermTable, length: int, operands: list[Term]) -> list[Term] | None:
     index, row = terms.integer(operands[2]), terms.parts(operands[1], "one row")
     if index is None or not 0 <= index < length or not row:
         return None

@@ -14,7 +14,7 @@ import numpy as np
 Term = int
 
 
-class Terms:
+class TermTable:
     def __init__(self) -> None:
         self._numbers: dict[tuple[Any, ...], Term] = {}
         self._forms: list[tuple[Any, ...]] = []

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from autoreorder.model.step import StepSchedule
     from autoreorder.report.explain.compute import Compute
     from autoreorder.report.explain.peak import Peak
-    from autoreorder.report.explain.terms import Term, Terms
+    from autoreorder.report.explain.terms import Labels, Term
     from autoreorder.report.explain.waits import Wait
     from autoreorder.target import Target
 
@@ -64,10 +64,10 @@ class Explanation:
         return find_compute(self.lowered, self.target.cluster)
 
     @cached_property
-    def terms(self) -> Terms:
-        from autoreorder.report.explain.terms import Terms
+    def terms(self) -> Labels:
+        from autoreorder.report.explain.terms import Labels
 
-        return Terms(self.lowered)
+        return Labels(self.lowered)
 
     @cached_property
     def waits(self) -> list[Wait]:

@@ -10,7 +10,7 @@ from autoreorder.lowering.lower import Lowered
 from autoreorder.lowering.source_map import SourceMap
 from autoreorder.model.problem import positions
 from autoreorder.model.step import StepSchedule
-from autoreorder.report.explain.terms import Term, Terms, totals
+from autoreorder.report.explain.terms import Labels, Term, totals
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Peak:
         return {name: round(size) for name, size in totals(term, amounts).items()}
 
 
-def find_peak(lowered: Lowered, step: StepSchedule, terms: Terms) -> Peak:
+def find_peak(lowered: Lowered, step: StepSchedule, terms: Labels) -> Peak:
     buffers, running = list[LiveBuffer](), [len(step.schedules) - 1]
     for index in running:
         source, schedule = lowered.sources[index], step.schedules[index]
@@ -68,7 +68,7 @@ def find_peak(lowered: Lowered, step: StepSchedule, terms: Terms) -> Peak:
     return Peak(instruction.name, name, buffers, terms.passes.titles.get(name, ""), index, at)
 
 
-def _described(source: SourceMap, buffer: int, terms: Terms) -> dict[str, Any]:
+def _described(source: SourceMap, buffer: int, terms: Labels) -> dict[str, Any]:
     array = source.arrays[buffer]
     assert array, "only a call's buffer has none"
     (maker, shape), computation = array, source.computation

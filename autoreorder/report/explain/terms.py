@@ -23,7 +23,7 @@ _MOST_OPERANDS, _INDEX_BYTES = 32, 8
 _LEAST_SHARE = 1e-9  # less is rounding
 
 
-class Terms:
+class Labels:
     def __init__(self, lowered: Lowered) -> None:
         self._module = module = lowered.module
         self._durations = lowered.durations

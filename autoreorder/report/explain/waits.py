@@ -14,7 +14,7 @@ from autoreorder.model.step import StepSchedule
 from autoreorder.model.step_bounds import rooms
 from autoreorder.report.explain.causes import Cause, Diagnosis, Headroom, Share, saved_share
 from autoreorder.report.explain.stalls import Stall, stalls
-from autoreorder.report.explain.terms import Term, Terms, totals
+from autoreorder.report.explain.terms import Labels, Term, totals
 
 # Each wait looks this far for work, in nodes. It keeps the time linear in the largest modules.
 _NODES_FOR_ALL_WAITS, _LEAST_REACH = 10_000_000, 1000
@@ -48,7 +48,7 @@ class Wait:
 
 
 def rank_waits(
-    lowered: Lowered, step: StepSchedule, terms: Terms, memory_limit: int, bound_ns: float, unlimited_bound_ns: float
+    lowered: Lowered, step: StepSchedule, terms: Labels, memory_limit: int, bound_ns: float, unlimited_bound_ns: float
 ) -> list[Wait]:
     """The costliest first. The bounds are for orders within the memory limit, and for all orders."""
     found = stalls(step)
@@ -62,7 +62,7 @@ def rank_waits(
     return [_described(lowered, terms, stall, diagnoses[stall.problem].shares(stall, headroom)) for stall in found]
 
 
-def exposed_us_by(term: Term, lowered: Lowered, step: StepSchedule, terms: Terms) -> dict[str, float]:
+def exposed_us_by(term: Term, lowered: Lowered, step: StepSchedule, terms: Labels) -> dict[str, float]:
     """It needs no reasons, which take far longer to find."""
     amounts = []
     for stall in stalls(step):
@@ -80,7 +80,7 @@ def time_by_cause(waits: list[Wait]) -> dict[Cause, float]:
     return dict(Counter(found).most_common())
 
 
-def _described(lowered: Lowered, terms: Terms, stall: Stall, shares: list[Share]) -> Wait:
+def _described(lowered: Lowered, terms: Labels, stall: Stall, shares: list[Share]) -> Wait:
     problem, source_map = lowered.step[stall.problem], lowered.sources[stall.problem]
     instruction = source_map.instruction(stall.start)
     transfer = lowered.durations.transfer(source_map.computation, instruction)

@@ -13,7 +13,8 @@ from autoreorder import api
 from autoreorder.durations.profile import read_profile
 from autoreorder.errors import InputError, as_input_error
 from autoreorder.hlo.text_writer import format_module
-from autoreorder.options import Options, parse_memory_limit
+from autoreorder.options import Options
+from autoreorder.options.values import parse_memory_limit
 from autoreorder.studies.rows import Value, distinct_names
 from autoreorder.studies.runner import Runner, key_of
 from autoreorder.studies.sweep.settings import Settings

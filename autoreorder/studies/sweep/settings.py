@@ -16,7 +16,8 @@ from pydantic import AfterValidator, Field, StrictBool, ValidationInfo, create_m
 from autoreorder import files
 from autoreorder.errors import InputError, as_input_error
 from autoreorder.goal import MemoryLimit
-from autoreorder.options import DEFAULT_CLUSTER, Keyword, Use, keywords, parse_memory_limit
+from autoreorder.options import DEFAULT_CLUSTER, Keyword, Use, keywords
+from autoreorder.options.values import parse_memory_limit
 from autoreorder.studies.rows import Value
 from cost_models import Cluster, preset_names
 from cost_models.cluster import cluster_values

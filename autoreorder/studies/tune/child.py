@@ -13,7 +13,7 @@ from typing import Any
 
 from autoreorder.errors import InputError
 from autoreorder.job import mock
-from autoreorder.options import parse_tokens
+from autoreorder.options.values import parse_tokens
 from autoreorder.studies.tune.stablehlo import StableHlo
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from autoreorder.compiler.mock_devices import target_config, topology
 from autoreorder.errors import InputError, as_input_error
 from autoreorder.job.compile_facts import flags_from_environment
-from autoreorder.options import parse_tokens
+from autoreorder.options.values import parse_tokens
 from autoreorder.studies.rows import distinct_names
 from autoreorder.studies.sweep.settings import split_axis
 from autoreorder.studies.tune.flags import BASE, Flags

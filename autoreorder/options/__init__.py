@@ -4,21 +4,32 @@ from __future__ import annotations
 
 import hashlib
 import inspect
-import math
-import re
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
 from enum import Flag, auto
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, get_args
 
-from autoreorder.errors import InputError, as_input_error
+from autoreorder.errors import InputError
 from autoreorder.goal import EffortName, Goal, MemoryLimit, Objective, SolverName
-from autoreorder.hlo.limits import MAX_TRIP_COUNT
-from autoreorder.hlo.opcodes import COLLECTIVES
-from autoreorder.rewrites.candidates import SPLIT_SUMS, WORDS
-from autoreorder.sizes import parse_size
+from autoreorder.options.values import (
+    parse_amount,
+    parse_cluster,
+    parse_collectives,
+    parse_count,
+    parse_host_memory_limit,
+    parse_jax_version,
+    parse_memory_limit,
+    parse_overlap,
+    parse_profile,
+    parse_reserve,
+    parse_rewrites,
+    parse_seconds,
+    parse_share,
+    parse_tokens,
+    parse_trip_counts,
+    parse_words,
+)
 from autoreorder.target import Target
 
 if TYPE_CHECKING:
@@ -26,7 +37,6 @@ if TYPE_CHECKING:
     from cost_models import Cluster
 
 DEFAULT_CLUSTER = "dgx-h100"
-_MOST_SLOWDOWN = 1000  # as in a cluster file
 
 Remat = Literal["input", "auto"]
 
@@ -78,144 +88,6 @@ def _choice(name: str, choices: Any, default: str, help: str, uses: Use = _SEARC
     return _option(uses, choices, default, help, parse)
 
 
-@as_input_error()
-def _cluster(given: Any) -> Cluster:
-    from cost_models import load_cluster
-
-    return load_cluster(given)
-
-
-def _profile(given: Any) -> Profile | None:
-    from autoreorder.durations.profile import Profile, read_profile
-
-    return given if given is None or isinstance(given, Profile) else read_profile(given)
-
-
-def parse_memory_limit(limit: str | float | None) -> MemoryLimit:
-    word = str(limit).strip().lower()
-    if word in ("input", "device"):
-        return "input" if word == "input" else "device"
-    try:
-        return None if word == "none" else parse_size(str(limit))
-    except InputError as error:
-        raise InputError(f"memory-limit must be input, device, none or a size: {error}") from None
-
-
-def _share(given: str | float | None) -> float | None:
-    if given is None:
-        return None
-    text = str(given).strip()
-    try:
-        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    except ValueError:
-        share = math.nan
-    if not share >= 0:
-        raise InputError(f"max-slowdown must be a share of at least 0, such as 1% or 0.01, not {given!r}")
-    return share
-
-
-def _seconds(given: float | None) -> float | None:
-    if given is not None and not 0 < given < math.inf:
-        raise InputError(f"time-limit must be a positive number of seconds, not {given!r}")
-    return given
-
-
-def _count(given: str | int | None) -> int | None:
-    if given is not None and not (str(given).isdecimal() and int(given) >= 1):
-        raise InputError(f"max-in-flight must be a whole number of at least 1, not {given!r}")
-    return None if given is None else int(given)
-
-
-def _amount(name: str, example: str, given: str | float | None) -> float | None:
-    if given is None:
-        return None
-    with suppress(ValueError):
-        if 1 <= (amount := float(str(given))) < math.inf:
-            return amount
-    raise InputError(f"{name} must be a number of at least 1, such as {example}, not {given!r}")
-
-
-def parse_tokens(given: str | float | None) -> int | None:
-    amount = _amount("tokens-per-step", "4194304", given)
-    if amount is not None and not amount.is_integer():
-        raise InputError(f"tokens-per-step must be a whole number, not {given!r}")
-    return None if amount is None else int(amount)
-
-
-def _listed(given: Any) -> list[Any]:
-    if isinstance(given, str):
-        return [given]
-    return list(given) if isinstance(given, Iterable) else [given] if given else []
-
-
-def _words(name: str, given: str | Iterable[str] | None) -> tuple[str, ...]:
-    """A flag may be repeated, or list its values with commas."""
-    listed = _listed(given)
-    if not all(isinstance(each, str) for each in listed):
-        raise InputError(f"{name} must be a word or a list of words, not {given!r}")
-    return tuple(sorted({word.strip() for each in listed for word in each.split(",")}))
-
-
-def _overlap(given: str | Iterable[float] | None) -> tuple[float, float] | None:
-    if given is None:
-        return None
-    words = given.strip().lower().replace("free", "1,1").split(",") if isinstance(given, str) else given
-    with suppress(ValueError, TypeError):
-        kernel, collective = map(float, words)
-        if 1 <= kernel <= _MOST_SLOWDOWN and 1 <= collective <= _MOST_SLOWDOWN:
-            return kernel, collective
-    raise InputError(f"overlap must be free, or two factors from 1 to {_MOST_SLOWDOWN} such as 1.7,1.1, not {given!r}")
-
-
-def _trip_counts(given: Any) -> tuple[tuple[str, int], ...]:
-    """`LOOP=N`, a list of those, or a mapping."""
-    counts = {}
-    for each in _listed(given.items() if isinstance(given, Mapping) else given):
-        is_pair = isinstance(each, tuple | list) and len(each) == 2
-        name, count = map(str, each) if is_pair else str(each).rpartition("=")[::2]
-        if not (name.strip() and re.fullmatch(r"\s*[0-9]{1,18}\s*", count) and int(count) <= MAX_TRIP_COUNT):
-            raise InputError(f"trip-count must be LOOP=N, with N from 0 to {MAX_TRIP_COUNT:,}, not {each!r}")
-        counts[name.strip()] = int(count)
-    return tuple(sorted(counts.items()))
-
-
-def _collectives(given: str | Iterable[str] | None) -> tuple[str, ...]:
-    kinds = {word.lower().replace("_", "-") for word in _words("force-sync", given)}
-    if unknown := sorted(kinds - COLLECTIVES):
-        raise InputError(f"force-sync: {unknown[0]!r} is none of {', '.join(sorted(COLLECTIVES))}")
-    return tuple(sorted(kinds))
-
-
-def parse_rewrites(given: str | Iterable[str] | None) -> tuple[str, ...]:
-    kinds = {word.lower().replace("_", "-") for word in _words("rewrite", given)}
-    if unknown := sorted(kinds - {"none", "all", *WORDS}):
-        raise InputError(f"rewrite: {unknown[0]!r} is none of none, all, {', '.join(WORDS)}")
-    if "none" in kinds and len(kinds) > 1:
-        raise InputError(f"rewrite: none contradicts {min(kinds - {'none'})}")
-    return tuple(kind for kind in WORDS if kind in kinds or ("all" in kinds and kind != SPLIT_SUMS))
-
-
-def _host_memory_limit(given: str | float | None) -> int | None:
-    try:
-        return None if str(given).strip().lower() == "none" else parse_size(str(given))
-    except InputError as error:
-        raise InputError(f"host-memory-limit must be none or a size: {error}") from None
-
-
-def _reserve(given: str | float | None) -> int:
-    try:
-        return parse_size(str(given or 0))
-    except InputError as error:
-        raise InputError(f"reserve must be a size: {error}") from None
-
-
-def _jax_version(given: str | None) -> str:
-    found = re.fullmatch(r"(?:v?(\d+\.\d+)(\.\d+\S*)?)?", str(given or "").strip())
-    if not found:
-        raise InputError(f"jax-version must be a release such as 0.11.2, not {given!r}")
-    return found[1] + (found[2] or ".0") if found[1] else ""
-
-
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """Values are checked, and files read, when it is made. So a typo does not wait for a search."""
@@ -225,10 +97,10 @@ class Options:
         str,
         DEFAULT_CLUSTER,
         "A preset (see `autoreorder clusters`) or a cluster file.",
-        _cluster,
+        parse_cluster,
     )
     profile: Profile | None = _option(
-        _PREDICTION, str | None, None, "Measured durations: a PGLE profile or a trace.", _profile
+        _PREDICTION, str | None, None, "Measured durations: a PGLE profile or a trace.", parse_profile
     )
     overlap: tuple[float, float] | None = _option(
         _PREDICTION,
@@ -236,21 +108,21 @@ class Options:
         None,
         "How much a kernel and a collective slow each other down, such as 1.7,1.1, or free for not at all. It replaces "
         "the cluster's own factors, and leaves out its gaps between kernels and waits for other GPUs.",
-        _overlap,
+        parse_overlap,
     )
     trip_count: tuple[tuple[str, int], ...] = _option(
         _PREDICTION,
         list[str] | None,
         (),
         "LOOP=N: how often a loop turns, where the module does not show it. May be repeated.",
-        _trip_counts,
+        parse_trip_counts,
     )
     jax_version: str = _option(
         Use.OPTIMIZE | Use.ANALYZE | Use.COMPARE,
         str | None,
         None,
         "The JAX that compiled the module, such as 0.11.2, where the dump does not tell. XLA allocates by its rules.",
-        _jax_version,
+        parse_jax_version,
     )
     memory_limit: MemoryLimit = _option(
         _SEARCH | Use.ANALYZE,
@@ -268,7 +140,7 @@ class Options:
         str | None,
         None,
         "Memory on each GPU that the job needs beside this step, such as 12GB.",
-        _reserve,
+        parse_reserve,
     )
     max_slowdown: float | None = _option(
         _SEARCH,
@@ -276,7 +148,7 @@ class Options:
         None,
         "How much slower than the input the step may get, such as 5%. Without it, --minimize memory may cost no time, "
         "and meeting a memory limit may cost any.",
-        _share,
+        parse_share,
     )
     rewrite: tuple[str, ...] = _option(
         _SEARCH | Use.CHECK,
@@ -295,13 +167,17 @@ class Options:
         Use.PASS,
     )
     host_memory_limit: int | None = _option(
-        _SEARCH, str | None, None, "The most temporary bytes in host memory for each GPU.", _host_memory_limit
+        _SEARCH, str | None, None, "The most temporary bytes in host memory for each GPU.", parse_host_memory_limit
     )
     effort: EffortName = _choice("effort", EffortName, "normal", "How much work the search may do.")
     solver: SolverName = _choice("solver", SolverName, "auto", "The default combines local search and CP-SAT.")
     # Not for the pass: hosts differ in speed, and must not differ in their orders.
     time_limit: float | None = _option(
-        Use.OPTIMIZE, float | None, None, "Seconds of search. It gives up determinism: use it offline only.", _seconds
+        Use.OPTIMIZE,
+        float | None,
+        None,
+        "Seconds of search. It gives up determinism: use it offline only.",
+        parse_seconds,
     )
     ignore_groups: bool = _option(
         Use.OPTIMIZE | Use.ANALYZE | Use.CHECK, bool, False, "Drop the scheduling groups, to see what they cost."
@@ -310,14 +186,14 @@ class Options:
         _SEARCH | Use.CHECK, bool, False, "Keep the input's order of collectives, for ranks that run different modules."
     )
     max_in_flight: int | None = _option(
-        _SEARCH | Use.CHECK, str | None, None, "The most collectives that may be queued at once.", _count
+        _SEARCH | Use.CHECK, str | None, None, "The most collectives that may be queued at once.", parse_count
     )
     force_sync: tuple[str, ...] = _option(
         _SEARCH | Use.CHECK,
         list[str] | None,
         (),
         "A kind of collective to keep synchronous, such as all-reduce. May be repeated.",
-        _collectives,
+        parse_collectives,
     )
     multi_streaming: bool = _option(
         _SEARCH | Use.ANALYZE | Use.CHECK,
@@ -330,7 +206,7 @@ class Options:
         list[str] | None,
         (),
         "The target of a custom call that waits for other GPUs, and so counts as a collective. May be repeated.",
-        partial(_words, "collective-call"),
+        partial(parse_words, "collective-call"),
     )
     pure_call: tuple[str, ...] = _option(
         _SEARCH | Use.ANALYZE | Use.CHECK,
@@ -338,7 +214,7 @@ class Options:
         (),
         "The target of a custom call that only computes its results, or a pattern such as 'my_*'. Others that are "
         "not known keep their order, and gain no overlap with a collective. May be repeated.",
-        partial(_words, "pure-call"),
+        partial(parse_words, "pure-call"),
     )
     lift_barriers: bool = _option(Use.PASS, bool, False, "Remove `opt-barrier`s, so that work may cross them.")
     tokens_per_step: int | None = _option(
@@ -349,7 +225,7 @@ class Options:
         str | None,
         None,
         "The FLOPs that the model needs for one step on all GPUs, such as 2.1e17, to show MFU.",
-        partial(_amount, "model-flops", "2.1e17"),
+        partial(parse_amount, "model-flops", "2.1e17"),
     )
 
     stated: frozenset[str] = frozenset()  # the options that the caller gave, even if at their defaults
