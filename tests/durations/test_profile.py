@@ -45,7 +45,7 @@ def test_what_is_written_is_read(read):
         TEXT + 'costs { name: "" cost_us: 1.5 }',
         binary_profile(**COSTS),
         lzma.compress(TEXT.encode()),
-        gzip.compress(binary_profile(**COSTS)),
+        gzip.compress(binary_profile(**COSTS), mtime=0),
     ],
 )
 def test_profiles_as_people_save_them(read, data):
