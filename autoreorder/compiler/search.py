@@ -32,6 +32,7 @@ from autoreorder.search.loop import search as search_from
 from autoreorder.search.plans.plan import Plan, format_plan, parse_plan
 from autoreorder.target import Target
 
+_NONE_BETTER = "none better was found"
 _WORTH_TELLING = 0.99  # of the step time
 # These follow from the module alone, so every host meets them. A job that runs without us must not fail for them.
 _BUGS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
@@ -117,11 +118,12 @@ def _search(
     try:
         result = describe(outcome, uses_nearest=isinstance(goal.memory_limit, int), hints=True)
     except NoLegalOrderError as error:
-        why = str(error)
-        kept = Answer(KEPT, "nothing was found within the limits", shortfall=why, misses_limit=True)
-        kept = _with_limits(kept, module, goal, target, outcome.limit_bytes)
-        kept = replace(kept, input=asdict(baseline.figures), output=asdict(baseline.figures))
-        return kept.with_warning(f"{module.name} keeps XLA's order: {why}"), None
+        own = asdict(baseline.figures)
+        kept = _with_limits(Answer(KEPT, _NONE_BETTER, None, own, own), module, goal, target, outcome.limit_bytes)
+        if goal.memory_limit == "input" and target.correction_bytes:  # XLA's own order meets that limit as it is
+            return kept, None
+        kept = replace(kept, reason="nothing was found within the limits", shortfall=str(error), misses_limit=True)
+        return kept.with_warning(f"{module.name} keeps XLA's order: {error}"), None
     messages = [(WARNING, warning) for warning in result.warnings]
     is_for_time = goal.minimize == "time" and goal.memory_limit == "input"
     if is_for_time and not (situation.has_figures or situation.profile):
@@ -133,7 +135,7 @@ def _search(
     if situation.has_figures and situation.stores_as_written and (hint := _gain_by_remat(result)):
         messages.append((INFO, f"{module.name}: {hint}"))
     is_better = outcome.is_better
-    reason = wording.change(result, situation.has_figures) if is_better else "none better was found"
+    reason = wording.change(result, situation.has_figures) if is_better else _NONE_BETTER
     answer = Answer(REORDERED if is_better else KEPT, reason, messages=messages)
     return _with_shortfall(answer, result, situation, outcome.missed is not None), result
 

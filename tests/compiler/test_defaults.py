@@ -98,6 +98,7 @@ def test_an_order_that_takes_more_than_xlas_own_after_all_is_not_used(steps, com
     )
     record = compile_(two, strict=True)[1]
     assert (record["outcome"], record["allocated_bytes"], record["limit_bytes"]) == ("kept", stock, stock)
+    assert record["warnings"] == []
 
 
 def test_what_else_lives_in_the_pool_is_read_and_the_link_is_measured_once_for_an_offload(steps, compile_, monkeypatch):
