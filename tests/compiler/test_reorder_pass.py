@@ -3,6 +3,7 @@ import json
 import logging
 import re
 from dataclasses import replace
+from importlib import metadata
 
 import pytest
 
@@ -39,7 +40,10 @@ def _log_everything(caplog):
     caplog.set_level(logging.INFO, "autoreorder")
 
 
-def test_it_changes_only_the_schedule_and_logs_one_line(caplog):
+def test_it_changes_only_the_schedule_and_logs_one_line(caplog, monkeypatch):
+    """Under the JAX that compiled the module. The older one of Python 3.11 would add a warning."""
+    version = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda name: "0.11.2" if name == "jaxlib" else version(name))
     shares = []
     reordered = ReorderPass(effort="low", progress=shares.append)(DATA_PARALLEL)
     assert step_us(reordered) < 0.95 * step_us(DATA_PARALLEL)
