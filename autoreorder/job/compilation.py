@@ -67,8 +67,9 @@ class Compilation:
                 if program.has_met:
                     program.meeting.fail()
             raise
-        if self._searches:
-            program.job.dispatcher.save(program.answer.module or self._data, program.name, self._data, "reordered")
+        finally:  # a compile that fails after the pass needs its dump most
+            if self._searches:
+                program.job.dispatcher.save(program.answer.module or self._data, program.name, self._data, "reordered")
         program.answer = replace(self._judged(), module=None)
         return bool(self._data)
 

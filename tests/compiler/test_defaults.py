@@ -163,3 +163,12 @@ def test_state_on_the_host_stays_there_on_absent_gpus():
         print([memory.host_argument_size_in_bytes, memory.host_output_size_in_bytes, memory.argument_size_in_bytes])
     """
     assert finish(start_python("-c", script, XLA_FLAGS="--xla_gpu_autotune_level=0"))[0] == [1000, 1000, 0]
+
+
+def test_a_compile_that_fails_after_the_pass_leaves_its_dump(steps, compile_, monkeypatch, tmp_path):
+    from autoreorder.job import compilation
+
+    monkeypatch.setattr(compilation.Compilation, "_agreed_step", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        compile_(steps.gpus(count=2), dump_to=tmp_path)
+    assert len(list(tmp_path.glob("reordered/*.hook.pb"))) == 1
