@@ -4,6 +4,9 @@ import sys
 
 import pytest
 
+# JAX looks for its CUDA plugin once in a process. A test on the CPU must not leave a later one without the compiler.
+os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
+
 _NEEDED_IN_CI = re.compile(r"jax|compiler|chromium|playwright", re.IGNORECASE)
 _NEEDS_PYTHON_3_12 = re.compile(r"JAX 0\.11\.2|compiler extra")
 

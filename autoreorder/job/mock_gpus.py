@@ -33,7 +33,8 @@ def devices_of(description: str, topology: str, error: Callable[[str], Exception
     except (RuntimeError, NotImplementedError, ValueError) as cause:
         raise error(
             f"XLA:GPU could not make the devices: {cause}. It needs JAX's CUDA plugin, which runs with no GPU "
-            "(pip install 'jax[cuda13]'), and a description of the GPU that this release of JAX can read"
+            "(pip install 'jax[cuda13]'), and a description of the GPU that this release of JAX can read. Without "
+            "CUDA's libraries, ask for the devices before JAX computes anything"
         ) from cause
 
 
