@@ -73,7 +73,6 @@ def effects_unseen(monkeypatch):
 
 
 PLANTED = [
-    (slices_without_depth, jax.grad(nested), lambda _: [[{}], []]),
     (shares_swapped, scanned(jax.checkpoint), lambda n: [[{"gpu": n, "rows": [[n[0], 4]]}]]),
     (row_before, scanned(jax.checkpoint), lambda _: [[{"every": 2}]]),
     (row_not_written, scanned(jax.checkpoint), lambda _: [[{"count": 2}, {"count": 4}]]),
@@ -82,6 +81,8 @@ PLANTED = [
     (rounded_too_far, scanned(jax.checkpoint), lambda n: [[{"gpu": n}]]),
     (effects_unseen, jax.grad(noisy), lambda _: [[{}]]),
 ]
+if jax.__version_info__ >= (0, 12):  # on the jaxpr of 0.11 this one changes no number, so there is nothing to catch
+    PLANTED.append((slices_without_depth, jax.grad(nested), lambda _: [[{}], []]))
 
 
 @pytest.mark.parametrize(("plant", "function", "choice"), PLANTED, ids=[each[0].__name__ for each in PLANTED])
