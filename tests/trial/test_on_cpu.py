@@ -3,6 +3,7 @@
 import json
 import sys
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -137,6 +138,7 @@ def test_a_process_with_no_device_in_the_step_holds_no_trial(start, tmp_path):
     assert [each["devices"] for each in trials(tmp_path)] == [1]
 
 
+@pytest.mark.skipif(metadata.version("jax") < "0.12", reason="on 0.11, sharing a binary hangs this job without us too")
 def test_hosts_that_share_one_binary_hold_no_trial(start, tmp_path):
     port, shared = free_port(), {"JAX_SHARE_BINARY_BETWEEN_HOSTS": "1", "JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
     for each in [start("jit", "none", port, number, **shared) for number in range(2)]:

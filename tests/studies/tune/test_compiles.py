@@ -5,6 +5,7 @@ import shlex
 import signal
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
@@ -43,10 +44,11 @@ def local_rows(tmp_path_factory):
 
 
 def test_a_script_is_tuned_over_two_kinds_of_gpu(local_rows):
-    """Its tokens are 4 rows of 128 for each GPU, and XLA makes a gather of the first of its two GEMMs."""
+    """Its tokens are 4 rows of 128 for each GPU. From JAX 0.12 on, XLA makes a gather of the first of two GEMMs."""
+    gemms = 1 if metadata.version("jax") >= "0.12" else 2
     found = [[row[name] for name in ("cluster", "gpus", "tokens_per_step", "fits")] for row in local_rows]
     assert found == [["gb200-nvl72", "8", "4096", "true"], ["dgx-h100", "16", "8192", "true"]]
-    assert column(local_rows, "hardware_flops") == [2 * tokens * 2048 * 2048 for tokens in (4096, 8192)]
+    assert column(local_rows, "hardware_flops") == [gemms * 2 * tokens * 2048 * 2048 for tokens in (4096, 8192)]
     assert column(local_rows, "tokens_per_gpu_second") == pytest.approx(
         [512e6 / us for us in column(local_rows, "output_step_us")]
     )
