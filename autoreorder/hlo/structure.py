@@ -8,7 +8,8 @@ Plans store these identities, so any change here calls for a new plan version.
 from __future__ import annotations
 
 import hashlib
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -51,6 +52,14 @@ def structures(module: Module) -> list[Structure]:
 
 def digest(*parts: object) -> str:
     return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
+
+
+def numbered(identities: Iterable[str], mark: str = ".") -> Iterator[str]:
+    """Tells exact twins apart by their order in the text. The first has no number."""
+    seen = Counter[str]()
+    for each in identities:
+        yield f"{each}{mark}{seen[each]}" if seen[each] else each
+        seen[each] += 1
 
 
 @dataclass(frozen=True, slots=True)

@@ -121,7 +121,7 @@ class Compilation:
         agreed = first.to_json() | {"process": program.backend.process_index()}
         again = answers.solve(program, data, replace(self._facts(), machine=first.machine), agreed)
         program.meeting.confirm(again, agreed)
-        self._data, program.answer = data, replace(first, module=again.module)
+        self._data, program.answer = data, replace(first, module=again.module, output=again.output)
         return again.module
 
     def _facts(self) -> Facts:

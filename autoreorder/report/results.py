@@ -165,7 +165,8 @@ class Result(Findings):
     def plan(self) -> Plan:
         from autoreorder.search.plans.plan import plan_of
 
-        return plan_of(self.explanations[0].module, self.stages, self.module, self.target, self.input, self.output)
+        before, after = self.explanations
+        return plan_of(before.module, self.stages, after.module, self.module, self.target, self.input, self.output)
 
     def to_json(self) -> str:
         """What `optimize --json` prints."""

@@ -10,13 +10,13 @@ from autoreorder.errors import InputError
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.replica_groups import device_count
-from autoreorder.hlo.structure import Structure, structures
+from autoreorder.hlo.structure import Structure, numbered, structures
 from autoreorder.lowering.lower import Lowered
 from autoreorder.lowering.source_map import SourceMap
 from autoreorder.model.construct import construct
 from autoreorder.model.problem import DONE, KERNEL, Order, Problem
 from autoreorder.rewrites.stages import Stage
-from autoreorder.search.plans.plan import SOURCE_DIGITS, START_MARK, USE_DIGITS, Plan
+from autoreorder.search.plans.plan import SOURCE_DIGITS, START_MARK, TWIN_MARK, Plan, full_steps
 from autoreorder.search.plans.stages import rewritten
 from autoreorder.target import Target
 
@@ -37,9 +37,12 @@ def planned_rewrites(plan: Plan, module: Module, target: Target) -> tuple[Module
 
 def planned_orders(plan: Plan, lowered: Lowered) -> list[Order]:
     """The legal orders that are closest to those of a plan that fits."""
-    orders = []
-    for problem, source, structure in zip(lowered.step, lowered.sources, structures(lowered.module), strict=True):
-        begins, ends = _planned_spans(problem, source, structure, plan)
+    orders, found = [], structures(lowered.module)
+    sequences, keys = plan.rewritten_sequences if plan.stages else plan.sequences, (each.key for each in found)
+    for problem, source, structure, key in zip(
+        lowered.step, lowered.sources, found, numbered(keys, TWIN_MARK), strict=True
+    ):
+        begins, ends = _planned_spans(problem, source, structure, sequences.get(key) or sequences[structure.key])
         if (lost := _lost_overlap(problem, begins, ends)) is not None:
             collective = source.instruction(lost)
             raise InputError(
@@ -74,10 +77,10 @@ def _first_difference(found: list[Structure], sequences: dict[str, str]) -> str:
 
 
 def _planned_spans(
-    problem: Problem, source_map: SourceMap, structure: Structure, plan: Plan
+    problem: Problem, source_map: SourceMap, structure: Structure, planned: str
 ) -> tuple[list[float], dict[int, float]]:
     """Where in the plan each node begins, and where it ends."""
-    spans = _spans((plan.rewritten_sequences if plan.stages else plan.sequences)[structure.key].split())
+    spans, steps = _spans(planned.split()), full_steps(structure)
     begins: list[float] = []
     ends: dict[int, float] = {}
     for number, node in enumerate(problem.nodes):
@@ -85,10 +88,9 @@ def _planned_spans(
         begin = ends[number] = _AT_ONCE
         if node.role == DONE:
             begin = ends[node.partner]
-        elif name in structure.sources:
-            source = structure.sources[name][:SOURCE_DIGITS]
-            # Only rematerialized copies have uses that the plan lacks, and only exact twins share a step.
-            if twins := spans.get(f"{source}.{structure.uses[name][:USE_DIGITS]}") or spans.get(source):
+        elif step := steps.get(name):
+            # Only rematerialized copies have uses that the plan lacks. Before version 3, exact twins shared a step.
+            if twins := spans.get(step) or spans.get(step.partition(TWIN_MARK)[0]) or spans.get(step[:SOURCE_DIGITS]):
                 begin, ends[number] = twins.popleft() if len(twins) > 1 else twins[0]
         begins.append(begin)
     return begins, ends

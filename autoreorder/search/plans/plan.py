@@ -16,25 +16,25 @@ from autoreorder import files
 from autoreorder.errors import InputError
 from autoreorder.figures import Figures
 from autoreorder.hlo import opcodes
-from autoreorder.hlo.module import Module
+from autoreorder.hlo.module import Computation, Module
 from autoreorder.hlo.replica_groups import device_count
-from autoreorder.hlo.structure import Structure, structures
+from autoreorder.hlo.structure import Structure, numbered, structures
 from autoreorder.rewrites.stages import Stage
 from autoreorder.search.plans.stages import PlannedStage, planned_stages
 from autoreorder.target import Target
 
 FORMAT, VERSION = "autoreorder-plan", 3
-_READABLE_VERSIONS = (1, 2, VERSION)  # the first had no rewrites, and the second no variants or parts of them
-START_MARK = "+"
+_READABLE_VERSIONS = (1, 2, VERSION)  # the first had no rewrites, and the second no parts, variants or twins
+START_MARK, TWIN_MARK = "+", "~"
 SOURCE_DIGITS, USE_DIGITS = 8, 6
-_STEP = rf"[0-9a-f]{{{SOURCE_DIGITS}}}(\.[0-9a-f]{{{USE_DIGITS}}})?{re.escape(START_MARK)}?"
+_STEP = rf"[0-9a-f]{{{SOURCE_DIGITS}}}(\.[0-9a-f]{{{USE_DIGITS}}}({TWIN_MARK}\d+)?)?{re.escape(START_MARK)}?"
 _Steps = Annotated[str, Field(pattern=rf"^\s*({_STEP}(\s+|$))*$")]
 _Ratio = Annotated[float, Field(ge=0, le=1e12)]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A step is an instruction's source digest; then its use digest, if that is needed; then a mark, if it starts."""
+    """A step is an instruction's source digest; then its use digest and number as a twin, if needed; then a mark, if it starts."""
 
     module: str
     devices: PositiveInt
@@ -48,33 +48,44 @@ class Plan:
 
 
 def plan_of(
-    given: Module, stages: Sequence[Stage], found: Module, target: Target, before: Figures, after: Figures
+    given: Module, stages: Sequence[Stage], rewritten: Module, found: Module, target: Target, *figures: Figures
 ) -> Plan:
-    """`found` is `given` after the stages, in its new order."""
-    time_ratio = after.step_us / before.step_us if before.step_us else 1.0
-    plan = make_plan(found, time_ratio, after.temporary_bytes / max(before.temporary_bytes, 1))
+    """`rewritten` is `given` after the stages, and `found` is that in its new order. `figures` are before and after."""
+    before, after = figures
+    plan = replace(
+        make_plan(found, rewritten),
+        time_ratio=round(after.step_us / before.step_us if before.step_us else 1.0, 6),
+        memory_ratio=round(after.temporary_bytes / max(before.temporary_bytes, 1), 6),
+    )
     if not stages:
         return plan
     planned = tuple(planned_stages(given, stages, target))
     return replace(plan, sequences=make_plan(given).sequences, stages=planned, rewritten_sequences=plan.sequences)
 
 
-def make_plan(module: Module, time_ratio: float = 1.0, memory_ratio: float = 1.0) -> Plan:
-    """Of the order that the module has."""
-    sequences = {structure.key: " ".join(_steps(structure)) for structure in structures(module)}
-    return Plan(module.name, device_count(module), round(time_ratio, 6), round(memory_ratio, 6), sequences)
+def make_plan(module: Module, unordered: Module | None = None) -> Plan:
+    """Of the order that the module has. Twins are numbered as they stood in `unordered`, as a replay will find them."""
+    found = structures(unordered or module)
+    steps = (" ".join(_steps(each, module.computations[each.computation.name])) for each in found)
+    sequences = dict(zip(numbered((each.key for each in found), TWIN_MARK), steps, strict=True))
+    return Plan(module.name, device_count(module), 1.0, 1.0, sequences)
 
 
-def _steps(structure: Structure) -> Iterator[str]:
-    counts = Counter(source[:SOURCE_DIGITS] for source in structure.sources.values())
-    dones = opcodes.dones_by_start(structure.computation)
-    starts = {done.name: start for start, done in dones.items()}
-    for instruction in structure.computation.instructions:
-        name = starts.get(instruction.name, instruction.name)
-        if name in structure.sources:
-            step = structure.sources[name][:SOURCE_DIGITS]
-            step += f".{structure.uses[name][:USE_DIGITS]}" if counts[step] > 1 else ""
-            yield step + START_MARK * (instruction.name in dones)
+def full_steps(structure: Structure) -> dict[str, str]:
+    """By instruction: the step that tells it from all others."""
+    steps = (f"{each[:SOURCE_DIGITS]}.{structure.uses[name][:USE_DIGITS]}" for name, each in structure.sources.items())
+    return dict(zip(structure.sources, numbered(steps, TWIN_MARK), strict=True))
+
+
+def _steps(structure: Structure, ordered: Computation) -> Iterator[str]:
+    """A collective that the order has split has left its name to its done."""
+    steps, dones = full_steps(structure), opcodes.dones_by_start(ordered)
+    counts = Counter(step[:SOURCE_DIGITS] for step in steps.values())
+    for start, done in dones.items():
+        steps[start] = steps[done.name] = steps.get(start) or steps[done.name]
+    for name in filter(steps.__contains__, ordered.names):
+        source = steps[name][:SOURCE_DIGITS]
+        yield (steps[name] if counts[source] > 1 else source) + START_MARK * (name in dones)
 
 
 def format_plan(plan: Plan) -> str:

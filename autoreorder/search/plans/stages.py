@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -13,7 +12,7 @@ from pydantic import Field, NonNegativeInt
 from autoreorder.errors import InputError
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module
-from autoreorder.hlo.structure import Structure, structures
+from autoreorder.hlo.structure import Structure, numbered, structures
 from autoreorder.rewrites.barriers import without_barriers
 from autoreorder.rewrites.candidates import PARTS, Edit
 from autoreorder.rewrites.copies import Copy, Reader, why_not_applied
@@ -117,7 +116,7 @@ def _copy(planned: PlannedCopy, names: _Identities) -> Copy:
 
 
 class _Identities:
-    """Of sequences and their instructions. Exact twins are told apart by their order in the text."""
+    """Of sequences and their instructions."""
 
     def __init__(self, module: Module) -> None:
         self._module, found = module, structures(module)
@@ -154,7 +153,4 @@ def _instruction_identities(structure: Structure) -> dict[str, str]:
 
 
 def _numbered(digests: Iterable[str]) -> Iterator[str]:
-    seen = Counter[str]()
-    for short in (each[:_DIGITS] for each in digests):
-        yield f"{short}.{seen[short]}" if seen[short] else short
-        seen[short] += 1
+    return numbered(each[:_DIGITS] for each in digests)
