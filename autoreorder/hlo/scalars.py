@@ -105,7 +105,11 @@ def _returned(module: Module, computation: Computation, *arguments: Scalar) -> S
 
 
 def _solved(module: Module, loop: Instruction, given: Scalar) -> tuple[int | None, Scalar, Scalar]:
-    """The trips, the state in every iteration, and the state after the last."""
+    """The trips, the state in every iteration, and the state after the last.
+
+    Where XLA does not know the trips, the body is told only what never changes. Rewrites rest on what it is told, and
+    the verifier takes no count of ours.
+    """
     condition, body = module.callees(loop)
     steps = _each(lambda first, second: _plus(second, _times(first, -1)), given, _returned(module, body, given))
 
@@ -127,7 +131,8 @@ def _solved(module: Module, loop: Instruction, given: Scalar) -> tuple[int | Non
         following = _returned(module, body, counted(count))
         proven = _each(lambda step, a, b: step if a == b else None, steps, counted(count, 1), following)
         if proven == steps:
-            return trips, counted(count), _each(lambda each: _line(each.last), following) if trips else None
+            state = counted(count) if known is not None else _constants(counted(count))
+            return trips, state, _each(lambda each: _line(each.last), following) if trips else None
         steps = proven
         if known is None and trips and (goes_on(trips), goes_on(1, trips)) != (_TRUE, _FALSE):
             trips = None

@@ -154,8 +154,8 @@ class Options:
         _SEARCH | Use.CHECK,
         list[str] | None,
         (),
-        "What may change beside the order: none, all, or some of offload, recompute, split, pipeline and split-sums. "
-        "all means the first four, which do not change a bit of the results.",
+        "What may change beside the order: none, all, or some of offload, recompute, split, pipeline, unfill and "
+        "split-sums. all means the first five, which do not change a bit of the results.",
         parse_rewrites,
     )
     remat: Remat = _choice(

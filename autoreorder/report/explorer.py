@@ -109,7 +109,7 @@ class Explorer:
         }
 
     def _rewrite(self, rewrite: Rewrite) -> tuple[Any, ...]:
-        texts = self._texts(rewrite.kind, rewrite.instruction, wording.rewritten(rewrite), rewrite.source)
+        texts = self._texts(rewrite.kind, rewrite.instruction, rewrite.summary, rewrite.source)
         return rewrite.size_bytes, round(rewrite.cost_us * 1000), rewrite.added, *texts
 
     def _labels_of(self, explanation: Explanation, index: int) -> dict[int, Label]:

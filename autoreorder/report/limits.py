@@ -16,8 +16,7 @@ from autoreorder.search.outcome import Outcome
 from autoreorder.sizes import format_size
 
 _ARRAYS_NAMED = 3
-_MOSTLY = 0.8  # of the GPU
-_MOSTLY = 0.75
+_MOSTLY = 0.75  # of the GPU
 _REMATERIALIZATION_REMEDY = (
     "To reorder it, raise xla_gpu_memory_limit_slop_factor, or set xla_disable_hlo_passes=rematerialization"
 )
@@ -105,8 +104,6 @@ def _out_of_reach(outcome: Outcome, nearest: Candidate) -> Iterator[str]:
     if peak.buffers:
         yield f"The largest arrays in the way, during {peak.instruction}: {'; '.join(named)}"
     yield _remedy(outcome, nearest, peak, limit)
-    if outcome.goal.memory_limit == "device" and device.argument_bytes > _MOSTLY * device.capacity_bytes:
-        yield "The arguments fill the GPU: shard them further, or keep the optimizer's state in pinned_host memory"
 
 
 def _is_in_use(nearest: Candidate, peak: Peak, array: LiveBuffer) -> bool:

@@ -107,7 +107,8 @@ def rewrite_totals(result: Result) -> Table:
     rows = []
     for kind, count in Counter(each.kind for each in result.rewrites).items():
         own = [each for each in result.rewrites if each.kind == kind]
-        busy = f"{format_time(sum(each.cost_us for each in own))} {_BUSY.get(kind, 'of more launches')}"
+        cost_us = sum(each.cost_us for each in own)
+        busy = f"{format_time(cost_us)} {_BUSY.get(kind, 'of more launches')}" if cost_us else ""
         rows.append((kind, f"{count:,}", format_size(sum(each.size_bytes for each in own)), busy))
     return Table(("Rewrite", "Count", "Size", "Takes in each step"), "<>><", rows)
 

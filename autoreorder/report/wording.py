@@ -1,4 +1,4 @@
-"""Waits, buffers and rewrites in words, the same for the terminal and the page."""
+"""Waits and buffers in words, the same for the terminal and the page."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from autoreorder.report.explain.layers import joined
 from autoreorder.report.explain.peak import Peak
 from autoreorder.report.explain.waits import Wait
 from autoreorder.report.text import counted, format_time
-from autoreorder.rewrites.records import Rewrite
 from autoreorder.sizes import format_size
 
 NO_SOURCES = (
@@ -57,7 +56,3 @@ def peak_heading(peak: Peak) -> str:
 
 def without_trips(loop: str) -> str:
     return loop.partition(",")[0]
-
-
-def rewritten(rewrite: Rewrite) -> str:
-    return rewrite.summary

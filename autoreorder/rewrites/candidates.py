@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 # The words of `--rewrite`.
-OFFLOAD, RECOMPUTE, SPLIT, SPLIT_SUMS, PIPELINE = WORDS = ("offload", "recompute", "split", "split-sums", "pipeline")
+WORDS = ("offload", "recompute", "split", "split-sums", "pipeline", "unfill")
+OFFLOAD, RECOMPUTE, SPLIT, SPLIT_SUMS, PIPELINE, UNFILL = WORDS
 PARTS = 256  # of a candidate that is taken whole
 
 

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from autoreorder.hlo.module import Module
 from autoreorder.rewrites import branches, stacks
-from autoreorder.rewrites.candidates import OFFLOAD, PIPELINE, SPLIT, SPLIT_SUMS, Edit, Offer
+from autoreorder.rewrites.candidates import OFFLOAD, PIPELINE, SPLIT, SPLIT_SUMS, UNFILL, Edit, Offer
 from autoreorder.rewrites.effects import Effect, OrderedStep
 from autoreorder.rewrites.pipelining import find_pipelines, pipeline_collectives, pipeline_effect
 from autoreorder.rewrites.splitting import find_splits, parts_of, split_collectives, split_effect
 from autoreorder.rewrites.stacks.effect import stack_effect
+from autoreorder.rewrites.stacks.unfilling import drop_fills, fill_effect, find_fills
 from autoreorder.target import Target
 
 
@@ -26,7 +27,8 @@ class Kind(NamedTuple):
     apply: Callable[[Module, Sequence[Edit], Target], Module]
     added: Callable[[Module, Edit], list[str]]  # the starts that it added, in the module that `apply` gave
     summary: str  # completes "It is ..."
-    is_for_time: bool = False  # it is tried first and by itself, and stays if the step is then faster
+    is_for_time: bool = False  # it is tried by itself, and stays if the step is then faster
+    is_last: bool = False  # it only takes work away, so it is applied to the result; the others for time come first
     warning: str = ""  # for a result that has it
     # Edits that are safe, but that `find` leaves out for better ones. A plan may name them.
     find_lesser: Callable[[Module], Iterable[Edit]] = lambda _: ()
@@ -76,5 +78,15 @@ KINDS = {
         lambda module, chosen, _: branches.offload_operands(module, chosen),
         branches.transfers_of,
         "kept on the host until the branch that reads it",
+    ),
+    UNFILL: Kind(
+        UNFILL,
+        lambda module, _: find_fills(module),
+        fill_effect,
+        lambda module, chosen, _: drop_fills(module, chosen),
+        lambda *_: [],
+        "not filled first, since its loop writes each slice",
+        is_for_time=True,
+        is_last=True,
     ),
 }

@@ -66,6 +66,8 @@ def search(
         found, missed = best.of(_proposals(start, best, ordering, rewriting if may_rewrite else None))
         if missed and may_rewrite and not ordering.runner.is_stopped:
             found, missed = best.of(parked(missed, budget, rewriting.banned))
+        if not missed and may_rewrite and not ordering.runner.is_stopped:
+            found, missed = best.of(rewriting.with_less_work(found))
         module, fault = verified(found, baseline.source, goal.rewrite)
         if not (fault and found.rewritten.stages):
             break

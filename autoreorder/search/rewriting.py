@@ -263,7 +263,7 @@ class Rewriting:
     def _for_time(self, current: Candidate, live_limit: int) -> Candidate:
         """The program can only guess what such rewrites gain, so they stay only if a search bears it out."""
         is_for_memory = self.goal.minimize == "memory"
-        for kind in (each for each in KINDS.values() if each.is_for_time):
+        for kind in (each for each in KINDS.values() if each.is_for_time and not each.is_last):
             edits = self._found(kind, current)
             while edits and not self.ordering.runner.is_stopped:
                 allowance = Allowance(self._spendable(current)) if is_for_memory else Allowance(live_limit=live_limit)
@@ -286,6 +286,15 @@ class Rewriting:
                 is_promising = -added_time > 5 * WORTHWHILE * current.time
                 edits = proposal.by_gain()[: len(proposal.stage.candidates) // 2] if is_promising else []
         return current
+
+    def with_less_work(self, fit: Candidate) -> Iterator[Candidate]:
+        """In the same order, unless XLA then packs it worse."""
+        fit = self.budget.baseline.opened if fit is self.budget.baseline.start else fit
+        if edits := [edit for kind in KINDS.values() if kind.is_last for edit in self._found(kind, fit)]:
+            proposal = self._propose(fit, Allowance(live_limit=UNLIMITED), edits)
+            if -proposal.choice.forecast.added_time > _LEAST_TIME_GAIN * fit.time:
+                found = proposal.carried_out()
+                yield self.ordering.repacked(found, (found.time + fit.time) // 2, _ROUND_SHARE)
 
     def _edits(self, current: Candidate) -> list[Edit]:
         """Those that free memory."""

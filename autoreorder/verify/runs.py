@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -69,26 +70,28 @@ class Execution:
         return (part for event in self.observed for part in event.parts)
 
 
-def has_new_stacks(before: Module, after: Module) -> bool:
-    """Whether a loop's state has an array in host memory that the input has no like of."""
+def new_stack_sizes(before: Module, after: Module) -> set[int]:
+    """The bytes of what the input has no like of: arrays with no contents, and loops' states with a part on the host."""
     old, new = (
-        {
+        Counter(
             opcodes.result_shape(each)
             for computation in opcodes.sequences(module)
-            for each in computation.callers_but_fusions
-            if each.opcode == "while" and each.shape.on_host
-        }
+            for each in computation.instructions
+            if (each.opcode == "while" and each.shape.on_host)
+            or (each.opcode == "custom-call" and each.attribute("custom_call_target") == "AllocateBuffer")
+        )
         for module in (before, after)
     )
-    return bool(new - old)
+    return {shape.size_bytes for shape in new - old}
 
 
 class Runner:
-    """With `follows_rows`, it works out loop counters, and tells the rows of an array apart."""
+    """With any `stack_sizes`, it works out loop counters, and tells the rows of an array apart."""
 
-    def __init__(self, signatures: Signatures, streams: Streams, values: Values, follows_rows: bool) -> None:
+    def __init__(self, signatures: Signatures, streams: Streams, values: Values, stack_sizes: set[int]) -> None:
         self.module, self.signatures, self.streams = signatures.module, signatures, streams
-        self.values, self.numbers, self.follows_rows = values, values.numbers, follows_rows
+        self.values, self.numbers, self.follows_rows = values, values.numbers, bool(stack_sizes)
+        self._stack_sizes = stack_sizes
         self._has_effect = inherited(self.module, _EFFECTS | _CUSTOM_CALLS, _has_own_effect)
         self._forms: dict[Operation, tuple[Kernel | int, bool, bool]] = {}
         self._called: dict[Trace, Execution] = {}
@@ -152,7 +155,7 @@ class Runner:
         if operation.callees:
             return signatures.settings(work, operation.instruction)
         if kind == "fusion":
-            is_taken_apart = work.called[0] not in signatures.unchanged or (self.follows_rows and _counts(operation))
+            is_taken_apart = work.called[0] not in signatures.unchanged or (self.follows_rows and self._tells_rows(operation))
             if not is_taken_apart and work in signatures.common:  # its body gives the shapes of its operands
                 return self.numbers[work]
         else:
@@ -163,6 +166,11 @@ class Runner:
         if is_taken_apart and _is_well_formed(self.module, operation):
             return take_apart(operation, signatures, self.follows_rows)
         return signatures.of(work, operation.operands, operation.instruction)
+
+    def _tells_rows(self, fusion: Operation) -> bool:
+        is_given_stack = any(shape.size_bytes in self._stack_sizes for shape in fusion.operands)
+        slices = is_given_stack and not self.module.callees(fusion.work)[0].opcodes.isdisjoint(SLICING)
+        return slices or _counts(fusion)
 
     def _opaque(self, operation: Operation, signature: int, inputs: list[int], more: object = None) -> Event:
         value = self.numbers[signature, more, *inputs]

@@ -17,7 +17,7 @@ from autoreorder.verify.order import Order
 from autoreorder.verify.pairing import Pairing
 from autoreorder.verify.programs import Programs, UseBeforeDefinitionError, may_be_inlined
 from autoreorder.verify.rules import Rules
-from autoreorder.verify.runs import Execution, Runner, has_new_stacks
+from autoreorder.verify.runs import Execution, Runner, new_stack_sizes
 from autoreorder.verify.signatures import Shared, Signatures, common_instructions, unchanged_computations
 from autoreorder.verify.values import Values
 
@@ -64,7 +64,7 @@ class _Comparison:
     def __init__(self, before: Module, after: Module, rules: Rules) -> None:
         self.before, self.after, self.rules = before, after, rules
         self.values = Values()
-        self.follows_rows = has_new_stacks(before, after)
+        self.stack_sizes = new_stack_sizes(before, after)
         self.shared = Shared(
             self.values.numbers, unchanged_computations(before, after), common_instructions(before, after), {}
         )
@@ -92,7 +92,7 @@ class _Comparison:
         reads_protos = bool(self.before.origin and self.after.origin)
         signatures = Signatures(module, self.shared, reads_protos)
         program = Programs(module, self.in_control_edges, self.flatten).of(module.entry)
-        return Runner(signatures, streams, self.values, self.follows_rows).run_alone(trace_entry(module, program))
+        return Runner(signatures, streams, self.values, self.stack_sizes).run_alone(trace_entry(module, program))
 
     def compared(self, before: Execution, after: Execution, first_new: int) -> Iterator[str]:
         if (before, after) in self.judged:

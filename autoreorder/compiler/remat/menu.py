@@ -11,7 +11,7 @@ from autoreorder.job.remat.messages import ROW_PARTS, Choice, Fate, Part, Place,
 from autoreorder.solvers.remat.question import Cut, Region, Solution, Value, Work
 
 # Times that a value's bytes pass through the GPU's memory.
-_STACK_PASSES = 4  # zeros, then a copy in and a copy out, of which one end is often fused
+_STACK_PASSES = 3  # a copy in and a copy out, of which one end is often fused
 _HELD_PASSES = 0.05  # between unrolled layers a GEMM's result just stays where it is
 _WRITTEN_PASSES = 2  # there, what would have been fused is written and read
 _JOIN_PASSES = 2  # to join two shares of rows

@@ -66,7 +66,7 @@ def find_stacks(module: Module, least_bytes: int = LEAST_STACK_BYTES) -> Offer:
             candidates.extend(_candidates(module, stack))
             taken.update(stack.holders)
 
-    for stack in _written_by_loops(module, least_bytes):
+    for stack in written_by_loops(module, least_bytes):
         judge(stack)
     seen: set[tuple[str, str]] = set()  # each array is parked for the last loop that slices it: the backward pass
     for home, loop, element in _given_to_loops(module, least_bytes):
@@ -145,7 +145,7 @@ def _followed(module: Module, candidate: StackEdit) -> Stack:
     return replace(follow_in_loop(module, home, loop, element), keeps_fill=candidate.variant != UNFILLED)
 
 
-def _written_by_loops(module: Module, least_bytes: int) -> Iterator[Stack]:
+def written_by_loops(module: Module, least_bytes: int) -> Iterator[Stack]:
     for home in opcodes.sequences(module):
         held: set[str] = set()  # a copy of a stack moves with it
         for each in home.instructions if "while" in home.opcodes else ():
