@@ -27,6 +27,11 @@ _COLLECTIVE_GEMM = re.compile(r"\bcollective_op\W*+(?!0\b)\w")
 _SIZES_ON_HOST = re.compile(r"\buse_async_d2h_group_sizes\W*+(?:[tT]rue|1)")
 
 
+def is_allocation(instruction: Instruction) -> bool:
+    """Whether it only reserves a buffer, which holds nothing yet."""
+    return instruction.opcode == "custom-call" and instruction.attribute("custom_call_target") == "AllocateBuffer"
+
+
 def meets_peers(call: Instruction) -> bool:
     text = call.attribute_text
     if '"mosaic_gpu' in text and call.attribute("custom_call_target") in ("mosaic_gpu", "mosaic_gpu_v2"):

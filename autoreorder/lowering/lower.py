@@ -17,13 +17,15 @@ from autoreorder.lowering.edges import Dependencies, Traits
 from autoreorder.lowering.graph import Graph
 from autoreorder.lowering.problems import annotated_order, as_written, legal_order, solvable_problem
 from autoreorder.lowering.source_map import SourceMap
-from autoreorder.lowering.storage import analyze_storage
+from autoreorder.lowering.storage import Storages, analyze_storage
 from autoreorder.lowering.timing import MAX_STEP_NS, Timing, too_long
+from autoreorder.model.calls import Carry
 from autoreorder.model.problem import Order, Problem
 from autoreorder.model.step import Step, StepSchedule, simulate_step
 from autoreorder.target import Target
 
 MAX_TEMPORARY_BYTES = 1 << 56
+_LEAST_CARRY_BYTES = 256  # XLA's alignment: a counter lends no room
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,9 +84,8 @@ def lower(module: Module, target: Target, profile: Profile | None = None) -> Low
         calls = tuple(timing.calls(graph, source.folded_number[source.unfolded_input], index))
         transfers = {i: source.instruction(i) for i in problem.table["stays_async"].nonzero()[0].tolist()}
         phases = iterations.phases(module, transfers, problem, runs[name])
-        step.append(
-            replace(problem, name=name, calls=calls, runs=runs[name], phases=phases, duplex=timing.duplex(graph))
-        )
+        problem = replace(problem, name=name, calls=calls, runs=runs[name], phases=phases, duplex=timing.duplex(graph))
+        step.append(problem if problem.is_annotated else replace(problem, carries=_carries(each, source)))
         sources.append(source)
     if sum(problem.runs * int(problem.durations.sum()) for problem in step) > MAX_STEP_NS:
         raise too_long(module)
@@ -92,6 +93,14 @@ def lower(module: Module, target: Target, profile: Profile | None = None) -> Low
         warnings += _opaque_calls(traits, sources)
     in_place = {each for found in storages.values() for each in found.split_in_place()}
     return Lowered(module, durations, tuple(step), sources, warnings, in_place, target, profile)
+
+
+def _carries(storages: Storages, source: SourceMap) -> tuple[Carry, ...]:
+    first, last = (source.folded_number[each].tolist() for each in (source.first, source.last))
+    found = (
+        Carry(size, tuple(last[at] for at in readers), first[maker]) for size, readers, maker in storages.carries()
+    )
+    return tuple(each for each in found if each.size >= _LEAST_CARRY_BYTES)
 
 
 def _opaque_calls(traits: Traits, sources: list[SourceMap]) -> Iterator[str]:

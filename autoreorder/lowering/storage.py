@@ -55,6 +55,7 @@ class Storages:
         self._read_in_flight: list[int] = []
         self._aliases: dict[int, list[int]] = {}  # by storage: all at its address, if there are others
         self._homes: set[int] = set()  # the results that overwrite an argument
+        self._held_by_caller: set[Index] = set()  # of a loop's body: the elements of its state that are temporaries
         # All-reduces that XLA may run in place and need not, each with what it would then share.
         self.may_overwrite: dict[int, list[tuple[int, int]]] = {}
         for at in self.launched:
@@ -227,6 +228,18 @@ class Storages:
         chosen = np.flatnonzero(self.is_temporary & (integers(self.size) > 0))
         return chosen, Lists.of_distinct(np.append(storages, unread), ends, count).taken(chosen)
 
+    def carries(self) -> Iterator[tuple[int, list[int], int]]:
+        """Of a loop's body: the bytes of each array of its state that stands empty for a while, the positions at which
+        the reads of the old one end, and that of the new one's maker."""
+        for index in sorted(self._held_by_caller):
+            old, new = self.arguments[0, index], self.results[index]
+            if self._aliases.get(old) != [old, new] or old in self._returned_storages or not self.size[new]:
+                continue
+            values, maker = (old, *self._later_values.get(old, ())), self.values.maker[new]
+            readers = {at for value in values for at in self.values.readers[value]} - self._idle
+            if maker not in readers and self.maker(new).opcode not in opcodes.VIEWS:
+                yield self.size[new], sorted(self.flow.done[at] for at in readers), maker
+
     def split_in_place(self) -> set[Instruction]:
         """Only an all-reduce that XLA itself made synchronous is known to have been given its operand to overwrite.
 
@@ -260,6 +273,9 @@ class Storages:
             at, kind = self.flow.position[caller.name], opcodes.kind(self.module, caller)
             if kind == "while":
                 callees[-1].store_results_in({index: (0, index) for index in callees[-1].results})
+                is_inner = self.flow.computation is not self.module.entry
+                state = _indexed(self.values.held[at])
+                callees[-1]._held_by_caller = {i for i, v in state if is_inner or self.is_temporary[self.of[v]]}
                 continue
             for branch, callee in enumerate(callees):
                 operands = self.flow.operands[at][

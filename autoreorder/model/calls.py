@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Call:
     overhead: int = 0  # for which the host keeps the main stream idle
     is_choice: bool = False  # a conditional, priced by its slowest branch
     is_measured: bool = False  # the node's own duration stands
+    lent: int = 0  # of its callees' peak, the bytes that the caller holds already; see `lending.py`
 
     def time(self, callee_times: Mapping[int, int]) -> int:
         times = [runs * callee_times[callee] for callee, runs in zip(self.callees, self.runs, strict=True)]
@@ -31,9 +33,16 @@ class Call:
         return replace(self, callees=(callee,), runs=(1,), is_choice=False)
 
 
-@dataclass(frozen=True)
-class Phase:
+class Phase(NamedTuple):
     """So many runs of a problem, in which these sends and receives transfer nothing."""
 
     runs: int = 1
     skipped: tuple[int, ...] = ()
+
+
+class Carry(NamedTuple):
+    """An array of a loop's state that the body makes anew, after the nodes that read the old one."""
+
+    size: int
+    readers: tuple[int, ...]
+    maker: int

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from autoreorder.model.calls import Call, Phase
+from autoreorder.model.calls import Call, Carry, Phase
 from autoreorder.model.lists import Lists
 
 Integers = NDArray[np.int64]
@@ -240,6 +240,7 @@ class Problem:
     runs: int = 1  # in one step
     phases: tuple[Phase, ...] = (Phase(),)
     duplex: Duplex = NO_DUPLEX
+    carries: tuple[Carry, ...] = ()  # of a loop's body
 
     def __post_init__(self) -> None:
         """A problem that is written by hand may give its nodes and buffers one by one."""
@@ -328,7 +329,8 @@ class Problem:
     def resolved(self, times: Mapping[int, int], peaks: Mapping[int, int]) -> list[Problem]:
         """The problem in each phase, given the time and the peak of every problem that it calls."""
         problem = self.with_durations({call.node: call.time(times) for call in self.calls if not call.is_measured})
-        problem = problem.with_sizes({call.buffer: max(peaks[i] for i in call.callees) for call in self.calls})
+        sizes = {call.buffer: max(peaks[i] for i in call.callees) - call.lent for call in self.calls}
+        problem = problem.with_sizes({buffer: max(size, 0) for buffer, size in sizes.items()})
         return [problem.with_durations(dict.fromkeys(phase.skipped, 0)) for phase in self.phases]
 
     def mean(self, by_phase: Sequence[int]) -> int:

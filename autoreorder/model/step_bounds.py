@@ -23,7 +23,7 @@ def rooms(whole: StepSchedule, limit: int) -> list[int]:
     for index in reversed(range(len(room)) if limit != UNLIMITED else ()):
         schedule = whole.schedules[index]
         for call in whole.step[index].calls:
-            held = _highest_during(schedule, call) - schedule.problem.buffers[call.buffer].size
+            held = _highest_during(schedule, call) - schedule.problem.buffers[call.buffer].size - call.lent
             for callee in call.callees:
                 room[callee] = min(room[callee], room[index] - held)
     return room
@@ -37,7 +37,7 @@ def peak_path(whole: StepSchedule) -> list[int]:
         for call in whole.step[index].calls if index in path else ():
             size = schedule.problem.buffers[call.buffer].size
             if size and _highest_during(schedule, call) == schedule.peak:
-                path.update(i for i in call.callees if whole.schedules[i].peak == size)
+                path.update(i for i in call.callees if whole.schedules[i].peak == size + call.lent)
     return sorted(path)
 
 
@@ -93,7 +93,7 @@ class Bounds:
         """Any one chain of calls gives a limit that the problem must keep."""
         while limit != UNLIMITED and index != len(self.step) - 1:
             index, call = self._callers[index]
-            limit -= self.held_across(index, call)
+            limit -= self.held_across(index, call) - call.lent
         return limit
 
     def peak(self, known: StepSchedule, prover: PeakProver) -> int:

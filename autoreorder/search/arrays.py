@@ -148,9 +148,17 @@ class MovableArrays:
         if node.role == START and not node.blocks:
             cost, lead = round(node.duration * max(self._network_share, _LEAST_GATHER_COST)), node.duration
         arrays = tuple(self._number[value] for value in inputs if value in self._number)
-        self.works.append(Work(position, cost, arrays, latest, lead))
+        self.works.append(Work(position, cost, arrays, latest, lead, self._tied(start.name, maker)))
         self._makers.append(maker)
         return len(self.works) - 1, ""
+
+    def _tied(self, start: str, maker: int) -> int:
+        """The first position that follows its start or its done for another reason than to read its result."""
+        order, readers = self.order, self.flow.values.readers
+        own = order.schedule.order[list(order.span(start))].tolist()
+        reading = {order.first[self._name(at)] for value in self.flow.values.held_by(maker) for at in readers[value]}
+        later = (int(order.schedule.position[each]) for node in own for each in order.problem.successors[node])
+        return min((at for at in later if at not in reading and at not in order.span(start)), default=UNLIMITED)
 
     def _why_not_here(self, maker: int) -> str:
         start = self.flow.instructions[self.flow.start[maker]]

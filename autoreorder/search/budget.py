@@ -13,7 +13,10 @@ from autoreorder.model.problem import UNLIMITED
 from autoreorder.search.baseline import Baseline
 from autoreorder.search.candidate import Candidate
 
-WORTHWHILE = 0.002  # of the time or the memory: a smaller gain repays neither a rewrite nor another search
+# Shares of the time or the memory.
+NOISE = 0.0005  # two searches of one module differ by as much
+WORTHWHILE = 0.002  # a smaller gain repays neither a rewrite nor another search
+NOTABLE = 0.015  # a smaller gain does not repay another round of rewrites
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +106,11 @@ class Budget:
             return UNLIMITED
         cautious_latest = max(self._cautious_latest, candidate.rewritten.cautious_start)
         return min(self.latest - candidate.time, cautious_latest - candidate.cautious.time)
+
+    def spendable(self, candidate: Candidate) -> int:
+        """For a round of rewrites. One that overspends is lost, whereas what it leaves over goes to the next."""
+        spare = max(self.spare_time(candidate), 0)
+        return spare if spare == UNLIMITED else spare - spare // 12
 
     def is_late(self, candidate: Candidate) -> bool:
         is_cautious = self.goal.minimize == "memory" and candidate.rewritten.has_rewrites

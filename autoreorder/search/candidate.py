@@ -13,8 +13,9 @@ from autoreorder.allocation.assignment import Allocation, Footprint
 from autoreorder.figures import Figures
 from autoreorder.hlo.module import Module
 from autoreorder.lowering.lower import Lowered, lower
+from autoreorder.model.lending import framed, with_lending
 from autoreorder.model.overlap import with_slowdown
-from autoreorder.model.problem import FREE, NETWORK, NONE, Order, Problem
+from autoreorder.model.problem import FREE, NETWORK, NONE, Integers, Order, Problem
 from autoreorder.model.step import Step, StepSchedule, simulate_step
 from autoreorder.rewrites.records import Rewrite, Round
 from autoreorder.rewrites.stages import Stage
@@ -48,6 +49,10 @@ class Rewritten:
         return self.lowered.legal_orders()
 
     @cached_property
+    def lending_step(self) -> Step:
+        return with_lending(self.lowered.step)
+
+    @cached_property
     def cautious_step(self) -> Step:
         """On a machine where overlap is free, and work on side streams, such as host copies, takes a little longer.
 
@@ -74,8 +79,28 @@ class Candidate:
 
     @property
     def peak(self) -> int:
-        """Of live bytes, which guide the solvers since a move can be priced quickly in them."""
-        return self.schedule.peak
+        """Of live bytes less what loops lend. They guide the solvers, since a move can be priced quickly in them."""
+        return self.lending.peak
+
+    @cached_property
+    def lending(self) -> StepSchedule:
+        step, lending = self.schedule.step, self.rewritten.lending_step
+        if not any(problem.carries for problem in step):
+            return self.schedule
+        return simulate_step(lending, framed(step, self.schedule.orders))
+
+    @cached_property
+    def memory(self) -> list[Integers]:
+        """By problem and position, as `peak` counts it, but without the callees that run on the main stream."""
+        found = []
+        for problem, schedule in zip(self.schedule.step, self.lending.schedules, strict=True):
+            memory, framing = schedule.memory - sum(each.size for each in problem.carries), bool(problem.carries)
+            for call in (
+                each for each in schedule.problem.calls if schedule.problem.nodes[each.node].runs_on_main_stream
+            ):
+                memory[schedule.position[call.node]] -= schedule.problem.buffers[call.buffer].size
+            found.append(memory[framing : len(memory) - framing])
+        return found
 
     @property
     def nodes(self) -> int:

@@ -57,16 +57,17 @@ def search(
 
     budget, unproven = Budget.of(baseline, goal), list[Refusal]()
     ordering = Ordering(budget, progress or (lambda _: None), stop or threading.Event())
+    proposals = _for_memory if budget.goal.minimize == "memory" else _for_time
     for left in reversed(range(_MOST_SEARCHES)):
         rewriting, best = Rewriting(ordering, {each[:3] for each in unproven}), _Best(budget, baseline.start)
         may_rewrite = bool(budget.goal.rewrite and left)
         start = baseline.opened if may_rewrite else baseline.start
         if warm_start is not None and not may_rewrite:
             start = min(start, start.in_orders(warm_start), key=budget.rank)
-        found, missed = best.of(_proposals(start, best, ordering, rewriting if may_rewrite else None))
-        if missed and may_rewrite and not ordering.runner.is_stopped:
+        found, missed = best.of(proposals(start, best, ordering, rewriting if may_rewrite else None))
+        if missed and may_rewrite and not ordering.is_stopped:
             found, missed = best.of(parked(missed, budget, rewriting.banned))
-        if not missed and may_rewrite and not ordering.runner.is_stopped:
+        if not missed and may_rewrite and not ordering.is_stopped:
             found, missed = best.of(rewriting.with_less_work(found))
         module, fault = verified(found, baseline.source, goal.rewrite)
         if not (fault and found.rewritten.stages):
@@ -81,25 +82,36 @@ def search(
     )
 
 
-def _proposals(start: Candidate, best: _Best, ordering: Ordering, rewriting: Rewriting | None) -> Iterator[Candidate]:
+def _for_memory(start: Candidate, best: _Best, ordering: Ordering, rewriting: Rewriting | None) -> Iterator[Candidate]:
     """Rewrites have to beat the order alone, wherever that has a chance."""
-    budget = best.budget
-    if budget.goal.minimize == "memory":
-        if rewriting:
-            yield (smallest := rewriting.minimize(start))
-            start = start if smallest.rewritten.has_rewrites else smallest
-        if not best.found.rewritten.has_rewrites or ordering.may_reach(start, best.found.allocation.most_bytes):
-            yield from ordering.shrink(start)
-        if rewriting and (not budget.fits(best.found) or budget.is_late(best.found)):
-            yield rewriting.fitted(smallest)
+    from autoreorder.search.fitting import fitted
+    from autoreorder.search.minimizing import least_memory
+
+    if not rewriting:
+        yield from ordering.shrink(start)
         return
-    plain = start
+    yield (smallest := least_memory(rewriting, start))
+    if not best.found.rewritten.has_rewrites or ordering.may_reach(start, best.found.allocation.most_bytes):
+        yield from ordering.shrink(start if smallest.rewritten.has_rewrites else smallest)
+    if not best.budget.fits(best.found) or best.budget.is_late(best.found):
+        yield fitted(rewriting, smallest)
+
+
+def _for_time(start: Candidate, best: _Best, ordering: Ordering, rewriting: Rewriting | None) -> Iterator[Candidate]:
+    """Where rewrites may shed an excess, the order alone gets the rest of its effort only once it has beaten them."""
+    from autoreorder.search.fitting import fastest_fits
+    from autoreorder.search.ordering import LONG_SHARE, is_small
+
+    budget, plain = best.budget, start
+    share = LONG_SHARE if rewriting and not budget.fits(start) and not is_small(start) else 1.0
     if not budget.fits(start) and (not rewriting or ordering.may_reach(start, budget.limits.temporary_bytes)):
-        plain = yield from ordering.shrink(start)
+        plain = yield from ordering.shrink(start, share, at_any_cost=share == 1)
     if budget.fits(plain):
-        plain = yield from ordering.speed_up(plain)
-    if rewriting and not ordering.runner.is_stopped:
-        yield from rewriting.fit(start, plain)
+        plain = yield from ordering.speed_up(plain, share)
+    if rewriting and not ordering.is_stopped:
+        yield from fastest_fits(rewriting, start, plain)
+    if share < 1 and best.found is plain and budget.fits(plain):
+        yield from ordering.speed_up(plain, 1 - share)
 
 
 def _bounds(found: Candidate, is_missed: bool, ordering: Ordering, rewriting: Rewriting) -> Proven:

@@ -15,7 +15,7 @@ from autoreorder.goal import Objective
 from autoreorder.model.problem import UNLIMITED
 from autoreorder.model.step import StepSchedule
 from autoreorder.model.step_bounds import Bounds
-from autoreorder.search.budget import WORTHWHILE, Budget
+from autoreorder.search.budget import NOTABLE, WORTHWHILE, Budget
 from autoreorder.search.candidate import Candidate
 from autoreorder.search.repacking import GAIN_PARTS, repack, usual_tries
 from autoreorder.solvers.effort import EFFORTS, SMALL_NODES
@@ -24,6 +24,9 @@ from autoreorder.solvers.solve import solve
 from autoreorder.solvers.task import Runner
 
 Proposals = Generator[Candidate, None, Candidate]  # it ends with the one to go on from
+
+# Shares of the effort, for the searches among rewrites. A whole search with rewrites spends about one and a half.
+OPENING_SHARE, ROUND_SHARE, LEAN_SHARE, LONG_SHARE = 0.15, 0.1, 0.05, 0.3
 
 _WELL_MEASURED = 0.9  # of the time, covered by a profile
 _LATER_SHARE = 0.25  # of the effort, for each search after the first
@@ -54,6 +57,10 @@ class Ordering:
         other.budget, other.goal = budget, budget.goal
         return other
 
+    @property
+    def is_stopped(self) -> bool:
+        return self.runner.is_stopped
+
     def faster(self, start: Candidate, share: float, live_limit: int, on: StepSchedule | None = None) -> Candidate:
         """A short search. `on` is `start` on another machine."""
         request = self._request(start, share, memory_limit=min(max(live_limit, start.peak), UNLIMITED), input_time=0)
@@ -67,12 +74,29 @@ class Ordering:
         request = self._request(start, share, enough, input_time=min(on.time + spare_time, UNLIMITED))
         return start.in_orders(self._solve(on, "memory", request).best.orders)
 
+    def cautiously_faster(self, current: Candidate, share: float, live_limit: int = 0) -> Candidate:
+        """An order that hides the cautious machine's longer transfers mostly hides the stated one's too."""
+        for on in (current.cautious, current.schedule):
+            found = self.faster(current, share, live_limit, on)
+            if self.budget.spare_time(found) >= self.budget.spare_time(current):
+                current = found
+                if not self.budget.is_late(found):
+                    break
+        return current
+
+    def cautiously_leaner(self, current: Candidate, spare_time: int = 0) -> Candidate:
+        """The stated machine would give up slack that only the overlap factors provide."""
+        found = self.leaner(current, LEAN_SHARE, max(spare_time, 0), current.cautious)
+        before, after = map(self.budget.spare_time, (current, found))
+        is_worthwhile = before - after <= spare_time or found.peak < current.peak * (1 - NOTABLE)
+        return found if is_worthwhile and after >= min(before, 0) else current
+
     def may_reach(self, start: Candidate, allocated_bytes: int) -> bool:
         """Whether the order alone has a chance: the search for a limit that it cannot meet is the longest of all."""
-        floor = Bounds(start.schedule.step).peak(start.schedule, lambda _index, _problem, floor: floor)
+        floor = Bounds(start.lending.step).peak(start.lending, lambda _index, _problem, floor: floor)
         return self.budget.baseline.agreed.temporary_bytes - start.peak + floor <= (1 + _MOST_PACKING) * allocated_bytes
 
-    def shrink(self, start: Candidate, share: float = 1.0) -> Proposals:
+    def shrink(self, start: Candidate, share: float = 1.0, at_any_cost: bool = True) -> Proposals:
         """Towards the least memory. The limit only says where to stop, so a looser one is met if a tighter one is."""
         budget, deadline = self.budget, max(self.budget.latest, start.time)
         is_goal = self.goal.minimize == "memory"
@@ -80,7 +104,7 @@ class Ordering:
         if is_goal or not budget.fits(best):
             yield (found := self.smallest(start, deadline, share, stops_at_fit=not is_goal))
             best = min(best, found, key=budget.excess)
-        if not budget.fits(best) and budget.limits_of(best).may_be_slower and deadline != UNLIMITED:
+        if at_any_cost and not budget.fits(best) and budget.limits_of(best).may_be_slower and deadline != UNLIMITED:
             yield (found := self.smallest(best, UNLIMITED, share, stops_at_fit=True))
             best = min(best, found, key=budget.excess)
         return best
@@ -114,7 +138,7 @@ class Ordering:
             best = min(found, best, key=budget.rank) if budget.fits(found) else self._best_stage(solution, best, share)
             yield best
             hoped = solution.unlimited_bound if budget.fits(raw) else raw.time
-            if self.runner.is_stopped or hoped >= best.time * (1 if small else 1 - WORTHWHILE):
+            if self.is_stopped or hoped >= best.time * (1 if small else 1 - WORTHWHILE):
                 break
             shift = max(abs(budget.headroom(found)), int(_LEAST_SHIFT * raw.peak))
             if budget.fits(raw):
@@ -136,7 +160,7 @@ class Ordering:
     ) -> Candidate:
         limits, on = self.budget.limits_of(start), start.cautious if is_cautious else start.schedule
         tries = self._tries(start.schedule, share)
-        return repack(start, on, limits, deadline, tries, stops_at_fit, lambda: self.runner.is_stopped)
+        return repack(start, on, limits, deadline, tries, stops_at_fit, lambda: self.is_stopped)
 
     def _tries(self, schedule: StepSchedule, share: float) -> int:
         return max(int(usual_tries(schedule.step) * share * EFFORTS[self.goal.effort].work / EFFORTS["normal"].work), 4)

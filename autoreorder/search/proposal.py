@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 
 from autoreorder.goal import Goal
 from autoreorder.hlo import streams
+from autoreorder.hlo.custom_calls import is_allocation
 from autoreorder.hlo.flow import flow_of
 from autoreorder.hlo.sources import Sources
 from autoreorder.lowering.lower import Lowered
@@ -143,12 +145,13 @@ class Proposal:
         to_host, from_host = (_link_use(timed.sequences, stream) for stream in (streams.TO_HOST, streams.FROM_HOST))
         for index, movable in zip(self._problems, self._arrays, strict=True):
             order, problem = movable.order, movable.order.problem
-            memory, calls = order.schedule.memory.copy(), []
+            memory, calls = self.candidate.memory[index].copy(), []
             for call in (call for call in problem.calls if problem.nodes[call.node].runs_on_main_stream):
                 position = int(order.schedule.position[call.node])
                 if inside := [callee for callee in call.callees if callee in self._problems]:
-                    memory[position] -= problem.buffers[call.buffer].size
                     calls += [(position, self._problems.index(callee)) for callee in inside]
+                else:
+                    memory[position] += self.candidate.lending.schedules[index].problem.buffers[call.buffer].size
             (idle_out, booked_out), (idle_in, booked_in) = to_host[index], from_host[index]
             idle, booked = (idle_out, idle_in), (booked_out, booked_in)
             arrays, works = tuple(movable.arrays), tuple(movable.works)
@@ -214,7 +217,8 @@ def priorities_of(step: StepOrder) -> Priorities:
 def orders_by(priorities: Priorities, lowered: Lowered) -> list[Order]:
     """The parts of a collective have its priority, and anything else that is new follows what is written before it.
 
-    No node waits for a predecessor that is wanted later.
+    No node waits for a predecessor that is wanted later. So a buffer that holds nothing yet is reserved at the last
+    moment, whatever had its name before.
     """
     orders = []
     for problem, source in zip(lowered.step, lowered.sources, strict=True):
@@ -224,7 +228,8 @@ def orders_by(priorities: Priorities, lowered: Lowered) -> list[Order]:
             key = source.computation.name, instruction.name, is_done
             if key not in priorities:
                 key = source.computation.name, instruction.name.rpartition(".part")[0], is_done
-            wished[node] = before = priorities.get(key, before)
+            before = before if is_allocation(instruction) else priorities.get(key, before)
+            wished[node] = math.inf if is_allocation(instruction) else before
         for node in reversed(range(len(problem))):
             for earlier in problem.nodes[node].predecessors:
                 wished[earlier] = min(wished[earlier], wished[node])

@@ -19,6 +19,8 @@ from autoreorder.search.ordered import SequenceOrder, StepOrder
 from autoreorder.search.proposal import orders_by, priorities_of
 from autoreorder.target import Target
 
+_FEW_PARTS = 32  # to give back one part in so many is not worth a new module
+
 Parts = Mapping[int, int]  # by the number of a rewrite: how many of its `PARTS` stay
 _Names = dict[str, str | None]  # what the instructions that rewrites added are called now; None if they are gone
 
@@ -32,7 +34,7 @@ def needless(candidate: Candidate, live_limit: int) -> Parts:
     """The rewrites without which its order would stay within `live_limit`, those that cost the most time first."""
     step, rewrites = StepOrder(candidate.rewritten.lowered, candidate.schedule), candidate.rewritten.rewrites
     changes, found = changes_of(candidate.rewritten), dict[int, int]()
-    memory = [each.schedule.memory.copy() for each in step.sequences]
+    memory = [each.copy() for each in candidate.memory]
     savings = [_time_saved(step, each) for each in rewrites]
     for number in sorted(range(len(changes)), key=lambda n: (-savings[n] / max(rewrites[n].size_bytes, 1), n)):
         change, size = changes[number], rewrites[number].size_bytes
@@ -47,7 +49,7 @@ def needless(candidate: Candidate, live_limit: int) -> Parts:
         elif not KINDS[change.kind].is_for_time:  # its bytes are taken to come back for the whole step
             room = live_limit - _highest(step, memory, len(memory) - 1, 0, len(memory[-1]))
             parts = min(max(room, 0) * change.parts // max(size, 1), change.parts)
-            if parts == change.parts or (parts and change.is_divisible):
+            if parts == change.parts or (parts > change.parts // _FEW_PARTS and change.is_divisible):
                 found[number] = change.parts - parts
                 memory[-1] += size * parts // change.parts
     return found
@@ -92,9 +94,9 @@ def _highest(step: StepOrder, memory: Sequence[Integers], index: int, first: int
     during: dict[int, int] = {}
     for at, (order, own) in enumerate(zip(step.sequences, memory, strict=True)):
         level = own.copy()
-        for call in order.problem.calls:
+        for call in (each for each in order.problem.calls if order.problem.nodes[each.node].runs_on_main_stream):
             position = order.schedule.position[call.node]
-            held = int(own[position]) - order.problem.buffers[call.buffer].size
+            held = int(own[position])
             level[position] = held + max(whole[callee] for callee in call.callees)
             for inside in filter(during.__contains__, call.callees):
                 during[at] = max(during.get(at, 0), held + during[inside])

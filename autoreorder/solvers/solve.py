@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from autoreorder.goal import Goal
 from autoreorder.model.calls import Call
+from autoreorder.model.lending import framed, unframed, with_lending
 from autoreorder.model.memory_bound import bound_within
 from autoreorder.model.overlap import is_contended
 from autoreorder.model.problem import START, UNLIMITED, Order, Problem
@@ -41,9 +42,16 @@ def solve(
     def solve_free(free: Step, asked: Request) -> Solution:
         return _Solver(free, asked, goal, progress or (lambda _: None), stop or threading.Event()).run()
 
+    lending, warm_start = with_lending(step), request.warm_start and framed(step, request.warm_start)
+    request = replace(request, start=framed(step, request.start), warm_start=warm_start)
     if is_contended(step):
-        return solve_contended(step, request, goal.minimize == "memory", solve_free)
-    return solve_free(step, request)
+        found = solve_contended(lending, request, goal.minimize == "memory", solve_free)
+    else:
+        found = solve_free(lending, request)
+    if lending is step:
+        return found
+    stages = [unframed(step, each) for each in found.stages]
+    return replace(found, best=simulate_step(step, unframed(step, found.best.orders)), stages=stages)
 
 
 class _Solver:
@@ -166,7 +174,7 @@ class _Solver:
         before, room = self.best, rooms(self.best, limit)
         schedule = before.schedules[caller]
         most = room[caller] - self.bounds.held_across(caller, call)
-        if most <= min(room[i] for i in needy) * _NOTABLY_MORE:
+        if most + call.lent <= min(room[i] for i in needy) * _NOTABLY_MORE:
             return
         # With the callee's buffer as large as can be, the caller's peak is wherever it holds too much.
         inflated = schedule.problem.with_sizes({call.buffer: most})

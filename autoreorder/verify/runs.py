@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from autoreorder.hlo import opcodes
+from autoreorder.hlo.custom_calls import is_allocation
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.streams import Streams, inherited
 from autoreorder.verify import integers
@@ -71,14 +72,13 @@ class Execution:
 
 
 def new_stack_sizes(before: Module, after: Module) -> set[int]:
-    """The bytes of what the input has no like of: arrays with no contents, and loops' states with a part on the host."""
+    """The bytes of what the input lacks: arrays with no contents, and loop states that are partly on the host."""
     old, new = (
         Counter(
             opcodes.result_shape(each)
             for computation in opcodes.sequences(module)
             for each in computation.instructions
-            if (each.opcode == "while" and each.shape.on_host)
-            or (each.opcode == "custom-call" and each.attribute("custom_call_target") == "AllocateBuffer")
+            if (each.opcode == "while" and each.shape.on_host) or is_allocation(each)
         )
         for module in (before, after)
     )
@@ -155,7 +155,9 @@ class Runner:
         if operation.callees:
             return signatures.settings(work, operation.instruction)
         if kind == "fusion":
-            is_taken_apart = work.called[0] not in signatures.unchanged or (self.follows_rows and self._tells_rows(operation))
+            is_taken_apart = work.called[0] not in signatures.unchanged or (
+                self.follows_rows and self._tells_rows(operation)
+            )
             if not is_taken_apart and work in signatures.common:  # its body gives the shapes of its operands
                 return self.numbers[work]
         else:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from autoreorder.hlo.custom_calls import is_allocation
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.rewrites.candidates import UNFILL, Edit, Offer
 from autoreorder.rewrites.editing import Editor
@@ -21,7 +22,7 @@ def find_fills(module: Module, least_bytes: int = LEAST_STACK_BYTES) -> Offer:
     """A fill that stays is no refusal: it holds no memory."""
     found = []
     for stack in written_by_loops(module, least_bytes):
-        if stack.fill.opcode != "custom-call" and _is_dead(module, stack):
+        if not is_allocation(stack.fill) and _is_dead(module, stack):
             writer = next(each for each in stack.accesses if each.is_write)
             place = UNFILL, stack.home.name, stack.fill.name
             found.append(Edit(*place, stack.fill.shape.size_bytes, (writer.computation.name, writer.user.name)))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from autoreorder.hlo import opcodes
+from autoreorder.hlo.custom_calls import is_allocation
 from autoreorder.hlo.flow import flow_of
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.shapes import Index, Shape
@@ -141,10 +142,8 @@ def is_fill(module: Module, computation: Computation, instruction: Instruction) 
     """Whether it may only give an array its first contents: one number, nothing, or a copy; and one slice at most."""
     if instruction.shape.is_tuple or instruction.shape.on_host:
         return False
-    if instruction.opcode == "copy":
+    if instruction.opcode == "copy" or is_allocation(instruction):
         return True
-    if instruction.opcode == "custom-call":
-        return instruction.attribute("custom_call_target") == "AllocateBuffer"
     # Equal fills share one fusion.
     maker = computation.by_name[instruction.operands[0]] if instruction.opcode == "get-tuple-element" else instruction
     if maker.opcode != "fusion":

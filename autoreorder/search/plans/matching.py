@@ -20,6 +20,8 @@ from autoreorder.search.plans.plan import SOURCE_DIGITS, START_MARK, TWIN_MARK, 
 from autoreorder.search.plans.stages import rewritten
 from autoreorder.target import Target
 
+_Spans = dict[str, deque[tuple[float, float]]]  # by step: where each instruction with it begins and ends
+
 _AT_ONCE = -1.0  # the priority of what a plan does not list: barriers and views
 
 
@@ -88,12 +90,15 @@ def _planned_spans(
         begin = ends[number] = _AT_ONCE
         if node.role == DONE:
             begin = ends[node.partner]
-        elif step := steps.get(name):
-            # Only rematerialized copies have uses that the plan lacks. Before version 3, exact twins shared a step.
-            if twins := spans.get(step) or spans.get(step.partition(TWIN_MARK)[0]) or spans.get(step[:SOURCE_DIGITS]):
-                begin, ends[number] = twins.popleft() if len(twins) > 1 else twins[0]
+        elif twins := _planned_as(spans, steps.get(name, "")):
+            begin, ends[number] = twins.popleft() if len(twins) > 1 else twins[0]
         begins.append(begin)
     return begins, ends
+
+
+def _planned_as(spans: _Spans, step: str) -> deque[tuple[float, float]] | None:
+    """Only rematerialized copies have uses that the plan lacks. Before version 3, exact twins shared a step."""
+    return spans.get(step) or spans.get(step.partition(TWIN_MARK)[0]) or spans.get(step[:SOURCE_DIGITS])
 
 
 def _lost_overlap(problem: Problem, begins: list[float], ends: dict[int, float]) -> int | None:
@@ -103,9 +108,9 @@ def _lost_overlap(problem: Problem, begins: list[float], ends: dict[int, float])
     return next((i for i in blocking if bisect_right(kernels, begins[i]) < bisect_left(kernels, ends[i])), None)
 
 
-def _spans(steps: list[str]) -> dict[str, deque[tuple[float, float]]]:
+def _spans(steps: list[str]) -> _Spans:
     """Where each step begins and ends. Under a source digest alone stands the first that has it."""
-    spans: dict[str, deque[tuple[float, float]]] = defaultdict(deque)
+    spans: _Spans = defaultdict(deque)
     started: dict[str, deque[int]] = defaultdict(deque)
     for at, step in enumerate(steps):
         if step.endswith(START_MARK):

@@ -34,7 +34,7 @@ _Ratio = Annotated[float, Field(ge=0, le=1e12)]
 
 @dataclass(frozen=True)
 class Plan:
-    """A step is an instruction's source digest; then its use digest and number as a twin, if needed; then a mark, if it starts."""
+    """A step is an instruction's source digest; if needed, its use digest and twin number; a mark if it starts."""
 
     module: str
     devices: PositiveInt

@@ -11,7 +11,8 @@ from ortools.sat.python import cp_model
 from autoreorder.solvers.choice.program import Answer, LinearProgram
 
 _DETERMINISTIC_UNITS_PER_EFFORT = 0.1
-_MOST_PIVOTS_PER_ROW = 3  # under one is usual; a solve that needs more is cycling
+_MOST_PIVOTS_PER_ROW = 2  # in one solve: under one is usual, and a solve that needs more is cycling
+_MOST_CYCLING = 2  # solves; each takes seconds, and the next from that basis seldom ends
 
 
 class Relaxation:
@@ -27,7 +28,8 @@ class Relaxation:
         self._solver = pywraplp.Solver.CreateSolver("GLOP")
         self._solver.LoadModelFromProto(model)
         self._variables = self._solver.variables()
-        pivots = _MOST_PIVOTS_PER_ROW * (len(program.rows) + 1)
+        self._cycled = 0
+        self._pivots = pivots = _MOST_PIVOTS_PER_ROW * (len(program.rows) + 1)
         self._solver.SetSolverSpecificParametersAsString(
             f"use_dual_simplex: true use_preprocessing: false max_number_of_iterations: {pivots}"
         )
@@ -35,7 +37,10 @@ class Relaxation:
     def solve(self, newly_fixed: Mapping[int, int]) -> Answer:
         for number, value in newly_fixed.items():
             self._variables[number].SetBounds(value, value)
+        if self._cycled == _MOST_CYCLING:
+            return Answer(None, -math.inf)
         if self._solver.Solve() != pywraplp.Solver.OPTIMAL:
+            self._cycled += self._solver.iterations() >= self._pivots
             return Answer(None, -math.inf)
         response = linear_solver_pb2.MPSolutionResponse()
         self._solver.FillSolutionResponseProto(response)

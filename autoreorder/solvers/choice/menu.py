@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from autoreorder.model.problem import NONE
+from autoreorder.model.problem import NONE, UNLIMITED
 from autoreorder.solvers.choice.checkpoints import Checkpoints
 from autoreorder.solvers.choice.decisions import (
     IN_TRANSIT,
@@ -117,11 +117,16 @@ class _Builder:
         def offer(gap: Gap, stage: int, worth: float, spent: int, length: int) -> None:
             timeline = self.question.timelines[gap.timeline]
             work = timeline.arrays[gap.array].work
-            if work == NONE or timeline.works[work].latest <= self.menu.checkpoints[gap.timeline].position(stage - 1):
+            if work == NONE:
+                return
+            latest = min(
+                timeline.works[work].latest, timeline.works[work].tied if self.is_move(gap, stage) else UNLIMITED
+            )
+            if latest <= self.menu.checkpoints[gap.timeline].position(stage - 1):
                 return
             spent += self.clone_time(gap, stage)
             if spent <= self.question.spare_time and length <= _LONGEST_CHAIN:
-                position = min(gap.needs[stage], timeline.works[work].latest)
+                position = min(gap.needs[stage], latest)
                 heapq.heappush(waiting, (spent / worth, length, gap.timeline, work, stage, position, spent, worth))
 
         for worth, gap in ranked:
@@ -132,7 +137,9 @@ class _Builder:
                 continue
             timeline = self.question.timelines[index]
             cost = min(spent, timeline.works[work].cost * timeline.runs)
-            self.clones[index, work, stage] = self.menu.add(Decision(time=max(cost, 1)))
+            self.clones[index, work, stage] = self.menu.add(
+                Decision(self.in_flight(index, work, position), max(cost, 1))
+            )
             for sibling in self.outputs[index, work]:
                 if (own := self.gap_at(index, sibling, stage)) and own.end != NONE:
                     own.needs.setdefault(stage, position)
@@ -141,13 +148,23 @@ class _Builder:
                     needed.needs[stage] = min(position, needed.needs.get(stage, position))
                     offer(needed, stage, worth, spent, length + 1)
 
-    def clone_time(self, gap: Gap, stage: int) -> int:
-        """Work whose only result is first read in this stage just moves there, which costs nothing."""
-        timeline = self.question.timelines[gap.timeline]
-        array = timeline.arrays[gap.array]
+    def in_flight(self, index: int, work: int, position: int) -> tuple[Change, ...]:
+        """Asynchronous work holds its results from its start on."""
+        timeline, stage = self.question.timelines[index], self.menu.checkpoints[index].stage
+        size = sum(timeline.arrays[array].size for array in self.outputs[index, work])
+        first = stage(timeline.start_of(work, position)) if timeline.works[work].lead else stage(position)
+        return (Change(MEMORY, first, stage(position), size),) if first < stage(position) else ()
+
+    def is_move(self, gap: Gap, stage: int) -> bool:
+        """Work whose only result is first read in this stage just moves there."""
+        array = self.question.timelines[gap.timeline].arrays[gap.array]
         is_first_read = stage == gap.stop and gap.end == array.reads[0].first if array.reads else False
-        is_move = is_first_read and len(self.outputs[gap.timeline, array.work]) == 1
-        return 0 if is_move and not timeline.works[array.work].lead else timeline.works[array.work].cost * timeline.runs
+        return is_first_read and len(self.outputs[gap.timeline, array.work]) == 1
+
+    def clone_time(self, gap: Gap, stage: int) -> int:
+        timeline = self.question.timelines[gap.timeline]
+        work = timeline.works[timeline.arrays[gap.array].work]
+        return 0 if self.is_move(gap, stage) and not work.lead else work.cost * timeline.runs
 
     def gap_at(self, timeline: int, array: int, stage: int) -> Gap | None:
         """The gap for which the array may be absent when the stage begins."""

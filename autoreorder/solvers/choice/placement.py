@@ -61,7 +61,6 @@ class _Placer:
     def __init__(self, menu: Menu, index: int, taken: Set[int], stalls: Sequence[int]) -> None:
         self.question, self.checkpoints, self.taken = menu.question, menu.checkpoints[index], taken
         self.timeline = self.checkpoints.timeline
-        self.clock: list[int] = self.timeline.clock.tolist()
         self.stalls = stalls[self.checkpoints.first : self.checkpoints.stop]
         self.gaps: dict[int, list[Gap]] = defaultdict(list)
         for gap in sorted((gap for gap in menu.gaps if gap.timeline == index), key=lambda gap: gap.begin):
@@ -91,8 +90,9 @@ class _Placer:
             work = self.timeline.works[clone.work]
             clone.start = clone.position = min(clone.position, work.latest)
             if work.lead:
-                early = bisect_right(self.clock, self.clock[clone.position] - work.lead) - 1
-                clone.start = min(max(early, clone.gap.begin), clone.position)
+                clone.start = min(
+                    max(self.timeline.start_of(clone.work, clone.position), clone.gap.begin), clone.position
+                )
             for array in work.inputs:
                 self.needs[array].append((clone.position, work.position if clone.is_move else clone))
         return list(drafts.values())
@@ -152,7 +152,8 @@ class _Placer:
             begin = _first_fit(booked, max(free, int(before[at])), duration)
             free = begin + duration
             start = min(max(int(np.searchsorted(before, begin, "right")) - 1, at), offload.position)
-            offload.store = start, min(max(int(np.searchsorted(after, free)), start), offload.position)
+            latest = min(self.timeline.between_calls(offload.gap.begin)[1], offload.position)
+            offload.store = min(start, latest), min(max(int(np.searchsorted(after, free)), start), latest)
 
     def time_loads(self, offloads: list[_Draft]) -> None:
         """From the end backwards, each as late as it can be."""
@@ -162,7 +163,8 @@ class _Placer:
             duration = self.duration(offload, FROM_HOST)
             taken_from = -_first_fit(backwards, -min(taken_from, int(after[offload.position])), duration) - duration
             start = int(np.searchsorted(before, taken_from, "right")) - 1
-            offload.start = min(max(start, offload.store[1]), offload.position)
+            earliest = max(self.timeline.between_calls(offload.position)[0], offload.store[1])
+            offload.start = min(max(start, earliest), offload.position)
 
 
 def _first_fit(booked: list[int], begin: int, duration: int) -> int:

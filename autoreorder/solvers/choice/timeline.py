@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from autoreorder.model.problem import NONE, UNLIMITED, Integers
 
 TO_HOST, FROM_HOST = DIRECTIONS = (0, 1)
@@ -36,6 +38,7 @@ class Work(NamedTuple):
     inputs: tuple[int, ...] = ()  # arrays; its other operands are there anyway, or too small to count
     latest: int = UNLIMITED  # the position that first overwrites an operand
     lead: int = 0  # how long before its reader it must start, if it is asynchronous
+    tied: int = UNLIMITED  # the first position that follows it by a rule, so that itself cannot move past that
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +53,19 @@ class Timeline:
     runs: int = 1  # in one step
     arrays: tuple[Array, ...] = ()
     works: tuple[Work, ...] = ()
+
+    def between_calls(self, position: int) -> tuple[int, int]:
+        """The first and the last position to precede, if no call is to run between that and this one.
+
+        What is in flight across a loop holds its memory for the whole loop.
+        """
+        earlier = (at + 1 for at, _ in self.calls if at < position)
+        return max(earlier, default=0), min((at for at, _ in self.calls if at >= position), default=len(self.memory))
+
+    def start_of(self, work: int, position: int) -> int:
+        """Of a work whose result is to be there before this position."""
+        early = int(np.searchsorted(self.clock, self.clock[position] - self.works[work].lead, "right")) - 1
+        return min(max(early, self.between_calls(position)[0]), position)
 
 
 class Span(NamedTuple):
