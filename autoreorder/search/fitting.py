@@ -158,7 +158,9 @@ def _taken_back(ordering: Ordering, fit: Candidate, tries: int = _MOST_TAKE_BACK
         if not parts or ordering.is_stopped:
             break
         if found := resized(fit, dict(parts[: max(int(len(parts) * share), 1)])):
-            found = min(_settled(ordering, found, guide), found, key=budget.rank)
+            found = min(faster := _settled(ordering, found, guide), found, key=budget.rank)
+            if not budget.fits(found) and faster.time < fit.time * (1 - NOTABLE):  # it is worth a long repair
+                found = ordering.repacked(faster, (faster.time + fit.time) // 2, LONG_SHARE)
         if found and budget.rank(found) < budget.rank(fit):
             fit = found
         else:

@@ -86,13 +86,16 @@ def _for_memory(start: Candidate, best: _Best, ordering: Ordering, rewriting: Re
     """Rewrites have to beat the order alone, wherever that has a chance."""
     from autoreorder.search.fitting import fitted
     from autoreorder.search.minimizing import least_memory
+    from autoreorder.search.ordering import LONG_SHARE, is_small
 
     if not rewriting:
         yield from ordering.shrink(start)
         return
     yield (smallest := least_memory(rewriting, start))
-    if not best.found.rewritten.has_rewrites or ordering.may_reach(start, best.found.allocation.most_bytes):
+    if not best.found.rewritten.has_rewrites:
         yield from ordering.shrink(start if smallest.rewritten.has_rewrites else smallest)
+    elif ordering.may_reach(start, best.found.allocation.most_bytes):
+        yield from ordering.shrink(start, 1.0 if is_small(start) else LONG_SHARE)
     if not best.budget.fits(best.found) or best.budget.is_late(best.found):
         yield fitted(rewriting, smallest)
 

@@ -73,6 +73,7 @@ def _finished(ordering: Ordering, current: Candidate) -> Candidate:
     for on in (current.cautious, current.schedule):  # what costs no time on the first seldom does on the second
         deadline = min(on.time + max(budget.spare_time(current), 0), UNLIMITED)
         found = ordering.smallest(current, deadline, OPENING_SHARE, stops_at_fit=False, on=on)
+        found = ordering.cautiously_faster(found, ROUND_SHARE) if budget.is_late(found) else found
         if not budget.is_late(found):
             break
     return min(current, found, key=budget.rank)

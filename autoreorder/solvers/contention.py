@@ -28,6 +28,8 @@ def solve_contended(step: Step, request: Request, minimizes_memory: bool, solve_
     deadline = UNLIMITED if request.input_time == UNLIMITED else scaled_start + int(spare / most_saving)
     solution = solve_free(searched, replace(request, input_time=deadline, least_scale=least_scale))
     best = simulate_step(step, solution.best.orders)
+    if minimizes_memory and not request.is_final:  # its deadline is only a guide
+        return replace(solution, best=best)
     if minimizes_memory and best.time > (due := max(request.input_time, start.time)) and solution.best.time <= deadline:
         # The scaled deadline is exact only for one pair of factors. An order on the search's way may be on time.
         earlier = (simulate_step(step, orders) for orders in reversed(solution.stages))

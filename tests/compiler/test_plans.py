@@ -13,6 +13,7 @@ from autoreorder.options import Options
 from autoreorder.report.describe import describe
 from autoreorder.search.plans.matching import choose_plan
 from autoreorder.search.plans.plan import format_plan, make_plan, parse_plan, read_plans
+from tests import tiny
 from tests.compiler.support import final_dump, finish, hook_bytes, start_python
 from tests.hlo.mutation import mutate_text
 
@@ -181,3 +182,38 @@ def count_refused_mutations(seeds):
 
 def test_mutated_plans():
     assert 0 < count_refused_mutations(range(200)) < 200
+
+
+# Slices of two offsets have one identity, and so have their readers. Only the order in the text tells them apart.
+TWINS = """HloModule m, is_scheduled=true
+ENTRY e {
+  x = f32[8] parameter(0)
+  low = f32[4] slice(x), slice={[0:4]}
+  high = f32[4] slice(x), slice={[4:8]}
+  one = f32[4] negate(low)
+  two = f32[4] negate(high)
+  ROOT out = f32[8] copy(x)
+}
+"""
+
+
+def test_a_replay_tells_exact_twins_apart():
+    source = parse_module(TWINS)
+    plan = parse_plan(format_plan(make_plan(tiny.permuted(source, "high two low one out"), source)), "plan")
+    assert tiny.names(replay(source, plan, None)) == ["high", "two", "low", "one", "out"]
+
+
+def test_a_replay_gives_each_of_two_equal_bodies_its_own_order():
+    def branch(name, order):
+        lines = (f"{name}.{each} = f32[4] {each}({name}.p)" for each in order)
+        root = f"ROOT {name}.r = f32[4] add({name}.sine, {name}.cosine)"
+        return f"{name} {{ {name}.p = f32[4] parameter(0)  {'  '.join(lines)}  {root} }}\n"
+
+    def module(*orders):
+        entry = """ENTRY e { c = pred[] parameter(0)  x = f32[4] parameter(1)
+          ROOT out = f32[4] conditional(c, x, x), true_computation=yes, false_computation=no }"""
+        return parse_module(f"HloModule m, is_scheduled=true\n{''.join(map(branch, ('yes', 'no'), orders))}{entry}")
+
+    source, wanted = module(*[("sine", "cosine")] * 2), module(("cosine", "sine"), ("sine", "cosine"))
+    found = replay(source, make_plan(wanted, source), None)
+    assert [tiny.names(found, each) for each in ("yes", "no")] == [tiny.names(wanted, each) for each in ("yes", "no")]

@@ -10,13 +10,14 @@ import autoreorder
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.flow import flow_of
 from autoreorder.hlo.proto_reader import parse_proto
-from autoreorder.rewrites.candidates import OFFLOAD, RECOMPUTE, SPLIT, SPLIT_SUMS
+from autoreorder.rewrites.candidates import OFFLOAD, RECOMPUTE, SPLIT, SPLIT_SUMS, UNFILL
 from autoreorder.rewrites.copies import Copy, add_copies
 from autoreorder.rewrites.editing import Editor
 from autoreorder.rewrites.recomputation import why_not_recomputed
 from autoreorder.rewrites.splitting import find_splits, split_collectives
 from autoreorder.rewrites.stacks import offload_stacks
 from autoreorder.rewrites.stacks.fills import allocate
+from autoreorder.rewrites.stacks.unfilling import drop_fills, find_fills
 from tests.compiler.support import needs_hook
 from tests.rewrites.on_cpu import arguments_for, run_all
 from tests.rewrites.programs import LAYERS, TOKENS, WIDTH, hook_bytes
@@ -41,6 +42,7 @@ REWRITTEN = [
     ("nested_jax0.12", "accumulator"),
     *((name, "stacks") for name in SCANNED),
     *((name, "parked") for name in ("normalized", "double_buffered")),
+    *((name, UNFILL) for name in ("rolled", "double_buffered", "by_hand_jax0.12")),
     *(("sharded", kind) for kind in (SPLIT, OFFLOAD, RECOMPUTE)),
 ]
 # In which module and rewrite each is planted, and whether it shows only where async copies run at their dones.
@@ -58,6 +60,7 @@ FAULTS = {
     "late store never awaited": ("minor axis", "late", True),
     "blank first window": ("minor axis", "late", False),
     "blank fill": ("by_hand_jax0.12", "divided", False),
+    "fill that is read": ("by_hand_jax0.12", UNFILL, False),
     "sum never stored": ("nested_jax0.12", "accumulator", False),
 }
 
@@ -70,6 +73,8 @@ def rewritten(module, kind):
     """With every candidate taken, which is more than a search would choose."""
     if kind in ("stacks", "parked"):
         return offload_stacks(module, [each for each in taken(module) if kind == "parked" or not each.loop])
+    if kind == UNFILL:
+        return drop_fills(module, find_fills(module, 1).candidates)
     if kind in FORMS:
         return offload_stacks(module, taken(module, *FORMS[kind]))
     module = split_collectives(module, find_splits(module, (SPLIT, SPLIT_SUMS)).candidates)
@@ -137,6 +142,9 @@ def plant(fault, module):
         pattern = r".*load-done" if fault == "blank first window" else r"window.*"
         draft, given = [pair for pair in named(pattern) if pair[1].opcode in ("async-done", "fusion")][-1]
         draft.redirect(given.name, allocate(draft, "blank", given.shape, given.name))
+    elif fault == "fill that is read":
+        for draft, fill in named(r".*broadcast.*"):
+            draft.redirect(fill.name, allocate(draft, "blank", fill.shape, fill.name))
     elif fault == "sum never stored":
         draft, start = next(pair for pair in named(r".*store-start.*") if pair[1].opcode == "copy-start")
         (done,) = draft.users(start.name)

@@ -254,8 +254,15 @@ def test_bad_options_are_refused(option, cause):
 
 
 def test_all_leaves_out_what_may_change_bits():
-    assert Options(rewrite="all").rewrite == ("offload", "recompute", "split", "pipeline")
-    assert Options(rewrite=["All", "split_sums"]).rewrite == ("offload", "recompute", "split", "split-sums", "pipeline")
+    assert Options(rewrite="all").rewrite == ("offload", "recompute", "split", "pipeline", "unfill")
+    assert Options(rewrite=["All", "split_sums"]).rewrite == (
+        "offload",
+        "recompute",
+        "split",
+        "split-sums",
+        "pipeline",
+        "unfill",
+    )
 
 
 def replayed(module, path):

@@ -202,3 +202,24 @@ def test_the_two_directions_of_the_link_slow_each_other(backend):
     stack = Switch((Span(1, 0, 3, -750),), traffic=(Traffic(0, TO_HOST, 200), Traffic(0, 1 - TO_HOST, 200)))
     choice = chosen(backend, body, entry, switches=(stack,), memory_limit=3250, duplex_efficiency=0.8)
     assert choice.forecast == (3250, 5 * 500)
+
+
+@EACH_BACKEND
+def test_work_does_not_move_past_what_a_rule_ties_to_it(backend):
+    free, tied = (timeline(8, [array(300, 0, 7, work=0)], [Work(0, 50, tied=at)], {4: 1000}) for at in (8, 2))
+    assert [chosen(backend, each, spare_time=10).forecast.peak for each in (free, tied)] == [1000, 1300]
+
+
+@EACH_BACKEND
+def test_a_gather_that_runs_again_holds_its_result_from_its_start(backend):
+    """It starts two positions before its reader, or five, and so before the spike."""
+    short, long = (timeline(9, [array(300, 0, 1, 8, work=0)], [Work(0, 5, lead=ns)], {4: 1000}) for ns in (2000, 5000))
+    assert [chosen(backend, each, spare_time=10).forecast.peak for each in (short, long)] == [1000, 1300]
+
+
+@EACH_BACKEND
+def test_no_transfer_is_in_flight_across_a_loop_that_needs_its_room(backend):
+    """The store takes three positions, and has one before the loop."""
+    body, entry = timeline(2, [], spike={0: 1000}), timeline(9, [array(300, 0, 8, may_offload=True)], calls=((2, 0),))
+    (offload,) = chosen(backend, body, entry, memory_limit=1000).returns
+    assert offload.store[1] <= 2 < offload.start

@@ -11,8 +11,8 @@ from ortools.sat.python import cp_model
 from autoreorder.solvers.choice.program import Answer, LinearProgram
 
 _DETERMINISTIC_UNITS_PER_EFFORT = 0.1
-_MOST_PIVOTS_PER_ROW = 2  # in one solve: under one is usual, and a solve that needs more is cycling
-_MOST_CYCLING = 2  # solves; each takes seconds, and the next from that basis seldom ends
+# A solve of the relaxation that needs more has met a badly conditioned basis, and the next from there seldom ends.
+_DETERMINISTIC_UNITS_PER_ROW, _MOST_UNFINISHED = 6e-4, 2
 
 
 class Relaxation:
@@ -28,19 +28,18 @@ class Relaxation:
         self._solver = pywraplp.Solver.CreateSolver("GLOP")
         self._solver.LoadModelFromProto(model)
         self._variables = self._solver.variables()
-        self._cycled = 0
-        self._pivots = pivots = _MOST_PIVOTS_PER_ROW * (len(program.rows) + 1)
+        self._unfinished, work = 0, _DETERMINISTIC_UNITS_PER_ROW * max(len(program.rows), 1000)
         self._solver.SetSolverSpecificParametersAsString(
-            f"use_dual_simplex: true use_preprocessing: false max_number_of_iterations: {pivots}"
+            f"use_dual_simplex: true use_preprocessing: false max_deterministic_time: {work}"
         )
 
     def solve(self, newly_fixed: Mapping[int, int]) -> Answer:
         for number, value in newly_fixed.items():
             self._variables[number].SetBounds(value, value)
-        if self._cycled == _MOST_CYCLING:
+        if self._unfinished == _MOST_UNFINISHED:
             return Answer(None, -math.inf)
-        if self._solver.Solve() != pywraplp.Solver.OPTIMAL:
-            self._cycled += self._solver.iterations() >= self._pivots
+        if (status := self._solver.Solve()) != pywraplp.Solver.OPTIMAL:
+            self._unfinished += status != pywraplp.Solver.INFEASIBLE
             return Answer(None, -math.inf)
         response = linear_solver_pb2.MPSolutionResponse()
         self._solver.FillSolutionResponseProto(response)
