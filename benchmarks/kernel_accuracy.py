@@ -17,7 +17,7 @@ from pathlib import Path
 
 from autoreorder.durations.pricer import price
 from autoreorder.durations.profile import Profile, read_profile
-from autoreorder.durations.table import Kind
+from autoreorder.durations.table import WorkKind
 from autoreorder.hlo.module import Module
 from autoreorder.hlo.reader import read_module
 from cost_models import Cluster, load_cluster
@@ -48,9 +48,9 @@ def score(module: Module, profile: Profile, cluster: Cluster) -> dict[str, Score
     scores: dict[str, Score] = defaultdict(Score)
     for key, work in model.works.items():
         measured_ns, runs = measured.works[key].profiled_ns, model.runs[key[0]]
-        if measured_ns is None or work.kind in (Kind.COLLECTIVE, Kind.CALL):
+        if measured_ns is None or work.kind in (WorkKind.COLLECTIVE, WorkKind.CALL):
             continue
-        family = work.kind.value if work.kind in (Kind.GEMM, Kind.ATTENTION) else "other"
+        family = work.kind.value if work.kind in (WorkKind.GEMM, WorkKind.ATTENTION) else "other"
         names = [HOST_COPY] if work.transfer else [ALL, family]
         if ALL in names and (family == "other" or measured_ns > IMPOSSIBLE * at_peak.works[key].duration_ns):
             names.append(POSSIBLE)

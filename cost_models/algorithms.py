@@ -68,17 +68,17 @@ class Tuning:
 NCCL = Tuning()
 
 
-class Estimate(NamedTuple):
+class AlgorithmTime(NamedTuple):
     time_us: float
     wire_us: float  # the part that the bytes take on the limiting link
     algorithm: str
     link: str
 
 
-def fastest(cluster: Cluster, op: str, size: float, group: Placement, tuning: Tuning = NCCL) -> Estimate:
+def fastest(cluster: Cluster, op: str, size: float, group: Placement, tuning: Tuning = NCCL) -> AlgorithmTime:
     if group.ranks == 1:
         wire_us = 2 * size / (cluster.hbm_gb_per_s * cluster.hbm_efficiency * _GB_PER_S)
-        return Estimate(cluster.kernel_launch_us + wire_us, wire_us, "local copy", "HBM")
+        return AlgorithmTime(cluster.kernel_launch_us + wire_us, wire_us, "local copy", "HBM")
     if op == PERMUTE:
         best = _permute(cluster, size, group, tuning)
     elif op == "all-to-all":
@@ -87,19 +87,19 @@ def fastest(cluster: Cluster, op: str, size: float, group: Placement, tuning: Tu
         best = min(_inside_a_node(cluster, op, size, group.ranks, tuning))
     else:
         best = min(_across_nodes(cluster, op, size, group, tuning))
-    return Estimate(cluster.collective_launch_us + best.time_us, *best[1:])
+    return AlgorithmTime(cluster.collective_launch_us + best.time_us, *best[1:])
 
 
-def direct_all_reduce(cluster: Cluster, size: float, ranks: int) -> Estimate:
+def direct_all_reduce(cluster: Cluster, size: float, ranks: int) -> AlgorithmTime:
     """Each GPU reads its peers' memory: all of each buffer, or in two passes only a share of it."""
     rate, link = _local_link(cluster, ranks, NCCL)
     passes, read = (1, size * (ranks - 1)) if size <= _ONE_SHOT_BYTES else _ring_volume("all-reduce", size, ranks)
     wire_us = read / rate
     time_us = cluster.kernel_launch_us + passes * _BARRIER_US + wire_us + _own_part_us(cluster, size, 1, NCCL)
-    return Estimate(time_us, wire_us, "XLA's one-shot kernel" if passes == 1 else "XLA's two-shot kernel", link)
+    return AlgorithmTime(time_us, wire_us, "XLA's one-shot kernel" if passes == 1 else "XLA's two-shot kernel", link)
 
 
-def _inside_a_node(cluster: Cluster, op: str, size: float, ranks: int, tuning: Tuning) -> Iterator[Estimate]:
+def _inside_a_node(cluster: Cluster, op: str, size: float, ranks: int, tuning: Tuning) -> Iterator[AlgorithmTime]:
     """NCCL leaves a protocol by its own estimate, even where that is too early, so curves have steps."""
     rate, link = _local_link(cluster, ranks, tuning)
     passes, sent = _ring_volume(op, size, ranks)
@@ -109,22 +109,22 @@ def _inside_a_node(cluster: Cluster, op: str, size: float, ranks: int, tuning: T
     bytes_per_us_saved = cluster.protocol_switch_kib * 1024
     if sent <= bytes_per_us_saved * (min(ll128, simple) - ll):
         wire_us = sent / (rate * tuning.ll_share)
-        yield Estimate(hops_us + wire_us + copy_us, wire_us, "ring, LL", link)
+        yield AlgorithmTime(hops_us + wire_us + copy_us, wire_us, "ring, LL", link)
     if cluster.nvlink_gb_per_s and sent <= bytes_per_us_saved * _LL128_REACH * (simple - ll128):
         wire_us = sent / (rate * cluster.nvlink_ll128_efficiency)
         latency_us = tuning.handshake_us + tuning.ll128_hops * hops_us + _fill(wire_us, tuning.fill_us)
-        yield Estimate(latency_us + wire_us + copy_us, wire_us, "ring, LL128", link)
+        yield AlgorithmTime(latency_us + wire_us + copy_us, wire_us, "ring, LL128", link)
     wire_us = sent / rate
     latency_us = tuning.handshake_us + _fill(wire_us, tuning.fill_us)
-    yield Estimate(
+    yield AlgorithmTime(
         latency_us + _pipelined(tuning.simple_hops * hops_us, wire_us) + copy_us, wire_us, "ring, Simple", link
     )
     if op == "all-reduce" and (switch_rate := _switch_rate(cluster, ranks, tuning)):
         wire_us = size / switch_rate
-        yield Estimate(tuning.switch_us + _fill(wire_us, tuning.fill_us) + wire_us, wire_us, "NVLS", "NVLink")
+        yield AlgorithmTime(tuning.switch_us + _fill(wire_us, tuning.fill_us) + wire_us, wire_us, "NVLS", "NVLink")
 
 
-def _across_nodes(cluster: Cluster, op: str, size: float, group: Placement, tuning: Tuning) -> Iterator[Estimate]:
+def _across_nodes(cluster: Cluster, op: str, size: float, group: Placement, tuning: Tuning) -> Iterator[AlgorithmTime]:
     yield from _network_rings(cluster, op, size, group, tuning)
     if op == "all-reduce":
         yield from _trees(cluster, size, group, tuning)
@@ -132,10 +132,10 @@ def _across_nodes(cluster: Cluster, op: str, size: float, group: Placement, tuni
         rate, link = _network_link(cluster, _scattered_share(group))
         wire_us = _ring_volume(op, size, group.ranks)[1] / (rate * _PAT_SHARE)
         step_us = _hop_us(cluster, rate, tuning) + tuning.net_simple_steps * cluster.ring_step_us
-        yield Estimate(math.log2(group.nodes) * step_us + wire_us, wire_us, "PAT", link)
+        yield AlgorithmTime(math.log2(group.nodes) * step_us + wire_us, wire_us, "PAT", link)
 
 
-def _network_rings(cluster: Cluster, op: str, size: float, group: Placement, tuning: Tuning) -> Iterator[Estimate]:
+def _network_rings(cluster: Cluster, op: str, size: float, group: Placement, tuning: Tuning) -> Iterator[AlgorithmTime]:
     """Parallel rings leave a node by different NICs, so the members on a node pool theirs."""
     passes, sent = _ring_volume(op, size, group.ranks)
     nic_rate, nic = _network_link(cluster, _chained_share(group))
@@ -145,15 +145,17 @@ def _network_rings(cluster: Cluster, op: str, size: float, group: Placement, tun
     steps, network_steps = passes * (group.ranks - 1), passes * (group.nodes - 1)
 
     ll_us = wire_us / tuning.net_ll_share
-    yield Estimate(
+    yield AlgorithmTime(
         network_steps * cluster.nic_latency_us + steps * tuning.net_local_step_us + ll_us, ll_us, "ring, LL", link
     )
     hops_us, steps_us = network_steps * _hop_us(cluster, nic_rate, tuning), steps * cluster.ring_step_us
-    yield Estimate(hops_us + steps_us + wire_us / _LL128_SHARE, wire_us / _LL128_SHARE, "ring, LL128", link)
-    yield Estimate(hops_us + _pipelined(tuning.net_simple_steps * steps_us, wire_us), wire_us, "ring, Simple", link)
+    yield AlgorithmTime(hops_us + steps_us + wire_us / _LL128_SHARE, wire_us / _LL128_SHARE, "ring, LL128", link)
+    yield AlgorithmTime(
+        hops_us + _pipelined(tuning.net_simple_steps * steps_us, wire_us), wire_us, "ring, Simple", link
+    )
 
 
-def _trees(cluster: Cluster, size: float, group: Placement, tuning: Tuning) -> Iterator[Estimate]:
+def _trees(cluster: Cluster, size: float, group: Placement, tuning: Tuning) -> Iterator[AlgorithmTime]:
     """Up and down a chain or the NVSwitch in each node, and two binary trees or the network's switches between them."""
     members = group.most_per_node
     local_rate, local = _local_link(cluster, members, tuning)
@@ -167,19 +169,19 @@ def _trees(cluster: Cluster, size: float, group: Placement, tuning: Tuning) -> I
 
     wire_us, link = max((tree_us, nic), (local_us, local))
     ll_us = wire_us / tuning.net_ll_share
-    yield Estimate(chain_us + 2 * levels * cluster.nic_latency_us + ll_us, ll_us, "tree, LL", link)
+    yield AlgorithmTime(chain_us + 2 * levels * cluster.nic_latency_us + ll_us, ll_us, "tree, LL", link)
     ways = [(algorithm, levels, tree_us)]
     if cluster.network_reduction:
         ways.append(("SHARP", 1, once_us / cluster.nic_tree_efficiency))
     for algorithm, levels, network_us in ways:
         wire_us, link = max((network_us, nic), (local_us, local))
         latency_us = chain_us + 2 * levels * _hop_us(cluster, nic_rate, tuning)
-        yield Estimate(
+        yield AlgorithmTime(
             latency_us + _fill(2 * wire_us, tuning.net_tree_fill * latency_us) + wire_us, wire_us, algorithm, link
         )
 
 
-def _all_to_all(cluster: Cluster, size: float, group: Placement, tuning: Tuning) -> Estimate:
+def _all_to_all(cluster: Cluster, size: float, group: Placement, tuning: Tuning) -> AlgorithmTime:
     """NICs are not pooled: each GPU sends through its own."""
     rate, link = _local_link(cluster, group.most_per_node, tuning)
     wire_us = size * (group.most_per_node - 1) / group.ranks / (rate * tuning.exchange_share)
@@ -190,19 +192,21 @@ def _all_to_all(cluster: Cluster, size: float, group: Placement, tuning: Tuning)
         wire_us, link = max((wire_us, link), (network_us, nic))
         latency_us += tuning.net_all_to_all_hops * cluster.nic_latency_us
     latency_us += _fill(wire_us, tuning.exchange_fill_us)
-    return Estimate(latency_us + wire_us + _own_part_us(cluster, size, group.ranks, tuning), wire_us, "send/recv", link)
+    return AlgorithmTime(
+        latency_us + wire_us + _own_part_us(cluster, size, group.ranks, tuning), wire_us, "send/recv", link
+    )
 
 
-def _permute(cluster: Cluster, size: float, group: Placement, tuning: Tuning) -> Estimate:
+def _permute(cluster: Cluster, size: float, group: Placement, tuning: Tuning) -> AlgorithmTime:
     rate, link = _local_link(cluster, min(group.ranks, cluster.domain_gpus), tuning, peers=1)
     local_us = size / (rate * tuning.exchange_share)
     if group.nodes > 1:
         nic_rate, nic = _network_link(cluster, 1 / group.nodes_per_leaf)
         wire_us, link = max((local_us, link), (size / (nic_rate * tuning.net_exchange_share), nic))
-        return Estimate(tuning.handshake_us + cluster.nic_latency_us + wire_us, wire_us, "send/recv", link)
+        return AlgorithmTime(tuning.handshake_us + cluster.nic_latency_us + wire_us, wire_us, "send/recv", link)
     per_channel = min(size / max(_EXCHANGE_CHANNELS // group.ranks, 1), _CHANNEL_BYTES)
     wire_us, link = max((local_us, link), (per_channel / (tuning.channel_gb_per_s * _GB_PER_S), "NCCL channels"))
-    return Estimate(tuning.handshake_us + wire_us, wire_us, "send/recv", link)
+    return AlgorithmTime(tuning.handshake_us + wire_us, wire_us, "send/recv", link)
 
 
 def _local_link(cluster: Cluster, members: int, tuning: Tuning, peers: int | None = None) -> tuple[float, str]:

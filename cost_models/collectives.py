@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cost_models.algorithms import NCCL, Estimate, Tuning, direct_all_reduce, fastest
+from cost_models.algorithms import NCCL, AlgorithmTime, Tuning, direct_all_reduce, fastest
 from cost_models.cluster import MAX_DEVICES, Cluster, Correction
 from cost_models.errors import CostModelError
 from cost_models.ops import OPS, PERMUTE
@@ -81,7 +81,7 @@ def direct_all_reduce_cost(cluster: Cluster, size_bytes: float, ranks: int) -> C
     return _cost(direct_all_reduce(cluster, size_bytes, ranks), "all-reduce", size_bytes, ranks)
 
 
-def _cost(run: Estimate, op: str, size_bytes: float, ranks: int, correction: float = 1.0) -> CollectiveCost:
+def _cost(run: AlgorithmTime, op: str, size_bytes: float, ranks: int, correction: float = 1.0) -> CollectiveCost:
     time_us = run.time_us * correction
     bus_gb_per_s = size_bytes * bus_factor(op, ranks) / time_us / 1e3 if time_us else 0.0
     return CollectiveCost(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-Figures = dict[str, float | int | bool]
+DataSheet = dict[str, float | int | bool]
 
 _SHEET_COLUMNS = (
     "memory_gib", "hbm_gb_per_s", "multiprocessors", "bf16_tflops", "fp8_tflops", "tf32_tflops", "fp32_tflops",
@@ -33,10 +33,10 @@ _BY_GENERATION: dict[str, tuple[float | bool, ...]] = {
     "rank_wait_us": (15.0, 18.0, 18.0),
 }
 _AMPERE, _HOPPER, _BLACKWELL = ({key: row[at] for key, row in _BY_GENERATION.items()} for at in range(3))
-_NO_SWITCH: Figures = {"nvlink_switch": False, "nvlink_reduction": False}
+_NO_SWITCH: DataSheet = {"nvlink_switch": False, "nvlink_reduction": False}
 
 
-def _host_link(to_gpu: float, to_host: float, duplex: float) -> Figures:
+def _host_link(to_gpu: float, to_host: float, duplex: float) -> DataSheet:
     return {"host_gb_per_s": to_gpu, "to_host_gb_per_s": to_host, "host_duplex_efficiency": duplex}
 
 
@@ -50,7 +50,7 @@ _GB200_HOST = _host_link(220.0, 0.0, 0.47)  # 169, 182; 83, 82
 _GB300_HOST = _host_link(225.0, 0.0, 0.5)  # 178, 184; 91, 91
 
 
-def _sheet(generation: Figures, *figures: float) -> Figures:
+def _sheet(generation: DataSheet, *figures: float) -> DataSheet:
     named = zip(_SHEET_COLUMNS, figures, strict=True)
     return generation | {key: figure if key == "multiprocessors" else float(figure) for key, figure in named}
 
@@ -77,7 +77,7 @@ GPUS = {
     "GB300": _sheet(_BLACKWELL | _GB300_HOST, 279, 8000, 152, 2500, 5000, 1250, 80, 1.3, 900, 128),
 }
 
-NICS: dict[str, Figures] = {
+NICS: dict[str, DataSheet] = {
     # Fitted by benchmarks/collective_accuracy.py.
     "InfiniBand": {"nic_efficiency": 0.916, "nic_latency_us": 6.8},
     "EFA": {"nic_efficiency": 0.886, "nic_latency_us": 32.0},

@@ -10,7 +10,7 @@ from cost_models.errors import CostModelError
 from cost_models.hardware import gpu_named, nic_named
 from cost_models.measurement import Measurement, check_shape
 from cost_models.nccl_logs import parse_log
-from cost_models.tables import Table, is_table, parse_table
+from cost_models.tables import QueryTable, is_table, parse_table
 
 
 def parse_measurements(
@@ -39,7 +39,7 @@ def parse_measurements(
     return rows, [*skipped, differs]
 
 
-def _placed(table: Table, cluster: Cluster, nodes: int | None) -> list[Measurement]:
+def _placed(table: QueryTable, cluster: Cluster, nodes: int | None) -> list[Measurement]:
     """Where a table gives only the ranks, they fill whole nodes."""
     if table.has_nodes:
         return table.rows

@@ -14,13 +14,13 @@ from cost_models.cluster import Cluster, overlaid
 from cost_models.errors import CostModelError
 from cost_models.hardware import GPUS, NICS, gpu_named, nic_named
 from cost_models.measurement import Hardware, Measurement
-from cost_models.tables import Table
+from cost_models.tables import QueryTable
 
 _FALLBACK = Hardware("H100", "InfiniBand")
 _DIRECT_NVLINK_GPUS = 4  # on a board with no NVSwitch
 
 
-def recognized(table: Table) -> tuple[list[Measurement], list[str]]:
+def recognized(table: QueryTable) -> tuple[list[Measurement], list[str]]:
     """The rows with our names for their hardware, and a warning for each name that was guessed."""
     if not table.has_nodes:
         raise CostModelError(f"{table.source}: no column `nodes` or `gpus_per_node` in the header")

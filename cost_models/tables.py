@@ -30,7 +30,7 @@ _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
-class Table:
+class QueryTable:
     """Each row as it was written, its line, and what it says. `hardware` keeps the table's spellings."""
 
     source: str
@@ -45,7 +45,7 @@ def is_table(text: str) -> bool:
     return _find_header(text) is not None
 
 
-def parse_table(text: str, source: str, needed: Sequence[str] = ()) -> Table:
+def parse_table(text: str, source: str, needed: Sequence[str] = ()) -> QueryTable:
     """`needed` are the columns that must be there, beside `op`, `bytes` and the group's size."""
     found = _find_header(text)
     if not found:
@@ -74,10 +74,10 @@ def parse_table(text: str, source: str, needed: Sequence[str] = ()) -> Table:
         except ValueError as error:
             raise CostModelError(f"{source}:{line}: {error}") from None
     has_nodes = "nodes" in columns or "gpus_per_node" in columns
-    return Table(source, header, [cells for _, cells in records], [line for line, _ in records], rows, has_nodes)
+    return QueryTable(source, header, [cells for _, cells in records], [line for line, _ in records], rows, has_nodes)
 
 
-def format_table(table: Table, predicted_us: Sequence[float]) -> str:
+def format_table(table: QueryTable, predicted_us: Sequence[float]) -> str:
     """The table with a last column `predicted_us`, in place of any that it had."""
     kept = [at for at, name in enumerate(table.header) if _letters(name) != _letters(PREDICTED_COLUMN)]
     output = io.StringIO()

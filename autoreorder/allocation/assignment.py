@@ -27,7 +27,7 @@ _NEGLIGIBLE_PARTS = 1000  # an array under one part in so many of the heap is no
 TEMPORARY, RESULT, DONATED, FIXED = range(4)  # FIXED: a constant, or an argument that is only read
 
 
-class Form(NamedTuple):
+class Births(NamedTuple):
     """What depends on whether the collective that makes a value is synchronous. Each is by value."""
 
     birth: Integers  # a point
@@ -37,11 +37,11 @@ class Form(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Values:
+class HloValues:
     """All that the allocation of a module depends on, other than its orders."""
 
-    asynchronous: Form
-    synchronous: Form
+    asynchronous: Births
+    synchronous: Births
     size: Integers  # by value, as is all that follows
     is_async_only: Flags  # it is gone if its collective is synchronous
     pair: Integers  # the collective that makes it, or NONE
@@ -93,7 +93,7 @@ class Allocation:
 
     footprint: Footprint
     most_bytes: int  # the temporaries, or more if compiling the same order again would take more
-    values: Values
+    values: HloValues
     time: Integers  # by point
     birth: Integers
     start: Integers
@@ -165,10 +165,10 @@ class _Blocks(NamedTuple):
     sizes: Integers
 
 
-def allocate(values: Values, time: Integers, is_sync: Flags) -> Allocation:
+def allocate(values: HloValues, time: Integers, is_sync: Flags) -> Allocation:
     """`time` is by point, and `is_sync` by pair."""
     made_sync = np.append(is_sync, False)[values.pair]
-    form = Form(*(np.where(made_sync, *both) for both in zip(values.synchronous, values.asynchronous, strict=True)))
+    form = Births(*(np.where(made_sync, *both) for both in zip(values.synchronous, values.asynchronous, strict=True)))
     buffer = united(values.buffer, values.in_place[~made_sync[values.in_place[:, 0]]])
     start = time[form.birth] - form.lead
     end = values.uses.most(time, NONE)
@@ -241,7 +241,9 @@ def _least(column: Integers, bounds: Integers) -> Integers:
     return -_most(-column, bounds)
 
 
-def _table(values: Values, old: Integers, bounds: Integers, start: Integers, end: Integers, size: Integers) -> Integers:
+def _table(
+    values: HloValues, old: Integers, bounds: Integers, start: Integers, end: Integers, size: Integers
+) -> Integers:
     """In a buffer, each value ends where the next one starts, and hands it the rest of its life."""
     buffer = np.repeat(identity(len(bounds) - 1), np.diff(bounds))
     lift = buffer * (int(end.max()) + 1)

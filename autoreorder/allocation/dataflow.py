@@ -12,11 +12,11 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from autoreorder.allocation.assignment import COLLECTIVE_SPACE, DONATED, FIXED, RESULT, Form, Values, united
+from autoreorder.allocation.assignment import COLLECTIVE_SPACE, DONATED, FIXED, RESULT, Births, HloValues, united
 from autoreorder.allocation.clock import Clock, Site
-from autoreorder.allocation.final_graph import ComputationOrders, FinalGraph, Part, final_graph
+from autoreorder.allocation.final_graph import ComputationOrders, FinalGraph, Owner, final_graph
 from autoreorder.allocation.overwriting import collective_memory, overwritable
-from autoreorder.allocation.rules import Rules
+from autoreorder.allocation.rules import AllocationRules
 from autoreorder.allocation.values import ValueMaker
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module
@@ -24,14 +24,16 @@ from autoreorder.hlo.shapes import Shape, tuple_of
 from autoreorder.lowering.aliasing import forced_sharing
 from autoreorder.model.lists import Lists
 from autoreorder.model.problem import NONE, Integers, columns, identity, integers, positions, zeros
-from autoreorder.rewrites.async_pairs import Choice
+from autoreorder.rewrites.async_pairs import InstructionFilter
 
 _POSITIONS = 1 << 32  # more than any computation has instructions
 _EMPTY = tuple_of()
 
 
 class Dataflow(ValueMaker):
-    def __init__(self, clock: Clock, rules: Rules, is_final: bool, is_in_place: Choice, user_buffers: bool) -> None:
+    def __init__(
+        self, clock: Clock, rules: AllocationRules, is_final: bool, is_in_place: InstructionFilter, user_buffers: bool
+    ) -> None:
         """`is_in_place` tells whether a bare all-reduce, once split, overwrites its operand."""
         super().__init__(clock)
         self.rules, self.is_in_place, self.user_buffers = rules, is_in_place, user_buffers
@@ -47,8 +49,8 @@ class Dataflow(ValueMaker):
         self._births: dict[int, int] = {}  # of those that are not born at their maker's first point
         self._wrapped: set[int] = set()  # those that are made inside an async start
         self._wrappers: dict[Site, set[int]] = defaultdict(set)
-        self._phis: dict[Part, list[int]] = {}  # by loop or conditional: the values in which others meet
-        self._refilled: dict[Part, int] = {}  # by loop: the carried bytes that its body makes anew
+        self._phis: dict[Owner, list[int]] = {}  # by loop or conditional: the values in which others meet
+        self._refilled: dict[Owner, int] = {}  # by loop: the carried bytes that its body makes anew
         self._trace_entry(clock.sites[0])
 
     def _graph(self, site: Site) -> FinalGraph:
@@ -214,7 +216,7 @@ class Dataflow(ValueMaker):
         """The values that XLA has: those that are the same as no other."""
         return np.flatnonzero(~self.flags(set(self.same_as)))
 
-    def as_arrays(self, size: Integers) -> Values:
+    def as_arrays(self, size: Integers) -> HloValues:
         kept, count, clock = self.kept, len(self.kept), self.clock
         number = zeros(len(self.maker))
         number[kept] = identity(count)
@@ -232,7 +234,7 @@ class Dataflow(ValueMaker):
         used = np.concatenate((number, number[used], number[flying]))
         results, operands = map(np.concatenate, zip(*self._operands, strict=True))
         writers, victims, is_direct = columns(self._victims, 3)
-        return Values(
+        return HloValues(
             *self._forms(makers, birth),
             size=size[kept],
             is_async_only=self.flags(self.async_only)[kept],
@@ -250,7 +252,7 @@ class Dataflow(ValueMaker):
             hosts=(RESULT,) * self.rules.fills_results + (DONATED,) * self.rules.fills_donated,
         )
 
-    def _forms(self, makers: Integers, birth: Integers) -> tuple[Form, Form]:
+    def _forms(self, makers: Integers, birth: Integers) -> tuple[Births, Births]:
         """Of the kept values. A collective that is made synchronous stands where its done did."""
         clock, kept, is_old = self.clock, self.kept, self.rules.is_before_0_12
         orders = ComputationOrders(self.module, clock.sites[0], self._graph, self._wrappers)
@@ -261,7 +263,7 @@ class Dataflow(ValueMaker):
         places = np.stack((rank[makers], rank[np.where(is_pair, clock.done[makers], makers)]))
         is_inside = np.stack((is_wrapped, is_wrapped & ~is_pair))
 
-        def owners(order: list[Part]) -> Integers:
+        def owners(order: list[Owner]) -> Integers:
             """By form and value: its computation's place in the order."""
             own, wrapped = zeros(2, len(rank))
             for number, (site, at) in enumerate(order):
@@ -278,7 +280,7 @@ class Dataflow(ValueMaker):
         fields = [
             each[:, kept] for each in (births, integers(is_inside) * is_old, places - owners(called) * _POSITIONS)
         ]
-        asynchronous, synchronous = (Form(*each) for each in zip(*fields, number, strict=True))
+        asynchronous, synchronous = (Births(*each) for each in zip(*fields, number, strict=True))
         return asynchronous, synchronous
 
     def reusable_bytes(self) -> int:

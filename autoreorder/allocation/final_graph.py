@@ -85,7 +85,7 @@ def _post_order(earlier: list[tuple[int, ...]], stack: list[int]) -> list[int]:
     return rank
 
 
-Part = tuple[Site, int]  # a computation: what the async start at a position wraps, or with NONE the site itself
+Owner = tuple[Site, int]  # a computation: what the async start at a position wraps, or with NONE the site itself
 
 
 class ComputationOrders:
@@ -96,16 +96,16 @@ class ComputationOrders:
     ) -> None:
         self.module, self.entry, self.graph, self.wrappers = module, entry, graph, wrappers
 
-    def call_graph(self) -> list[Part]:
+    def call_graph(self) -> list[Owner]:
         """Depth first, in the order in which each computation stores its callers. A body precedes its condition."""
         key = caller_order(self.module)
         return list(self._depth_first(self.entry, lambda site, at: key(site.flow.instructions[at]), bodies_first=True))
 
-    def dataflow(self) -> list[Part]:
+    def dataflow(self) -> list[Owner]:
         """Depth first by post-order, as the values of loops and conditionals are numbered."""
         return list(self._depth_first(self.entry, lambda *_: 0))
 
-    def by_age(self) -> list[Part]:
+    def by_age(self) -> list[Owner]:
         """As before JAX 0.12.2: a computation moves to the end when it gains a callee. A proto has that order.
 
         Text has not, but the numbers in the names of XLA's wrappers tell most of it. Ours stand before their caller.
@@ -113,7 +113,7 @@ class ComputationOrders:
         if self.module.origin:
             rank = {name: number for number, name in enumerate(self.module.computations)}
             return sorted(self.dataflow(), key=lambda part: (rank[_name(*part)], part[1] == NONE))
-        stored, ages = caller_order(self.module), dict[Part, int]()
+        stored, ages = caller_order(self.module), dict[Owner, int]()
 
         def guess(site: Site, at: int) -> tuple[float, ...]:
             return () if at in site.pairs or at in site.callees else stored(site.flow.instructions[at])
@@ -126,7 +126,7 @@ class ComputationOrders:
             ages[site, NONE] = max(ages.get((site, NONE), NONE), *inner)
         return sorted(parts, key=lambda part: ages.get(part, ages[part[0], NONE]))
 
-    def _depth_first(self, site: Site, key: Callable[[Site, int], Any], bodies_first: bool = False) -> Iterator[Part]:
+    def _depth_first(self, site: Site, key: Callable[[Site, int], Any], bodies_first: bool = False) -> Iterator[Owner]:
         rank = self.graph(site).rank
         for at in sorted(self.wrappers[site].union(site.callees), key=lambda at: (key(site, at), rank[at])):
             callees, is_loop = site.callees.get(at, []), site.flow.instructions[at].opcode == "while"

@@ -17,18 +17,18 @@ SHARE_DONATED = "ISOLATE_TEMPS_FROM_NON_DONATED_OUTPUTS"
 SHARE_NOTHING = "ISOLATE_TEMPS_FROM_ALL_OUTPUTS"
 
 
-class Rules(NamedTuple):
+class AllocationRules(NamedTuple):
     fills_results: bool  # temporaries may lie in results that are not yet written
     fills_donated: bool  # and in donated arguments, between the last reader of one and the writer of its result
     is_before_0_12: bool
     numbers_by_age: bool  # ties go by the order in which computations were made, not by that of the call graph
 
 
-def rules_of(target: Target) -> Rules:
+def rules_of(target: Target) -> AllocationRules:
     release, mode = _release(target.jax_version), target.temp_buffer_mode
     if mode not in (SHARE_RESULTS, SHARE_DONATED, SHARE_NOTHING):
         mode = SHARE_RESULTS if release < (0, 12, 2) else SHARE_DONATED
-    return Rules(mode == SHARE_RESULTS, mode != SHARE_NOTHING, release < (0, 12), release < (0, 12, 2))
+    return AllocationRules(mode == SHARE_RESULTS, mode != SHARE_NOTHING, release < (0, 12), release < (0, 12, 2))
 
 
 def is_checked_release(jax_version: str) -> bool:

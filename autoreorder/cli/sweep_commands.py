@@ -17,7 +17,7 @@ from autoreorder.report.text import aligned, one_line
 
 if TYPE_CHECKING:
     from autoreorder.studies.rows import Row
-    from autoreorder.studies.sweep.settings import Settings
+    from autoreorder.studies.sweep.settings import SweepSettings
 
 
 @takes_flags(Use.OPTIMIZE)
@@ -92,20 +92,22 @@ def sweep(
     return 1 if all(row.priced.error for row in rows) else 0
 
 
-def _settings(inputs: tuple[str, ...], preset: str | None, vary: list[str], **flags: Any) -> Settings:
-    from autoreorder.studies.sweep.settings import Settings, parse_vary, preset_path, read_settings
+def _settings(inputs: tuple[str, ...], preset: str | None, vary: list[str], **flags: Any) -> SweepSettings:
+    from autoreorder.studies.sweep.settings import SweepSettings, parse_vary, preset_path, read_settings
 
     sweep_files = [each for each in inputs if each.lower().endswith(".toml")]
     flags["modules"] = tuple(each for each in inputs if each not in sweep_files)
     sweep_files += [preset_path(preset)] if preset else []
     if len(sweep_files) > 1:
         raise InputError(f"{sweep_files[1]}: a second sweep file; give one. A cluster file goes after --cluster")
-    base = read_settings(sweep_files[0]) if sweep_files else Settings()
+    base = read_settings(sweep_files[0]) if sweep_files else SweepSettings()
     given = {key: each for key, each in flags.items() if each}
     return base.model_copy(update=given | {"vary": base.vary | parse_vary(vary)})
 
 
-def _run(settings: Settings, options: Options, output: Path, workers: int | None, scheduler: str | None) -> list[Row]:
+def _run(
+    settings: SweepSettings, options: Options, output: Path, workers: int | None, scheduler: str | None
+) -> list[Row]:
     from autoreorder.studies.rows import Row
     from autoreorder.studies.sweep.points import complete, plan
     from autoreorder.studies.sweep.worker import Searched

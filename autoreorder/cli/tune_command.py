@@ -79,11 +79,11 @@ def tune(
     from autoreorder.studies.tune.answer import Tuned
     from autoreorder.studies.tune.grid import grid_of
     from autoreorder.studies.tune.page import KIND, tune_page
-    from autoreorder.studies.tune.points import Order, best_first
+    from autoreorder.studies.tune.points import WhoseOrder, best_first
     from autoreorder.studies.tune.program import read_program
     from autoreorder.studies.tune.rows import format_csv
     from autoreorder.studies.tune.tuner import Tuner, with_model_flops
-    from autoreorder.studies.tune.worker import Compiled
+    from autoreorder.studies.tune.worker import CompiledPoint
 
     page, program = page_for(output, report, KIND, workers, scheduler), read_program(step)
     options["memory_limit"] = memory_limit
@@ -102,7 +102,7 @@ def tune(
         tokens=tokens_per_step,
     )
     check_writable(output, page, inputs=(program.path, *program.command, *(cluster or ()), gpu_target_config))
-    with open_runner(Compiled, output, workers, scheduler) as runner:
+    with open_runner(CompiledPoint, output, workers, scheduler) as runner:
         tuner = Tuner(grid, runner)
         if search_flags or not (flag or program.command):
             flag_search.search_flags(tuner, grid.settings)
@@ -110,7 +110,7 @@ def tune(
             tuner.evaluate((setting, flags) for setting in grid.settings for flags in grid.flag_sets or [{}])
     note_saved(tuner.saved_count, len(tuner.points), output)
     points = with_model_flops(tuner.points, flops, grid.settings[0].tokens)
-    tuned = Tuned(best_first(points, Order.OURS), grid)
+    tuned = Tuned(best_first(points, WhoseOrder.OURS), grid)
     files.write_bytes(output, format_csv(tuned.points, grid.base, grid.flag_sets[0] if flag else ()).encode())
     files.write_bytes(page, tune_page(tuned).encode())
     _print(tuned)

@@ -11,8 +11,8 @@ from typing import TypeVar
 from autoreorder.durations import host_work, library_calls
 from autoreorder.durations.fusion_work import fusion_work
 from autoreorder.durations.library_calls import Estimate
-from autoreorder.durations.table import Kind
-from autoreorder.durations.traffic import Traffic, traffic
+from autoreorder.durations.table import WorkKind
+from autoreorder.durations.traffic import MemoryTraffic, traffic
 from autoreorder.durations.transfers import Transfers
 from autoreorder.durations.wrappers import launched_inside
 from autoreorder.hlo import opcodes
@@ -52,7 +52,7 @@ _NAMED_IN_FUSIONS = ("custom-call", "fusion", "scatter")  # their price may rest
 _CLUSTERS_KEPT = 4  # a sweep or a fit prices one module on many
 _GIVE_A_PROFILE = "give a profile"
 
-Value = TypeVar("Value")
+Known = TypeVar("Known")
 
 
 class Estimator:
@@ -85,7 +85,7 @@ class Estimator:
     def _estimate(self, computation: Computation, instruction: Instruction) -> Estimate:
         if timed := self.transfers.timed(computation, instruction):
             us, transfer = timed
-            return Estimate(us, Kind.HOST_COPY if transfer.link == HOST else Kind.COLLECTIVE, transfer=transfer)
+            return Estimate(us, WorkKind.HOST_COPY if transfer.link == HOST else WorkKind.COLLECTIVE, transfer=transfer)
         if instruction.opcode == "async-start" and len(launched := launched_inside(self._module, instruction)) == 1:
             return self._work(*launched[0], is_async=True)
         return self._work(computation, instruction, is_async=opcodes.is_start(instruction))
@@ -113,11 +113,11 @@ class Estimator:
             self._serial[computation.name] = _in_sequence(parts)
         return self._serial[computation.name]
 
-    def _kernel(self, computation: Computation, work: Instruction, opcode: str, moved: Traffic) -> Estimate:
+    def _kernel(self, computation: Computation, work: Instruction, opcode: str, moved: MemoryTraffic) -> Estimate:
         if opcode == "fusion" and work.called:
             body = self._module.computations[work.called[0]]
             return self._fusion(body.prototype if body.opcodes.isdisjoint(_NAMED_IN_FUSIONS) else body, moved)
-        streaming = Estimate(kernel_us(self._cluster, moved.total), Kind.STREAMING)
+        streaming = Estimate(kernel_us(self._cluster, moved.total), WorkKind.STREAMING)
         if opcode in _STREAMING:
             return self._with_atomics(streaming, computation, [work])
         target = work.attribute("custom_call_target") if opcode == "custom-call" else ""
@@ -128,14 +128,16 @@ class Estimator:
         if _STREAMING_CALLS.match(target):
             return streaming
         result = next(opcodes.result_shape(work).leaves(), ((), work.shape))[1]
-        call = library_calls.Call(work, [each.shape for each in computation.operands_of(work)], result, moved.total)
+        call = library_calls.LibraryCall(
+            work, [each.shape for each in computation.operands_of(work)], result, moved.total
+        )
         estimate = self._library_call(call, opcode, target, by_bytes=Estimate(streaming.us))
         if not estimate.doubt:
             return estimate
         what = f"custom call {target}" if target else f"opcode {opcode}"
         return estimate._replace(doubt=f"{what} {estimate.doubt}")
 
-    def _library_call(self, call: library_calls.Call, opcode: str, target: str, by_bytes: Estimate) -> Estimate:
+    def _library_call(self, call: library_calls.LibraryCall, opcode: str, target: str, by_bytes: Estimate) -> Estimate:
         if host_work.runs_on_host(target):
             return host_work.estimate(self._cluster, call, self._module.callees(call.instruction))
         formula = library_calls.formula_for(opcode, target)
@@ -151,7 +153,7 @@ class Estimator:
             form = f"is declared as {declared}, but has other shapes" if declared else "has an unfamiliar form"
             return by_bytes._replace(doubt=f"{form}, and is priced by its bytes alone")
 
-    def _fusion(self, fusion: Computation, moved: Traffic) -> Estimate:
+    def _fusion(self, fusion: Computation, moved: MemoryTraffic) -> Estimate:
         """A GEMM or library call inside sets the pace, with the whole fusion's traffic as its own."""
         # Triton's fusions nest others, one level deep.
         nested = [self._module.computations[each.called[0]] for each in fusion.instructions if each.opcode == "fusion"]
@@ -161,8 +163,8 @@ class Estimator:
         if not heavy:
             work = fusion_work(fusion, moved.written)
             us = kernel_us(self._cluster, moved.total + work.strided_bytes, work.flops, work.dtype)
-            return self._with_atomics(Estimate(us, Kind.STREAMING), fusion, fusion.instructions)
-        share = Traffic(moved.read / len(heavy), moved.written / len(heavy))
+            return self._with_atomics(Estimate(us, WorkKind.STREAMING), fusion, fusion.instructions)
+        share = MemoryTraffic(moved.read / len(heavy), moved.written / len(heavy))
         return _in_sequence([self._kernel(part, each, each.opcode, share) for part, each in heavy])
 
     def _with_atomics(self, estimate: Estimate, computation: Computation, inside: Sequence[Instruction]) -> Estimate:
@@ -172,7 +174,7 @@ class Estimator:
             "a scatter that combines floating-point numbers is priced as if its indices all differed; where many are "
             "the same, as in an embedding's gradient, it can take a thousand times as long"
         )
-        return estimate._replace(kind=Kind.SCATTER, doubt=doubt)
+        return estimate._replace(kind=WorkKind.SCATTER, doubt=doubt)
 
     def _may_collide(self, computation: Computation, scatter: Instruction) -> bool:
         """Whether it makes many atomic updates, which queue up where they have one address."""
@@ -198,7 +200,7 @@ def _in_sequence(parts: list[Estimate]) -> Estimate:
     return Estimate(sum(part.us for part in parts), longest.kind, sum(part.flops for part in parts), doubt)
 
 
-def _best_match(table: Sequence[tuple[str, Value]], name: str) -> Value | None:
+def _best_match(table: Sequence[tuple[str, Known]], name: str) -> Known | None:
     """An exact name wins over a pattern, and a longer pattern over a shorter."""
     matches = [entry for entry in table if name and (entry[0] == name or fnmatchcase(name, entry[0]))]
     return max(matches, key=lambda entry: (entry[0] == name, len(entry[0]), entry[1]))[1] if matches else None

@@ -21,13 +21,13 @@ _STRIDED_BYTES = 16  # for each element: half a 32-byte sector, since the cache 
 _TILE_ELEMENTS = 16  # shorter rows stay in the cache
 
 
-class Work(NamedTuple):
+class FusionWork(NamedTuple):
     flops: float
     strided_bytes: float  # fetched and not used
     dtype: str
 
 
-def fusion_work(fusion: Computation, written_bytes: float) -> Work:
+def fusion_work(fusion: Computation, written_bytes: float) -> FusionWork:
     """`written_bytes` is less than the result's size where the fusion updates an array in place."""
     results = [shape for _, shape in fusion.root.shape.leaves()]
     written_share = written_bytes / max(fusion.root.shape.size_bytes, 1)
@@ -42,7 +42,7 @@ def fusion_work(fusion: Computation, written_bytes: float) -> Work:
         if opcode == "transpose":
             transposes.append(each)
     strided = _STRIDED_BYTES * _untiled_elements(fusion, transposes) if len(transposes) > 1 else 0
-    return Work(2 * instructions, strided, results[0].element_type if results else "f32")
+    return FusionWork(2 * instructions, strided, results[0].element_type if results else "f32")
 
 
 def _untiled_elements(fusion: Computation, transposes: list[Instruction]) -> int:

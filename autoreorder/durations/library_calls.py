@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from autoreorder.durations.table import Kind, Transfer
+from autoreorder.durations.table import Transfer, WorkKind
 from autoreorder.hlo.module import Instruction
 from autoreorder.hlo.shapes import Shape
 from autoreorder.hlo.syntax import integers
@@ -38,7 +38,7 @@ class Estimate(NamedTuple):
     """The cost model's word on one run of an instruction."""
 
     us: float
-    kind: Kind = Kind.OTHER
+    kind: WorkKind = WorkKind.OTHER
     flops: float = 0.0
     doubt: str = ""  # why the time may be far off, for a warning
     transfer: Transfer | None = None
@@ -49,7 +49,7 @@ class UnreadableCallError(Exception):
 
 
 @dataclass(frozen=True)
-class Call:
+class LibraryCall:
     instruction: Instruction
     operands: list[Shape]
     result: Shape  # the first array, if there are several
@@ -61,7 +61,7 @@ class Call:
         return self.operands[number]
 
 
-Formula = Callable[[Cluster, Call], Estimate]
+Formula = Callable[[Cluster, LibraryCall], Estimate]
 
 
 def formula_for(opcode: str, target: str) -> Formula | None:
@@ -92,7 +92,7 @@ def declared_formula(kind: str) -> Formula:
     return partial(_declared_attention, causal="causal" in kind, backward="backward" in kind)
 
 
-def _declared_gemm(cluster: Cluster, call: Call) -> Estimate:
+def _declared_gemm(cluster: Cluster, call: LibraryCall) -> Estimate:
     """The last two axes of each array are its matrix. Of a grouped GEMM's experts, each row meets only one."""
     left, right = _floating_arrays(call, count=2, rank=2)
     if len(call.result.dimensions) < 2:
@@ -112,7 +112,7 @@ def _are_factors(left: Shape, right: Shape, m: int, n: int, k: int) -> bool:
     return sorted(left.dimensions[-2:]) == sorted((m, k)) and sorted(right.dimensions[-2:]) == sorted((k, n))
 
 
-def _declared_attention(cluster: Cluster, call: Call, *, causal: bool, backward: bool) -> Estimate:
+def _declared_attention(cluster: Cluster, call: LibraryCall, *, causal: bool, backward: bool) -> Estimate:
     """Of the two axes before the head size, the sequence is the one that is longer in the keys."""
     query, key, value = _floating_arrays(call, count=3, rank=3)
     sequence = -3 if key.dimensions[-3] > key.dimensions[-2] else -2
@@ -122,7 +122,7 @@ def _declared_attention(cluster: Cluster, call: Call, *, causal: bool, backward:
     return _attention(cluster, 1, heads, queries, keys, size, causal, None, backward, query.element_type)
 
 
-def _floating_arrays(call: Call, count: int, rank: int) -> list[Shape]:
+def _floating_arrays(call: LibraryCall, count: int, rank: int) -> list[Shape]:
     """The first operands of at least this rank, without the indices, masks and scales among them."""
     found = [each for each in call.operands if len(each.dimensions) >= rank and is_floating(each)]
     if len(found) < count:
@@ -135,10 +135,10 @@ def is_floating(shape: Shape) -> bool:
 
 
 def _matrix_product(
-    cluster: Cluster, call: Call, m: int, n: int, k: int, batch: int, dtype: str, passes: int = 1
+    cluster: Cluster, call: LibraryCall, m: int, n: int, k: int, batch: int, dtype: str, passes: int = 1
 ) -> Estimate:
     us = gemm_us(cluster, m, n, k * passes, batch=batch, dtype=dtype, size_bytes=call.size_bytes)
-    return Estimate(us, Kind.GEMM, 2.0 * batch * m * n * k)
+    return Estimate(us, WorkKind.GEMM, 2.0 * batch * m * n * k)
 
 
 def _attention(
@@ -147,16 +147,16 @@ def _attention(
 ) -> Estimate:  # fmt: skip
     shape = batch, heads, queries, keys, head_size
     us = attention_us(cluster, *shape, causal=causal, window=window, backward=backward, dtype=dtype)
-    return Estimate(us, Kind.ATTENTION, attention_flops(*shape, causal=causal, window=window, backward=backward))
+    return Estimate(us, WorkKind.ATTENTION, attention_flops(*shape, causal=causal, window=window, backward=backward))
 
 
-def dot(cluster: Cluster, call: Call) -> Estimate:
+def dot(cluster: Cluster, call: LibraryCall) -> Estimate:
     attribute = call.instruction.attribute
     precision = attribute("operand_precision") + attribute("algorithm")
     return _gemm(cluster, call, attribute("lhs_batch_dims"), attribute("lhs_contracting_dims"), precision)
 
 
-def _cublas_gemm(cluster: Cluster, call: Call) -> Estimate:
+def _cublas_gemm(cluster: Cluster, call: LibraryCall) -> Estimate:
     config = call.instruction.backend_config
     config = _object(config, "gemm_backend_config") or config  # dumps of 2023 have no outer object
     numbers = _object(config, "dot_dimension_numbers")
@@ -166,7 +166,7 @@ def _cublas_gemm(cluster: Cluster, call: Call) -> Estimate:
     return _gemm(cluster, call, batch, contracting, str(config.get("precision_config", "")))
 
 
-def _gemm(cluster: Cluster, call: Call, batch_axes: str, contracting_axes: str, precision: str) -> Estimate:
+def _gemm(cluster: Cluster, call: LibraryCall, batch_axes: str, contracting_axes: str, precision: str) -> Estimate:
     left = call.operand(0)
     batch, k = _extent(left, batch_axes), _extent(left, contracting_axes)
     m = left.element_count // max(batch * k, 1)
@@ -183,7 +183,7 @@ def _arithmetic(element_type: str, precision: str) -> tuple[str, int]:
     return "f32" if "highest" in precision else "tf32", 1
 
 
-def _convolution(cluster: Cluster, call: Call) -> Estimate:
+def _convolution(cluster: Cluster, call: LibraryCall) -> Estimate:
     """As an implicit GEMM. cuDNN's gradients keep the forward labels, with the arrays in other roles."""
     target = call.instruction.attribute("custom_call_target")
     kernel, output = call.operand(1), call.result
@@ -202,7 +202,7 @@ def _convolution(cluster: Cluster, call: Call) -> Estimate:
     return _matrix_product(cluster, call, output.element_count // features, features, depth, 1, dtype)
 
 
-def _cudnn_attention(cluster: Cluster, call: Call) -> Estimate:
+def _cudnn_attention(cluster: Cluster, call: LibraryCall) -> Estimate:
     config = call.instruction.backend_config
     config = _object(config, "cudnn_fmha_backend_config") or config
     scores = integers(str(_object(config, "intermediate_tensor_shape").get("dimensions", "")))
@@ -219,7 +219,7 @@ def _cudnn_attention(cluster: Cluster, call: Call) -> Estimate:
     )  # fmt: skip
 
 
-def _transformer_engine_attention(cluster: Cluster, call: Call) -> Estimate:
+def _transformer_engine_attention(cluster: Cluster, call: LibraryCall) -> Estimate:
     """Releases before the FFI hide their settings in bytes; then the queries' shape tells, with a causal mask."""
     stated = dict(re.findall(r"(\w+) = (-?\d{1,12})\b", call.instruction.attribute("backend_config")))
     query = call.operand(0)  # batch..., sequence, [3 if packed with keys and values,] heads, head size
@@ -239,7 +239,7 @@ def _transformer_engine_attention(cluster: Cluster, call: Call) -> Estimate:
     )  # fmt: skip
 
 
-def _fft(cluster: Cluster, call: Call) -> Estimate:
+def _fft(cluster: Cluster, call: LibraryCall) -> Estimate:
     """One pass over memory for each axis, and more for a long one; 5 N log2 N operations."""
     lengths = integers(call.instruction.attribute("fft_length")) or call.result.dimensions[-1:]
     passes = sum(_passes(length, _FFT_POINTS_PER_PASS) for length in lengths) or 1
@@ -247,7 +247,7 @@ def _fft(cluster: Cluster, call: Call) -> Estimate:
     return Estimate(passes * kernel_us(cluster, call.size_bytes, flops / passes, call.result.element_type))
 
 
-def _sort(cluster: Cluster, call: Call) -> Estimate:
+def _sort(cluster: Cluster, call: LibraryCall) -> Estimate:
     """A radix sort makes a pass for each byte of a key. XLA's bitonic sort makes one for each step that spans tiles."""
     keys = call.operand(0)
     if call.instruction.attribute("custom_call_target"):
@@ -257,7 +257,7 @@ def _sort(cluster: Cluster, call: Call) -> Estimate:
     return Estimate((1 + stages * (stages + 3) // 2) * kernel_us(cluster, call.size_bytes))
 
 
-def _factorization(cluster: Cluster, call: Call) -> Estimate:
+def _factorization(cluster: Cluster, call: LibraryCall) -> Estimate:
     routine = _SOLVER.match(call.instruction.attribute("custom_call_target"))
     matrix = max([call.operand(0), *call.operands], key=lambda each: each.element_count)
     columns = min(matrix.dimensions[-2:], default=1)
@@ -265,12 +265,12 @@ def _factorization(cluster: Cluster, call: Call) -> Estimate:
     return _solver(cluster, call, flops, matrix, columns)
 
 
-def _triangular_solve(cluster: Cluster, call: Call) -> Estimate:
+def _triangular_solve(cluster: Cluster, call: LibraryCall) -> Estimate:
     triangle = next((each for each in call.operands if len(each.dimensions) > 1), call.result)
     return _solver(cluster, call, call.result.element_count * max(triangle.dimensions[-1:], default=1), triangle)
 
 
-def _solver(cluster: Cluster, call: Call, flops: float, matrix: Shape, columns: int = 0) -> Estimate:
+def _solver(cluster: Cluster, call: LibraryCall, flops: float, matrix: Shape, columns: int = 0) -> Estimate:
     real_flops = flops * (4 if matrix.element_type.startswith("c") else 1)
     us = kernel_us(cluster, call.size_bytes, real_flops / _SOLVER_SHARE, matrix.element_type)
     return Estimate(us + columns * _SOLVER_COLUMN_US, doubt="is a solver, whose estimate is rough")

@@ -13,7 +13,7 @@ from autoreorder.durations.library_calls import Estimate
 from autoreorder.durations.pgle import MAX_DURATION_US
 from autoreorder.durations.profile import Profile
 from autoreorder.durations.profile_lookup import ProfileLookup
-from autoreorder.durations.table import Coverage, Durations, Kind, Work
+from autoreorder.durations.table import Coverage, Durations, Work, WorkKind
 from autoreorder.durations.trace_matching import measure
 from autoreorder.hlo import loops, opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
@@ -109,14 +109,14 @@ class _Pricer:
         is_caller = bool(opcodes.sequences_run_by(self._module, instruction))
         if is_caller:  # its contents are priced, and a profile or an annotation may time the whole
             transfer = self._model.transfers.describe(computation, instruction)
-            estimate = Estimate(0.0, Kind.CALL, transfer=transfer)
+            estimate = Estimate(0.0, WorkKind.CALL, transfer=transfer)
         else:
             estimate = self._model.estimate(computation, instruction)
         profiled_us = self._profiled_us(computation, instruction)
         profiled_ns = None if profiled_us is None else _whole_ns(profiled_us)
-        if estimate.kind is Kind.COLLECTIVE and profiled_ns:  # an export of the model's own times is no measurement
+        if estimate.kind is WorkKind.COLLECTIVE and profiled_ns:  # an export of the model's own times is no measurement
             self._has_measured_collectives |= profiled_ns != _whole_ns(estimate.us)
-        if self._reprice_collectives and estimate.kind is Kind.COLLECTIVE:
+        if self._reprice_collectives and estimate.kind is WorkKind.COLLECTIVE:
             duration_ns = _whole_ns(estimate.us)
         elif profiled_us is not None:
             duration_ns = _whole_ns(profiled_us * self._scale(computation, instruction, estimate))
@@ -144,7 +144,7 @@ class _Pricer:
 
     def _scale(self, computation: Computation, instruction: Instruction, here: Estimate) -> float:
         """From the cluster on which a kernel was measured to the one in question."""
-        if self._model_as_profiled is self._model or here.kind in (Kind.COLLECTIVE, Kind.CALL):
+        if self._model_as_profiled is self._model or here.kind in (WorkKind.COLLECTIVE, WorkKind.CALL):
             return 1.0
         there = self._model_as_profiled.estimate(computation, instruction)
         return here.us / there.us if there.us else 1.0
@@ -169,7 +169,7 @@ class _Pricer:
         counted = [
             (work, name, self._runs[computation])
             for (computation, name), work in works.items()
-            if work.kind is not Kind.CALL and (self._runs[computation] or work.profiled_ns is not None)
+            if work.kind is not WorkKind.CALL and (self._runs[computation] or work.profiled_ns is not None)
         ]
         missing = [(work.duration_ns, name) for work, name, _ in counted if work.profiled_ns is None]
         total_ns = sum(work.duration_ns * runs for work, _, runs in counted)

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 
-class Event(NamedTuple):
+class TraceEvent(NamedTuple):
     """One run of an instruction on one GPU."""
 
     start_ns: int
@@ -21,7 +21,7 @@ class Event(NamedTuple):
 class Track(NamedTuple):
     """One GPU's events, by its own clock and in its order."""
 
-    parts: tuple[tuple[Event, ...], ...]
+    parts: tuple[tuple[TraceEvent, ...], ...]
     is_split: bool  # whether each part is a step; otherwise there is one, and only the module tells where steps begin
 
 
@@ -37,12 +37,12 @@ class Recording:
     is_in_place: bool = False  # whether the times were taken in a running step, beside whatever overlapped them
 
 
-def after_warm_up(tracks: Iterable[Track]) -> Iterator[Event]:
+def after_warm_up(tracks: Iterable[Track]) -> Iterator[TraceEvent]:
     """Without each GPU's first step, where it is known to have several."""
     return (event for track in tracks for step in track.parts[1:] or track.parts for event in step)
 
 
-def mean_costs_us(events: Iterable[Event]) -> dict[str, float]:
+def mean_costs_us(events: Iterable[TraceEvent]) -> dict[str, float]:
     times_ns = defaultdict(list)
     for event in events:
         times_ns[event.name].append(event.busy_ns)

@@ -12,7 +12,7 @@ from autoreorder.hlo.module import Computation, Instruction
 from cost_models.overlap import HOST, Overlap
 
 
-class Kind(StrEnum):
+class WorkKind(StrEnum):
     """Kinds of work that the cost model prices alike."""
 
     GEMM = "GEMM"  # with convolutions
@@ -44,7 +44,7 @@ class Work(NamedTuple):
     """One run of a kernel, or of the transfer or work that an async start begins, with nothing beside it."""
 
     duration_ns: int
-    kind: Kind
+    kind: WorkKind
     flops: float = 0.0  # the useful ones of GEMMs, convolutions and attention
     profiled_ns: int | None = None
     transfer: Transfer | None = None
@@ -92,9 +92,9 @@ class Durations:
         return work.transfer if work else None
 
     @property
-    def flops(self) -> dict[Kind, float]:
+    def flops(self) -> dict[WorkKind, float]:
         """What one GPU computes on its tensor cores in one step, recomputation included."""
-        totals = Counter[Kind]()
+        totals = Counter[WorkKind]()
         for (computation, _), work in self.works.items():
             totals[work.kind] += round(work.flops) * self.runs.get(computation, 0)
         return {kind: float(total) for kind, total in totals.items() if total}

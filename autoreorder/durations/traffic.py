@@ -16,7 +16,7 @@ _PARTIAL = _SLICES | _UPDATES
 _RESHAPES = ("bitcast", "reshape")
 
 
-class Traffic(NamedTuple):
+class MemoryTraffic(NamedTuple):
     read: float
     written: float
 
@@ -25,7 +25,7 @@ class Traffic(NamedTuple):
         return self.read + self.written
 
 
-def traffic(module: Module, computation: Computation, instruction: Instruction) -> Traffic:
+def traffic(module: Module, computation: Computation, instruction: Instruction) -> MemoryTraffic:
     """`instruction` is the work itself or a sugared start, not an `async-start`."""
     opcode = instruction.opcode.removesuffix("-start")
     if opcode == "fusion" and instruction.called:
@@ -34,11 +34,11 @@ def traffic(module: Module, computation: Computation, instruction: Instruction) 
     result = opcodes.result_shape(instruction)
     if opcode in _UPDATES and len(operands) > 1:
         updated = _updated_bytes(opcode, operands)
-        return Traffic(updated * (2 if opcode == "scatter" else 1), updated)
+        return MemoryTraffic(updated * (2 if opcode == "scatter" else 1), updated)
     if opcode in _SLICES and operands:
-        return Traffic(result.size_bytes + sum(each.size_bytes for each in operands[1:]), result.size_bytes)
+        return MemoryTraffic(result.size_bytes + sum(each.size_bytes for each in operands[1:]), result.size_bytes)
     distinct = dict(zip(instruction.operands, operands, strict=True)).values()
-    return Traffic(
+    return MemoryTraffic(
         sum(each.size_bytes for each in distinct),
         useful_bytes(result) if opcode == "custom-call" else result.size_bytes,
     )
@@ -57,11 +57,13 @@ def _useful_outputs(fusion: Computation) -> list[Instruction]:
 
 
 @once_per_body
-def _fused(fusion: Computation) -> Traffic:
+def _fused(fusion: Computation) -> MemoryTraffic:
     root = fusion.root
     if _PARTIAL.isdisjoint([each.opcode for each in fusion.instructions]):
         whole = sum([each.shape.size_bytes for each in fusion.instructions if each.opcode == "parameter"])
-        return Traffic(whole, useful_bytes(root.shape) if "custom-call" in fusion.opcodes else root.shape.size_bytes)
+        return MemoryTraffic(
+            whole, useful_bytes(root.shape) if "custom-call" in fusion.opcodes else root.shape.size_bytes
+        )
     needed: dict[str, float] = defaultdict(float)  # the share of each instruction's elements
     read = written = 0.0
     for output in _useful_outputs(fusion):
@@ -82,7 +84,7 @@ def _fused(fusion: Computation) -> Traffic:
             read += share * instruction.shape.size_bytes
         elif share:
             _pass_on(fusion, instruction, share, needed)
-    return Traffic(read, written)
+    return MemoryTraffic(read, written)
 
 
 def _in_place_update(fusion: Computation, output: Instruction) -> Instruction | None:

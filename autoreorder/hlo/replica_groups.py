@@ -16,7 +16,7 @@ from autoreorder.hlo.limits import MAX_DEVICES, MAX_GROUPED_DEVICES, MAX_RANK
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.syntax import integers
 
-Groups = tuple[tuple[int, ...], ...]
+RankGroups = tuple[tuple[int, ...], ...]
 
 PAIRS_ATTRIBUTE = "_xla_send_recv_source_target_pairs"
 _IOTA = r"\[([\d,\s]+)\](?:T\(([\d,\s]+)\))?"
@@ -54,7 +54,7 @@ def device_count(module: Module) -> int:
     return max(stated, highest + 1, *(_highest(_listed(module, each)) + 1 for each in lists.values()))
 
 
-def device_groups(module: Module, instruction: Instruction, devices: int) -> Groups:
+def device_groups(module: Module, instruction: Instruction, devices: int) -> RankGroups:
     """The groups of a collective, or of the one inside an async start, as global device ids."""
     work = opcodes.wrapped(module, instruction)
     return _as_devices(_listed(module, work), _id_space(work), *_grid(module, devices))
@@ -99,7 +99,7 @@ def _implied_count(spelling: str) -> int:
     return min(math.prod(integers(" ".join(re.findall(r"[\[,=]\s*\d+", head)[:MAX_RANK]))), MAX_DEVICES)
 
 
-def _listed(module: Module, work: Instruction) -> Groups:
+def _listed(module: Module, work: Instruction) -> RankGroups:
     is_paired = work.opcode.startswith("collective-permute") or work.opcode in opcodes.POINT_TO_POINT
     spelling = _spelling(work)
     try:
@@ -122,18 +122,18 @@ def _id_space(work: Instruction) -> str:
 
 
 @lru_cache(maxsize=256)
-def _has_repeats(groups: Groups, is_paired: bool) -> bool:
+def _has_repeats(groups: RankGroups, is_paired: bool) -> bool:
     listed = groups if is_paired else [device for group in groups for device in group]
     return len(set(listed)) < len(listed)
 
 
 @lru_cache(maxsize=256)
-def _highest(groups: Groups) -> int:
+def _highest(groups: RankGroups) -> int:
     return max((max(group) for group in groups), default=0)
 
 
 @lru_cache(maxsize=256)
-def _as_devices(groups: Groups, space: str, replicas: int, partitions: int) -> Groups:
+def _as_devices(groups: RankGroups, space: str, replicas: int, partitions: int) -> RankGroups:
     if space == "replicas with partitions" and groups == ((0,),) and not replicas:
         replicas = 1
     id_count = partitions if space == "partitions" else replicas
@@ -148,7 +148,7 @@ def _as_devices(groups: Groups, space: str, replicas: int, partitions: int) -> G
 
 
 @lru_cache(maxsize=256)
-def parse_groups(spelling: str) -> Groups:
+def parse_groups(spelling: str) -> RankGroups:
     """Explicit, iota or mesh. Empty means everyone. Raises ValueError."""
     if _EXPLICIT.fullmatch(spelling):
         groups = _Groups(integers(group) for group in re.findall(r"\{([\d,\s]*\d[\d,\s]*)\}", spelling))
@@ -190,11 +190,11 @@ def _transposed(ids: list[int], sizes: tuple[int, ...], axes: tuple[int, ...]) -
     return [ids[offset] for offset in offsets]
 
 
-def _rows(ids: list[int], width: int) -> Groups:
+def _rows(ids: list[int], width: int) -> RankGroups:
     return _Groups(tuple(ids[at : at + width]) for at in range(0, len(ids), width))
 
 
-def _mesh_groups(axes: str, device_ids: str | None, chosen: str) -> Groups:
+def _mesh_groups(axes: str, device_ids: str | None, chosen: str) -> RankGroups:
     sizes = {name: int(size) for name, size in re.findall(r"'?([^'=,\s][^'=,]*)'?\s*=\s*(\d+)", axes)}
     ids = list(range(_bounded(tuple(sizes.values()))))
     if device_ids:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from autoreorder.hlo import custom_calls, opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module
-from autoreorder.hlo.replica_groups import Groups, device_count, device_groups
+from autoreorder.hlo.replica_groups import RankGroups, device_count, device_groups
 
 MULTI_STREAMING_FLAG = "xla_gpu_experimental_enable_collective_multi_streaming"
 
@@ -35,7 +35,7 @@ class Lane(NamedTuple):
     """All that decides what a collective may be in flight with."""
 
     stream: str | None  # None if XLA deals it out in turn, which a reorder can change
-    groups: frozenset[Groups] | None  # of each collective that it runs; None if unknown
+    groups: frozenset[RankGroups] | None  # of each collective that it runs; None if unknown
     is_transfer: bool = False  # a send or a recv
 
 
@@ -52,7 +52,7 @@ class Streams:
         self._known_calls = (*pure_calls, *collective_calls)
         self.module, self.collective_calls = module, frozenset(collective_calls)
         self.multi_streaming = multi_streaming or module.multi_streaming
-        self._groups_inside: dict[str, frozenset[Groups] | None] = {}
+        self._groups_inside: dict[str, frozenset[RankGroups] | None] = {}
 
     @cached_property
     def meets_peers(self) -> Test:
@@ -133,7 +133,7 @@ class Streams:
     def _devices(self) -> int:
         return device_count(self.module)
 
-    def _groups(self, instruction: Instruction) -> frozenset[Groups] | None:
+    def _groups(self, instruction: Instruction) -> frozenset[RankGroups] | None:
         kind = instruction.opcode.removesuffix("-start")
         if kind in _MEETING and kind != "collective-permute":
             return frozenset([device_groups(self.module, instruction, self._devices)])
@@ -143,7 +143,7 @@ class Streams:
             return None
         return _united(map(self._groups_in, self.module.callees(instruction)))
 
-    def _groups_in(self, computation: Computation) -> frozenset[Groups] | None:
+    def _groups_in(self, computation: Computation) -> frozenset[RankGroups] | None:
         if computation.name not in self._groups_inside:
             inner = (each for each in computation.instructions if self.meets_peers(each) and not opcodes.is_done(each))
             self._groups_inside[computation.name] = _united(map(self._groups, inner))
@@ -195,8 +195,8 @@ def _network(number: int) -> str:
     return f"{NETWORK_STREAM} {number}" if number else NETWORK_STREAM
 
 
-def _united(parts: Iterable[frozenset[Groups] | None]) -> frozenset[Groups] | None:
-    found: frozenset[Groups] = frozenset()
+def _united(parts: Iterable[frozenset[RankGroups] | None]) -> frozenset[RankGroups] | None:
+    found: frozenset[RankGroups] = frozenset()
     for part in parts:
         if part is None:
             return None
@@ -205,7 +205,7 @@ def _united(parts: Iterable[frozenset[Groups] | None]) -> frozenset[Groups] | No
 
 
 @lru_cache(maxsize=1 << 10)
-def _share_ranks(first: frozenset[Groups], second: frozenset[Groups]) -> bool:
+def _share_ranks(first: frozenset[RankGroups], second: frozenset[RankGroups]) -> bool:
     """Whether a group of the one and a group of the other have more than one device in common."""
     for groups in first:
         group_of = {device: number for number, group in enumerate(groups) for device in group}

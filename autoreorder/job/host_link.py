@@ -20,7 +20,7 @@ PHASE_SECONDS = 0.25
 _ROUNDS = 4
 _GRID = 1.1  # rates are rounded down to its powers
 
-Copy = Callable[[], Any]  # starts copies, and returns their arrays
+HostCopy = Callable[[], Any]  # starts copies, and returns their arrays
 
 
 def measure(devices: Sequence[Any]) -> dict[str, float]:
@@ -42,7 +42,7 @@ def _measure(devices: Sequence[Any]) -> dict[str, float]:
     on_gpus = copy([np.ones(PROBE_BYTES, np.uint8)] * len(devices), "device")
     on_host = jax.block_until_ready(copy(on_gpus, "pinned_host"))
     to_gpu, to_host = partial(copy, on_host, "device"), partial(copy, on_gpus, "pinned_host")
-    phases: list[Copy] = [to_gpu, to_host, lambda: (to_gpu(), to_host())]
+    phases: list[HostCopy] = [to_gpu, to_host, lambda: (to_gpu(), to_host())]
     jax.block_until_ready(phases[-1]())  # the first copy pays for pinning
     seconds: list[list[float]] = [[] for _ in phases]
     end = time.time() + _ROUNDS * len(phases) * PHASE_SECONDS

@@ -20,7 +20,7 @@ _ROOT = "autoreorder"
 _PATIENCE_MS = 3_600_000  # for a compile or a first batch. The store itself reports a process that has ended.
 
 
-class Store:
+class KeyValueStore:
     """There is one for each job, so that what it remembers outlives an installation."""
 
     def __init__(self, client: Any, process: int, error: type[Exception]) -> None:
@@ -85,14 +85,14 @@ class Store:
                 ) from None
 
 
-def job_store(error: type[Exception]) -> Store | None:
+def job_store(error: type[Exception]) -> KeyValueStore | None:
     """None unless the job has several processes."""
     from jax._src.distributed import global_state as job
 
     return _store(job.client, job.process_id, error) if job.client is not None and job.num_processes > 1 else None
 
 
-_store: Callable[..., Store] = cache(Store)
+_store: Callable[..., KeyValueStore] = cache(KeyValueStore)
 
 
 def processes_of(devices: Sequence[Any]) -> set[int]:

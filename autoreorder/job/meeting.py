@@ -7,7 +7,7 @@ import zlib
 from typing import Any
 
 from .dispatch import Answer, Fields
-from .hosts import Store, named
+from .hosts import KeyValueStore, named
 from .machine import Machine
 
 HOSTS = "hosts"  # the folder in which each process posts what it knows before any program
@@ -58,7 +58,7 @@ class SharedMeeting(Meeting):
     is_shared = True
 
     def __init__(
-        self, store: Store, folder: str, processes: set[int], name: str, error: type[Exception], all_came: bool
+        self, store: KeyValueStore, folder: str, processes: set[int], name: str, error: type[Exception], all_came: bool
     ) -> None:
         """With `all_came`, a process that has not made itself known by now never will."""
         self._store, self._folder, self._processes, self._name, self._error = store, folder, processes, name, error

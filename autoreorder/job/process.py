@@ -52,7 +52,7 @@ class Process(Hook):
             return None
         return gpus.read_machine(devices, self.settings, self._pools, arguments).with_worst_of([self.link])
 
-    def store_for(self, devices: Sequence[Any]) -> hosts.Store | None:
+    def store_for(self, devices: Sequence[Any]) -> hosts.KeyValueStore | None:
         """None unless this process shares the devices' programs with others."""
         store = self._store
         if store is None:
@@ -103,7 +103,7 @@ class Process(Hook):
         return f"values/{hashlib.blake2b(text.encode(), digest_size=16).hexdigest()}"
 
     @property
-    def _store(self) -> hosts.Store | None:
+    def _store(self) -> hosts.KeyValueStore | None:
         return hosts.job_store(self.error) if self.settings.checks_hosts else None
 
     @property

@@ -14,7 +14,7 @@ from autoreorder.lowering.lower import Lowered
 from autoreorder.lowering.source_map import SourceMap
 from autoreorder.lowering.storage import analyze_storage
 from autoreorder.model.problem import NONE, START, Integers, Order, Problem, positions
-from autoreorder.rewrites.async_pairs import Choice, split, with_sync
+from autoreorder.rewrites.async_pairs import InstructionFilter, split, with_sync
 
 
 def apply_orders(lowered: Lowered, orders: Sequence[Order]) -> Module:
@@ -42,7 +42,7 @@ def apply_orders(lowered: Lowered, orders: Sequence[Order]) -> Module:
     return module if module.is_scheduled else _marked_scheduled(module)
 
 
-def splits_in_place(source: Module | Lowered) -> Choice:
+def splits_in_place(source: Module | Lowered) -> InstructionFilter:
     """Whether a bare all-reduce, once split, overwrites its operand. Lowering has found that out already."""
     if isinstance(source, Lowered):
         return lambda _, each: each in source.split_in_place

@@ -16,9 +16,9 @@ from autoreorder.model.problem import (
     Arrays,
     Flags,
     Integers,
+    PackedLists,
     Problem,
     Records,
-    Rows,
     identity,
     zeros,
 )
@@ -44,7 +44,7 @@ def heads_and_tails(problem: Problem) -> tuple[Integers, Integers]:
     """For each node, the least time before it can begin and after it ends. For a start, these are its transfer's."""
     arrays, count = problem.arrays, len(problem)
 
-    def survey(edges: Rows, direction: int) -> Integers:
+    def survey(edges: PackedLists, direction: int) -> Integers:
         lead, *scratch = *zeros(4, count), *zeros(2, arrays.stream_count)
         _survey(arrays.nodes, edges, direction, lead, *scratch)
         return np.asarray(lead)
@@ -87,7 +87,7 @@ def one_at_a_time(heads: Integers, lengths: Integers, tails: Integers) -> int:
 @compiled
 def _survey(
     nodes: Records,
-    edges: Rows,
+    edges: PackedLists,
     direction: int,
     lead: Integers,
     at_main: Integers,

@@ -15,9 +15,9 @@ from autoreorder.model.problem import (
     Arrays,
     Integers,
     Order,
+    PackedLists,
     Problem,
     Records,
-    Rows,
     positions,
     zeros,
 )
@@ -129,7 +129,7 @@ def _group_is_whole(nodes: Records, order: Order, at: int) -> bool:
 
 
 @compiled_helper
-def _hint_is_met(nodes: Records, anchors: Rows, order: Order, at: int) -> bool:
+def _hint_is_met(nodes: Records, anchors: PackedLists, order: Order, at: int) -> bool:
     """Only nodes with the same hint may stand between a node and its anchor, and they keep their input order."""
     node = order[at]
     hint = nodes[node].hint
@@ -146,7 +146,7 @@ def _hint_is_met(nodes: Records, anchors: Rows, order: Order, at: int) -> bool:
 
 
 @compiled_helper
-def lists(rows: Rows, row: int, value: int) -> bool:
+def lists(rows: PackedLists, row: int, value: int) -> bool:
     for at in range(rows[row], rows[row + 1]):  # noqa: SIM110 (numba compiles no generators)
         if rows[at] == value:
             return True

@@ -19,7 +19,7 @@ Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Order = Integers  # the nodes, first to last
 Records = NDArray[Any]
-Rows = Integers  # `Lists.packed`: list i is rows[rows[i] : rows[i + 1]]
+PackedLists = Integers  # `Lists.packed`: list i is rows[rows[i] : rows[i + 1]]
 
 NONE = -1
 UNLIMITED = 1 << 62
@@ -214,9 +214,9 @@ class Arrays(NamedTuple):
     """A problem in the form that compiled code takes. The time to compile grows with the number of arrays."""
 
     nodes: Records
-    predecessors: Rows
-    successors: Rows
-    shared_uses: Rows  # by node: its buffers that have several users
+    predecessors: PackedLists
+    successors: PackedLists
+    shared_uses: PackedLists  # by node: its buffers that have several users
     buffer_size: Integers
     stream_count: int
     max_in_flight: int
@@ -388,7 +388,7 @@ def positions(order: Order) -> Integers:
     return found
 
 
-def pairs(rows: Rows) -> tuple[Integers, Integers]:
+def pairs(rows: PackedLists) -> tuple[Integers, Integers]:
     """Each value's row, and the values."""
     offsets = rows[: rows[0]]
     return np.repeat(identity(len(offsets) - 1), np.diff(offsets)), rows[rows[0] :]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from autoreorder.report.explain.explanation import Explanation
-from autoreorder.report.explain.terms import TERMS, UNNAMED, Term
+from autoreorder.report.explain.terms import TERMS, UNNAMED, Facet
 from autoreorder.report.explain.waits import time_by_cause
 from autoreorder.report.text import Table, format_time
 from autoreorder.sizes import format_size
@@ -19,7 +19,7 @@ def reason_table(explanations: Sequence[Explanation]) -> Table:
     return _table("Reason for waiting", _columns(explanations, "Each step"), totals, format_time, None)
 
 
-def wait_tables(explanations: Sequence[Explanation], most: int | None, terms: Sequence[Term] = TERMS) -> list[Table]:
+def wait_tables(explanations: Sequence[Explanation], most: int | None, terms: Sequence[Facet] = TERMS) -> list[Table]:
     columns = _columns(explanations, "Each step")
     totals = {term: [each.exposed_us_by(term) for each in explanations] for term in terms}
     told = (term for term in terms if _tells(totals[term]))
@@ -36,7 +36,7 @@ def memory_tables(explanations: Sequence[Explanation], most: int | None) -> list
     return tables
 
 
-def _unnamed(term: Term) -> str:
+def _unnamed(term: Facet) -> str:
     return "(no transfer)" if term == "mesh_axis" else _NO_NAME
 
 

@@ -40,7 +40,7 @@ class Dot(NamedTuple):
     is_ringed: bool = False
 
 
-class Line(NamedTuple):
+class Polyline(NamedTuple):
     label: str
     dots: Sequence[Dot]
     dashed: Sequence[Dot] = ()  # what it is compared with
@@ -54,7 +54,7 @@ class Titles(NamedTuple):
     ring: str = ""
 
 
-class Bar(NamedTuple):
+class ChartBar(NamedTuple):
     name: str
     value: float
     reference: float  # drawn pale, above it
@@ -62,7 +62,7 @@ class Bar(NamedTuple):
     limit: float | None = None
 
 
-def line_charts(lines: Sequence[Line], titles: Titles, x_ticks: Sequence[float] = ()) -> list[str]:
+def line_charts(lines: Sequence[Polyline], titles: Titles, x_ticks: Sequence[float] = ()) -> list[str]:
     """As many as it takes for each line of a chart to have a colour of its own."""
     parts = [lines[first : first + len(COLOURS)] for first in range(0, len(lines), len(COLOURS))]
     charts = []
@@ -74,7 +74,7 @@ def line_charts(lines: Sequence[Line], titles: Titles, x_ticks: Sequence[float] 
     return charts
 
 
-def bar_chart(title: str, bars: Sequence[Bar], meaning: str, reference: str, limit: str = "") -> str:
+def bar_chart(title: str, bars: Sequence[ChartBar], meaning: str, reference: str, limit: str = "") -> str:
     """Names have no order and nothing lies between them, so no line may join them."""
     longest, rows = max(max(bar.value, bar.reference, bar.limit or 0) for bar in bars) or 1, []
     for bar in bars:
@@ -87,7 +87,7 @@ def bar_chart(title: str, bars: Sequence[Bar], meaning: str, reference: str, lim
     return markup.box("column", markup.tag("h3", title), markup.box("legend", *keys), markup.box("bars", *rows))
 
 
-def _key(lines: Sequence[Line], titles: Titles) -> str:
+def _key(lines: Sequence[Polyline], titles: Titles) -> str:
     keys = [_swatch(line.label, colour) for line, colour in zip(lines, COLOURS, strict=False)]
     if any(line.dashed for line in lines):
         keys += [_swatch(titles.solid, _INK, "line"), _swatch(titles.dashed, "none", "line dashed")]
@@ -100,7 +100,7 @@ def _swatch(name: str, colour: str, style: str = "") -> str:
     return f'<span><i class="{style}" style="background:{colour}"></i>{markup.text(name)}</span>' if name else ""
 
 
-def _svg(lines: Sequence[Line], title: str, x_ticks: Sequence[float]) -> str:
+def _svg(lines: Sequence[Polyline], title: str, x_ticks: Sequence[float]) -> str:
     from matplotlib import figure, style
 
     hints, drawn = {}, io.StringIO()

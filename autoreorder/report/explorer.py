@@ -15,7 +15,7 @@ from autoreorder.report import markup, wording
 from autoreorder.report.explain.explanation import Explanation
 from autoreorder.report.explain.layers import joined
 from autoreorder.report.text import one_line
-from autoreorder.report.timeline import Label, Timeline, labels, timeline
+from autoreorder.report.timeline import Label, Picture, labels, timeline
 from autoreorder.rewrites.records import Rewrite
 
 _LONGEST_OP_NAME = 160  # JAX's names for operations reach thousands of characters, and their ends say most
@@ -93,7 +93,7 @@ class Explorer:
         data = {"tracks": self._tracks, "labels": described, "strings": list(map(one_line, self._strings))}
         return markup.data_block(data) + markup.script(*_SCRIPTS)
 
-    def _sequence(self, explanation: Explanation, index: int, drawn: Timeline) -> dict[str, Any]:
+    def _sequence(self, explanation: Explanation, index: int, drawn: Picture) -> dict[str, Any]:
         named, place = self._labels_of(explanation, index), {bar.node: at for at, bar in enumerate(drawn.bars)}
         return {
             "title": explanation.terms.passes.titles.get(explanation.lowered.step[index].name, ""),

@@ -8,7 +8,7 @@ from typing import Any
 from autoreorder.figures import Figures
 from autoreorder.hlo.writer import output_warnings
 from autoreorder.report import breakdown, markup, records, summary, verdicts, wording
-from autoreorder.report.chart import Dot, Line, Titles, line_charts
+from autoreorder.report.chart import Dot, Polyline, Titles, line_charts
 from autoreorder.report.compute import compute_table
 from autoreorder.report.explorer import Explorer
 from autoreorder.report.results import Analysis, Result
@@ -119,6 +119,6 @@ def _frontier(result: Result) -> str:
         for each, is_result in points
     ]
     titles = Titles("temporaries in GB", "Step time in ms", ring=summary.THIS_RESULT)
-    charts = line_charts([Line("reordered", dots), Line("input", [dot(result.input)])], titles)
+    charts = line_charts([Polyline("reordered", dots), Polyline("input", [dot(result.input)])], titles)
     listed = markup.box("column", markup.table(summary.frontier_table(result)))
     return markup.section("Step time against memory", markup.box("columns", *charts, listed))

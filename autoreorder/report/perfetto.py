@@ -9,7 +9,7 @@ from typing import Any
 from autoreorder.report.explain.explanation import Explanation
 from autoreorder.report.timeline import MAIN_LANE, labels, timeline
 
-Event = dict[str, Any]
+PerfettoEvent = dict[str, Any]
 _WAITS = "exposed waits"
 
 
@@ -18,7 +18,7 @@ def format_trace(explanations: Sequence[Explanation]) -> str:
     return json.dumps({"displayTimeUnit": "ms", "traceEvents": events}, separators=(",", ":"))
 
 
-def _events(explanation: Explanation) -> Iterator[Event]:
+def _events(explanation: Explanation) -> Iterator[PerfettoEvent]:
     """A loop's first iteration is drawn inside the loop's own slice."""
     drawn = [timeline(explanation, index) for index in range(len(explanation.lowered.step))]
     reasons = {(wait.problem, wait.node): f"{wait.reason}: {wait.detail}" for wait in explanation.waits}
@@ -54,5 +54,5 @@ def _events(explanation: Explanation) -> Iterator[Event]:
         yield {"ph": "M", "name": "thread_name", "tid": thread, "args": {"name": name}}
 
 
-def _slice(name: str, thread: int, begin_ns: int, length_ns: int, details: dict[str, Any]) -> Event:
+def _slice(name: str, thread: int, begin_ns: int, length_ns: int, details: dict[str, Any]) -> PerfettoEvent:
     return {"ph": "X", "name": name, "tid": thread, "ts": begin_ns / 1000, "dur": length_ns / 1000, "args": details}

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from autoreorder.report.explain.explanation import Explanation
     from autoreorder.report.explain.peak import Peak
     from autoreorder.report.explain.robustness import Robustness
-    from autoreorder.report.explain.terms import Term
+    from autoreorder.report.explain.terms import Facet
     from autoreorder.report.explain.waits import Wait
     from autoreorder.rewrites.candidates import Refusal
     from autoreorder.rewrites.records import Rewrite, Round
@@ -66,7 +66,7 @@ class Findings:
         """The buffers that are alive where memory stands highest."""
         return self.explanations[-1].peak
 
-    def exposed_us_by(self, term: Term) -> dict[str, float]:
+    def exposed_us_by(self, term: Facet) -> dict[str, float]:
         """By `mesh_axis`, `model_pass` or `layer`, the largest first. The empty name has what the dump leaves open."""
         return self.explanations[-1].exposed_us_by(term)
 

@@ -36,7 +36,7 @@ class Bar(NamedTuple):
     end: int
 
 
-class Loop(NamedTuple):
+class CallBar(NamedTuple):
     """A loop, call or conditional on the main stream."""
 
     node: int
@@ -47,11 +47,11 @@ class Loop(NamedTuple):
     held: int  # the bytes that its caller has alive meanwhile
 
 
-class Timeline(NamedTuple):
+class Picture(NamedTuple):
     time: int
     bars: list[Bar]  # in the order of their begins, on each lane
     pauses: list[Pause]
-    loops: list[Loop]
+    loops: list[CallBar]
     clock: list[int]  # when the main stream reaches each position, and when it leaves the last
     memory: list[tuple[int, int]]  # from each moment on, the bytes alive, with those of its callees
 
@@ -80,7 +80,7 @@ def labels(explanation: Explanation, index: int) -> dict[int, Label]:
     return found
 
 
-def timeline(explanation: Explanation, index: int) -> Timeline:
+def timeline(explanation: Explanation, index: int) -> Picture:
     schedule, streams = explanation.schedule.schedules[index], explanation.lowered.sources[index].streams
     problem, on_main_stream = schedule.problem, calls_on_main_stream(schedule.problem)
     order, begin, end, bars = schedule.order.tolist(), schedule.begin.tolist(), schedule.end.tolist(), []
@@ -96,8 +96,8 @@ def timeline(explanation: Explanation, index: int) -> Timeline:
     loops = []
     for call in (each for each in problem.calls if each.node in on_main_stream):
         held = alive[order.index(call.node)] - problem.buffers[call.buffer].size
-        loops.append(Loop(call.node, begin[call.node], end[call.node], *_trips(explanation.schedule, call), held))
-    return Timeline(schedule.time, bars, pauses(schedule), sorted(loops, key=lambda each: each.begin), clock, memory)
+        loops.append(CallBar(call.node, begin[call.node], end[call.node], *_trips(explanation.schedule, call), held))
+    return Picture(schedule.time, bars, pauses(schedule), sorted(loops, key=lambda each: each.begin), clock, memory)
 
 
 def _trips(step: StepSchedule, call: Call) -> tuple[int, list[int]]:

@@ -12,12 +12,12 @@ from autoreorder.hlo.shapes import tuple_of
 from autoreorder.hlo.syntax import format_attributes, parse_attributes
 from autoreorder.rewrites.editing import Editor, Names
 
-Choice = Callable[[Computation, Instruction], bool]
+InstructionFilter = Callable[[Computation, Instruction], bool]
 
 _IS_SYNC_VALUE = re.compile(r'(is_sync\\?"\s*:\s*)(?:true|false)')
 
 
-def split(module: Module, is_chosen: Choice, is_in_place: Choice | None = None) -> Module:
+def split(module: Module, is_chosen: InstructionFilter, is_in_place: InstructionFilter | None = None) -> Module:
     """The done takes the instruction's name and place, so its users are untouched. The start goes just before it."""
     editor = Editor(module)
     for computation in opcodes.sequences(module):

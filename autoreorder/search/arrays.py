@@ -17,7 +17,7 @@ from autoreorder.rewrites.copies import last_adder, why_not_copied
 from autoreorder.rewrites.offloading import why_not_offloaded
 from autoreorder.rewrites.recomputation import why_not_recomputed
 from autoreorder.search.ordered import SequenceOrder
-from autoreorder.solvers.choice.timeline import Array, Read, Work
+from autoreorder.solvers.choice.timeline import Read, Recomputation, Temporary
 
 Place = tuple[str, str, str]  # of a rewrite: its kind, its computation and its instruction
 
@@ -46,8 +46,8 @@ class MovableArrays:
         self._banned = {name for _, computation, name in banned if computation == order.computation.name}
         self.module, self.storages = order.step.lowered.module, order.source.dependencies.storages
         self.flow = flow_of(self.computation)
-        self.arrays: list[Array] = []
-        self.works: list[Work] = []
+        self.arrays: list[Temporary] = []
+        self.works: list[Recomputation] = []
         self.in_storage: dict[int, list[int]] = defaultdict(list)
         self.refusals: list[Refusal] = []
         self._values: list[int] = []  # by array
@@ -133,7 +133,7 @@ class MovableArrays:
         self._number[life.value] = len(self.arrays)
         self.in_storage[storage].append(len(self.arrays))
         may_offload = OFFLOAD in self.allowed and not reasons[OFFLOAD]
-        self.arrays.append(Array(size, life.made, life.reads, work, may_offload))
+        self.arrays.append(Temporary(size, life.made, life.reads, work, may_offload))
         self._values.append(life.value)
 
     def _new_work(self, maker: int) -> tuple[int, str]:
@@ -148,7 +148,7 @@ class MovableArrays:
         if node.role == START and not node.blocks:
             cost, lead = round(node.duration * max(self._network_share, _LEAST_GATHER_COST)), node.duration
         arrays = tuple(self._number[value] for value in inputs if value in self._number)
-        self.works.append(Work(position, cost, arrays, latest, lead, self._tied(start.name, maker)))
+        self.works.append(Recomputation(position, cost, arrays, latest, lead, self._tied(start.name, maker)))
         self._makers.append(maker)
         return len(self.works) - 1, ""
 

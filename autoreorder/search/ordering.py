@@ -21,7 +21,7 @@ from autoreorder.search.repacking import GAIN_PARTS, repack, usual_tries
 from autoreorder.solvers.effort import EFFORTS, SMALL_NODES
 from autoreorder.solvers.request import Request, Solution
 from autoreorder.solvers.solve import solve
-from autoreorder.solvers.task import Runner
+from autoreorder.solvers.task import LaneRunner
 
 Proposals = Generator[Candidate, None, Candidate]  # it ends with the one to go on from
 
@@ -47,7 +47,7 @@ class Ordering:
 
     def __init__(self, budget: Budget, progress: Callable[[float], None], stop: threading.Event) -> None:
         self.budget, self.goal, self._progress = budget, budget.goal, progress
-        self.runner = Runner(stop, budget.goal.time_limit)
+        self.runner = LaneRunner(stop, budget.goal.time_limit)
         self.proofs: list[Solution] = []  # of the searches in a module with no rewrites
         self._spent = 0.0
 

@@ -26,9 +26,18 @@ from autoreorder.rewrites.stages import Stage
 from autoreorder.search.arrays import MovableArrays, Place
 from autoreorder.search.candidate import Candidate, Rewritten
 from autoreorder.search.ordered import SequenceOrder, StepOrder
-from autoreorder.solvers.choice.choose import Backend, choose
+from autoreorder.solvers.choice.choose import LinearSolver, choose
 from autoreorder.solvers.choice.menu import Breadth
-from autoreorder.solvers.choice.timeline import FROM_HOST, TO_HOST, Question, Return, Span, Switch, Timeline, Traffic
+from autoreorder.solvers.choice.timeline import (
+    FROM_HOST,
+    TO_HOST,
+    LinkLoad,
+    MemoryChange,
+    Question,
+    Return,
+    Switch,
+    Timeline,
+)
 
 _MOST_SEQUENCES = 24  # those with the highest peaks; the others keep their memory
 _SMALLEST_PART = 4000  # of the peak: a smaller array, or part of one, is not worth a variable
@@ -40,7 +49,7 @@ _EFFORTS = {
     "high": (Breadth(checkpoints=400, gaps=2000, clones=4000), 60.0),
 }
 
-Priorities = dict[tuple[str, str, bool], float]  # by computation, instruction and whether the node is a done
+NamedPriorities = dict[tuple[str, str, bool], float]  # by computation, instruction and whether the node is a done
 
 
 class Allowance(NamedTuple):
@@ -127,9 +136,9 @@ class Proposal:
     def _switch(self, number: int) -> Switch:
         """What it does in sequences that are not among the timelines is left out."""
         edit, effect, timeline = self.offered[number], self.effects[number], self._timeline_of
-        spans = (Span(timeline[name], *rest) for name, *rest in effect.spans if name in timeline)
+        spans = (MemoryChange(timeline[name], *rest) for name, *rest in effect.spans if name in timeline)
         traffic = (
-            Traffic(timeline[name], TO_HOST if to_host else FROM_HOST, size, release, due)
+            LinkLoad(timeline[name], TO_HOST if to_host else FROM_HOST, size, release, due)
             for name, to_host, size, release, due in effect.traffic
             if name in timeline
         )
@@ -169,7 +178,7 @@ class Proposal:
             kind = OFFLOAD if each.work == NONE else RECOMPUTE
             yield Copy(kind, movable.computation.name, movable.origin(readers[0][0])[0], by_path)
 
-    def _priorities(self, added: Sequence[Sequence[str]]) -> Priorities:
+    def _priorities(self, added: Sequence[Sequence[str]]) -> NamedPriorities:
         """The present order, with the instructions of each copy where its return wants them."""
         found, new = priorities_of(self.step), iter(added)
         for each in self._returns:
@@ -205,8 +214,8 @@ class Proposal:
             yield Rewrite(copy.kind, copy.computation, maker.name, size, cost, *place, False, tuple(names), summary)
 
 
-def priorities_of(step: StepOrder) -> Priorities:
-    found: Priorities = {}
+def priorities_of(step: StepOrder) -> NamedPriorities:
+    found: NamedPriorities = {}
     for order in step.sequences:
         are_done = (order.problem.arrays.role[order.schedule.order] == DONE).tolist()
         keys = zip(order.names, are_done, strict=True)
@@ -214,7 +223,7 @@ def priorities_of(step: StepOrder) -> Priorities:
     return found
 
 
-def orders_by(priorities: Priorities, lowered: Lowered) -> list[Order]:
+def orders_by(priorities: NamedPriorities, lowered: Lowered) -> list[Order]:
     """The parts of a collective have its priority, and anything else that is new follows what is written before it.
 
     No node waits for a predecessor that is wanted later. So a buffer that holds nothing yet is reserved at the last
@@ -275,7 +284,7 @@ def _highest_problems(schedule: StepSchedule) -> list[int]:
     return sorted(found)
 
 
-def _backend(goal: Goal) -> Backend | None:
+def _backend(goal: Goal) -> LinearSolver | None:
     if goal.solver == "local-search":
         return None
     if goal.solver == "milp":

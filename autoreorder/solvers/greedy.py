@@ -12,14 +12,14 @@ from autoreorder.model.construct import construct
 from autoreorder.model.problem import START, UNLIMITED, Integers, Order, Problem, integers, positions, zeros
 from autoreorder.model.simulator import Schedule, simulate
 from autoreorder.solvers.anneal.justification import justified
-from autoreorder.solvers.task import Rank, Runner, Task, Window
+from autoreorder.solvers.task import LaneRunner, Rank, Task, Window
 
 _PACKINGS = ((1,), (1, -1), (-1, 1))
 _NARROWEST, _MOST_SPANS = 12, 64  # nodes in a span, and spans of one width
 _MOST_PASSES = 8
 
 
-def packed(task: Task, best: Schedule, runner: Runner) -> Schedule:
+def packed(task: Task, best: Schedule, runner: LaneRunner) -> Schedule:
     """Packs the whole order, and then ever narrower spans of it: memory often forbids that only around the peak.
 
     A span is tried in the order of each guide. This moves work from layer to layer, for which windows are too narrow.

@@ -12,7 +12,7 @@ from autoreorder.solvers.effort import EFFORT_SIZE, EFFORTS
 from autoreorder.solvers.exact.search import CP_SAT, MILP, ExactSearch
 from autoreorder.solvers.greedy import packed
 from autoreorder.solvers.request import Request
-from autoreorder.solvers.task import Runner, Task
+from autoreorder.solvers.task import LaneRunner, Task
 
 # Nodes. Up to here an exact solver proves the optimum at once, so no tolerance or caution applies. A problem that is
 # most of its step may be larger, as only a few solves are needed.
@@ -26,7 +26,7 @@ _WORTHWHILE_GAP = 0.02  # of the time; below it, an exact solver beside the loca
 class ProblemSearch:
     """A `share` is a part of the whole budget."""
 
-    def __init__(self, goal: Goal, runner: Runner, request: Request, node_count: int) -> None:
+    def __init__(self, goal: Goal, runner: LaneRunner, request: Request, node_count: int) -> None:
         self.runner, effort = runner, EFFORTS[goal.effort]
         size = max(1.0, request.instruction_count / EFFORT_SIZE)
         # The power 3/4, as much of a large module is easy. Unlike a power, a root is rounded alike on all hosts.

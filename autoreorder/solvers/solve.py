@@ -22,7 +22,7 @@ from autoreorder.solvers.exact.search import WORK_PER_EFFORT
 from autoreorder.solvers.greedy import just_in_time
 from autoreorder.solvers.problem_search import ProblemSearch
 from autoreorder.solvers.request import Request, Solution
-from autoreorder.solvers.task import Runner, Task
+from autoreorder.solvers.task import LaneRunner, Task
 from autoreorder.solvers.tie_breaks import break_ties
 
 # Shares of the budget, beside the 1.0 of the main goal. Together they add about a fifth to the time.
@@ -64,7 +64,7 @@ class _Solver:
         stop: threading.Event,
     ) -> None:
         self.step, self.request, self.goal, self.progress = step, request, goal, progress
-        self.runner = Runner(stop, goal.time_limit, self.note_work)
+        self.runner = LaneRunner(stop, goal.time_limit, self.note_work)
         self.search = ProblemSearch(goal, self.runner, request, sum(map(len, step)))
         self.best = simulate_step(step, request.start)
         if request.warm_start is not None:

@@ -117,7 +117,7 @@ def merged(task: Task, start: Schedule, changes: Sequence[tuple[Window, Order]],
 
 
 @dataclass(eq=False)
-class Runner:
+class LaneRunner:
     """Runs the lanes, and knows when to give up early. Nothing but `stop` and `seconds` depends on the clock."""
 
     stop: threading.Event = field(default_factory=threading.Event)

@@ -24,7 +24,7 @@ _LOCAL_TRIES = 3
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-class Task(Protocol):
+class PoolTask(Protocol):
     """Tasks with equal keys are one. Each travels to a worker by pickle."""
 
     @property
@@ -39,7 +39,7 @@ class Task(Protocol):
         """A failure that the inputs decide is a result. Any other is raised, and so is not saved."""
 
 
-def run_task(packed: bytes, task: Task, senders_code: str) -> Any:
+def run_task(packed: bytes, task: PoolTask, senders_code: str) -> Any:
     if senders_code != code_digest():
         raise RuntimeError("the worker and the command differ in autoreorder's code or in its solvers' releases")
     return task.run(packed)
@@ -48,7 +48,7 @@ def run_task(packed: bytes, task: Task, senders_code: str) -> Any:
 class Pool(Protocol):
     capacity: int  # how many tasks to submit at a time
 
-    def submit(self, packed: bytes, task: Task) -> Future[Any]: ...
+    def submit(self, packed: bytes, task: PoolTask) -> Future[Any]: ...
 
     def should_retry(self, error: BaseException, tries: int) -> bool:
         """Raises if the pool itself is lost."""
@@ -70,7 +70,7 @@ class LocalPool:
         self._lifeline, self._held_end = self._context.Pipe(duplex=False)
         self._latest: dict[ProcessPoolExecutor, Future[Any]] = {}
 
-    def submit(self, packed: bytes, task: Task) -> Future[Any]:
+    def submit(self, packed: bytes, task: PoolTask) -> Future[Any]:
         while True:
             idle = next((each for each, future in self._latest.items() if future.done()), None)
             executor = idle or ProcessPoolExecutor(1, self._context, _start_worker, (self._lifeline,))
@@ -136,7 +136,7 @@ class DaskPool:
     def has_workers(self) -> bool:
         return bool(self._client.nthreads())
 
-    def submit(self, packed: bytes, task: Task) -> Future[Any]:
+    def submit(self, packed: bytes, task: PoolTask) -> Future[Any]:
         if task.subject not in self._modules:  # a task, since scattered data dies with the worker that holds it
             self._modules[task.subject] = self._client.submit(bytes, packed, pure=False)
         future: Future[Any] = self._executor.submit(run_task, self._modules[task.subject], task, code_digest())

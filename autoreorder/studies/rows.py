@@ -21,8 +21,8 @@ _COMPUTE = ("hardware_flops", "gemm_us", "attention_us", "recomputation_us", "ot
 # With an apostrophe, XLA would take them for a file's name. They hold nothing that a formula could run.
 _PLAIN_FLAGS = re.compile(r"( --\w+=[\w.,/-]*)+")
 
-Value = str | float | bool
-Record = dict[str, Value | None]
+Cell = str | float | bool
+Cells = dict[str, Cell | None]
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Priced:
 
 
 class Row(NamedTuple):
-    coordinates: dict[str, Value]
+    coordinates: dict[str, Cell]
     priced: Priced
     tokens: int | None = None  # in one step
     model_flops: float | None = None
@@ -54,7 +54,7 @@ class Row(NamedTuple):
         return throughput(figures.step_us, compute, self.tokens, self.model_flops) if figures and compute else None
 
 
-def spelled(value: Value) -> str:
+def spelled(value: Cell) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     return value if isinstance(value, str) else f"{value:.12g}"
@@ -69,7 +69,7 @@ def is_numeric(rows: Sequence[Row], key: str) -> bool:
     return not any(isinstance(row.coordinates[key], str | bool) for row in rows)
 
 
-def format_records(records: Sequence[Record]) -> str:
+def format_records(records: Sequence[Cells]) -> str:
     text = io.StringIO()
     # All text is quoted, so that a spreadsheet that expects semicolons does not part a name at one.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
@@ -78,7 +78,7 @@ def format_records(records: Sequence[Record]) -> str:
     return text.getvalue()
 
 
-def figures_record(row: Row) -> Record:
+def figures_record(row: Row) -> Cells:
     priced = row.priced
     sides = {"input": priced.input, "output": priced.output}
     rates = {side: row.throughput(figures) for side, figures in sides.items()}
@@ -92,7 +92,7 @@ def figures_record(row: Row) -> Record:
     }
 
 
-def _cell(value: Value | None) -> Value | None:
+def _cell(value: Cell | None) -> Cell | None:
     """A spreadsheet runs text that begins like a formula, unless an apostrophe leads it."""
     if isinstance(value, float) and value.is_integer():
         return int(value)

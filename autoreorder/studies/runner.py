@@ -18,7 +18,7 @@ from pydantic import TypeAdapter
 
 from autoreorder.report.text import counted
 from autoreorder.store import Store, code_digest
-from autoreorder.studies.pools import Pool, Task
+from autoreorder.studies.pools import Pool, PoolTask
 from autoreorder.studies.rows import Priced
 
 AnyPriced = TypeVar("AnyPriced", bound=Priced)
@@ -46,7 +46,7 @@ class Runner(ExitStack, Generic[AnyPriced]):
         self.callback(pool.close)
         return pool
 
-    def saved(self, tasks: Iterable[Task]) -> dict[str, AnyPriced]:
+    def saved(self, tasks: Iterable[PoolTask]) -> dict[str, AnyPriced]:
         """By key, what earlier runs found."""
         found = {}
         for key in dict.fromkeys(task.key for task in tasks):
@@ -55,11 +55,14 @@ class Runner(ExitStack, Generic[AnyPriced]):
         return found
 
     def compute(
-        self, tasks: Sequence[Task], subjects: Callable[[str], bytes], done: Callable[[AnyPriced], None] | None = None
+        self,
+        tasks: Sequence[PoolTask],
+        subjects: Callable[[str], bytes],
+        done: Callable[[AnyPriced], None] | None = None,
     ) -> dict[str, AnyPriced]:
         """By key. `subjects` gives the bytes that a task names, and `done` hears of each that ends."""
         ready, found = deque({task.key: task for task in tasks}.values()), dict[str, AnyPriced]()
-        running: dict[Future[AnyPriced], Task] = {}
+        running: dict[Future[AnyPriced], PoolTask] = {}
         tries, count = Counter[str](), len(ready)
         with self._progress_bar(counted(count, "point")) as progress:
             while ready or running:

@@ -9,7 +9,7 @@ from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction, Module, parse_aliasing
 from autoreorder.hlo.shapes import Index
 
-Source = tuple[int, Index]  # an operand's number, and an array in it
+OperandArray = tuple[int, Index]  # an operand's number, and an array in it
 
 # A fusion with none of these has no result in place.
 _IN_PLACE = frozenset(
@@ -17,7 +17,7 @@ _IN_PLACE = frozenset(
 )
 
 
-def updated_operands(module: Module, instruction: Instruction) -> dict[Index, Source]:
+def updated_operands(module: Module, instruction: Instruction) -> dict[Index, OperandArray]:
     """By index in its result. A start's result is what its done returns."""
     found = _by_opcode(module, instruction)
     if "output_to_operand_aliasing" in instruction.attribute_text:
@@ -27,7 +27,7 @@ def updated_operands(module: Module, instruction: Instruction) -> dict[Index, So
     return found
 
 
-def _by_opcode(module: Module, instruction: Instruction) -> dict[Index, Source]:
+def _by_opcode(module: Module, instruction: Instruction) -> dict[Index, OperandArray]:
     match instruction.opcode.removesuffix("-start"):
         case "fusion":
             body = module.computations[instruction.called[0]]
@@ -45,14 +45,14 @@ def _by_opcode(module: Module, instruction: Instruction) -> dict[Index, Source]:
     return {}
 
 
-def _each_on_its_operand(instruction: Instruction) -> dict[Index, Source]:
+def _each_on_its_operand(instruction: Instruction) -> dict[Index, OperandArray]:
     result = opcodes.result_shape(instruction)
     return {(n,): (n, ()) for n in range(len(result.elements))} if result.is_tuple else {(): (0, ())}
 
 
-def _through_fusion(module: Module, body: Computation) -> dict[Index, Source]:
+def _through_fusion(module: Module, body: Computation) -> dict[Index, OperandArray]:
     """A result that comes from a parameter by views and at least one update in place, and by nothing else."""
-    found: dict[Index, Source] = {}
+    found: dict[Index, OperandArray] = {}
     body = body if body.called else body.prototype
     for result, _ in body.root.shape.leaves():
         at, index, updates = body.root, result, 0

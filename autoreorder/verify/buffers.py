@@ -8,7 +8,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from autoreorder.hlo.module import Module
-from autoreorder.verify.programs import Operation, Program, argument_offsets
+from autoreorder.verify.programs import Listing, Operation, argument_offsets
 
 SPOILED = -1  # stands for what is found in a buffer that two arrays need at once
 _ADDEND = 2  # the operand that cuBLASLt scales by beta
@@ -40,7 +40,7 @@ class Addend(NamedTuple):
     is_reusable: bool
 
 
-class Setting(NamedTuple):
+class CallerDemands(NamedTuple):
     """What a caller imposes on a program."""
 
     same_arguments: Pairs = ()
@@ -50,7 +50,7 @@ class Setting(NamedTuple):
 
 @dataclass(eq=False)
 class Trace:
-    program: Program
+    program: Listing
     buffers: list[int] = field(default_factory=list)  # by array
     # By place in `reads` or in the results: the array that is found instead of the one that is meant.
     stale_reads: dict[Operation, dict[int, int]] = field(default_factory=dict)
@@ -61,14 +61,14 @@ class Trace:
     callees: dict[Operation, list[Trace]] = field(default_factory=dict)
 
 
-def trace_entry(module: Module, program: Program) -> Trace:
+def trace_entry(module: Module, program: Listing) -> Trace:
     entry = module.entry
     arguments = [(each.number, index) for each in entry.parameters for index, _ in each.shape.leaves()]
     numbers = {argument: number for number, argument in enumerate(arguments)}
     donated = module.donated
     results = enumerate(donated.get(index) for index, _ in entry.root.shape.leaves())
     homes = tuple((result, numbers[argument]) for result, argument in results if argument in numbers)
-    trace = _Tracer(program, Setting((), homes, owns_results=True), {}).trace
+    trace = _Tracer(program, CallerDemands((), homes, owns_results=True), {}).trace
     kept = program.overwritten - {argument for _, argument in homes}
     for array in program.arrays if kept else ():
         if array.maker and array.buffer in kept:
@@ -77,7 +77,9 @@ def trace_entry(module: Module, program: Program) -> Trace:
 
 
 class _Tracer:
-    def __init__(self, program: Program, setting: Setting, known: dict[tuple[Program, Setting], Trace]) -> None:
+    def __init__(
+        self, program: Listing, setting: CallerDemands, known: dict[tuple[Listing, CallerDemands], Trace]
+    ) -> None:
         self.program, self.known, self.arrays = program, known, program.arrays
         self.trace = trace = Trace(program)
         self.buffer = trace.buffers = self.placed(setting)
@@ -97,7 +99,7 @@ class _Tracer:
             is_last = self.last_touch[addend] <= gemm.end
             trace.addends[gemm] = Addend(is_last, is_last and addend not in lasting)
 
-    def placed(self, setting: Setting) -> list[int]:
+    def placed(self, setting: CallerDemands) -> list[int]:
         """Each array's buffer, once the caller's demands have joined some."""
         program, arrays = self.program, self.arrays
         moved = dict(setting.same_arguments)
@@ -183,14 +185,18 @@ class _Tracer:
                 if self.arrays[caller.reads[at]].holds_data:
                     self.trace.stale_reads.setdefault(caller, {})[at] = SPOILED
 
-    def setting(self, caller: Operation, callee: Program, given: list[int]) -> Setting:
+    def setting(self, caller: Operation, callee: Listing, given: list[int]) -> CallerDemands:
         if caller.kind == "while":
             is_body = callee is caller.callees[-1]
-            return Setting((), tuple((each, each) for each in range(len(given))), True) if is_body else Setting()
+            return (
+                CallerDemands((), tuple((each, each) for each in range(len(given))), True)
+                if is_body
+                else CallerDemands()
+            )
         first: dict[int, int] = {}
         same = tuple((at, first[place]) for at, place in enumerate(given) if first.setdefault(place, at) != at)
         written = ((result, self.buffer[array]) for result, array in caller.writes if 0 <= result < len(callee.results))
-        return Setting(same, tuple((result, first[place]) for result, place in written if place in first))
+        return CallerDemands(same, tuple((result, first[place]) for result, place in written if place in first))
 
 
 def _adds_in_cublaslt(operation: Operation) -> bool:

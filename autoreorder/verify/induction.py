@@ -16,12 +16,12 @@ from typing import NamedTuple, TypeAlias
 from autoreorder.verify import integers
 from autoreorder.verify.integers import Line
 from autoreorder.verify.series import Series, Walk, Write
-from autoreorder.verify.values import Filled, Geometry, OpenStack, Put, Trip, Values, numbered
+from autoreorder.verify.values import Filled, Geometry, OpenStack, Put, Symbols, Trip, numbered
 
 _MOST_GUESSES = 12  # three are enough, unless windows or counters feed one another
 
 
-class Kind(Enum):
+class Unknown(Enum):
     SAME = auto()  # no trip changes it
     WORK = auto()  # anything: a symbol stands for it
     LATCH = auto()  # no work reads it: it only holds a value of the trip before
@@ -33,20 +33,20 @@ class Fetched(NamedTuple):
     value: int
 
 
-class Rows(NamedTuple):
+class RowWrites(NamedTuple):
     """A stack of which no work reads more than rows."""
 
     geometry: Geometry
     walks: tuple[Walk, ...]
 
 
-Guess: TypeAlias = "Kind | Line | Fetched | Rows"
+Guess: TypeAlias = "Unknown | Line | Fetched | RowWrites"
 
 
 class Induction:
     """For one run of one loop. `owner` keeps its private values apart from all others."""
 
-    def __init__(self, values: Values, owner: Hashable, given: list[int], depth: int, trips: int | None) -> None:
+    def __init__(self, values: Symbols, owner: Hashable, given: list[int], depth: int, trips: int | None) -> None:
         self.values, self.owner, self.given = values, owner, given
         self.trip = Trip(depth, trips or None)
         self.guesses: list[Guess] = []
@@ -55,7 +55,7 @@ class Induction:
 
     def settle(self, updated: tuple[int, ...], run: Callable[[list[int], Trip], list[int]], guesses: bool) -> None:
         """`run` gives the body's results. Without `guesses`, each element that may change is just a symbol."""
-        plain: list[Guess] = [Kind.WORK if at in updated else Kind.SAME for at in range(len(self.given))]
+        plain: list[Guess] = [Unknown.WORK if at in updated else Unknown.SAME for at in range(len(self.given))]
         if guesses:
             self._try([self._first_guess(at) if at in updated else each for at, each in enumerate(plain)], run)
             following = [self._second_guess(at) for at in range(len(self.given))]
@@ -73,15 +73,15 @@ class Induction:
 
     def _assumed(self, at: int, guess: Guess) -> int:
         given, trip, numbers = self.given[at], self.trip, self.values.numbers
-        if guess is Kind.SAME:
+        if guess is Unknown.SAME:
             trip.invariants.add(given)
             return given
         if isinstance(guess, Fetched):
             return guess.value
-        if guess is Kind.LATCH or isinstance(guess, Rows):
+        if guess is Unknown.LATCH or isinstance(guess, RowWrites):
             value = numbers["private", self.owner, at, given]
             trip.private[value] = frozenset({at})
-            trip.open[value] = OpenStack(at, given, *guess if isinstance(guess, Rows) else ())
+            trip.open[value] = OpenStack(at, given, *guess if isinstance(guess, RowWrites) else ())
             return value
         value = numbers["state", trip.depth, at, guess]
         if isinstance(guess, Line):
@@ -91,48 +91,48 @@ class Induction:
     def _first_guess(self, at: int) -> Guess:
         """Whole numbers are what they are in the first trip. What steps with an outer loop is not known here."""
         line = self.values.integers.get(self.given[at])
-        return line if line and not line.step else Kind.LATCH if self.trip.count else Kind.WORK
+        return line if line and not line.step else Unknown.LATCH if self.trip.count else Unknown.WORK
 
     def _second_guess(self, at: int) -> Guess:
         guess, line = self.guesses[at], self.values.integers.get(self.results[at])
         if self.results[at] == self.state[at]:
-            return Kind.SAME
+            return Unknown.SAME
         if not isinstance(guess, Line) or self.trip.count == 1:
             return guess
         if line and (self.trip.count or line == guess):
             return integers.stepping(guess.first, line.first - guess.first, self.trip.depth, self.trip.count or 1)
-        return Kind.WORK
+        return Unknown.WORK
 
     def _next_guesses(self) -> list[Guess]:
         found = [self._next_guess(at) for at in range(len(self.given))]
-        latches = {self.state[at] for at, each in enumerate(found) if each is Kind.LATCH}
+        latches = {self.state[at] for at, each in enumerate(found) if each is Unknown.LATCH}
         for at, guess in enumerate(found):
-            kept = [put.value for put in self._puts(at)] if isinstance(guess, Rows) else [self.results[at]]
+            kept = [put.value for put in self._puts(at)] if isinstance(guess, RowWrites) else [self.results[at]]
             rereads = at in self.trip.reread and guess == self.guesses[at]
-            is_holder = (guess is Kind.LATCH or isinstance(guess, Rows)) and not rereads
+            is_holder = (guess is Unknown.LATCH or isinstance(guess, RowWrites)) and not rereads
             wholes = (self.values.pieces.get(each, (each,))[0] for each in kept)
             self.trip.see([each for each in wholes if not (is_holder and each in latches)])
         return [
-            Kind.WORK if (each is Kind.LATCH or isinstance(each, Rows)) and at in self.trip.seen else each
+            Unknown.WORK if (each is Unknown.LATCH or isinstance(each, RowWrites)) and at in self.trip.seen else each
             for at, each in enumerate(found)
         ]
 
     def _next_guess(self, at: int) -> Guess:
         guess, result, trip = self.guesses[at], self.results[at], self.trip
-        if guess is Kind.SAME:
-            return guess if result == self.state[at] else Kind.WORK
+        if guess is Unknown.SAME:
+            return guess if result == self.state[at] else Unknown.WORK
         if isinstance(guess, Line):
             following = integers.stepping(guess.first + guess.step, guess.step, guess.depth, guess.trips)
-            return guess if trip.count == 1 or self.values.integers.get(result) == following else Kind.WORK
+            return guess if trip.count == 1 or self.values.integers.get(result) == following else Unknown.WORK
         if series := self.values.series(result, trip):
             return Fetched(self.values.of_series(series.delayed(self.values.member(self.given[at])), trip))
-        if guess is Kind.WORK or isinstance(guess, Fetched) or self._comes_back(at):
-            return Kind.WORK
+        if guess is Unknown.WORK or isinstance(guess, Fetched) or self._comes_back(at):
+            return Unknown.WORK
         puts = self._puts(at)
         walks = tuple(each.row for each in puts if isinstance(each.row, Walk))
         if puts and len(walks) == len(puts) and len({each.geometry for each in puts}) == 1:
-            return Rows(puts[0].geometry, walks)
-        return Kind.WORK if at in trip.reread or isinstance(guess, Rows) else Kind.LATCH
+            return RowWrites(puts[0].geometry, walks)
+        return Unknown.WORK if at in trip.reread or isinstance(guess, RowWrites) else Unknown.LATCH
 
     def _puts(self, at: int) -> list[Put]:
         """Those that lead from the element to its result, if nothing else does."""
@@ -156,7 +156,7 @@ class Induction:
     @property
     def working(self) -> list[int]:
         """The elements that work reads and changes."""
-        return [at for at, each in enumerate(self.guesses) if each is Kind.WORK or isinstance(each, Line)]
+        return [at for at, each in enumerate(self.guesses) if each is Unknown.WORK or isinstance(each, Line)]
 
     def reread(self) -> Hashable:
         """What is written to the stacks whose rows the loop reads again. That is a part of its work."""
@@ -168,9 +168,9 @@ class Induction:
 
     def _output(self, at: int, guess: Guess, loop: int) -> int:
         values, result, trips = self.values, self.results[at], self.trip.count
-        if guess is Kind.SAME:
+        if guess is Unknown.SAME:
             return self.given[at]
-        if isinstance(guess, Rows):
+        if isinstance(guess, RowWrites):
             histories = (self._history(put.value, loop) for put in self._puts(at))
             return values.filled(Filled(self.given[at], guess.geometry, tuple(map(Write, guess.walks, histories))))
         value = values.of_member(self._history(result, loop).at(trips - 1)) if trips else values.numbers[loop, at]
@@ -186,6 +186,6 @@ class Induction:
         if found and not any(each.piece for each in found.samples()):
             return found.cut(piece)
         opened = self.trip.open.get(value)
-        if opened and self.guesses[opened.element] is Kind.LATCH:
+        if opened and self.guesses[opened.element] is Unknown.LATCH:
             return self._history(self.results[opened.element], loop).delayed(self.values.member(opened.given))
         return self.values.series(value, self.trip) or numbered((loop, value), self.trip.count or 0)

@@ -37,21 +37,21 @@ class Role(Enum):
     PADDED = auto()  # a stack made of one row and padding
 
 
-class Row(NamedTuple):
+class StackRow(NamedTuple):
     geometry: Geometry
-    position: Term | int
+    position: Expression | int
     offsets: Offsets | None
     fallback: Core  # tells the row apart from others where its position is not known
 
 
 @dataclass(eq=False, slots=True)
-class Term:
+class Expression:
     role: Role
-    operands: list[Term]
+    operands: list[Expression]
     instruction: Instruction | None = None
     shapes: tuple[Shape, ...] = ()  # of the operands, as the instruction sees them
     label: Hashable = None  # an operand's number, or what a term with no instruction does
-    place: Row | Piece | None = None
+    place: StackRow | Piece | None = None
     is_constant: bool = False
     integer_depth: int = 0  # 0 unless it is a whole number that can be worked out
     move_depth: int = 0  # 0 unless it is only cut and put together from operands
@@ -66,14 +66,14 @@ class Core(NamedTuple):
     """Results that are computed together."""
 
     signature: int
-    inputs: list[Term]  # one for each use
+    inputs: list[Expression]  # one for each use
 
 
 class Kernel(NamedTuple):
-    outputs: list[Term]
+    outputs: list[Expression]
     cores: list[Core]  # none if it only moves data
-    computed: dict[Term, tuple[int, int]]  # a result's core, and its place there
-    constants: dict[Term, tuple[int, int]]  # of results that depend on no operand: see `_constant`
+    computed: dict[Expression, tuple[int, int]]  # a result's core, and its place there
+    constants: dict[Expression, tuple[int, int]]  # of results that depend on no operand: see `_constant`
 
 
 def take_apart(operation: Operation, signatures: Signatures, follows_rows: bool) -> Kernel:
@@ -99,7 +99,7 @@ def rounds_as_a_whole(module: Module, fusion: Instruction) -> bool:
     return any(not _SUMMING.isdisjoint(body.opcodes) for body in module.callees(fusion))
 
 
-def _constant(term: Term, signatures: Signatures, follows_rows: bool) -> tuple[int, int]:
+def _constant(term: Expression, signatures: Signatures, follows_rows: bool) -> tuple[int, int]:
     """Its value and 0, or for an array that repeats one element, that element's value and bytes."""
     is_fill = term.instruction and term.instruction.opcode == "broadcast" and not term.shapes[0].dimensions
     if follows_rows and is_fill and term.instruction and ":" not in anywhere(term.instruction.shape.text):
@@ -107,15 +107,15 @@ def _constant(term: Term, signatures: Signatures, follows_rows: bool) -> tuple[i
     return signatures.numbers[_code([term], signatures)[0]], 0
 
 
-def _operand(number: int, shape: Shape) -> Term:
-    return Term(Role.OPERAND, [], label=number, integer_depth=int(integers.is_integer(shape)), move_depth=1)
+def _operand(number: int, shape: Shape) -> Expression:
+    return Expression(Role.OPERAND, [], label=number, integer_depth=int(integers.is_integer(shape)), move_depth=1)
 
 
-def _derived(label: Hashable, term: Term) -> Term:
-    return Term(Role.COMPUTED, [term], label=label, is_constant=term.is_constant)
+def _derived(label: Hashable, term: Expression) -> Expression:
+    return Expression(Role.COMPUTED, [term], label=label, is_constant=term.is_constant)
 
 
-def _leaves(term: Term, shape: Shape) -> list[Term]:
+def _leaves(term: Expression, shape: Shape) -> list[Expression]:
     if not shape.is_tuple:
         return [term]
     is_tuple = term.instruction is not None and term.instruction.opcode == "tuple"
@@ -123,7 +123,7 @@ def _leaves(term: Term, shape: Shape) -> list[Term]:
     return [leaf for pair in zip(elements, shape.elements, strict=False) for leaf in _leaves(*pair)]
 
 
-def _payloads(output: Term) -> list[Term]:
+def _payloads(output: Expression) -> list[Expression]:
     """The rows that a result is given, and then what lies under them."""
     found = []
     while output.role is Role.WRITE:
@@ -132,11 +132,11 @@ def _payloads(output: Term) -> list[Term]:
     return found + (output.operands if output.role is Role.PADDED else [output])
 
 
-def _code(results: list[Term], signatures: Signatures) -> tuple[Hashable, list[Term]]:
+def _code(results: list[Expression], signatures: Signatures) -> tuple[Hashable, list[Expression]]:
     """The terms behind these, in an order that depends on their graph alone, and the inputs that they use."""
-    place: dict[Term, int] = {}
+    place: dict[Expression, int] = {}
     code: list[Hashable] = []
-    inputs: list[Term] = []
+    inputs: list[Expression] = []
     waiting = results[::-1]
     while waiting:
         term = waiting[-1]
@@ -154,8 +154,8 @@ class _Graph:
     def __init__(self, signatures: Signatures, follows_rows: bool) -> None:
         self.signatures, self.follows_rows = signatures, follows_rows
 
-    def body(self, fusion: Instruction, operands: list[Term]) -> Term:
-        body, terms = self.signatures.module.computations[fusion.called[0]], dict[str, Term]()
+    def body(self, fusion: Instruction, operands: list[Expression]) -> Expression:
+        body, terms = self.signatures.module.computations[fusion.called[0]], dict[str, Expression]()
         body = body if body.called else body.prototype
         for each in body.instructions:
             given = [terms[name] for name in each.operands]
@@ -163,7 +163,7 @@ class _Graph:
             terms[each.name] = operands[each.number] if each.opcode == "parameter" else self.term(each, given, shapes)
         return terms[body.root_name]
 
-    def term(self, instruction: Instruction, operands: list[Term], shapes: tuple[Shape, ...]) -> Term:
+    def term(self, instruction: Instruction, operands: list[Expression], shapes: tuple[Shape, ...]) -> Expression:
         kind, result = instruction.opcode.removesuffix("-start"), opcodes.result_shape(instruction)
         if kind == "bitcast":  # the same bytes; whoever reads them has their shape in its signature
             return operands[0]
@@ -175,7 +175,7 @@ class _Graph:
             inner = self.body(instruction, operands)  # whole numbers do not depend on how kernels are cut
             if inner.integer_depth:
                 return inner
-        term = Term(
+        term = Expression(
             Role.COMPUTED, operands, instruction, shapes, is_constant=all(each.is_constant for each in operands)
         )
         if kind in integers.OPCODES and self.follows_rows and all(map(integers.is_integer, (result, *shapes))):
@@ -183,7 +183,7 @@ class _Graph:
             term.integer_depth = 1 + max(depths, default=0) if all(0 < d < _MAX_DEPTH for d in depths) else 0
         return self.sliced(term, kind, result) if kind in SLICING and len(operands) >= SLICING[kind] else term
 
-    def sliced(self, term: Term, kind: str, result: Shape) -> Term:
+    def sliced(self, term: Expression, kind: str, result: Shape) -> Expression:
         assert term.instruction
         is_read, is_update = kind in ("dynamic-slice", "slice"), kind == "dynamic-update-slice"
         at = 1 if is_update else 0  # the operand whose data it moves
@@ -206,15 +206,15 @@ class _Graph:
         term.move_depth = 1 + max(depths) if kind != "pad" and all(0 < d < _MAX_DEPTH for d in depths) else 0
         return _laid_out(term, whole, part, part.dimensions) if is_read else term
 
-    def place(self, term: Term, kind: str, whole: Shape, part: Shape, axis: int) -> Row | Piece | None:
+    def place(self, term: Expression, kind: str, whole: Shape, part: Shape, axis: int) -> StackRow | Piece | None:
         assert term.instruction
         geometry, index, offsets = _geometry(whole, axis), _index(term, kind, axis), stated_offsets(term.instruction)
-        if geometry is None or index is None or (isinstance(index, Term) and not index.integer_depth):
+        if geometry is None or index is None or (isinstance(index, Expression) and not index.integer_depth):
             return None
         if part.dimensions[axis] == 1:
             behind = [] if isinstance(index, int) else [index]
-            code, inputs = _code([Term(Role.COMPUTED, behind, label=None if behind else index)], self.signatures)
-            return Row(geometry, index, offsets, Core(self.signatures.numbers[code, offsets], inputs))
+            code, inputs = _code([Expression(Role.COMPUTED, behind, label=None if behind else index)], self.signatures)
+            return StackRow(geometry, index, offsets, Core(self.signatures.numbers[code, offsets], inputs))
         if isinstance(index, int) or index.operands or not index.instruction or whole.dimensions != (1, geometry.rows):
             return None
         line = integers.evaluate(index.instruction, [])
@@ -228,7 +228,7 @@ def _is_dense(instruction: Instruction, kind: str) -> bool:
     return kind != "pad" or bool(re.fullmatch(r"(?:\d+_\d+(?:_0)?x?)+", instruction.attribute("padding")))
 
 
-def _index(term: Term, kind: str, axis: int) -> Term | int | None:
+def _index(term: Expression, kind: str, axis: int) -> Expression | int | None:
     assert term.instruction
     if kind in ("pad", "slice"):
         spelled = term.instruction.attribute("padding" if kind == "pad" else "slice")
@@ -239,7 +239,7 @@ def _index(term: Term, kind: str, axis: int) -> Term | int | None:
     return term.operands[first + axis] if is_listed else None
 
 
-def _laid_out(term: Term, given: Shape, wanted: Shape, dimensions: tuple[int, ...]) -> Term:
+def _laid_out(term: Expression, given: Shape, wanted: Shape, dimensions: tuple[int, ...]) -> Expression:
     """The term, which has these dimensions in the layout of `given`, in that of `wanted`."""
     old, new = _order(given, dimensions), _order(wanted, dimensions)
     return term if old == new else _derived((dimensions, old, new), term)

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 from autoreorder.verify import integers
 from autoreorder.verify.integers import Line, Listed
-from autoreorder.verify.kernels import Core, Kernel, Role, Row, Term
+from autoreorder.verify.kernels import Core, Expression, Kernel, Role, StackRow
 from autoreorder.verify.series import Piece, Walk
-from autoreorder.verify.values import Put, Trip, Values
+from autoreorder.verify.values import Put, Symbols, Trip
 
 
 class Launch:
     """One run of a kernel."""
 
-    def __init__(self, kernel: Kernel, operands: list[int], values: Values, trip: Trip) -> None:
+    def __init__(self, kernel: Kernel, operands: list[int], values: Symbols, trip: Trip) -> None:
         self.kernel, self.operands, self.values, self.trip = kernel, operands, values, trip
-        self._integers: dict[Term, Line | None] = {}
-        self._lists: dict[Term, Listed | None] = {}
-        self._inputs: dict[Term, int] = {}
+        self._integers: dict[Expression, Line | None] = {}
+        self._lists: dict[Expression, Listed | None] = {}
+        self._inputs: dict[Expression, int] = {}
         given = [[self._input(term) for term in core.inputs] for core in kernel.cores]
         self.inputs = [value for inputs in given for value in inputs]
         self.cores = [values.numbers[core.signature, *inputs] for core, inputs in zip(kernel.cores, given, strict=True)]
         self.moved: list[int] = []  # the values that it hands on or stores in a row
         self.outputs = [self._output(term) for term in kernel.outputs]
 
-    def _input(self, term: Term) -> int:
+    def _input(self, term: Expression) -> int:
         if term.place is None:
             assert isinstance(term.label, int)
             return self.operands[term.label]
@@ -37,13 +37,13 @@ class Launch:
                 self._inputs[term] = self.values.read(whole, place.geometry, self._row(place), self.trip)
         return self._inputs[term]
 
-    def _write(self, term: Term, whole: int, part: int) -> int:
+    def _write(self, term: Expression, whole: int, part: int) -> int:
         assert term.place
         if isinstance(term.place, Piece):
             return self.values.patch(whole, term.place, part, self.trip)
         return self.values.write(Put(whole, term.place.geometry, self._row(term.place), part), self.trip)
 
-    def _output(self, term: Term) -> int:
+    def _output(self, term: Expression) -> int:
         writes = []
         while term.role is Role.WRITE:
             writes.append((term, term.operands[1]))
@@ -60,7 +60,7 @@ class Launch:
             value = self._write(write, value, self.moved[-1])
         return value
 
-    def _payload(self, term: Term) -> int:
+    def _payload(self, term: Expression) -> int:
         if term.is_input:
             return self._input(term)
         if term.is_constant:
@@ -75,7 +75,7 @@ class Launch:
             self.values.listed[value] = listed
         return value
 
-    def _integer(self, term: Term) -> Line | None:
+    def _integer(self, term: Expression) -> Line | None:
         if not term.integer_depth:
             return None
         if term.instruction is None:
@@ -87,7 +87,7 @@ class Launch:
             self._integers[term] = integers.evaluate(term.instruction, known)
         return self._integers[term]
 
-    def _listed(self, term: Term) -> Listed | None:
+    def _listed(self, term: Expression) -> Listed | None:
         if not term.integer_depth:
             return None
         if term not in self._lists:
@@ -101,11 +101,11 @@ class Launch:
             self._lists[term] = integers.listed(number, self.trip.depth, self.trip.count)
         return self._lists[term]
 
-    def _is_known(self, term: Term) -> bool:
+    def _is_known(self, term: Expression) -> bool:
         """Asked first, so that no list is made for work that depends on data."""
         return bool(self._integer(term) or self._listed(term))
 
-    def _row(self, row: Row) -> Walk | int:
+    def _row(self, row: StackRow) -> Walk | int:
         """An index and a stated offset must agree, since it is XLA's choice which of them counts."""
         rows, index = row.geometry.rows, row.position
         if isinstance(index, int):

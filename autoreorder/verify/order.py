@@ -43,7 +43,7 @@ class _Window(NamedTuple):
     lane: Lane | None  # None if it runs on the main stream
 
 
-class Order:
+class OrderRules:
     """For two modules whose values are the same."""
 
     def __init__(self, before: Streams, after: Streams, rules: Rules) -> None:

@@ -42,7 +42,7 @@ class Operation:
     # Pairs of a result's number and its array. A caller numbers the arguments that it overwrites after its results.
     writes: list[tuple[int, int]] = field(default_factory=list)
     updated: tuple[int, ...] = ()  # the places in `reads` that it must overwrite
-    callees: tuple[Program, ...] = ()
+    callees: tuple[Listing, ...] = ()
     has_idle_window: bool = False
 
     @property
@@ -58,7 +58,7 @@ class Array(NamedTuple):
 
 
 @dataclass(eq=False)
-class Program:
+class Listing:
     """The arguments are the first arrays."""
 
     computation: Computation
@@ -82,11 +82,11 @@ class Programs:
 
     def __init__(self, module: Module, named: Container[str], flatten: bool) -> None:
         self.module, self.named, self.flatten = module, named, flatten
-        self._found: dict[str, Program] = {}
+        self._found: dict[str, Listing] = {}
         if flatten:
             _refuse_explosion(module)
 
-    def of(self, computation: Computation) -> Program:
+    def of(self, computation: Computation) -> Listing:
         if computation.name not in self._found:
             self._found[computation.name] = _Builder(self, computation).program
         return self._found[computation.name]
@@ -144,7 +144,7 @@ class _Scope(NamedTuple):
 class _Builder:
     def __init__(self, programs: Programs, computation: Computation) -> None:
         self.programs, self.module = programs, programs.module
-        self.program = program = Program(computation)
+        self.program = program = Listing(computation)
         self.clock = self.last_work = 0
         shapes = [each.shape for each in computation.parameters]
         numbers = iter([self.allocate(leaf, None) for shape in shapes for _, leaf in shape.leaves()])

@@ -18,7 +18,7 @@ from autoreorder.verify.kernels import SLICING, Kernel, take_apart
 from autoreorder.verify.launches import Launch
 from autoreorder.verify.programs import CONTEXT, Operation
 from autoreorder.verify.signatures import Signatures, anywhere
-from autoreorder.verify.values import Trip, Values
+from autoreorder.verify.values import Symbols, Trip
 
 _MAX_LOOP_DEPTH = 5  # within which stacks are followed; each level runs the ones inside it three times or more
 
@@ -85,10 +85,10 @@ def new_stack_sizes(before: Module, after: Module) -> set[int]:
     return {shape.size_bytes for shape in new - old}
 
 
-class Runner:
+class Interpreter:
     """With any `stack_sizes`, it works out loop counters, and tells the rows of an array apart."""
 
-    def __init__(self, signatures: Signatures, streams: Streams, values: Values, stack_sizes: set[int]) -> None:
+    def __init__(self, signatures: Signatures, streams: Streams, values: Symbols, stack_sizes: set[int]) -> None:
         self.module, self.signatures, self.streams = signatures.module, signatures, streams
         self.values, self.numbers, self.follows_rows = values, values.numbers, bool(stack_sizes)
         self._stack_sizes = stack_sizes

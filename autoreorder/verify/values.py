@@ -75,7 +75,7 @@ class Trip:
         return value
 
 
-class Values:
+class Symbols:
     def __init__(self) -> None:
         self.numbers = Numbers()
         self.integers: dict[int, Line] = {}

@@ -13,13 +13,13 @@ from autoreorder.verify.annotations import Annotations
 from autoreorder.verify.buffers import trace_entry
 from autoreorder.verify.differences import Differences
 from autoreorder.verify.handles import moved_handles
-from autoreorder.verify.order import Order
+from autoreorder.verify.order import OrderRules
 from autoreorder.verify.pairing import Pairing
 from autoreorder.verify.programs import Programs, UseBeforeDefinitionError, may_be_inlined
 from autoreorder.verify.rules import Rules
-from autoreorder.verify.runs import Execution, Runner, new_stack_sizes
+from autoreorder.verify.runs import Execution, Interpreter, new_stack_sizes
 from autoreorder.verify.signatures import Shared, Signatures, common_instructions, unchanged_computations
-from autoreorder.verify.values import Values
+from autoreorder.verify.values import Symbols
 
 _MIXED_FORMS = (
     "one module is a proto and the other is text. They spell constants and attributes differently, so what follows "
@@ -63,7 +63,7 @@ def _interface_faults(before: Module, after: Module) -> Iterator[str]:
 class _Comparison:
     def __init__(self, before: Module, after: Module, rules: Rules) -> None:
         self.before, self.after, self.rules = before, after, rules
-        self.values = Values()
+        self.values = Symbols()
         self.stack_sizes = new_stack_sizes(before, after)
         self.shared = Shared(
             self.values.numbers, unchanged_computations(before, after), common_instructions(before, after), {}
@@ -78,7 +78,7 @@ class _Comparison:
         }
         multi_streaming = rules.multi_streaming or before.multi_streaming or after.multi_streaming
         self.streams = [Streams(module, multi_streaming, rules.collective_call) for module in (before, after)]
-        self.order = Order(self.streams[0], self.streams[1], rules)
+        self.order = OrderRules(self.streams[0], self.streams[1], rules)
         self.annotations = Annotations(before, rules.ignore_groups)
         self.judged: set[tuple[Execution, Execution]] = set()
 
@@ -92,7 +92,7 @@ class _Comparison:
         reads_protos = bool(self.before.origin and self.after.origin)
         signatures = Signatures(module, self.shared, reads_protos)
         program = Programs(module, self.in_control_edges, self.flatten).of(module.entry)
-        return Runner(signatures, streams, self.values, self.stack_sizes).run_alone(trace_entry(module, program))
+        return Interpreter(signatures, streams, self.values, self.stack_sizes).run_alone(trace_entry(module, program))
 
     def compared(self, before: Execution, after: Execution, first_new: int) -> Iterator[str]:
         if (before, after) in self.judged:

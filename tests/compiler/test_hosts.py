@@ -7,7 +7,7 @@ from autoreorder import AutoreorderError
 from autoreorder.compiler.collective_order import collective_order
 from autoreorder.hlo.text_reader import parse_module
 from autoreorder.job.dispatch import Answer
-from autoreorder.job.hosts import Store
+from autoreorder.job.hosts import KeyValueStore
 from autoreorder.job.machine import Machine
 from autoreorder.job.meeting import HOSTS, SharedMeeting
 from tests.compiler.support import finish, free_port, needs_gpu_compiler, needs_hook, start_python
@@ -55,7 +55,7 @@ class Client(dict):
 
 
 def meetings(client, all_came=False):
-    stores = [Store(client, process, AutoreorderError) for process in range(3)]
+    stores = [KeyValueStore(client, process, AutoreorderError) for process in range(3)]
     return [SharedMeeting(each, "p", {0, 1, 2}, "jit_step", AutoreorderError, all_came) for each in stores]
 
 
@@ -81,8 +81,8 @@ def test_the_first_result_and_the_first_decision_hold():
 def test_the_machine_is_the_worst_of_those_that_have_spoken():
     client, own = Client(), Machine(gpu="H100", is_present=True, device_bytes=100, pool_bytes=90, to_gpu_rate=50.0)
     first, second, _ = meetings(client)
-    Store(client, 2, AutoreorderError).post(HOSTS, {"pool_bytes": 70, "resident_bytes": None})
-    Store(client, 3, AutoreorderError).post(HOSTS, {"pool_bytes": 10})  # it has no GPU of this program's
+    KeyValueStore(client, 2, AutoreorderError).post(HOSTS, {"pool_bytes": 70, "resident_bytes": None})
+    KeyValueStore(client, 3, AutoreorderError).post(HOSTS, {"pool_bytes": 10})  # it has no GPU of this program's
     second.introduce(replace(own, resident_bytes=5, to_gpu_rate=14.0))
     assert first.smallest(own) == replace(own, pool_bytes=70, resident_bytes=5, to_gpu_rate=14.0)
 
@@ -90,7 +90,7 @@ def test_the_machine_is_the_worst_of_those_that_have_spoken():
 def test_a_process_that_failed_or_runs_without_us_is_named():
     client = Client()
     first, second, _ = meetings(client, all_came=True)
-    Store(client, 0, AutoreorderError).post(HOSTS, {})
+    KeyValueStore(client, 0, AutoreorderError).post(HOSTS, {})
     first.confirm(Answer("kept", ""), None)
     with pytest.raises(AutoreorderError, match="autoreorder is not on in processes 1 and 2"):
         first.confirm(ONE, None)
@@ -104,12 +104,12 @@ def test_a_store_that_is_gone_is_an_error():
         raise RuntimeError("UNAVAILABLE: failed to connect to all addresses")
 
     with pytest.raises(AutoreorderError, match="process 2 cannot reach the job's store"):
-        Store(SimpleNamespace(key_value_try_get_bytes=refuse), 2, AutoreorderError).get("key")
+        KeyValueStore(SimpleNamespace(key_value_try_get_bytes=refuse), 2, AutoreorderError).get("key")
 
 
 def test_a_compile_of_one_host_alone_does_not_shift_the_others():
     client = Client()
-    first, second = (Store(client, process, AutoreorderError) for process in range(2))
+    first, second = (KeyValueStore(client, process, AutoreorderError) for process in range(2))
     assert [first.folder_of("p", variant) for variant in ("alone", "shared", "own constants")] == ["p/0", "p/1", "p/2"]
     assert [second.folder_of("p", variant) for variant in ("shared", "other constants")] == ["p/1", "p/2"]
 

@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 
-from autoreorder.durations.table import Kind
+from autoreorder.durations.table import WorkKind
 from cost_models import CostModelError, attention_us, format_cluster, gemm_us, load_cluster
 from tests.durations.samples import GPU, module_of, priced
 
@@ -69,7 +69,7 @@ def test_declared_attention_follows_its_shapes(layout):
     table, durations = opaque(query, query, key, key, kinds={"mi*": "Causal attention backward"})
     expected = attention_us(GPU, 2, 32, 4096, 4096, 128, causal=True, backward=True)
     assert (durations, table.warnings) == ({"k": pytest.approx(expected, abs=1e-3)}, ())
-    assert table.flops == {Kind.ATTENTION: 8 * 2 * 32 * 4096 * 2048 * 128}
+    assert table.flops == {WorkKind.ATTENTION: 8 * 2 * 32 * 4096 * 2048 * 128}
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_declared_attention_follows_its_shapes(layout):
 def test_a_declared_gemm_may_be_named_by_its_operation(shapes):
     table, durations = opaque(*shapes, kinds={"*/gmm": "gemm"})
     assert durations["k"] == pytest.approx(gemm_us(GPU, 8192, 4096, 2048), rel=0.05)  # a second expert adds bytes
-    assert pickle.loads(pickle.dumps(table)).flops == {Kind.GEMM: 2 * 8192 * 4096 * 2048}
+    assert pickle.loads(pickle.dumps(table)).flops == {WorkKind.GEMM: 2 * 8192 * 4096 * 2048}
 
 
 def test_a_declaration_that_does_not_fit_says_so(tmp_path):

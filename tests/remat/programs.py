@@ -14,14 +14,14 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec as P
 
-from autoreorder.compiler.remat.menu import Menu, Prices
+from autoreorder.compiler.remat.menu import Prices, RematMenu
 from autoreorder.job.remat.check import difference
 from autoreorder.job.remat.description import Description
 from autoreorder.job.remat.edit import edited
-from autoreorder.job.remat.numbering import Program
+from autoreorder.job.remat.numbering import NumberedJaxpr
 from autoreorder.job.remat.regions import find_block
 from autoreorder.solvers.remat.choose import choose
-from autoreorder.solvers.remat.question import Question
+from autoreorder.solvers.remat.question import RematQuestion
 
 ROWS, WIDTH = 8, 4
 POLICIES = jax.checkpoint_policies
@@ -127,7 +127,7 @@ def random_program(seed):
 class Subject:
     def __init__(self, function, arguments):
         self.jaxpr = jax.make_jaxpr(function)(*arguments)
-        self.program = Program(self.jaxpr)
+        self.program = NumberedJaxpr(self.jaxpr)
         self.block = find_block(self.program, self.program.body)
         self.description = Description(self.program, self.block, {}) if self.block else None
 
@@ -167,9 +167,9 @@ class Subject:
         regions = self.description.regions
         steps = [step for region in regions for step in region["steps"] if step["is_heavy"] and step["outputs"]]
         made = {mark: 2000.0 for region in regions for mark in region["forward"]}
-        menu = Menu(regions, Prices(made, {step["outputs"][0]: 1e5 for step in steps}, 1.0, 0))
+        menu = RematMenu(regions, Prices(made, {step["outputs"][0]: 1e5 for step in steps}, 1.0, 0))
         budget = int(rng.choice([0, 0.5, 1, 2, 4, 100]) * 4 * ROWS * WIDTH * max(each["length"] for each in regions))
-        return menu.choice(choose(Question(menu.regions, budget, rng.choice([0, 1 << 20]), 0.01, 0.01)))
+        return menu.choice(choose(RematQuestion(menu.regions, budget, rng.choice([0, 1 << 20]), 0.01, 0.01)))
 
 
 def evaluate(jaxpr, arguments):

@@ -39,9 +39,9 @@ def accumulated(w, x):
 
 
 def slices_without_depth(monkeypatch):
-    number = numbering.Program._number
+    number = numbering.NumberedJaxpr._number
     forgetful = lambda self, *key: number(self, *(("slice", 1, 0) if key == ("slice", 2, 0) else key))  # noqa: E731
-    monkeypatch.setattr(numbering.Program, "_number", forgetful)
+    monkeypatch.setattr(numbering.NumberedJaxpr, "_number", forgetful)
 
 
 def shares_swapped(monkeypatch):

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from autoreorder.report.chart import Dot, Line, Titles, line_charts
+from autoreorder.report.chart import Dot, Polyline, Titles, line_charts
 from autoreorder.report.terminal import format_result
 from tests.manual import examples, manual
 from tests.report.explain import samples
@@ -78,7 +78,7 @@ def test_an_exported_profile_gives_the_same_step(tmp_path, capsys):
     [((100, 140), ["100", "110", "120", "130", "140"]), ((110, 2100), ["100", "200", "500", "1,000", "2,000"])],
 )
 def test_a_wide_range_gets_a_logarithmic_axis(heights, ticks):
-    (chart,) = line_charts([Line("", [Dot(x, y, "") for x, y in enumerate(heights)])], Titles("x", "ms"), [0, 1])
+    (chart,) = line_charts([Polyline("", [Dot(x, y, "") for x, y in enumerate(heights)])], Titles("x", "ms"), [0, 1])
     assert re.findall(r">([^<]+)</text>", chart) == ["0", "1", *ticks]
 
 

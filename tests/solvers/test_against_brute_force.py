@@ -10,7 +10,7 @@ from autoreorder.model.problem import UNLIMITED, integers
 from autoreorder.model.simulator import simulate
 from autoreorder.solvers.exact.search import CP_SAT, MILP, ExactSearch, horizon_of
 from autoreorder.solvers.solve import Request, solve
-from autoreorder.solvers.task import Runner, Task
+from autoreorder.solvers.task import LaneRunner, Task
 from tests import oracle
 from tests.solvers.samples import layers
 
@@ -37,7 +37,7 @@ def test_the_objective_the_decoded_sequence_and_brute_force_agree_on_time(backen
     for problem, prices, worst, limit in cases(annotated):
         optimum = min(time for time, peak in prices.values() if peak <= limit)
         task = Task(problem, memory_limit=limit)
-        best, bound = ExactSearch(backend, Runner()).whole(task, simulate(problem, worst), effort=20)
+        best, bound = ExactSearch(backend, LaneRunner()).whole(task, simulate(problem, worst), effort=20)
         assert prices[tuple(best.order)] == (best.time, best.peak)
         assert (best.time, bound) == (optimum, optimum)
         assert best.peak <= limit
@@ -51,7 +51,7 @@ def test_they_agree_on_the_least_memory_within_a_deadline(backend, annotated):
         timely = {order: peak for order, (time, peak) in prices.items() if time <= deadline}
         start = simulate(problem, integers(max(timely, key=timely.get)))
         task = Task(problem, minimize_memory=True, deadline=deadline)
-        best, bound = ExactSearch(backend, Runner()).whole(task, start, effort=20)
+        best, bound = ExactSearch(backend, LaneRunner()).whole(task, start, effort=20)
         assert timely[tuple(best.order)] == bound == min(timely.values())
 
 
@@ -59,7 +59,7 @@ def test_they_agree_on_the_least_memory_within_a_deadline(backend, annotated):
 def test_a_limit_below_every_order_is_proven_impossible(backend):
     for problem, prices, worst, _ in cases(False)[:8]:
         task = Task(problem, memory_limit=min(peak for _, peak in prices.values()) - 1)
-        assert ExactSearch(backend, Runner()).whole(task, simulate(problem, worst), effort=20)[1] == UNLIMITED
+        assert ExactSearch(backend, LaneRunner()).whole(task, simulate(problem, worst), effort=20)[1] == UNLIMITED
 
 
 @pytest.mark.parametrize("solver", get_args(SolverName))
@@ -101,7 +101,7 @@ def test_cp_sat_agrees_with_brute_force_on_gigabytes_and_seconds():
             start = simulate(problem, integers(next(iter(prices))))
             task = Task(problem, minimize_memory=True, deadline=2 * start.time)
             least = min(peak for time, peak in prices.values() if time <= task.deadline)
-            assert ExactSearch(CP_SAT, Runner()).whole(task, start, effort=20)[1] == least
+            assert ExactSearch(CP_SAT, LaneRunner()).whole(task, start, effort=20)[1] == least
 
 
 @pytest.mark.parametrize("claim", [UNLIMITED, 3 * 180 + 1], ids=["infeasible", "bound"])
@@ -109,7 +109,7 @@ def test_a_solver_that_denies_a_known_order_is_ignored(monkeypatch, claim):
     monkeypatch.setattr("autoreorder.solvers.exact.cp_sat.CpSat.solve", lambda *_: (None, claim))
     start = simulate(layers(3), integers(range(9)))
     with pytest.warns(RuntimeWarning, match="cp-sat denies an order that exists"):
-        assert ExactSearch(CP_SAT, Runner()).whole(Task(start.problem), start, effort=1) == (start, 0)
+        assert ExactSearch(CP_SAT, LaneRunner()).whole(Task(start.problem), start, effort=1) == (start, 0)
 
 
 def test_the_hint_to_cp_sat_is_complete_and_feasible():

@@ -13,15 +13,15 @@ from autoreorder.solvers.choice.greedy import Ledger
 from autoreorder.solvers.choice.menu import Breadth, build_menu
 from autoreorder.solvers.choice.timeline import (
     TO_HOST,
-    Array,
     Link,
+    LinkLoad,
+    MemoryChange,
     Question,
     Read,
-    Span,
+    Recomputation,
     Switch,
+    Temporary,
     Timeline,
-    Traffic,
-    Work,
 )
 
 EACH_BACKEND = pytest.mark.parametrize("backend", [cp_sat, milp], ids=["cp-sat", "milp"])
@@ -30,7 +30,7 @@ LINKS = (Link(0.1), Link(0.1))  # 100 bytes for each position
 
 
 def array(size, made, *reads, **more):
-    return Array(size, Read(made, made), tuple(Read(at, at) for at in reads), **more)
+    return Temporary(size, Read(made, made), tuple(Read(at, at) for at in reads), **more)
 
 
 def timeline(length, arrays, works=(), spike=(), **more):
@@ -50,7 +50,7 @@ def knapsack():
     """Freeing 60 bytes takes 51 ns, and 50 bytes take 50 ns. In 100 ns, greed takes the first and no other."""
     costs = [(60, 51), (50, 50), (50, 50)]
     arrays = [array(size, at, at + 1, 6 + at, work=at) for at, (size, _) in enumerate(costs)]
-    return timeline(9, arrays, [Work(at, cost) for at, (_, cost) in enumerate(costs)], {4: 200})
+    return timeline(9, arrays, [Recomputation(at, cost) for at, (_, cost) in enumerate(costs)], {4: 200})
 
 
 @EACH_BACKEND
@@ -98,7 +98,7 @@ def test_host_memory_is_limited(backend):
 @EACH_BACKEND
 def test_a_chain_is_run_again_from_what_is_small(backend):
     arrays = [array(10, 0, 1), array(300, 1, 2, work=0), array(300, 2, 3, 7, work=1)]
-    works = [Work(1, 20, (0,)), Work(2, 30, (1,))]
+    works = [Recomputation(1, 20, (0,)), Recomputation(2, 30, (1,))]
     choice = chosen(backend, timeline(8, arrays, works, {5: 1000}), spare_time=100)
     assert choice.forecast == (1010, 50)
     last, first = sorted(choice.returns, key=lambda each: -each.work)
@@ -108,7 +108,7 @@ def test_a_chain_is_run_again_from_what_is_small(backend):
 @EACH_BACKEND
 def test_a_clone_reads_what_comes_back_from_the_host(backend):
     arrays = [array(200, 0, 1, 13, may_offload=True), array(500, 1, 2, 11, work=0)]
-    choice = chosen(backend, timeline(14, arrays, [Work(1, 40, (0,))], {5: 1000}), spare_time=100)
+    choice = chosen(backend, timeline(14, arrays, [Recomputation(1, 40, (0,))], {5: 1000}), spare_time=100)
     assert choice.forecast == (1000, 40)
     (load,) = [each for each in choice.returns if each.work == NONE]
     assert (load.position, load.readers, len(load.feeds)) == (11, ((0, 13),), 1)
@@ -116,13 +116,13 @@ def test_a_clone_reads_what_comes_back_from_the_host(backend):
 
 @EACH_BACKEND
 def test_nothing_is_cloned_after_its_operand_is_overwritten(backend):
-    late = timeline(8, [array(300, 0, 1, 7, work=0)], [Work(0, 10, latest=3)], {5: 1000})
+    late = timeline(8, [array(300, 0, 1, 7, work=0)], [Recomputation(0, 10, latest=3)], {5: 1000})
     assert chosen(backend, late, spare_time=100).returns == []
 
 
 @EACH_BACKEND
 def test_a_clone_in_a_loop_costs_its_time_in_each_trip(backend):
-    body = timeline(6, [array(300, 0, 1, 5, work=0)], [Work(0, 10)], {3: 1000}, runs=8)
+    body = timeline(6, [array(300, 0, 1, 5, work=0)], [Recomputation(0, 10)], {3: 1000}, runs=8)
     entry = timeline(3, [], spike={1: 50}, calls=((1, 0),))
     assert chosen(backend, body, entry, spare_time=79).forecast == (1350, 0)
     assert chosen(backend, body, entry, spare_time=80).forecast == (1050, 80)
@@ -131,7 +131,7 @@ def test_a_clone_in_a_loop_costs_its_time_in_each_trip(backend):
 @EACH_BACKEND
 def test_stacks_share_the_time_that_a_loop_gives_the_link(backend):
     body, entry = timeline(2, [], runs=5), timeline(3, [], spike={1: 4000}, calls=((1, 0),))
-    stack = Switch((Span(1, 0, 3, -750),), host_size=750, traffic=(Traffic(0, TO_HOST, 150),))
+    stack = Switch((MemoryChange(1, 0, 3, -750),), host_size=750, traffic=(LinkLoad(0, TO_HOST, 150),))
     assert chosen(backend, body, entry, switches=(stack, stack), spare_time=0).forecast == (3250, 0)
     assert chosen(backend, body, entry, switches=(stack, stack), memory_limit=2500).forecast == (2500, 5 * 1000)
 
@@ -140,7 +140,7 @@ def test_stacks_share_the_time_that_a_loop_gives_the_link(backend):
 def test_a_slice_that_is_made_late_has_only_the_rest_of_the_body(backend):
     """Of its 1,500 ns on the link, the last position hides 1,000."""
     body, entry = timeline(4, [], runs=5), timeline(3, [], spike={1: 4000}, calls=((1, 0),))
-    stack = Switch((Span(1, 0, 3, -750),), host_size=750, traffic=(Traffic(0, TO_HOST, 150, release=3),))
+    stack = Switch((MemoryChange(1, 0, 3, -750),), host_size=750, traffic=(LinkLoad(0, TO_HOST, 150, release=3),))
     assert chosen(backend, body, entry, switches=(stack,), spare_time=0).forecast == (4000, 0)
     assert chosen(backend, body, entry, switches=(stack,), memory_limit=3250).forecast == (3250, 5 * 500)
 
@@ -149,7 +149,7 @@ def random_timeline(rng):
     arrays, works = [], []
     for at in range(3):
         inputs = (at - 1,) if at and rng.random() < 0.6 else ()
-        works.append(Work(at, rng.randint(10, 60), inputs))
+        works.append(Recomputation(at, rng.randint(10, 60), inputs))
         size, last = rng.randint(1, 3) * 100, rng.randint(8, 11)
         arrays.append(array(size, at, at + 1, last, work=at, may_offload=rng.random() < 0.5))
     return timeline(12, arrays, works, {rng.randint(5, 6): 1000})
@@ -178,7 +178,9 @@ ALSO_GREEDILY = pytest.mark.parametrize("backend", [cp_sat, milp, None], ids=["c
 def test_only_as_many_parts_of_a_stack_move_as_the_limit_needs(backend):
     """A part frees 100 bytes and takes 500 ns of each trip's 2,000. The window takes 50 bytes, whatever the parts."""
     body, entry = timeline(2, [], runs=5), timeline(3, [], spike={1: 4000}, calls=((1, 0),))
-    stack = Switch((Span(1, 0, 3, -800), Span(0, 0, 2, 50)), 0, 800, (Traffic(0, TO_HOST, 400),), parts=8)
+    stack = Switch(
+        (MemoryChange(1, 0, 3, -800), MemoryChange(0, 0, 2, 50)), 0, 800, (LinkLoad(0, TO_HOST, 400),), parts=8
+    )
     for terms, parts, forecast in [
         ({"memory_limit": 3800}, 3, (3750, 0)),
         ({"memory_limit": 3450}, 6, (3450, 5 * 1000)),
@@ -191,7 +193,7 @@ def test_only_as_many_parts_of_a_stack_move_as_the_limit_needs(backend):
 
 @ALSO_GREEDILY
 def test_one_variant_of_a_rewrite_is_taken(backend):
-    small, large = Switch((Span(0, 0, 3, -100),), 50), Switch((Span(0, 0, 3, -300),), 60, rivals=(0,))
+    small, large = Switch((MemoryChange(0, 0, 3, -100),), 50), Switch((MemoryChange(0, 0, 3, -300),), 60, rivals=(0,))
     assert chosen(backend, timeline(3, [], spike={1: 4000}), switches=(small, large), memory_limit=0).switches == {1: 1}
 
 
@@ -199,21 +201,23 @@ def test_one_variant_of_a_rewrite_is_taken(backend):
 def test_the_two_directions_of_the_link_slow_each_other(backend):
     """Alone, each copy takes the 2,000 ns of a trip. At 80% of their rates they take 2,500."""
     body, entry = timeline(2, [], runs=5), timeline(3, [], spike={1: 4000}, calls=((1, 0),))
-    stack = Switch((Span(1, 0, 3, -750),), traffic=(Traffic(0, TO_HOST, 200), Traffic(0, 1 - TO_HOST, 200)))
+    stack = Switch((MemoryChange(1, 0, 3, -750),), traffic=(LinkLoad(0, TO_HOST, 200), LinkLoad(0, 1 - TO_HOST, 200)))
     choice = chosen(backend, body, entry, switches=(stack,), memory_limit=3250, duplex_efficiency=0.8)
     assert choice.forecast == (3250, 5 * 500)
 
 
 @EACH_BACKEND
 def test_work_does_not_move_past_what_a_rule_ties_to_it(backend):
-    free, tied = (timeline(8, [array(300, 0, 7, work=0)], [Work(0, 50, tied=at)], {4: 1000}) for at in (8, 2))
+    free, tied = (timeline(8, [array(300, 0, 7, work=0)], [Recomputation(0, 50, tied=at)], {4: 1000}) for at in (8, 2))
     assert [chosen(backend, each, spare_time=10).forecast.peak for each in (free, tied)] == [1000, 1300]
 
 
 @EACH_BACKEND
 def test_a_gather_that_runs_again_holds_its_result_from_its_start(backend):
     """It starts two positions before its reader, or five, and so before the spike."""
-    short, long = (timeline(9, [array(300, 0, 1, 8, work=0)], [Work(0, 5, lead=ns)], {4: 1000}) for ns in (2000, 5000))
+    short, long = (
+        timeline(9, [array(300, 0, 1, 8, work=0)], [Recomputation(0, 5, lead=ns)], {4: 1000}) for ns in (2000, 5000)
+    )
     assert [chosen(backend, each, spare_time=10).forecast.peak for each in (short, long)] == [1000, 1300]
 
 

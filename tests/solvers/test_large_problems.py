@@ -10,7 +10,7 @@ from autoreorder.solvers.anneal import precompile
 from autoreorder.solvers.exact.search import CP_SAT, MILP, ExactSearch
 from autoreorder.solvers.greedy import packed
 from autoreorder.solvers.solve import Request, solve
-from autoreorder.solvers.task import Runner, Task
+from autoreorder.solvers.task import LaneRunner, Task
 from tests.solvers.samples import layers
 
 
@@ -22,7 +22,7 @@ def solved(step, limit, **options):
 def test_windows_hide_every_gather_but_the_first(backend, count):
     problem = layers(count)
     task = Task(problem, memory_limit=20, good_enough=80 + count * 100)
-    best = ExactSearch(backend, Runner()).in_windows(task, simulate(problem, identity(len(problem))), effort=20)
+    best = ExactSearch(backend, LaneRunner()).in_windows(task, simulate(problem, identity(len(problem))), effort=20)
     assert (best.time, best.peak) == (80 + count * 100, 20)
 
 
@@ -91,7 +91,7 @@ def test_packing_brings_forward_the_kernels_that_transfers_wait_for():
             Node(DONE, 0, (at + 1,), partner=at + 1, is_work=False),
         ]
     problem = Problem(tuple(nodes))
-    assert packed(Task(problem), simulate(problem, identity(len(problem))), Runner()).time == count * 110 + 90
+    assert packed(Task(problem), simulate(problem, identity(len(problem))), LaneRunner()).time == count * 110 + 90
 
 
 def test_a_greedy_request_hides_the_gathers_and_keeps_their_order():

@@ -6,12 +6,12 @@ import random
 import pytest
 
 from autoreorder.solvers.remat.choose import choose, solve
-from autoreorder.solvers.remat.question import Cut, Form, Question, Region, Value, Work
+from autoreorder.solvers.remat.question import Cut, LoopForm, Region, RematQuestion, RematWork, Value
 
 CARRY, SMALL, LARGE = range(3)
 # From a carry of 10 bytes, one GEMM makes 10 bytes in 100 ns and another 40 in 200. To store anything takes 1 ns.
 VALUES = {CARRY: Value(10, 1), SMALL: Value(10, 1, (0,), can_move=True), LARGE: Value(40, 1, (1,), can_move=True)}
-LOOP = Region(VALUES, [Work(100, (CARRY,)), Work(200, (CARRY,))], [*VALUES], 16, 1, 400, 10)
+LOOP = Region(VALUES, [RematWork(100, (CARRY,)), RematWork(200, (CARRY,))], [*VALUES], 16, 1, 400, 10)
 
 both = pytest.mark.parametrize("uses_pulp", [False, True])
 
@@ -28,7 +28,7 @@ both = pytest.mark.parametrize("uses_pulp", [False, True])
     ],
 )
 def test_memory_goes_to_what_saves_the_most_for_a_byte(gpu_size, cuts, uses_pulp):
-    assert choose(Question([LOOP], gpu_size), uses_pulp).cuts == [cuts]
+    assert choose(RematQuestion([LOOP], gpu_size), uses_pulp).cuts == [cuts]
 
 
 @both
@@ -37,14 +37,14 @@ def test_memory_goes_to_what_saves_the_most_for_a_byte(gpu_size, cuts, uses_pulp
 )
 def test_the_host_takes_what_its_link_and_its_memory_allow(rate, host_size, host, uses_pulp):
     """The GPU has room for the carries, and for three of each value on their way."""
-    question = Question([LOOP], 16 * 10 + 3 * 50, host_size, rate, rate)
-    assert solve(question, Form.UNIFORM, uses_pulp).cuts[0][0].host == host
+    question = RematQuestion([LOOP], 16 * 10 + 3 * 50, host_size, rate, rate)
+    assert solve(question, LoopForm.UNIFORM, uses_pulp).cuts[0][0].host == host
 
 
 @pytest.mark.parametrize(("rounding_time", "is_stored"), [(16 * 98, True), (16 * 100, False)])
 def test_other_rounding_has_to_earn_its_place(rounding_time, is_stored):
     loop = LOOP._replace(values=VALUES | {SMALL: VALUES[SMALL]._replace(changes_rounding=True)})
-    (cut,) = solve(Question([loop], 10**6, rounding_time=rounding_time), Form.UNIFORM).cuts[0]
+    (cut,) = solve(RematQuestion([loop], 10**6, rounding_time=rounding_time), LoopForm.UNIFORM).cuts[0]
     assert (SMALL in cut.gpu) == is_stored
 
 
@@ -52,7 +52,7 @@ def test_other_rounding_has_to_earn_its_place(rounding_time, is_stored):
 @pytest.mark.parametrize("seed", range(5))
 def test_the_optimum_is_that_of_brute_force(seed, uses_pulp):
     rng = random.Random(seed)
-    works = [Work(rng.randint(1, 99), tuple(rng.sample(range(n + 1), min(n + 1, 2)))) for n in range(7)]
+    works = [RematWork(rng.randint(1, 99), tuple(rng.sample(range(n + 1), min(n + 1, 2)))) for n in range(7)]
     values = {n: Value(rng.randint(1, 9), rng.randint(1, 20), (n - 1,) * (n > 0)) for n in range(8)}
     needs, budget = rng.sample(range(8), 3), rng.randint(9, 20)
 
@@ -65,4 +65,4 @@ def test_the_optimum_is_that_of_brute_force(seed, uses_pulp):
         return sum(works[n - 1].time for n in missing) + sum(values[n].store_time for n in stored)
 
     best = min(time(stored) for count in range(9) for stored in itertools.combinations(values, count))
-    assert solve(Question([Region(values, works, needs)], budget), Form.UNIFORM, uses_pulp).time == best
+    assert solve(RematQuestion([Region(values, works, needs)], budget), LoopForm.UNIFORM, uses_pulp).time == best

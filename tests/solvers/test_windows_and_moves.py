@@ -6,7 +6,7 @@ from autoreorder.model.construct import construct
 from autoreorder.model.legality import broken_edges, is_legal
 from autoreorder.model.problem import UNLIMITED, identity, integers, zeros
 from autoreorder.model.simulator import simulate
-from autoreorder.solvers.anneal.annealing import Annealing, Objective, anneal, new_state
+from autoreorder.solvers.anneal.annealing import Annealing, Energy, anneal, new_state
 from autoreorder.solvers.anneal.incremental import CURRENT
 from autoreorder.solvers.anneal.justification import justified
 from autoreorder.solvers.exact.windows import excerpt, joinable
@@ -66,7 +66,7 @@ def test_annealing_keeps_exact_books_and_stays_legal(annotated, is_large):
             continue
         state = new_state(simulate(problem, order), simulate(problem, order, task.stressed_durations), seed)
         start = order.copy()
-        objective = Objective((1.0, 0.5), (UNLIMITED, UNLIMITED), 0.0, 20, 0.1, 10.0, False, 0.01, good_enough=0)
+        objective = Energy((1.0, 0.5), (UNLIMITED, UNLIMITED), 0.0, 20, 0.1, 10.0, False, 0.01, good_enough=0)
         run, odds = Annealing(seed % 7, 40 - seed % 5, 20_000, 30.0, 1.0, 4, is_large, True), integers([256] * 40)
         for _ in range(2):
             anneal(problem.arrays, state, True, odds, objective, run, zeros(1), order)

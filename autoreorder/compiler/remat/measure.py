@@ -16,7 +16,7 @@ from autoreorder.allocation.device_memory import device_memory, host_state_bytes
 from autoreorder.compiler.remat.menu import Prices
 from autoreorder.durations.pricer import price
 from autoreorder.durations.profile import Profile, parse_profile
-from autoreorder.durations.table import Durations, Kind, Work
+from autoreorder.durations.table import Durations, Work, WorkKind
 from autoreorder.goal import Goal
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.loops import with_trip_counts
@@ -104,7 +104,7 @@ class Measured:
         profiled = price(self._lowered.module, self.target.cluster, profile)
         for part, each, work, time in self._works(self._lowered.durations):
             ratio = (profiled.profiled_ns(part, each) or 0) / (work.duration_ns or 1)
-            gemms[1 / _MATCHING_FACTOR < ratio < _MATCHING_FACTOR] += time * (work.kind is Kind.GEMM)
+            gemms[1 / _MATCHING_FACTOR < ratio < _MATCHING_FACTOR] += time * (work.kind is WorkKind.GEMM)
             if ratio and (signature := _signature(self.module, part, each)):
                 found[signature].append(ratio * work.duration_ns / 1000)
         matches = gemms[True] > _MATCHING_SHARE * gemms.total()
@@ -122,7 +122,7 @@ class Measured:
         for _, each, work, time in self._works(self._lowered.durations):
             marks = [(kind, int(mark)) for kind, mark in _MARK.findall(sources.op_name(each))]
             is_gather = work.transfer is not None and work.transfer.kind == "all-gather"
-            results = len([*each.shape.leaves()]) if work.kind is Kind.STREAMING else 1  # it has only one's mark
+            results = len([*each.shape.leaves()]) if work.kind is WorkKind.STREAMING else 1  # it has only one's mark
             for mark in (mark for kind, mark in marks if kind == REDONE and (mark in gathers or not is_gather)):
                 redone[mark] += time // results
             if marks and all(kind == MADE for kind, _ in marks) and not work.transfer:
@@ -134,7 +134,7 @@ class Measured:
         """Each with its nanoseconds in a whole step."""
         for part in (source.computation for source in self._lowered.sources):
             for each in part.instructions:
-                if (work := durations.work(part, each)) and work.kind is not Kind.CALL:
+                if (work := durations.work(part, each)) and work.kind is not WorkKind.CALL:
                     yield part, each, work, work.duration_ns * durations.runs.get(part.name, 0)
 
 

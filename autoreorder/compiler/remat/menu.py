@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from autoreorder.job.remat.messages import ROW_PARTS, Choice, Fate, Part, Place, RegionFacts, StepFacts, ValueFacts
-from autoreorder.solvers.remat.question import Cut, Region, Solution, Value, Work
+from autoreorder.job.remat.messages import ROW_PARTS, Fate, Part, Policy, RegionFacts, Residence, StepFacts, ValueFacts
+from autoreorder.solvers.remat.question import Cut, Region, RematSolution, RematWork, Value
 
 # Times that a value's bytes pass through the GPU's memory.
 _STACK_PASSES = 3  # a copy in and a copy out, of which one end is often fused
@@ -31,7 +31,7 @@ class Prices(NamedTuple):
     kernel_ns: int  # what any kernel takes
 
 
-class Offer(NamedTuple):
+class NamedValue(NamedTuple):
     """A value as the user is told of it. Its size and time are those of one iteration of the outermost region."""
 
     name: str
@@ -40,14 +40,14 @@ class Offer(NamedTuple):
     time: int  # to compute it again
 
 
-class Menu:
+class RematMenu:
     def __init__(self, facts: list[RegionFacts], prices: Prices) -> None:
         self.facts, self._prices = facts, prices
         self.outermost = [index for index, each in enumerate(facts) if each["outer"] is None]
         self._numbers = itertools.count(-1, -1)  # for values that the job does not know
         self._shares: dict[int, tuple[int, int]] = {}  # each one's value, and its eighths
         self._inner: dict[tuple[int, int], int] = {}  # by region and work: the value of a nested scan that it stacks
-        self._offers: dict[int, Offer] = {}
+        self._offers: dict[int, NamedValue] = {}
         self._makes: dict[tuple[int, int], list[int]] = defaultdict(list)
         self.regions = [self._region(index) for index in self.outermost]
 
@@ -83,7 +83,7 @@ class Menu:
             if not (step["is_heavy"] or is_smaller or mark in scans or time > self._time(size, _WORTH_A_PRICE)):
                 sources |= dict.fromkeys(outputs, inputs)
                 continue
-            region.works.append(Work(round(time * repeats), tuple(sorted(inputs))))
+            region.works.append(RematWork(round(time * repeats), tuple(sorted(inputs))))
             works[mark or 0] = len(region.works) - 1
             self._makes[top, len(region.works) - 1] = outputs
             for number in outputs:
@@ -106,7 +106,7 @@ class Menu:
         can_move = facts["can_move"] and facts["size"] >= _WORTH_A_COPY
         region.values.setdefault(number, Value(facts["size"], time, makers, can_move, rounds))
         saved = 0 if work is None else region.works[work].time
-        self._offers.setdefault(number, Offer(facts["name"], facts["source"], facts["size"] * repeats, saved))
+        self._offers.setdefault(number, NamedValue(facts["name"], facts["source"], facts["size"] * repeats, saved))
 
     def _add_nested(self, region: Region, top: int, index: int, repeats: int, scan: int | None) -> None:
         """To store an inner value is a work of the outer region, which reads the value's stack."""
@@ -118,7 +118,7 @@ class Menu:
                 continue
             self._inner[top, len(region.works)] = number
             region.values[number] = value._replace(store_time=None, makers=(*value.makers, len(region.works)))
-            region.works.append(Work(value.store_time or 0, (each["stack"],), size))
+            region.works.append(RematWork(value.store_time or 0, (each["stack"],), size))
             stack = ValueFacts(**each) | {"number": each["stack"], "size": size, "name": f"stack of {each['name']}"}
             self._add_value(region, facts, stack, repeats, scan, is_light=False)
 
@@ -135,7 +135,7 @@ class Menu:
             self._shares[share], self._makes[index, len(region.works)] = (number, eighths), [number]
             region.values[share] = Value(size, round(self._time(size, _STACK_PASSES)), (), value.can_move)
             time = gemm.time * (1 - eighths / ROW_PARTS) + self._time(value.size, _JOIN_PASSES)
-            region.works.append(Work(round(time), (*gemm.inputs, share), is_fine=True))
+            region.works.append(RematWork(round(time), (*gemm.inputs, share), is_fine=True))
         region.values[number] = value._replace(makers=(*value.makers, *range(first, len(region.works))))
 
     def _time(self, size: int, passes: float) -> float:
@@ -157,8 +157,8 @@ class Menu:
         rate = sum(time for time, _ in priced) / sum(flops for _, flops in priced) if priced else 0.0
         return [(time or rate * step["flops"]) * step["is_primal"] for time, step in zip(times, steps, strict=True)]
 
-    def choice(self, solution: Solution) -> Choice:
-        choice: Choice = [[] for _ in self.facts]
+    def choice(self, solution: RematSolution) -> Policy:
+        choice: Policy = [[] for _ in self.facts]
         for index, cuts in zip(self.outermost, solution.cuts, strict=True):
             choice[index] = [self._part(index, cut) for cut in cuts]
         return choice
@@ -169,13 +169,13 @@ class Menu:
         rows = [[*self._shares[n]] for n in cut.gpu + cut.host if n in self._shares]
         return Part(count=cut.iterations, every=cut.every, gpu=sorted(gpu), host=sorted(host), rows=rows)
 
-    def fates(self, solution: Solution) -> Iterator[Fate]:
+    def fates(self, solution: RematSolution) -> Iterator[Fate]:
         for index, region, cuts in zip(self.outermost, self.regions, solution.cuts, strict=True):
             for cut in cuts:
                 yield from self._fates(index, region, cut)
 
     def _fates(self, index: int, region: Region, cut: Cut) -> Iterator[Fate]:
-        def fate(place: Place, offer: Offer, held: float, share: float = 1.0) -> Fate:
+        def fate(place: Residence, offer: NamedValue, held: float, share: float = 1.0) -> Fate:
             us = share * offer.time * cut.iterations * region.runs / 1000
             return Fate(place=place, name=offer.name, source=offer.source, bytes=int(share * held * offer.size), us=us)
 
@@ -188,7 +188,9 @@ class Menu:
                 size, time = sum(each.size for each in offers), region.works[work].time
                 yield fate("again", offers[0]._replace(size=size, time=time), cut.iterations)
         if cut.every:
-            whole = Offer("forward pass", self.facts[index]["source"], region.carried_size or 0, region.forward_time)
+            whole = NamedValue(
+                "forward pass", self.facts[index]["source"], region.carried_size or 0, region.forward_time
+            )
             yield fate("gpu", whole._replace(name=f"one carry in {cut.every}", time=0), cut.iterations / cut.every)
             yield fate("again", whole, cut.iterations)
 

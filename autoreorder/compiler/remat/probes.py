@@ -10,13 +10,13 @@ from typing import Any, Literal, TypedDict
 
 from autoreorder.compiler.remat import wording
 from autoreorder.compiler.remat.measure import Measured, quick
-from autoreorder.compiler.remat.menu import Menu, Prices
+from autoreorder.compiler.remat.menu import Prices, RematMenu
 from autoreorder.compiler.situation import ASSUMED, Situation
 from autoreorder.errors import InputError, NoLegalOrderError
 from autoreorder.hlo.proto_reader import parse_proto
-from autoreorder.job.remat.messages import Choice, Cost, Decision, Fate, RegionFacts, as_written
+from autoreorder.job.remat.messages import Cost, Fate, Policy, PolicyDecision, RegionFacts, as_written
 from autoreorder.solvers.remat.choose import choose
-from autoreorder.solvers.remat.question import Form, Question, Solution
+from autoreorder.solvers.remat.question import LoopForm, RematQuestion, RematSolution
 
 _MOST_PROBES = {"low": 3, "normal": 4, "high": 7}
 # Shares of the step's time.
@@ -30,7 +30,7 @@ _UNLIMITED = 1 << 60
 
 
 class Probe(TypedDict, total=False):
-    choice: Choice
+    choice: Policy
     fates: list[Fate]
     model_us: float  # what the model adds to the survey's time
     stored_bytes: int  # on the GPU, by the model
@@ -40,7 +40,7 @@ class Probe(TypedDict, total=False):
     least_bytes: int  # in that order or in XLA's
 
 
-class State(TypedDict, total=False):
+class ProbeState(TypedDict, total=False):
     name: str
     regions: list[RegionFacts]
     # What the job is to send next: the step as written, the survey, the probe of that place, or the link's rates.
@@ -58,15 +58,15 @@ class State(TypedDict, total=False):
     survey_idle_us: float
     probes: list[Probe]
     rival: Cost  # the step as written, after the search that the job would give it
-    decision: Decision
+    decision: PolicyDecision
 
 
 @dataclass(frozen=True, eq=False)
 class Probes:
-    state: State
+    state: ProbeState
     situation: Situation
 
-    def advance(self, data: bytes | None) -> State:
+    def advance(self, data: bytes | None) -> ProbeState:
         state = self.state
         if self.situation.goal.minimize == "memory":
             return self._leave("--remat auto looks for the fastest step, and memory is to be minimized")
@@ -81,11 +81,11 @@ class Probes:
         except (InputError, NoLegalOrderError) as error:
             return self._leave(f"a probe could not be priced: {error}")
 
-    def _take_written(self, measured: Measured) -> State:
+    def _take_written(self, measured: Measured) -> ProbeState:
         if profile := self.situation.profile:
             measured = replace(measured, kernels_us=measured.measured_kernels(profile))
         limit = measured.limit_bytes(self.situation.goal)
-        return self.state | State(
+        return self.state | ProbeState(
             wanted="survey",
             written=measured.in_xlas_order,
             written_busy_us=measured.busy_us,
@@ -94,7 +94,7 @@ class Probes:
             probes=[],
         )
 
-    def _take_survey(self, measured: Measured) -> State:
+    def _take_survey(self, measured: Measured) -> ProbeState:
         state, steps = self.state, (step for region in self.state["regions"] for step in region["steps"])
         prices = measured.prices({step["outputs"][0] for step in steps if step["primitive"].startswith("all_gather")})
         state["prices"] = [[*prices.made.items()], [*prices.redone.items()], *prices[2:]]  # JSON's keys are text
@@ -103,7 +103,7 @@ class Probes:
         state["host_bytes"] = measured.spare_host_bytes(self.situation.goal, _UNLIMITED)
         return self._propose()
 
-    def _take_probe(self, measured: Measured) -> State:
+    def _take_probe(self, measured: Measured) -> ProbeState:
         """Rewrites are slow to search, and are tried only where nothing smaller is left. Without loops, XLA's order
         says little of the memory that ours needs."""
         probe, limit, xlas = self.state["probes"][-1], self.state["limit_bytes"], measured.footprint.temporary_bytes
@@ -116,16 +116,16 @@ class Probes:
         probe["least_bytes"] = min(probe["cost"]["temporary_bytes"], xlas)
         return self._propose()
 
-    def _take_rival(self, measured: Measured) -> State:
+    def _take_rival(self, measured: Measured) -> ProbeState:
         """If it wins with the help of rewrites, the best probe gets that search too."""
         state, goal = self.state, self.situation.goal
         state["rival"] = measured.in_our_order(replace(goal, memory_limit=state["limit_bytes"]))
         place = min(range(len(state["probes"])), key=lambda each: self._rank(state["probes"][each]["cost"]))
         if self._wins(state["probes"][place]):
             return self._decide(state["probes"][place], state["rival"])
-        return state | State(wanted="finalist", place=place)
+        return state | ProbeState(wanted="finalist", place=place)
 
-    def _take_finalist(self, measured: Measured) -> State:
+    def _take_finalist(self, measured: Measured) -> ProbeState:
         probe = self.state["probes"][self.state["place"]]
         probe["cost"] = measured.in_our_order(replace(self.situation.goal, memory_limit=self.state["limit_bytes"]))
         if self._wins(probe):
@@ -133,23 +133,23 @@ class Probes:
         return self._leave("no other choice was found to be faster")
 
     @cached_property
-    def _menu(self) -> Menu:
+    def _menu(self) -> RematMenu:
         made, redone, *rates = self.state["prices"]
-        return Menu(self.state["regions"], Prices(dict(made), dict(redone), *rates))
+        return RematMenu(self.state["regions"], Prices(dict(made), dict(redone), *rates))
 
     @cached_property
-    def _least(self) -> Solution:
+    def _least(self) -> RematSolution:
         """About what the survey stores."""
-        return self._solve(None, [Form.UNIFORM])
+        return self._solve(None, [LoopForm.UNIFORM])
 
-    def _solve(self, gpu_size: int | None, forms: list[Form], link_share: float = 1.0) -> Solution:
+    def _solve(self, gpu_size: int | None, forms: list[LoopForm], link_share: float = 1.0) -> RematSolution:
         cluster, host_size = self.situation.target.cluster, 0 if gpu_size is None else self.state["host_bytes"]
         to_host, to_gpu = (link_share * cluster.host_copy_gb_per_s(to_host=way, all_gpus=True) for way in (True, False))
         rounding_time = round(_WORTH_OTHER_BITS * 1000 * self.state["survey_bound_us"])
-        question = Question(self._menu.regions, gpu_size, host_size, to_host, to_gpu, rounding_time)
+        question = RematQuestion(self._menu.regions, gpu_size, host_size, to_host, to_gpu, rounding_time)
         return choose(question, self.situation.goal.solver == "milp", forms)
 
-    def _propose(self) -> State:
+    def _propose(self) -> ProbeState:
         state, budget = self.state, self._budget()
         for forms, link_share, spared_us in [] if self._is_spent() else self._attempts():
             solution = self._solve(budget, forms, link_share)
@@ -157,7 +157,7 @@ class Probes:
             if any(choice == each["choice"] for each in state["probes"]) or not self._may_gain(model_us - spared_us):
                 continue
             if solution.host_size and self._lacks_link():
-                return state | State(wanted="link", has_asked_for_link=True)
+                return state | ProbeState(wanted="link", has_asked_for_link=True)
             probe = Probe(
                 choice=choice,
                 fates=wording.summed(self._menu.fates(solution)),
@@ -165,7 +165,7 @@ class Probes:
                 stored_bytes=solution.gpu_size,
                 is_smallest=solution.gpu_size > budget,
             )
-            return state | State(wanted="probe", place=len(state["probes"]), probes=[*state["probes"], probe])
+            return state | ProbeState(wanted="probe", place=len(state["probes"]), probes=[*state["probes"], probe])
         return self._conclude()
 
     def _budget(self) -> int:
@@ -177,17 +177,17 @@ class Probes:
         failed = [each["stored_bytes"] - round(limit * _MARGIN / 2) for each in probes if each["least_bytes"] > limit]
         return max(min([budget, *failed]), 0)
 
-    def _attempts(self) -> list[tuple[list[Form], float, float]]:
+    def _attempts(self) -> list[tuple[list[LoopForm], float, float]]:
         """The forms, the share of the link, and the waiting that each may be rid of. A probe can wait more than the
         survey does: XLA may tie the copies of two loops with control edges, and collectives may slow the link."""
-        usual, best = ([*Form], 1.0, 0.0), self._best()
+        usual, best = ([*LoopForm], 1.0, 0.0), self._best()
         if (
             not best
             or (waits_us := best["idle_us"] - self.state["survey_idle_us"]) < _WORTH_A_PROBE * best["cost"]["step_us"]
         ):
             return [usual]
         is_uniform = all(len(parts) < 2 for parts in best["choice"])
-        return [([Form.UNIFORM, Form.SEGMENTS], _CAUTIOUS_LINK if is_uniform else 1.0, waits_us), usual]
+        return [([LoopForm.UNIFORM, LoopForm.SEGMENTS], _CAUTIOUS_LINK if is_uniform else 1.0, waits_us), usual]
 
     def _may_gain(self, model_us: float) -> bool:
         best = self._best()
@@ -214,7 +214,7 @@ class Probes:
         fitting = (each for each in self.state["probes"] if "cost" in each and not self._rank(each["cost"])[0])
         return min(fitting, key=lambda each: each["cost"]["step_us"], default=None)
 
-    def _conclude(self) -> State:
+    def _conclude(self) -> ProbeState:
         """The step as written is searched unless its kernels alone take longer than the best probe, or the copies of
         its excess do: our rewrites can move a loop's stacks, but cannot compute them again."""
         state, best = self.state, self._best()
@@ -222,15 +222,15 @@ class Probes:
         copies_us = self._rank(state["written"])[0] / rate / 1000 * self._is_all_loops()
         if best and best["cost"]["step_us"] < (1 - _WORTH_OTHER_BITS) * max(state["written_busy_us"], copies_us):
             return self._decide(best, state["written"])
-        return state | State(wanted="rival")
+        return state | ProbeState(wanted="rival")
 
-    def _leave(self, reason: str) -> State:
-        return State(decision=as_written(reason, self.state.get("written")))
+    def _leave(self, reason: str) -> ProbeState:
+        return ProbeState(decision=as_written(reason, self.state.get("written")))
 
-    def _decide(self, probe: Probe, rival: Cost) -> State:
+    def _decide(self, probe: Probe, rival: Cost) -> ProbeState:
         """With a profile, the final search has other prices, so its time cannot be held against the rival's."""
         decision = wording.decision(probe["choice"], probe["fates"], self.state["written"], probe["cost"])
         if not self._rank(rival)[0] and self.situation.profile is None:
             decision["rival_us"] = rival["step_us"]
         decision["drops_profile"] = bool(self.state["kernels_us"])
-        return State(decision=decision)
+        return ProbeState(decision=decision)

@@ -9,17 +9,17 @@ from statistics import fmean
 
 from autoreorder.durations.fitting.traced import Traced
 from autoreorder.durations.pricer import price
-from autoreorder.durations.table import Kind
+from autoreorder.durations.table import WorkKind
 from autoreorder.durations.traces.measurement import Factors
-from autoreorder.durations.traces.steps import Lane
+from autoreorder.durations.traces.steps import TraceLane
 from cost_models import Cluster
 
 SHORTEST_NS = 20_000  # a shorter kernel's time is mostly its launch
 _EFFICIENCIES = {
-    "gemm_efficiency": Kind.GEMM,
-    "attention_efficiency": Kind.ATTENTION,
-    "hbm_efficiency": Kind.STREAMING,
-    "host_efficiency": Kind.HOST_COPY,
+    "gemm_efficiency": WorkKind.GEMM,
+    "attention_efficiency": WorkKind.ATTENTION,
+    "hbm_efficiency": WorkKind.STREAMING,
+    "host_efficiency": WorkKind.HOST_COPY,
 }
 _LOWEST_EFFICIENCY = 0.01
 _OUTLIER = 4.0  # an instruction that is this many times off has a cause of its own, which no efficiency stands for
@@ -91,8 +91,8 @@ def _efficiency(key: str, trial: float, before: float, times: list[tuple[float, 
 def pause_fits(runs: Sequence[Traced], cluster: Cluster) -> list[Fit]:
     """The gap between kernels, and the wait for the last rank. The others' wait for the slowest GPU is its kernels."""
     pauses = {
-        "kernel_gap_us": (Lane.KERNEL, [ns for run in runs for ns in run.measured.gaps_ns]),
-        "rank_wait_us": (Lane.COLLECTIVE, [wait.ns for run in runs for wait in run.waits if wait.is_of_slowest]),
+        "kernel_gap_us": (TraceLane.KERNEL, [ns for run in runs for ns in run.measured.gaps_ns]),
+        "rank_wait_us": (TraceLane.COLLECTIVE, [wait.ns for run in runs for wait in run.waits if wait.is_of_slowest]),
     }
     fits = []
     for key, (lane, times_ns) in pauses.items():

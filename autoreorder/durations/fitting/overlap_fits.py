@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from autoreorder.durations.fitting.fits import SHORTEST_NS, Fit, ratio_with_interval
 from autoreorder.durations.fitting.traced import Key, Traced
-from autoreorder.durations.table import Kind, Work
+from autoreorder.durations.table import Work, WorkKind
 from autoreorder.durations.traces.measurement import Sample
-from autoreorder.durations.traces.steps import Lane
+from autoreorder.durations.traces.steps import TraceLane
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Module
 from cost_models import Cluster
@@ -37,7 +37,7 @@ def overlap_fits(runs: Sequence[Traced], cluster: Cluster) -> list[Fit]:
     """For each kind of link, and each side, of which the traces have overlapped runs."""
     found = [each for at, run in enumerate(runs) for each in _runs(at, run)]
     fits = []
-    for lane, side in ((Lane.KERNEL, "kernel"), (Lane.COLLECTIVE, "collective")):
+    for lane, side in ((TraceLane.KERNEL, "kernel"), (TraceLane.COLLECTIVE, "collective")):
         own = [each for each in found if each.sample.lane is lane]
         for link in (NVLINK, NETWORK):
             fit = _fit(f"{link}_overlap_{side}", getattr(link_overlap(cluster, link), side), link, own)
@@ -48,7 +48,7 @@ def overlap_fits(runs: Sequence[Traced], cluster: Cluster) -> list[Fit]:
 def _runs(number: int, run: Traced) -> list[_Observation]:
     """A scatter's time depends on its data, so no other run of it says what it would have taken alone."""
     roles, works = run.measured.roles, run.modelled.works
-    twins = {key: _twin(run.module, key, works[key]) for key in run.runs if works[key].kind is not Kind.SCATTER}
+    twins = {key: _twin(run.module, key, works[key]) for key in run.runs if works[key].kind is not WorkKind.SCATTER}
     return [
         _Observation(sample, (number, key), twins[key], works[key])
         for sample in run.measured.samples
@@ -106,7 +106,7 @@ def _modelled(overlapped: list[_Observation], alone: list[_Observation]) -> list
 def _has_a_fair_model(run: _Observation) -> bool:
     if run.work.transfer:
         return run.work.transfer.size_bytes >= _LARGE_BYTES
-    return run.work.kind is not Kind.OTHER and run.work.duration_ns >= SHORTEST_NS
+    return run.work.kind is not WorkKind.OTHER and run.work.duration_ns >= SHORTEST_NS
 
 
 def _against(key: str, before: float, baselines: list[tuple[_Observation, float]], basis: str) -> Fit | None:

@@ -12,10 +12,10 @@ from typing import NamedTuple
 from autoreorder.durations.pricer import price
 from autoreorder.durations.profile import Profile
 from autoreorder.durations.profile_lookup import ProfileLookup
-from autoreorder.durations.table import Durations, Kind
+from autoreorder.durations.table import Durations, WorkKind
 from autoreorder.durations.trace_matching import measure
-from autoreorder.durations.traces.measurement import Factors, Measurement, Spans
-from autoreorder.durations.traces.steps import Events, Lane, span_ns
+from autoreorder.durations.traces.measurement import Factors, MeasuredStep, Spans
+from autoreorder.durations.traces.steps import Events, TraceLane, span_ns
 from autoreorder.errors import InputError
 from autoreorder.hlo import loops, opcodes
 from autoreorder.hlo.module import Module
@@ -25,7 +25,7 @@ Key = tuple[str, str]  # the names of a computation and of an instruction in it
 _WELL_MATCHED = 0.95  # of the trace's time
 
 
-class Wait(NamedTuple):
+class RankWait(NamedTuple):
     """Of one rank, in one run of a collective, until the last rank came."""
 
     ns: float
@@ -37,7 +37,7 @@ class Traced:
     module: Module
     trace: Profile
     modelled: Durations
-    measured: Measurement
+    measured: MeasuredStep
 
     @cached_property
     def matched_share(self) -> float:
@@ -66,7 +66,7 @@ class Traced:
         """On the slowest GPU, the time in which only transfers ran."""
         measured = self.measured
         steps = (step.slowest for step in measured.steps)
-        return median(_busy_ns(each) - _busy_ns(measured.on(Lane.KERNEL, each)) for each in steps) / 1000
+        return median(_busy_ns(each) - _busy_ns(measured.on(TraceLane.KERNEL, each)) for each in steps) / 1000
 
     @property
     def idle_us(self) -> float:
@@ -74,13 +74,15 @@ class Traced:
         return median(span_ns(step.slowest) - _busy_ns(step.slowest) for step in self.measured.steps) / 1000
 
     @cached_property
-    def waits(self) -> list[Wait]:
+    def waits(self) -> list[RankWait]:
         """One for each rank in each run of a collective. None at all for a trace of one GPU."""
         found = []
         for step in self.measured.steps:
             for meeting in (each for each in self.measured.meetings(step) if len(each) > 1):
                 last_ns = min(event.busy_ns for _, event in meeting)
-                found += [Wait(event.busy_ns - last_ns, step.ranks[rank] is step.slowest) for rank, event in meeting]
+                found += [
+                    RankWait(event.busy_ns - last_ns, step.ranks[rank] is step.slowest) for rank, event in meeting
+                ]
         return found
 
     @property
@@ -107,7 +109,7 @@ class Traced:
                 "Either the module is of another compile, or CUDA graphs hide the names: trace with "
                 "XLA_FLAGS=--xla_gpu_enable_command_buffer="
             )
-        communicates = any(work.kind is Kind.COLLECTIVE for work in self.modelled.works.values())
+        communicates = any(work.kind is WorkKind.COLLECTIVE for work in self.modelled.works.values())
         if communicates and not self.measured.has_collectives:
             found.append("the module has collectives and the trace has none, so its step leaves them out")
         return [f"{self.trace.source}: {each}" for each in found]

@@ -11,9 +11,9 @@ from itertools import pairwise
 from statistics import fmean
 from typing import NamedTuple
 
-from autoreorder.durations.recording import Event
+from autoreorder.durations.recording import TraceEvent
 from autoreorder.durations.table import Transfer
-from autoreorder.durations.traces.steps import Events, Lane, Role, TracedStep
+from autoreorder.durations.traces.steps import Events, TracedStep, TraceLane, TraceRole
 from cost_models.overlap import Overlap
 
 Factors = Callable[[Transfer], Overlap]
@@ -24,7 +24,7 @@ class Sample(NamedTuple):
     """One run of an instruction."""
 
     name: str
-    lane: Lane
+    lane: TraceLane
     ns: float  # for a collective, from the arrival of the last rank in the trace
     beside_ns: float = 0.0  # the part of it in which a kernel and a collective ran together
     collective: Transfer | None = None  # itself, or the one that it met the longest
@@ -33,13 +33,15 @@ class Sample(NamedTuple):
         if not self.collective:
             return self.ns
         overlap = factors(self.collective)
-        return self.ns - self.beside_ns * (1 - 1 / (overlap.kernel if self.lane is Lane.KERNEL else overlap.collective))
+        return self.ns - self.beside_ns * (
+            1 - 1 / (overlap.kernel if self.lane is TraceLane.KERNEL else overlap.collective)
+        )
 
 
 class Spans:
     """The times at which some events ran."""
 
-    def __init__(self, events: Iterable[Event]) -> None:
+    def __init__(self, events: Iterable[TraceEvent]) -> None:
         self._starts, self._ends, self._names = list[int](), list[int](), list[str]()
         for event in events:
             start = max([event.start_ns, *self._ends[-1:]])
@@ -52,7 +54,7 @@ class Spans:
     def total_ns(self) -> int:
         return sum(self._ends) - sum(self._starts)
 
-    def during(self, event: Event) -> list[tuple[float, str]]:
+    def during(self, event: TraceEvent) -> list[tuple[float, str]]:
         """How much of the event's busy time each of them shares, with its name."""
         busy_share = event.busy_ns / max(event.end_ns - event.start_ns, 1)
         return [
@@ -62,12 +64,12 @@ class Spans:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Measurement:
+class MeasuredStep:
     """A step is as slow as its slowest GPU, so kernels count as they ran on that one."""
 
     steps: Sequence[TracedStep]
     skipped_steps: int
-    roles: Mapping[str, Role]
+    roles: Mapping[str, TraceRole]
     device_count: int  # of the module
 
     @property
@@ -76,7 +78,7 @@ class Measurement:
 
     @cached_property
     def has_collectives(self) -> bool:
-        return any(self.on(Lane.COLLECTIVE, step.slowest) for step in self.steps)
+        return any(self.on(TraceLane.COLLECTIVE, step.slowest) for step in self.steps)
 
     @property
     def lacks_ranks(self) -> bool:
@@ -92,7 +94,7 @@ class Measurement:
             "estimated from each collective's faster runs; a folder with the traces of all processes shows it"
         ]
 
-    def on(self, lane: Lane, events: Events) -> list[Event]:
+    def on(self, lane: TraceLane, events: Events) -> list[TraceEvent]:
         return [each for each in events if self.roles[each.name].lane is lane]
 
     @cached_property
@@ -102,7 +104,7 @@ class Measurement:
     @cached_property
     def gaps_ns(self) -> list[float]:
         """Between one kernel and the next. Profilers differ in how much of that time they count as the kernels'."""
-        pairs = (pair for step in self.steps for pair in pairwise(self.on(Lane.KERNEL, step.slowest)))
+        pairs = (pair for step in self.steps for pair in pairwise(self.on(TraceLane.KERNEL, step.slowest)))
         gaps_ns = (max(after.start_ns - before.start_ns - before.busy_ns, 0) for before, after in pairs)
         return [ns for ns in gaps_ns if ns <= _LONGEST_GAP_NS]
 
@@ -111,7 +113,7 @@ class Measurement:
         times_ns = defaultdict(list)
         for sample in self.samples:
             times_ns[sample.name].append(sample.alone_ns(factors))
-        waited = {name for name in times_ns if self.lacks_ranks and self.roles[name].lane is Lane.COLLECTIVE}
+        waited = {name for name in times_ns if self.lacks_ranks and self.roles[name].lane is TraceLane.COLLECTIVE}
         return {
             name: (sorted(times)[(len(times) - 1) // 4] if name in waited else fmean(times)) / 1000
             for name, times in times_ns.items()
@@ -129,33 +131,35 @@ class Measurement:
         waited_us = sum(
             max(each.alone_ns(factors) / 1000 - costs_us[each.name] - rank_wait_us, 0) * (1 - each.beside_ns / each.ns)
             for each in self.samples
-            if each.lane is Lane.COLLECTIVE and each.ns
+            if each.lane is TraceLane.COLLECTIVE and each.ns
         )
-        kernels_us = sum(costs_us[each.name] for each in self.samples if each.lane is Lane.KERNEL)
+        kernels_us = sum(costs_us[each.name] for each in self.samples if each.lane is TraceLane.KERNEL)
         stretch = 1 + waited_us / kernels_us if kernels_us else 1
-        return {name: us * stretch if self.roles[name].lane is Lane.KERNEL else us for name, us in costs_us.items()}
+        return {
+            name: us * stretch if self.roles[name].lane is TraceLane.KERNEL else us for name, us in costs_us.items()
+        }
 
-    def meetings(self, step: TracedStep) -> Iterator[list[tuple[int, Event]]]:
+    def meetings(self, step: TracedStep) -> Iterator[list[tuple[int, TraceEvent]]]:
         """Each run of a collective, with the ranks that took part. All end together, so the clocks need not agree."""
-        runs: dict[tuple[str, int], list[tuple[int, Event]]] = defaultdict(list)
+        runs: dict[tuple[str, int], list[tuple[int, TraceEvent]]] = defaultdict(list)
         for rank, events in enumerate(step.ranks):
             seen: dict[str, int] = defaultdict(int)
-            for event in self.on(Lane.COLLECTIVE, events):
+            for event in self.on(TraceLane.COLLECTIVE, events):
                 seen[event.name] += 1
                 runs[event.name, seen[event.name]].append((rank, event))
         return iter(runs.values())
 
     def _kernels(self, step: TracedStep) -> Iterator[Sample]:
-        collectives = Spans(self.on(Lane.COLLECTIVE, step.slowest))
-        for event in self.on(Lane.KERNEL, step.slowest):
+        collectives = Spans(self.on(TraceLane.COLLECTIVE, step.slowest))
+        for event in self.on(TraceLane.KERNEL, step.slowest):
             met = collectives.during(event)
             longest = self.roles[max(met)[1]].transfer if met else None
-            yield Sample(event.name, Lane.KERNEL, event.busy_ns, sum(ns for ns, _ in met), longest)
-        yield from (Sample(each.name, Lane.SIDE, each.busy_ns) for each in self.on(Lane.SIDE, step.slowest))
+            yield Sample(event.name, TraceLane.KERNEL, event.busy_ns, sum(ns for ns, _ in met), longest)
+        yield from (Sample(each.name, TraceLane.SIDE, each.busy_ns) for each in self.on(TraceLane.SIDE, step.slowest))
 
     def _collectives(self, step: TracedStep) -> Iterator[Sample]:
-        kernels = [Spans(self.on(Lane.KERNEL, events)) for events in step.ranks]
+        kernels = [Spans(self.on(TraceLane.KERNEL, events)) for events in step.ranks]
         for meeting in self.meetings(step):
             rank, event = min(meeting, key=lambda each: each[1].busy_ns)
             beside_ns = sum(ns for ns, _ in kernels[rank].during(event))
-            yield Sample(event.name, Lane.COLLECTIVE, event.busy_ns, beside_ns, self.roles[event.name].transfer)
+            yield Sample(event.name, TraceLane.COLLECTIVE, event.busy_ns, beside_ns, self.roles[event.name].transfer)

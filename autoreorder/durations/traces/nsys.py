@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from autoreorder.durations.pgle import MAX_DURATION_US
-from autoreorder.durations.recording import Event, Recording, Track, after_warm_up, mean_costs_us
+from autoreorder.durations.recording import Recording, TraceEvent, Track, after_warm_up, mean_costs_us
 from autoreorder.errors import InputError
 from autoreorder.files import expecting
 from autoreorder.hlo.archives import TRACE_FOLDER, Archive
@@ -23,7 +23,7 @@ _NEW_COLUMNS = ("Text", "Start", "End", "PID", "TID", "Range ID", "Parent ID")
 _MODULE = re.compile(r"(?:TSL:)?XlaModule:.*\bhlo_module=([^,#]+)(?:,program_id=(\d+))?")
 _THUNK = re.compile(r"(?:TSL:)?Thunk:.*\bhlo_op=([^,#]+)")
 
-Program = tuple[str, str]  # a module's name and number
+ProgramKey = tuple[str, str]  # a module's name and number
 
 
 class _Range(NamedTuple):
@@ -36,7 +36,7 @@ class _Range(NamedTuple):
 
 def recordings(archives: Sequence[Archive]) -> list[Recording]:
     """Each thread that launches a program drives one GPU."""
-    tracks: dict[Program, list[Track]] = defaultdict(list)
+    tracks: dict[ProgramKey, list[Track]] = defaultdict(list)
     for archive in archives:
         tables = archive.members(rf"{TRACE_FOLDER}/(?:[^/]+/)*trace\.parquet(?:/[^/]+)?$")
         if not tables:
@@ -99,21 +99,21 @@ def _rows(data: bytes, place: str) -> Iterator[tuple[Any, ...]]:
         raise InputError(f"{place}: the Parquet table is truncated or damaged ({error})") from error
 
 
-def _steps(ranges: list[_Range]) -> dict[Program, list[tuple[Event, ...]]]:
+def _steps(ranges: list[_Range]) -> dict[ProgramKey, list[tuple[TraceEvent, ...]]]:
     """Only the innermost thunks count: the others are loops, CUDA graphs and fusions around a library call."""
-    runs: list[tuple[_Range, Program]] = []
+    runs: list[tuple[_Range, ProgramKey]] = []
     for each in ranges:
         is_nested = runs and each.end_ns <= runs[-1][0].end_ns  # a CUDA graph repeats the range of its module
         if (module := _MODULE.match(each.text)) and not is_nested:
             runs.append((each, (module[1], module[2] or "")))
     thunks = [(each, thunk[1]) for each in ranges if (thunk := _THUNK.match(each.text))]
     parents = {each.parent_id for each in ranges if _THUNK.match(each.text) or _MODULE.match(each.text)} - {None}
-    starts, events = [run.start_ns for run, _ in runs], [list[Event]() for _ in runs]
+    starts, events = [run.start_ns for run, _ in runs], [list[TraceEvent]() for _ in runs]
     for each, name in thunks:
         at = bisect_right(starts, each.start_ns) - 1
         if at >= 0 and each.start_ns <= runs[at][0].end_ns and each.id not in parents:
-            events[at].append(Event(each.start_ns, each.end_ns, name, each.end_ns - each.start_ns))
-    steps: dict[Program, list[tuple[Event, ...]]] = defaultdict(list)
+            events[at].append(TraceEvent(each.start_ns, each.end_ns, name, each.end_ns - each.start_ns))
+    steps: dict[ProgramKey, list[tuple[TraceEvent, ...]]] = defaultdict(list)
     for (_, program), inside in zip(runs, events, strict=True):
         if inside:
             steps[program].append(tuple(inside))

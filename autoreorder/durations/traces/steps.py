@@ -9,25 +9,25 @@ from itertools import accumulate, pairwise
 from statistics import median, median_high
 from typing import NamedTuple
 
-from autoreorder.durations.recording import Event, Track
+from autoreorder.durations.recording import TraceEvent, Track
 from autoreorder.durations.table import Transfer
 
 _WHOLE_SHARE = 0.98  # of the usual count of events, below which the trace began or ended inside a step
 _STALLED = 1.5  # times the median step: it waited for the host, a checkpoint or a compilation
 
-Events = Sequence[Event]
+Events = Sequence[TraceEvent]
 
 
-class Lane(Enum):
+class TraceLane(Enum):
     KERNEL = auto()  # on the main stream
     COLLECTIVE = auto()
     SIDE = auto()  # other asynchronous work
 
 
-class Role(NamedTuple):
+class TraceRole(NamedTuple):
     """What a name in the trace stands for."""
 
-    lane: Lane
+    lane: TraceLane
     key: tuple[str, str] | None = None  # the names of its computation and instruction; None if the module lacks it
     runs: int = 0  # in a step
     position: int | None = None  # in the entry computation, if it is there
@@ -49,7 +49,7 @@ def span_ns(events: Events) -> int:
     return max(event.end_ns for event in events) - events[0].start_ns
 
 
-def traced_steps(tracks: Sequence[Track], roles: Mapping[str, Role]) -> tuple[list[TracedStep], int]:
+def traced_steps(tracks: Sequence[Track], roles: Mapping[str, TraceRole]) -> tuple[list[TracedStep], int]:
     """The steady steps, and how many others there were. Events with no role are dropped."""
     by_rank = [own for track in tracks if (own := _whole(_split(track, roles)))]
     steps = [TracedStep(list(ranks), _slowest(ranks, roles)) for ranks in zip(*by_rank, strict=False)]
@@ -62,11 +62,11 @@ def traced_steps(tracks: Sequence[Track], roles: Mapping[str, Role]) -> tuple[li
     return steady, len(steps) - len(steady)
 
 
-def _slowest(ranks: Sequence[Events], roles: Mapping[str, Role]) -> Events:
+def _slowest(ranks: Sequence[Events], roles: Mapping[str, TraceRole]) -> Events:
     """It spends the least time in collectives, since it waits for no other."""
 
     def lead(events: Events) -> tuple[float, int]:
-        return sum(each.busy_ns for each in events if roles[each.name].lane is Lane.COLLECTIVE), -span_ns(events)
+        return sum(each.busy_ns for each in events if roles[each.name].lane is TraceLane.COLLECTIVE), -span_ns(events)
 
     return min(ranks, key=lead)
 
@@ -78,7 +78,7 @@ def _whole(steps: list[Events]) -> list[Events]:
     return [step for at, step in enumerate(steps) if 0 < at < len(steps) - 1 or len(step) >= fewest]
 
 
-def _split(track: Track, roles: Mapping[str, Role]) -> list[Events]:
+def _split(track: Track, roles: Mapping[str, TraceRole]) -> list[Events]:
     parts = [events for part in track.parts if (events := [each for each in part if each.name in roles])]
     if track.is_split or not parts:
         return list(parts)
@@ -87,9 +87,9 @@ def _split(track: Track, roles: Mapping[str, Role]) -> list[Events]:
     return [events[begin:end] for begin, end in pairwise(cuts)]
 
 
-def _first_events(events: Events, roles: Mapping[str, Role]) -> list[int]:
+def _first_events(events: Events, roles: Mapping[str, TraceRole]) -> list[int]:
     """Where each step begins: in the longest pause between the entry computation's last kernel and its first."""
-    kernels = {name for name, role in roles.items() if role.lane is Lane.KERNEL and role.position is not None}
+    kernels = {name for name, role in roles.items() if role.lane is TraceLane.KERNEL and role.position is not None}
     outermost = [at for at, each in enumerate(events) if each.name in kernels]
     if not outermost:
         return _first_iterations(events, roles)
@@ -105,7 +105,7 @@ def _first_events(events: Events, roles: Mapping[str, Role]) -> list[int]:
     ]
 
 
-def _first_iterations(events: Events, roles: Mapping[str, Role]) -> list[int]:
+def _first_iterations(events: Events, roles: Mapping[str, TraceRole]) -> list[int]:
     """For a module whose kernels are all in loops: its first instruction runs a known number of times in a step."""
     first = next((each.name for each in events if roles[each.name].runs), None)
     if first is None:

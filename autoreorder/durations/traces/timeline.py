@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from autoreorder.durations.traces.measurement import Measurement
-from autoreorder.durations.traces.steps import Lane, span_ns
+from autoreorder.durations.traces.measurement import MeasuredStep
+from autoreorder.durations.traces.steps import TraceLane, span_ns
 
-LANE_NAMES = {Lane.KERNEL: "compute", Lane.COLLECTIVE: "network", Lane.SIDE: "side streams"}
+LANE_NAMES = {TraceLane.KERNEL: "compute", TraceLane.COLLECTIVE: "network", TraceLane.SIDE: "side streams"}
 
 
 class MeasuredBar(NamedTuple):
@@ -25,7 +25,7 @@ class MeasuredTimeline(NamedTuple):
     bars: list[MeasuredBar]  # in the order of their begins
 
 
-def measured_timeline(measured: Measurement) -> MeasuredTimeline:
+def measured_timeline(measured: MeasuredStep) -> MeasuredTimeline:
     events = sorted(measured.steps, key=lambda step: step.time_ns)[(len(measured.steps) - 1) // 2].slowest
     origin, bars = events[0].start_ns, []
     for event in events:

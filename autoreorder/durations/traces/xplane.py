@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from autoreorder.durations.pgle import MAX_DURATION_US
-from autoreorder.durations.recording import Event, Recording, Track, mean_costs_us
+from autoreorder.durations.recording import Recording, TraceEvent, Track, mean_costs_us
 from autoreorder.errors import InputError
 from autoreorder.protobuf import DecodeError, message_classes
 
@@ -124,9 +124,11 @@ def _by_repetition(kernels: list[_Kernel]) -> Iterable[list[_Kernel]]:
     return [kernels[len(kernels) * at // runs : len(kernels) * (at + 1) // runs] for at in range(runs)]
 
 
-def _event(kernels: list[_Kernel]) -> Event:
+def _event(kernels: list[_Kernel]) -> TraceEvent:
     end_ns = max(each.start_ns + each.duration_ps // 1000 for each in kernels)
-    return Event(kernels[0].start_ns, end_ns, kernels[0].instruction, sum(each.duration_ps for each in kernels) / 1000)
+    return TraceEvent(
+        kernels[0].start_ns, end_ns, kernels[0].instruction, sum(each.duration_ps for each in kernels) / 1000
+    )
 
 
 def _kernels(plane: Any, source: str) -> Iterator[tuple[_Kernel, dict[str, object]]]:

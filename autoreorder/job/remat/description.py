@@ -13,9 +13,9 @@ from jax._src.lib.mlir import ir, passmanager
 
 from .layers import Layers
 from .messages import MADE, REDONE, ROW_PARTS, RegionFacts, StepFacts, ValueFacts
-from .numbering import Program
-from .regions import Block, Pair, regions_of
-from .steps import Step, makers, needed, reads, redoable, size_of
+from .numbering import NumberedJaxpr
+from .regions import Block, ScanPair, regions_of
+from .steps import Equation, makers, needed, reads, redoable, size_of
 
 Ways = dict[tuple[int, tuple[int, ...]], tuple[int, ...]]  # by a step's mark and a shape: the parts along each axis
 
@@ -59,7 +59,7 @@ def _ways(mesh: str, axes: str) -> tuple[int, ...]:
 
 
 class Description:
-    def __init__(self, program: Program, block: Block, ways: Ways) -> None:
+    def __init__(self, program: NumberedJaxpr, block: Block, ways: Ways) -> None:
         self._program, self._ways, self._by_shape = program, ways, defaultdict[Any, Counter[Any]](Counter)
         for (_, shape), split in ways.items():
             self._by_shape[shape][split] += 1
@@ -72,7 +72,7 @@ class Description:
             facts["runs"], facts["outer"] = runs, [each for each, _, _ in found].index(outer) if outer else None
             self.regions.append(facts)
 
-    def _pair(self, pair: Pair, is_nested: bool) -> RegionFacts:
+    def _pair(self, pair: ScanPair, is_nested: bool) -> RegionFacts:
         program, loop = self._program, pair.forward.loop
         primal = needed(loop.steps, loop.results, {*loop.inputs, *program.constants})
         maker = makers(loop.steps)
@@ -97,7 +97,12 @@ class Description:
         return self._region(again, layers.primal, layers.needs, layers.free, makers(layers.pool))
 
     def _region(
-        self, again: list[Step], primal: list[Step], needs: list[int], free: set[int], maker: dict[int, Step]
+        self,
+        again: list[Equation],
+        primal: list[Equation],
+        needs: list[int],
+        free: set[int],
+        maker: dict[int, Equation],
     ) -> RegionFacts:
         numbers = sorted({*reads(again, needs), *makers(again)} - free)
         is_primal = set(primal)
@@ -115,7 +120,7 @@ class Description:
             carried_size=None,
         )
 
-    def _step(self, step: Step, is_primal: bool, free: set[int]) -> StepFacts:
+    def _step(self, step: Equation, is_primal: bool, free: set[int]) -> StepFacts:
         flops, is_gemm = 0, step.name == "dot_general"
         if is_gemm:
             left, ((contracted, _), _) = self._program.avals[step.inputs[0]], step.eqn.params["dimension_numbers"]
@@ -130,7 +135,7 @@ class Description:
             operands=[*step.inputs] * is_gemm,
         )
 
-    def _value(self, number: int, maker: Step) -> ValueFacts:
+    def _value(self, number: int, maker: Equation) -> ValueFacts:
         aval = self._program.avals[number]
         is_array = isinstance(aval, core.ShapedArray)
         is_float = is_array and jax.numpy.issubdtype(aval.dtype, jax.numpy.floating)
@@ -147,16 +152,16 @@ class Description:
             has_rows=number in self.row_axes,
         )
 
-    def _split(self, number: int, maker: Step) -> tuple[int, ...]:
+    def _split(self, number: int, maker: Equation) -> tuple[int, ...]:
         """A value that the survey does not show is taken to be split as most of its shape are."""
         shape = tuple(getattr(self._program.avals[number], "shape", ()))
         usual = max(self._by_shape[shape], key=self._by_shape[shape].__getitem__, default=())
         return self._ways.get((maker.outputs[0] if maker.outputs else -1, shape), usual)
 
-    def _size(self, number: int, maker: Step) -> int:
+    def _size(self, number: int, maker: Equation) -> int:
         return -(-size_of(self._program.avals[number]) // math.prod(self._split(number, maker)))
 
-    def _find_rows(self, number: int, gemm: Step) -> None:
+    def _find_rows(self, number: int, gemm: Equation) -> None:
         """The first axis that the result has from the left factor alone, and that no GPUs share."""
         (contracted, _), (batch, _) = gemm.eqn.params["dimension_numbers"]
         shape, split = self._program.avals[number].shape, dict(enumerate(self._split(number, gemm)))
@@ -165,7 +170,7 @@ class Description:
                 self.row_axes.setdefault(number, axis)
 
 
-def _source(step: Step | None) -> str:
+def _source(step: Equation | None) -> str:
     frames = source_info_util.user_frames(step.eqn.source_info.traceback if step else None)
     own = next((each for each in frames if not _LIBRARY.search(each.file_name)), None)
     return f"{own.file_name}:{own.start_line}" if own else ""

@@ -25,8 +25,8 @@ from ..program import ByModule
 from .check import difference
 from .description import Description, shardings
 from .edit import edited, least_choice
-from .messages import Choice, Decision, as_written, by_number
-from .numbering import Program
+from .messages import Policy, PolicyDecision, as_written, by_number
+from .numbering import NumberedJaxpr
 from .regions import Block, find_block
 
 if TYPE_CHECKING:
@@ -58,14 +58,14 @@ class _Source:
     computation: Any  # the one in JAX's cache
 
     @cached_property
-    def program(self) -> Program:
-        return Program(self.jaxpr)
+    def program(self) -> NumberedJaxpr:
+        return NumberedJaxpr(self.jaxpr)
 
     @cached_property
     def block(self) -> Block | None:
         return find_block(self.program, self.program.body)
 
-    def lowered(self, choice: Choice, row_axes: dict[int, int], is_survey: bool = False, proves: bool = False) -> Any:
+    def lowered(self, choice: Policy, row_axes: dict[int, int], is_survey: bool = False, proves: bool = False) -> Any:
         assert self.block
         jaxpr = edited(self.program, self.block, choice, row_axes, is_survey)
         if proves and (fault := difference(self.jaxpr, jaxpr)):
@@ -79,7 +79,7 @@ class Driver:
     # By JAX's computation and the compile's options: the edited one, or None. With effects, each call asks.
     _chosen: WeakKeyDictionary[Any, dict[str, Any]] = field(default_factory=WeakKeyDictionary)
     _without_gradient: WeakSet[Any] = field(default_factory=WeakSet)
-    _decided: dict[str, Decision] = field(default_factory=dict)
+    _decided: dict[str, PolicyDecision] = field(default_factory=dict)
     _records: ByModule = field(default_factory=ByModule)
 
     def attach(self) -> None:
@@ -173,12 +173,12 @@ class _Compile:
         self._keep(decision)
         return None, self._finish(decision, self.source.computation)
 
-    def _finish(self, decision: Decision, computation: Any) -> Any:
+    def _finish(self, decision: PolicyDecision, computation: Any) -> Any:
         opening = "" if decision["choice"] else "what the backward pass stores is left as written: "
         self.job.tag(computation.stablehlo(), "remat", decision["record"], opening + decision["record"]["reason"])
         return self.compile(computation, self.given)
 
-    def _agreed(self) -> tuple[Decision, Any]:
+    def _agreed(self) -> tuple[PolicyDecision, Any]:
         """A host offers only a decision that it has proven, and proves the one that it is given."""
         if not _can_price(self.devices):
             return as_written("only programs for GPUs can be priced"), None
@@ -193,7 +193,7 @@ class _Compile:
         except _NotProvenError as error:
             raise self.job.error(f"{self.name}: another host's choice of what to store fails here: {error}") from error
 
-    def _own(self) -> tuple[Decision, Any]:
+    def _own(self) -> tuple[PolicyDecision, Any]:
         """Any primitive's rules may refuse the edit, the user's own included, and so may XLA. One host can then leave
         the step as written without harm, since the others follow the first decision."""
         try:
@@ -213,7 +213,7 @@ class _Compile:
         self._keep(decision)
         return decision, computation
 
-    def _proven(self, decision: Decision) -> Any:
+    def _proven(self, decision: PolicyDecision) -> Any:
         if decision["choice"] is None:
             return None
         computation = self.source.lowered(decision["choice"], by_number(decision["row_axes"]), proves=True)
@@ -223,7 +223,7 @@ class _Compile:
         decision["identity"] = identity
         return computation
 
-    def _choose(self) -> Decision:
+    def _choose(self) -> PolicyDecision:
         source, block = self.source, self.source.block
         if block is None:
             return as_written("it has no pair of scans, nor unrolled layers, that can be reached")
@@ -245,7 +245,7 @@ class _Compile:
         while "decision" not in state:
             data = answers[state["wanted"]]()
             state, _ = self.job.ask("remat", {"state": state, "situation": self._situation()}, data)
-        decision: Decision = state["decision"]
+        decision: PolicyDecision = state["decision"]
         decision["row_axes"] = [[*each] for each in description.row_axes.items()]
         return decision
 
@@ -263,7 +263,7 @@ class _Compile:
         situation["machine"] = (situation["machine"] or {}) | dict.fromkeys(LINK)  # only the first run measures it
         return _digest(self.key, self.job.settings.digest, situation)
 
-    def _keep(self, decision: Decision) -> None:
+    def _keep(self, decision: PolicyDecision) -> None:
         self.driver._decided[self.key] = decision
         self.job.keep(self._kept_key(), decision)
 
@@ -272,7 +272,7 @@ def _can_price(devices: list[Any]) -> bool:
     return bool(devices) and devices[0].platform == "gpu"
 
 
-def _holds(decision: Decision, record: dict[str, Any]) -> bool:
+def _holds(decision: PolicyDecision, record: dict[str, Any]) -> bool:
     """Whether the full compile, with its autotuning and its own search, still beats the step as written."""
     rival_us, output = decision["rival_us"], record.get("output")
     return rival_us is None or (record.get("fits") is not False and not (output and output["step_us"] > rival_us))

@@ -12,23 +12,25 @@ from jax import lax
 from jax._src import core
 
 from .layers import Layers
-from .messages import MADE, REDONE, ROW_PARTS, Choice, Part, by_number
-from .numbering import Program
-from .regions import Block, Pair, regions_of
-from .steps import REMAT_SCOPE, Loop, Step, Values, reads, redoable
+from .messages import MADE, REDONE, ROW_PARTS, Part, Policy, by_number
+from .numbering import NumberedJaxpr
+from .regions import Block, ScanPair, regions_of
+from .steps import REMAT_SCOPE, Equation, Scan, Tracers, reads, redoable
 from .sweeps import Sweep, to_gpu, to_host, trace, whole_scan
 
 
 class _Form(NamedTuple):
     """The bodies of one part of a pair."""
 
-    forward: list[Step]
-    backward: list[Step]
+    forward: list[Equation]
+    backward: list[Equation]
     gpu: list[int]
     host: list[int]
 
 
-def edited(program: Program, block: Block, choice: Choice, row_axes: dict[int, int], is_survey: bool = False) -> Any:
+def edited(
+    program: NumberedJaxpr, block: Block, choice: Policy, row_axes: dict[int, int], is_survey: bool = False
+) -> Any:
     """In the survey each step has a mark in its scope, by which its time and its sharding are found."""
     steps, body = _Editor(program, block, choice, row_axes, is_survey).steps_of(block), program.body
 
@@ -39,17 +41,19 @@ def edited(program: Program, block: Block, choice: Choice, row_axes: dict[int, i
     return jax.make_jaxpr(run)(*program.jaxpr.in_avals).replace(debug_info=program.jaxpr.debug_info)
 
 
-def least_choice(block: Block) -> Choice:
+def least_choice(block: Block) -> Policy:
     """It stores only what cannot be computed again."""
     return [[Part()] for _ in regions_of(block)]
 
 
 class _Editor:
-    def __init__(self, program: Program, block: Block, choice: Choice, row_axes: dict[int, int], marks: bool) -> None:
+    def __init__(
+        self, program: NumberedJaxpr, block: Block, choice: Policy, row_axes: dict[int, int], marks: bool
+    ) -> None:
         self.program, self.row_axes, self.marks = program, row_axes, marks
         self.parts = {region: parts for (region, _, _), parts in zip(regions_of(block), choice, strict=True)}
 
-    def steps_of(self, block: Block) -> list[Step]:
+    def steps_of(self, block: Block) -> list[Equation]:
         changed = {step: self._around(step, inner) for step, inner in block.inside.items()}
         for pair in block.pairs:
             changed |= self._scans(pair)
@@ -57,31 +61,31 @@ class _Editor:
             return self._layers(block.layers, changed)
         return [changed.get(step, step) for step in block.steps]
 
-    def _around(self, step: Step, block: Block) -> Step:
+    def _around(self, step: Equation, block: Block) -> Equation:
         """A scan or a `shard_map` that holds regions."""
         body, params, steps = block.body, step.eqn.params, self.steps_of(block)
-        if isinstance(body, Loop):
+        if isinstance(body, Scan):
             return replace(step, run=partial(whole_scan, self.program, step, replace(body, steps=steps)))
 
         def local(*shards: Any) -> tuple[Any, ...]:
             values = trace(self.program, steps, dict(zip(body.inputs, shards, strict=True)), body.results)
             return tuple(values[n] for n in body.results)
 
-        def run(values: Values, _used: Collection[int]) -> Values:
+        def run(values: Tracers, _used: Collection[int]) -> Tracers:
             settings = {name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
             mapped = jax.shard_map(local, axis_names=params["newly_manual_axes"], **settings)
             return dict(zip(step.outputs, mapped(*(values[n] for n in step.inputs)), strict=True))
 
         return replace(step, run=run)
 
-    def _made(self, steps: Sequence[Step]) -> list[Step]:
+    def _made(self, steps: Sequence[Equation]) -> list[Equation]:
         return [_marked(step, MADE) if self.marks else step for step in steps]
 
-    def _redone(self, steps: Sequence[Step]) -> list[Step]:
+    def _redone(self, steps: Sequence[Equation]) -> list[Equation]:
         return [(_marked(step, REDONE) if self.marks else step).within(REMAT_SCOPE) for step in steps]
 
-    def _form(self, pair: Pair, part: Part, chosen: Collection[int]) -> _Form:
-        changed: dict[Step, Step] = {}
+    def _form(self, pair: ScanPair, part: Part, chosen: Collection[int]) -> _Form:
+        changed: dict[Equation, Equation] = {}
         for each in pair.inner:
             changed |= self._nested(each, part, chosen)
         pool, rest = ([changed.get(step, step) for step in each.loop.steps] for each in (pair.forward, pair.backward))
@@ -100,7 +104,7 @@ class _Editor:
         gpu, host = [n for n in stored if n not in on_host], [n for n in stored if n in on_host]
         return _Form(self._made(pool) + cuts, self._redone(again) + rest, gpu, host)
 
-    def _rows(self, gemm: Step, eighths: int) -> tuple[Step, Step]:
+    def _rows(self, gemm: Equation, eighths: int) -> tuple[Equation, Equation]:
         """A step that cuts off the first rows of the result, and one that makes the whole from those."""
         (left, right), (result,), share = gemm.inputs, gemm.outputs, self.program.fresh()
         (contracted, _), (batch, _) = gemm.eqn.params["dimension_numbers"]
@@ -109,10 +113,10 @@ class _Editor:
         count = aval.shape[axis] * eighths // ROW_PARTS
         self.program.avals[share] = aval.update(shape=(*aval.shape[:axis], count, *aval.shape[axis + 1 :]))
 
-        def cut(values: Values, _used: Collection[int]) -> Values:
+        def cut(values: Tracers, _used: Collection[int]) -> Tracers:
             return {share: lax.slice_in_dim(values[result], 0, count, axis=axis)}
 
-        def complete(values: Values, _used: Collection[int]) -> Values:
+        def complete(values: Tracers, _used: Collection[int]) -> Tracers:
             others = lax.slice_in_dim(values[left], count, None, axis=free[axis - len(batch)])
             product = gemm.eqn.primitive.bind(others, values[right], **gemm.eqn.params)
             return {result: lax.concatenate([values[share], product], axis)}
@@ -120,7 +124,7 @@ class _Editor:
         cutting = replace(gemm, inputs=(result,), outputs=(share,), run=cut)
         return cutting, replace(gemm, inputs=(share, left, right), run=complete)
 
-    def _nested(self, pair: Pair, part: Part, chosen: Collection[int]) -> dict[Step, Step]:
+    def _nested(self, pair: ScanPair, part: Part, chosen: Collection[int]) -> dict[Equation, Equation]:
         """Its stacks are values of the outer pair, which stores them or runs the inner scan again."""
         form, forward, backward = self._form(pair, Part(), chosen), pair.forward.loop, pair.backward.loop
         stacks = {self.program.stack(forward, n): n for n in form.gpu}
@@ -133,16 +137,16 @@ class _Editor:
             for step, loop in ((pair.forward, forward), (pair.backward, backward))
         }
 
-    def _scans(self, pair: Pair) -> dict[Step, Step]:
+    def _scans(self, pair: ScanPair) -> dict[Equation, Equation]:
         parts, first, second, saved = self.parts[pair], pair.forward, pair.backward, self.program.fresh()
         forms = [self._form(pair, part, {*part.get("gpu", ()), *part.get("host", ())}) for part in parts]
         counts = [part.get("count", first.loop.length) for part in parts]
         is_whole = len(parts) == 1 and not parts[0].get("every")
 
-        def sweep(step: Step, values: Values, **changes: Any) -> Sweep:
+        def sweep(step: Equation, values: Tracers, **changes: Any) -> Sweep:
             return Sweep(self.program, replace(step.loop, **changes), values, step.eqn.params["unroll"])
 
-        def forward(values: Values, _used: Collection[int]) -> Values:
+        def forward(values: Tracers, _used: Collection[int]) -> Tracers:
             state, kept = sweep(first, values).start(is_whole), list[Any]()
             for part, count, form in zip(parts, counts, forms, strict=True):
                 own = sweep(first, values, steps=form.forward)
@@ -153,7 +157,7 @@ class _Editor:
                 kept.append(left)
             return own.outputs(state) | {saved: kept}
 
-        def backward(values: Values, _used: Collection[int]) -> Values:
+        def backward(values: Tracers, _used: Collection[int]) -> Tracers:
             state = sweep(second, values).start(is_whole)
             for part, count, form, kept in reversed([*zip(parts, counts, forms, values[saved], strict=True)]):
                 own = sweep(second, values, steps=form.backward)
@@ -169,7 +173,7 @@ class _Editor:
             second: replace(second, inputs=(*second.inputs, *first.loop.slices.values(), saved), run=backward),
         }
 
-    def _layers(self, layers: Layers, changed: dict[Step, Step]) -> list[Step]:
+    def _layers(self, layers: Layers, changed: dict[Equation, Equation]) -> list[Equation]:
         (part,) = self.parts[layers]
         on_host = {*part.get("host", ())}
         kept = layers.free.union(part.get("gpu", ()), on_host)
@@ -181,7 +185,7 @@ class _Editor:
             steps.append(self._segment(self._redone(redoable(pool, wanted, kept)), segment, on_host))
         return steps
 
-    def _segment(self, again: list[Step], segment: list[Step], on_host: set[int]) -> Step:
+    def _segment(self, again: list[Equation], segment: list[Equation], on_host: set[int]) -> Equation:
         """One barrier ties all that a layer's gradient reads to its cotangent. Else XLA would merge what is computed
         again with the forward pass, and the gathers of the weights too. The order decides when a copy runs."""
         steps, avals = again + segment, self.program.avals
@@ -190,15 +194,15 @@ class _Editor:
         tied = {n for step in gradient for n in step.inputs if isinstance(avals[n], core.ShapedArray)}
         outputs = tuple(n for step in segment for n in step.outputs)
 
-        def run(values: Values, used: Collection[int]) -> Values:
+        def run(values: Tracers, used: Collection[int]) -> Tracers:
             with segment[0].eqn.ctx.manager:  # XLA would cancel two copies with no barrier between them
                 values |= {n: to_gpu(lax.optimization_barrier(to_host(values[n]))) for n in inputs if n in on_host}
                 values |= lax.optimization_barrier({n: values[n] for n in inputs if n in tied})
             return trace(self.program, steps, values, [n for n in outputs if n in used])
 
         is_pinned = any(step.is_pinned for step in segment)
-        return Step(None, tuple(inputs), outputs, None, is_pinned=is_pinned, run=run)
+        return Equation(None, tuple(inputs), outputs, None, is_pinned=is_pinned, run=run)
 
 
-def _marked(step: Step, mark: str) -> Step:
+def _marked(step: Equation, mark: str) -> Equation:
     return step.within(f"{mark}{step.outputs[0]}_") if step.outputs else step

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from .numbering import Program
-from .steps import Body, Loop, Step, ancestors, makers, needed, reads, size_of
+from .numbering import NumberedJaxpr
+from .steps import Body, Equation, Scan, ancestors, makers, needed, reads, size_of
 
 _NEIGHBOURS = 4  # heavy steps on either side, about half a transformer layer's
 _NARROW = 1.25  # times the fewest live bytes among those
@@ -19,15 +19,17 @@ _FEWEST_HEAVY_STEPS = 4  # beside a scan, fewer are an embedding and a head
 
 @dataclass(frozen=True, eq=False)
 class Layers:
-    pool: list[Step]  # all that can be made from the forward pass's values
-    primal: list[Step]
-    segments: list[list[Step]]  # the rest, by the layer that it reads. The first follows the forward pass at once.
+    pool: list[Equation]  # all that can be made from the forward pass's values
+    primal: list[Equation]
+    segments: list[list[Equation]]  # the rest, by the layer that it reads. The first follows the forward pass at once.
     needs: list[int]  # of the forward pass's values, those that the later segments read
     free: set[int]  # those that are stored in any case
     late: set[int]  # what the segments make
 
 
-def find_layers(program: Program, steps: list[Step], body: Body | Loop, whole: Collection[Step]) -> Layers | None:
+def find_layers(
+    program: NumberedJaxpr, steps: list[Equation], body: Body | Scan, whole: Collection[Equation]
+) -> Layers | None:
     """The steps of `whole` have regions of their own, so they run once, and what they read is stored."""
     pool, rest = _passes(steps, whole)
     late = set(makers(rest)) - set(makers(pool))
@@ -48,9 +50,9 @@ def find_layers(program: Program, steps: list[Step], body: Body | Loop, whole: C
     return Layers(pool, primal, segments, needs, free - late, late)
 
 
-def _passes(steps: list[Step], whole: Collection[Step]) -> tuple[list[Step], list[Step]]:
+def _passes(steps: list[Equation], whole: Collection[Equation]) -> tuple[list[Equation], list[Equation]]:
     """Effects keep their order: one that follows a late one is late too."""
-    forward_scans = (step for step in whole if isinstance(step.body, Loop) and not step.is_backward)
+    forward_scans = (step for step in whole if isinstance(step.body, Scan) and not step.is_backward)
     early = ancestors(forward_scans, makers(steps))
     pool, rest, late, has_late_effect = [], [], set[int](), False
     for step in steps:
@@ -63,7 +65,7 @@ def _passes(steps: list[Step], whole: Collection[Step]) -> tuple[list[Step], lis
     return pool, rest
 
 
-def _narrows(program: Program, forward: list[Step]) -> tuple[list[int], set[int]]:
+def _narrows(program: NumberedJaxpr, forward: list[Equation]) -> tuple[list[int], set[int]]:
     """The places among the steps after which a layer ends, and the values that are live there."""
     heavy = [place for place, step in enumerate(forward) if step.is_heavy]
     born = {n: place for place, step in enumerate(forward) for n in step.outputs}
@@ -82,7 +84,7 @@ def _narrows(program: Program, forward: list[Step]) -> tuple[list[int], set[int]
     return ends, {n for n, (first, last) in spans.items() if bisect_left(ends, first) < bisect_left(ends, last)}
 
 
-def _activations(program: Program, forward: list[Step]) -> set[int]:
+def _activations(program: NumberedJaxpr, forward: list[Equation]) -> set[int]:
     """What comes from a heavy step, and the first layer's input where it is added to that. So no mask and no weight."""
     first = ancestors([step for step in forward if step.is_heavy][:1], makers(forward))
     before, found = {n for step in first for n in step.inputs}, set[int]()
@@ -97,7 +99,7 @@ def _activations(program: Program, forward: list[Step]) -> set[int]:
     return found
 
 
-def _layer_of(pool: list[Step], forward: list[Step], ends: list[int]) -> dict[int, int]:
+def _layer_of(pool: list[Equation], forward: list[Equation], ends: list[int]) -> dict[int, int]:
     """The last layer that makes or reads each value. What only the gradient reads goes with what it is made from."""
     found, layer, is_end = dict[int, int](), 0, set(ends)
     for place, step in enumerate(forward):
@@ -109,8 +111,8 @@ def _layer_of(pool: list[Step], forward: list[Step], ends: list[int]) -> dict[in
     return found
 
 
-def _segments(rest: list[Step], layer_of: dict[int, int], layer: int) -> list[list[Step]]:
-    by_layer: dict[int, list[Step]] = defaultdict(list, {layer: []})
+def _segments(rest: list[Equation], layer_of: dict[int, int], layer: int) -> list[list[Equation]]:
+    by_layer: dict[int, list[Equation]] = defaultdict(list, {layer: []})
     for step in rest:
         if step.is_backward:
             layer = min([layer, *(layer_of[n] for n in step.inputs if n in layer_of)])

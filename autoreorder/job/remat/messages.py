@@ -54,8 +54,8 @@ class Part(TypedDict, total=False):
     rows: list[list[int]]  # a value of `gpu` or `host`, and how many eighths of it are stored
 
 
-Choice = list[list[Part]]  # by region, in the order of the forward pass. A nested region's values are in its outer's.
-Place = Literal["gpu", "host", "again"]
+Policy = list[list[Part]]  # by region, in the order of the forward pass. A nested region's values are in its outer's.
+Residence = Literal["gpu", "host", "again"]
 EDITED, AS_WRITTEN = "edited", "as written"
 
 
@@ -68,14 +68,14 @@ class Cost(TypedDict):
 class Fate(TypedDict):
     """Of the values of one name and line, on each GPU and in a whole step."""
 
-    place: Place
+    place: Residence
     name: str
     source: str
     bytes: int
     us: float  # to compute them again, which a stored one saves
 
 
-class Record(TypedDict):
+class RematRecord(TypedDict):
     """The field `remat` of a program's record."""
 
     outcome: str
@@ -88,13 +88,13 @@ class Record(TypedDict):
     values: list[Fate]
 
 
-class Decision(TypedDict):
+class PolicyDecision(TypedDict):
     """What hosts agree on, and what a restart replays."""
 
-    choice: Choice | None  # None leaves the step as written
+    choice: Policy | None  # None leaves the step as written
     row_axes: list[list[int]]  # for each GEMM's result that may be stored in part, the axis of its rows
     identity: str  # of the edited program, which all hosts must arrive at
-    record: Record
+    record: RematRecord
     table: str
     rival_us: float | None  # a time that the step as written is known to reach within the limit
     drops_profile: bool  # the job's is of the step as written, and its names mean other kernels in the edited one
@@ -105,7 +105,9 @@ def by_number(pairs: list[list[int]]) -> dict[int, int]:
     return {each[0]: each[1] for each in pairs}
 
 
-def as_written(reason: str, cost: Cost | None = None) -> Decision:
+def as_written(reason: str, cost: Cost | None = None) -> PolicyDecision:
     sizes = {"gpu_bytes": 0, "host_bytes": 0, "recomputed_us": 0}
-    record = Record(outcome=AS_WRITTEN, reason=reason, as_written=cost, chosen=None, values=[], **sizes)  # type: ignore[typeddict-item]
-    return Decision(choice=None, row_axes=[], identity="", record=record, table="", rival_us=None, drops_profile=False)
+    record = RematRecord(outcome=AS_WRITTEN, reason=reason, as_written=cost, chosen=None, values=[], **sizes)  # type: ignore[typeddict-item]
+    return PolicyDecision(
+        choice=None, row_axes=[], identity="", record=record, table="", rival_us=None, drops_profile=False
+    )

@@ -18,7 +18,7 @@ from jax._src import source_info_util
 from jax._src.sharding_impls import UnspecifiedValue
 from jax.extend.core import Literal, jaxprs_in_params, subjaxprs
 
-from .steps import REMAT_SCOPE, Body, Carry, Loop, Step, Values, ancestors, makers, needed
+from .steps import REMAT_SCOPE, Body, Equation, Scan, ScanCarry, Tracers, ancestors, makers, needed
 
 _CALLS = {"jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call"}
 _FIRST_CONSTANT = 1 << 40  # they are counted apart, since hosts may differ in which of them are equal
@@ -31,23 +31,23 @@ class _Place(NamedTuple):
     is_redone: bool = False
 
 
-class Program:
+class NumberedJaxpr:
     def __init__(self, jaxpr: Any) -> None:
         self.jaxpr = jaxpr
-        self.constants: Values = {}
+        self.constants: Tracers = {}
         self.avals: dict[int, Any] = {}
         self._numbers: dict[Hashable, int] = {}
         self._count = itertools.count()
         self._unbarred: dict[int, int] = {}  # what a barrier passes on
         self._scalars: dict[int, int] = {}  # what a broadcast spreads
         self._on_host: dict[int, int] = {}  # what a copy to the host holds
-        self._loops: dict[tuple[int, int, bool], list[Loop]] = defaultdict(list)
+        self._loops: dict[tuple[int, int, bool], list[Scan]] = defaultdict(list)
         self.body = self._body(jaxpr, [self.fresh() for _ in jaxpr.invars], _Place())
 
     def fresh(self) -> int:
         return next(self._count)
 
-    def stack(self, loop: Loop, value: int) -> int:
+    def stack(self, loop: Scan, value: int) -> int:
         """Its slices are numbered with their depth: a scan and one inside it can run over the same array."""
         number = self._number("stack", loop.depth, loop.length, value)
         self._numbers["slice", loop.depth, number] = value
@@ -68,12 +68,14 @@ class Program:
         return number
 
     def _body(self, jaxpr: Any, inputs: list[int], place: _Place) -> Body:
-        steps: list[Step] = []
+        steps: list[Equation] = []
         self.avals.update(zip(inputs, jaxpr.in_avals, strict=True))
         results = self._walk(jaxpr, inputs, steps, _NO_SCOPE, place)
         return Body(needed(self.merged(steps, inputs), results, {*inputs, *self.constants}), inputs, results)
 
-    def _walk(self, jaxpr: Any, inputs: Sequence[int], steps: list[Step], outer_scope: Any, outer: _Place) -> list[int]:
+    def _walk(
+        self, jaxpr: Any, inputs: Sequence[int], steps: list[Equation], outer_scope: Any, outer: _Place
+    ) -> list[int]:
         """Appends the steps, with calls inlined, and gives the numbers of the results."""
         known = dict(zip(jaxpr.invars, inputs, strict=True))
         known |= {
@@ -92,7 +94,7 @@ class Program:
                 results = operands
             else:
                 is_backward = place.is_transposed and not place.is_redone
-                step = Step(eqn, tuple(operands), (), scope, is_backward, place.is_redone, _has_effect(eqn))
+                step = Equation(eqn, tuple(operands), (), scope, is_backward, place.is_redone, _has_effect(eqn))
                 steps.append(step := self._numbered(step, place))
                 results = [*step.outputs]
                 for number, var in zip(results, eqn.outvars, strict=True):
@@ -101,7 +103,7 @@ class Program:
             tracebacks.update(dict.fromkeys(eqn.outvars, eqn.source_info.traceback))
         return [*map(read, jaxpr.outvars)]
 
-    def _numbered(self, step: Step, place: _Place) -> Step:
+    def _numbered(self, step: Equation, place: _Place) -> Equation:
         if step.name == "scan":
             return self._scan(step, place._replace(depth=place.depth + 1))
         if step.name == "shard_map":
@@ -110,7 +112,7 @@ class Program:
             return replace(step, outputs=tuple(self.fresh() for _ in step.eqn.outvars))
         return replace(step, outputs=tuple(self._outputs(step, place)))
 
-    def _outputs(self, step: Step, place: _Place) -> list[int]:
+    def _outputs(self, step: Equation, place: _Place) -> list[int]:
         eqn, inputs = step.eqn, [*map(self._plain, step.inputs)]
         if step.name == "optimization_barrier":
             outputs = [self.fresh() for _ in inputs]
@@ -140,7 +142,7 @@ class Program:
             self._on_host[number] = value
         return number
 
-    def _shard_map(self, step: Step, place: _Place) -> Step:
+    def _shard_map(self, step: Equation, place: _Place) -> Equation:
         """It is numbered inside, since the forward pass's copy has lost the results that only the gradient reads."""
         params = step.eqn.params
         mesh, manual = params["mesh"], params["newly_manual_axes"]
@@ -155,7 +157,7 @@ class Program:
                 self._numbers["shard", mesh, manual, spec, outputs[-1]] = local
         return replace(step, outputs=tuple(outputs), body=body, is_pinned=_holds_pinned(body))
 
-    def _scan(self, step: Step, place: _Place) -> Step:
+    def _scan(self, step: Equation, place: _Place) -> Equation:
         """A carry takes the number of an earlier scan's if both begin alike and, supposing that, go on alike."""
         params = step.eqn.params
         constants, firsts, arrays = map(list, params["ft_in"].update(step.inputs).unpack())
@@ -170,15 +172,15 @@ class Program:
                 break
             twins = alike
         lasts = [self._number("last", n) for n in currents]
-        carries = [*map(Carry, firsts, currents, body.results, lasts)]
+        carries = [*map(ScanCarry, firsts, currents, body.results, lasts)]
         sliced = dict(zip(slices, arrays, strict=True))
-        loop = Loop(body.steps, constants, carries, sliced, {}, params["length"], params["reverse"], place.depth)
+        loop = Scan(body.steps, constants, carries, sliced, {}, params["length"], params["reverse"], place.depth)
         stacked = body.results[len(carries) :]
         stacks = [self.stack(loop, n) for n in stacked]
         earlier.append(loop := replace(loop, stacks=dict(zip(stacks, stacked, strict=True))))
         return replace(step, outputs=(*lasts, *stacks), body=loop, is_pinned=_holds_pinned(loop))
 
-    def _twins(self, firsts: list[int], operands: Collection[int], earlier: list[Loop]) -> dict[int, Carry]:
+    def _twins(self, firsts: list[int], operands: Collection[int], earlier: list[Scan]) -> dict[int, ScanCarry]:
         """A guess, from the scan that shares the most operands."""
         nearest = max(reversed(earlier), key=lambda loop: len({*loop.operands} & {*operands}), default=None)
         unused, found = [*nearest.carries] if nearest else [], {}
@@ -188,11 +190,11 @@ class Program:
                 unused.remove(twin)
         return found
 
-    def merged(self, steps: Iterable[Step], inputs: Collection[int]) -> list[Step]:
+    def merged(self, steps: Iterable[Equation], inputs: Collection[int]) -> list[Equation]:
         """Each computation once, where it was first, in the form with the most results. Not always in order."""
-        given, kept, maker = {*inputs, *self.constants}, dict[Step, Step](), dict[int, Step]()
-        first_form: dict[Step, Step] = {}
-        scans: list[Step] = []
+        given, kept, maker = {*inputs, *self.constants}, dict[Equation, Equation](), dict[int, Equation]()
+        first_form: dict[Equation, Equation] = {}
+        scans: list[Equation] = []
         for step in steps:
             if not step.is_pinned and all(n in given or n in maker for n in step.outputs):
                 continue
@@ -205,11 +207,11 @@ class Program:
                 continue
             kept[step] = step
             maker |= {n: step for n in step.outputs if n not in given and n not in maker}
-            scans += [step] * (isinstance(step.body, Loop) and not step.is_pinned)
+            scans += [step] * (isinstance(step.body, Scan) and not step.is_pinned)
         return [*kept.values()]
 
-    def _joined(self, narrow: Step, wide: Step) -> Step:
-        if not isinstance(wide.body, Loop):
+    def _joined(self, narrow: Equation, wide: Equation) -> Equation:
+        if not isinstance(wide.body, Scan):
             return replace(narrow, eqn=wide.eqn, inputs=wide.inputs, outputs=wide.outputs, body=wide.body)
         one, other = narrow.loop, wide.body
         loop = replace(
@@ -225,18 +227,18 @@ class Program:
         )
 
 
-def _narrower(step: Step, maker: dict[int, Step], scans: list[Step]) -> Step | None:
+def _narrower(step: Equation, maker: dict[int, Equation], scans: list[Equation]) -> Equation | None:
     """An earlier step whose work this one repeats."""
     if step.is_pinned:
         return None
-    if not isinstance(loop := step.body, Loop):
+    if not isinstance(loop := step.body, Scan):
         overlapping = (maker[n] for n in step.outputs if n in maker and maker[n].name == step.name)
         return next((each for each in overlapping if not each.is_pinned and {*each.outputs} <= {*step.outputs}), None)
     alike = (each for each in scans if (each.loop.length, each.loop.reverse) == (loop.length, loop.reverse))
     return next((each for each in alike if work_of(each.loop) & work_of(loop)), None)
 
 
-def work_of(loop: Loop) -> set[int]:
+def work_of(loop: Scan) -> set[int]:
     """Two scans that share any of these compute the same."""
     return {*(each.current for each in loop.carries), *makers(step for step in loop.steps if step.is_heavy)}
 
@@ -287,7 +289,7 @@ def _holds_effect(jaxpr: Any) -> bool:
     return has_one or any(map(_holds_effect, subjaxprs(jaxpr)))
 
 
-def _holds_pinned(body: Loop | Body) -> bool:
+def _holds_pinned(body: Scan | Body) -> bool:
     return any(step.is_pinned for step in body.steps)
 
 

@@ -6,47 +6,47 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from .layers import Layers, find_layers
-from .numbering import Program, work_of
-from .steps import Body, Loop, Step, makers, needed, reads
+from .numbering import NumberedJaxpr, work_of
+from .steps import Body, Equation, Scan, makers, needed, reads
 
 
 @dataclass(frozen=True, eq=False)
-class Pair:
+class ScanPair:
     """A forward scan, and the backward scan that reads its stacks or repeats its work."""
 
-    forward: Step  # its body has all that can be made from the forward pass's values, in either scan as written
-    backward: Step  # its body has the rest, and it has the forward scan's constants and arrays too
+    forward: Equation  # its body has all that can be made from the forward pass's values, in either scan as written
+    backward: Equation  # its body has the rest, and it has the forward scan's constants and arrays too
     needs: list[int]  # of the forward pass's values, those that the rest reads
     free: set[int]  # those that the backward scan has anyway
-    inner: list[Pair]  # these have none of their own: a scan inside them is stored, or runs again, whole
+    inner: list[ScanPair]  # these have none of their own: a scan inside them is stored, or runs again, whole
 
 
 @dataclass(frozen=True, eq=False)
 class Block:
     """A sequence that holds regions."""
 
-    body: Body | Loop
-    steps: list[Step]
-    pairs: list[Pair]
+    body: Body | Scan
+    steps: list[Equation]
+    pairs: list[ScanPair]
     layers: Layers | None
-    inside: dict[Step, Block]
+    inside: dict[Equation, Block]
     runs: int
 
 
-def find_block(program: Program, body: Body | Loop, runs: int = 1) -> Block | None:
+def find_block(program: NumberedJaxpr, body: Body | Scan, runs: int = 1) -> Block | None:
     pairs, steps = _pair_up(program, body.steps, body.inputs, body.results)
     paired = {step for pair in pairs for step in (pair.forward, pair.backward)}
     inside = {
         step: block
         for step in steps
         if step.body and step not in paired
-        if (block := find_block(program, step.body, runs * (step.body.length if isinstance(step.body, Loop) else 1)))
+        if (block := find_block(program, step.body, runs * (step.body.length if isinstance(step.body, Scan) else 1)))
     }
     layers = find_layers(program, steps, body, whole=paired | inside.keys())
     return Block(body, steps, pairs, layers, inside, runs) if pairs or layers or inside else None
 
 
-def regions_of(block: Block) -> Iterator[tuple[Pair | Layers, Pair | None, int]]:
+def regions_of(block: Block) -> Iterator[tuple[ScanPair | Layers, ScanPair | None, int]]:
     """In the order by which a choice lists them, each with the pair around it and how often all of it runs."""
     for pair in block.pairs:
         yield pair, None, block.runs
@@ -58,12 +58,16 @@ def regions_of(block: Block) -> Iterator[tuple[Pair | Layers, Pair | None, int]]
 
 
 def _pair_up(
-    program: Program, steps: list[Step], inputs: Collection[int], results: Collection[int], pooled: int | None = None
-) -> tuple[list[Pair], list[Step]]:
+    program: NumberedJaxpr,
+    steps: list[Equation],
+    inputs: Collection[int],
+    results: Collection[int],
+    pooled: int | None = None,
+) -> tuple[list[ScanPair], list[Equation]]:
     """With the steps, among which each pair has its new forms. Inside a pair, the first so many are `pooled`."""
     forwards, backwards = steps[:pooled], steps[pooled:]
     pairs, place = [], {step: index for index, step in enumerate(steps)}
-    unpaired, changed = [step for step in backwards if _is_scan(step)], dict[Step, Step]()
+    unpaired, changed = [step for step in backwards if _is_scan(step)], dict[Equation, Equation]()
     for forward in filter(_is_scan, forwards):
         later = (each for each in unpaired if place[each] > place[forward] and _mirrors(forward.loop, each.loop))
         if forward in changed or not (backward := next(later, None)):
@@ -77,27 +81,32 @@ def _pair_up(
     return pairs, [changed.get(step, step) for step in steps]
 
 
-def _is_scan(step: Step) -> bool:
-    return isinstance(step.body, Loop) and step.body.length > 1
+def _is_scan(step: Equation) -> bool:
+    return isinstance(step.body, Scan) and step.body.length > 1
 
 
-def _mirrors(forward: Loop, backward: Loop) -> bool:
+def _mirrors(forward: Scan, backward: Scan) -> bool:
     if forward.length != backward.length or forward.reverse == backward.reverse:
         return False
     return bool(forward.stacks.keys() & backward.slices.values() or work_of(forward) & work_of(backward))
 
 
-def _early(steps: list[Step], place: int, given: set[int]) -> set[int]:
+def _early(steps: list[Equation], place: int, given: set[int]) -> set[int]:
     """What there is before a step, or could be."""
     for index, step in enumerate(steps):
-        if index < place or (not step.is_pinned and not isinstance(step.body, Loop) and given.issuperset(step.inputs)):
+        if index < place or (not step.is_pinned and not isinstance(step.body, Scan) and given.issuperset(step.inputs)):
             given.update(step.outputs)
     return given
 
 
 def _pair(
-    program: Program, first: Step, second: Step, read_elsewhere: set[int], early: set[int], is_nested: bool
-) -> Pair:
+    program: NumberedJaxpr,
+    first: Equation,
+    second: Equation,
+    read_elsewhere: set[int],
+    early: set[int],
+    is_nested: bool,
+) -> ScanPair:
     forward, backward = first.loop, second.loop
     shown = {stack: value for stack, value in forward.stacks.items() if stack in read_elsewhere}
     residuals = forward.stacks.keys() - shown.keys()
@@ -120,16 +129,16 @@ def _pair(
             rest.append(step)
     pool = program.merged(forward.steps + again, forward.inputs)
     pool = needed(pool, [*forward.results, *reads(rest, backward.results)], {*forward.inputs, *program.constants})
-    inner: list[Pair] = []
+    inner: list[ScanPair] = []
     if not is_nested:
         inner, steps = _pair_up(program, pool + rest, forward.inputs, forward.results + backward.results, len(pool))
         pool, rest = steps[: len(pool)], steps[len(pool) :]
     free = {*backward.constants, *backward.slices, *program.constants}
     needs = [n for n in reads(rest, backward.results) if n in made and n not in free]
-    return Pair(
+    return ScanPair(
         _with(first, replace(forward, steps=pool)), _with(second, replace(backward, steps=rest)), needs, free, inner
     )
 
 
-def _with(step: Step, loop: Loop) -> Step:
+def _with(step: Equation, loop: Scan) -> Equation:
     return replace(step, inputs=loop.operands, outputs=loop.outputs, body=loop)

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from jax._src import source_info_util
 
-Values = dict[int, Any]  # tracers by number
+Tracers = dict[int, Any]  # tracers by number
 
 REMAT_SCOPE = "rematted_computation"  # JAX's own name for what runs again
 _HEAVY = ("dot_general", "conv_general", "ffi_call", "pallas_call", "custom_partitioning", "attention", "attn", "gemm")
 
 
-class Carry(NamedTuple):
+class ScanCarry(NamedTuple):
     first: int
     current: int
     following: int
@@ -23,12 +23,12 @@ class Carry(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Loop:
+class Scan:
     """A scan. Each value in its body is a function of the position along the arrays, whichever way the scan runs."""
 
-    steps: list[Step]
+    steps: list[Equation]
     constants: list[int]
-    carries: list[Carry]
+    carries: list[ScanCarry]
     slices: dict[int, int]  # the array of each
     stacks: dict[int, int]  # the value that each is the stack of
     length: int
@@ -56,13 +56,13 @@ class Loop:
 class Body:
     """Of a `shard_map`, or of the whole program."""
 
-    steps: list[Step]
+    steps: list[Equation]
     inputs: list[int]
     results: list[int]
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class Equation:
     eqn: Any  # None for a step that only runs others
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
@@ -70,9 +70,9 @@ class Step:
     is_backward: bool = False
     is_redone: bool = False  # as written
     is_pinned: bool = False  # it has an effect, so it runs exactly once, and in its turn
-    body: Loop | Body | None = None
+    body: Scan | Body | None = None
     is_joined: bool = False  # its body is that of two scans, so `eqn` is not all of it
-    run: Callable[[Values, Collection[int]], Values] | None = None  # in the place of `eqn`; told which are wanted
+    run: Callable[[Tracers, Collection[int]], Tracers] | None = None  # in the place of `eqn`; told which are wanted
 
     @property
     def name(self) -> str:
@@ -84,17 +84,17 @@ class Step:
         return self.body is not None or any(word in self.name for word in _HEAVY)
 
     @property
-    def loop(self) -> Loop:
-        assert isinstance(self.body, Loop)
+    def loop(self) -> Scan:
+        assert isinstance(self.body, Scan)
         return self.body
 
-    def within(self, name: str) -> Step:
+    def within(self, name: str) -> Equation:
         return replace(self, scope=source_info_util.new_name_stack(name) + self.scope)
 
 
-def makers(steps: Iterable[Step], given: Container[int] = ()) -> dict[int, Step]:
+def makers(steps: Iterable[Equation], given: Container[int] = ()) -> dict[int, Equation]:
     """The first step that makes each value."""
-    found: dict[int, Step] = {}
+    found: dict[int, Equation] = {}
     for step in steps:
         for number in step.outputs:
             if number not in given:
@@ -102,12 +102,12 @@ def makers(steps: Iterable[Step], given: Container[int] = ()) -> dict[int, Step]
     return found
 
 
-def needed(steps: Sequence[Step], wanted: Iterable[int], given: Container[int] = ()) -> list[Step]:
+def needed(steps: Sequence[Equation], wanted: Iterable[int], given: Container[int] = ()) -> list[Equation]:
     """The pinned steps and all that they and the wanted values need, in their order, but each after its makers."""
     maker = makers(steps, given)
     live = ancestors([*(step for step in steps if step.is_pinned), *(maker[n] for n in wanted if n in maker)], maker)
-    order: list[Step] = []
-    seen: set[Step] = set()
+    order: list[Equation] = []
+    seen: set[Equation] = set()
     pending = [(step, False) for step in reversed(steps) if step in live]
     while pending:
         step, is_ready = pending.pop()
@@ -119,9 +119,9 @@ def needed(steps: Sequence[Step], wanted: Iterable[int], given: Container[int] =
     return order
 
 
-def ancestors(steps: Iterable[Step], maker: dict[int, Step]) -> set[Step]:
+def ancestors(steps: Iterable[Equation], maker: dict[int, Equation]) -> set[Equation]:
     """With the steps themselves."""
-    found, pending = set[Step](), list(steps)
+    found, pending = set[Equation](), list(steps)
     while pending:
         if (step := pending.pop()) not in found:
             found.add(step)
@@ -129,7 +129,7 @@ def ancestors(steps: Iterable[Step], maker: dict[int, Step]) -> set[Step]:
     return found
 
 
-def reads(steps: Sequence[Step], wanted: Iterable[int] = ()) -> list[int]:
+def reads(steps: Sequence[Equation], wanted: Iterable[int] = ()) -> list[int]:
     """What the steps, which are in order, and the wanted values need from elsewhere."""
     made, found = set[int](), set[int]()
     for step in steps:
@@ -138,7 +138,7 @@ def reads(steps: Sequence[Step], wanted: Iterable[int] = ()) -> list[int]:
     return sorted(found.union(n for n in wanted if n not in made))
 
 
-def redoable(steps: Sequence[Step], wanted: Iterable[int], given: Container[int]) -> list[Step]:
+def redoable(steps: Sequence[Equation], wanted: Iterable[int], given: Container[int]) -> list[Equation]:
     """As `needed`, for a second run."""
     return needed([step for step in steps if not step.is_pinned], wanted, given)
 

@@ -12,16 +12,16 @@ import numpy as np
 from jax import lax
 from jax._src import ad_util, core, source_info_util
 
-from .numbering import Program
-from .steps import Loop, Step, Values, makers, needed, reads
+from .numbering import NumberedJaxpr
+from .steps import Equation, Scan, Tracers, makers, needed, reads
 
 _REPEATS_STACKED_GEMMS = jax.__version_info__ < (0, 12)  # to write straight into the stack, unless a barrier hides it
 _PLAIN_FLOATS = ("bfloat16", "float16", "float32")  # `reduce_precision` would clip the 8-bit ones
 
 
 def trace(
-    program: Program, steps: Sequence[Step], given: Values, wanted: Sequence[int], stored: Iterable[int] = ()
-) -> Values:
+    program: NumberedJaxpr, steps: Sequence[Equation], given: Tracers, wanted: Sequence[int], stored: Iterable[int] = ()
+) -> Tracers:
     """A stored value is rounded where it is made, as JAX does for a policy, so that both passes read the same bits."""
     values = program.constants | given
     steps = needed(steps, wanted, values)
@@ -36,13 +36,13 @@ def trace(
 
 
 @contextmanager
-def _as_written(step: Step) -> Iterator[None]:
+def _as_written(step: Equation) -> Iterator[None]:
     scope = source_info_util.current_name_stack() + step.scope
     with source_info_util.user_context(step.eqn.source_info.traceback, name_stack=scope), step.eqn.ctx.manager:
         yield
 
 
-def _results(program: Program, step: Step, values: Values, used: Collection[int]) -> Values:
+def _results(program: NumberedJaxpr, step: Equation, values: Tracers, used: Collection[int]) -> Tracers:
     if step.run:
         return step.run({n: values[n] for n in step.inputs}, used)
     if step.is_joined:
@@ -59,13 +59,13 @@ def _rounded(value: Any) -> Any:
     return lax.reduce_precision(value, limits.nexp, limits.nmant)
 
 
-def whole_scan(program: Program, step: Step, loop: Loop, values: Values, used: Collection[int]) -> Values:
+def whole_scan(program: NumberedJaxpr, step: Equation, loop: Scan, values: Tracers, used: Collection[int]) -> Tracers:
     loop = replace(loop, stacks={stack: value for stack, value in loop.stacks.items() if stack in used})
     sweep = Sweep(program, loop, values, step.eqn.params["unroll"])
     return sweep.outputs(sweep.run(sweep.start(is_whole=True), loop.length)[0])
 
 
-class State(NamedTuple):
+class SweepState(NamedTuple):
     """Between two parts of a scan. Parts index the whole arrays, since a slice or a concatenation would be a copy."""
 
     position: Any  # None if there is only one part, and JAX does the indexing
@@ -80,31 +80,36 @@ class Saved(NamedTuple):
     copy has a whole iteration to hide behind. So each row of a stack there holds the value of the iteration before.
     """
 
-    gpu: Values
-    host: Values
-    latest: Values  # of those on the host, the last iteration's
+    gpu: Tracers
+    host: Tracers
+    latest: Tracers  # of those on the host, the last iteration's
 
 
 @dataclass(frozen=True, eq=False)
 class Sweep:
-    program: Program
-    loop: Loop
-    values: Values  # its operands
+    program: NumberedJaxpr
+    loop: Scan
+    values: Tracers  # its operands
     unroll: int
 
-    def start(self, is_whole: bool) -> State:
+    def start(self, is_whole: bool) -> SweepState:
         loop, carry = self.loop, [self.values[each.first] for each in self.loop.carries]
         if is_whole:
-            return State(None, carry, [])
+            return SweepState(None, carry, [])
         avals = (core.unmapped_leading_aval(loop.length, self.program.avals[n]) for n in loop.stacks.values())
-        return State(np.int32((loop.length - 1) * loop.reverse), carry, [*map(ad_util.zeros_like_aval, avals)])
+        return SweepState(np.int32((loop.length - 1) * loop.reverse), carry, [*map(ad_util.zeros_like_aval, avals)])
 
-    def outputs(self, state: State) -> Values:
+    def outputs(self, state: SweepState) -> Tracers:
         return dict(zip(self.loop.outputs, state.carry + state.stacks, strict=True))
 
     def run(
-        self, state: State, count: int, gpu: Sequence[int] = (), host: Sequence[int] = (), saved: Saved | None = None
-    ) -> tuple[State, Saved]:
+        self,
+        state: SweepState,
+        count: int,
+        gpu: Sequence[int] = (),
+        host: Sequence[int] = (),
+        saved: Saved | None = None,
+    ) -> tuple[SweepState, Saved]:
         """The next iterations. They store the values of `gpu` and `host`, or else read those that were `saved`."""
         loop, is_whole, read = self.loop, state.position is None, saved or Saved({}, {}, {})
         wanted = [*loop.results, *gpu, *host]
@@ -114,7 +119,7 @@ class Sweep:
         constants = {n: self.values[n] for n in loop.constants if n in used}
         arrays = {n: self.values[array] for n, array in loop.slices.items() if n in used}
 
-        def iteration(carried: tuple[State, Values], rows: tuple[Values, Values, Values]) -> tuple[Any, Any]:
+        def iteration(carried: tuple[SweepState, Tracers], rows: tuple[Tracers, Tracers, Tracers]) -> tuple[Any, Any]:
             ((position, carry, stacks), held), (slices, from_gpu, from_host) = carried, rows
             if not is_whole:
                 slices = {n: _row(array, position) for n, array in arrays.items()}
@@ -129,7 +134,7 @@ class Sweep:
                 position, new_rows = position + (-1 if loop.reverse else 1), []
             sent = {n: to_host(held[n]) for n in host}
             held = {n: made[n] for n in host} | {n: to_gpu(row) for n, row in from_host.items()}
-            return (State(position, carry, stacks), held), (new_rows, {n: made[n] for n in gpu}, sent)
+            return (SweepState(position, carry, stacks), held), (new_rows, {n: made[n] for n in gpu}, sent)
 
         held = read.latest | {n: ad_util.zeros_like_aval(self.program.avals[n]) for n in host}
         rows = arrays if is_whole else {}, read.gpu, read.host
@@ -138,16 +143,18 @@ class Sweep:
         )
         return state._replace(stacks=stacks) if is_whole else state, Saved(on_gpu, on_host, held)
 
-    def run_segments(self, state: State, count: int, every: int) -> tuple[State, State]:
+    def run_segments(self, state: SweepState, count: int, every: int) -> tuple[SweepState, SweepState]:
         """With the state before each segment, stacked."""
         return lax.scan(  # type: ignore[no-any-return]
             lambda state, _: (self.run(state, every)[0], state._replace(stacks=[])), state, length=count // every
         )
 
-    def reverse_segments(self, state: State, forward: Sweep, starts: State, every: int, gpu: Sequence[int]) -> State:
+    def reverse_segments(
+        self, state: SweepState, forward: Sweep, starts: SweepState, every: int, gpu: Sequence[int]
+    ) -> SweepState:
         """Each segment of the forward pass runs again, and stores for as long as its own backward pass takes."""
 
-        def segment(state: State, start: State) -> tuple[State, None]:
+        def segment(state: SweepState, start: SweepState) -> tuple[SweepState, None]:
             return self.run(state, every, saved=forward.run(start, every, gpu)[1])[0], None
 
         return lax.scan(segment, state, starts, reverse=True)[0]  # type: ignore[no-any-return]

@@ -84,13 +84,13 @@ class FirstCalls:
         changes: Fields | None = kept["changes"] if kept else {}
         return changes
 
-    def _store_for(self, program: Program) -> hosts.Store | None:
+    def _store_for(self, program: Program) -> hosts.KeyValueStore | None:
         """Also where hosts search alone: their measurements and their memories of earlier jobs do differ."""
         store = hosts.job_store(self._job.error)
         processes = hosts.processes_of(program.devices) if store else set()
         return store if store and len(processes) > 1 and store.process in processes else None
 
-    def _folder(self, store: hosts.Store, program: Program) -> str:
+    def _folder(self, store: hosts.KeyValueStore, program: Program) -> str:
         return store.folder_of(f"{_PROCESSES}-{hosts.identify(program.module, program.devices)}", _variant_of(program))
 
     # After it.

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..hosts import Store
+from ..hosts import KeyValueStore
 
 
 class Peers:
-    def __init__(self, store: Store | None, folder: str, processes: set[int]) -> None:
+    def __init__(self, store: KeyValueStore | None, folder: str, processes: set[int]) -> None:
         self._store, self._folder, self._processes, self._round = store, folder, processes, 0
         self.is_first = store is None or store.process == min(processes)
 

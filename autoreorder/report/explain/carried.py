@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.shapes import Index
 
-Array = tuple[str, Index]  # an instruction, and a place in its result
+CarriedArray = tuple[str, Index]  # an instruction, and a place in its result
 
 
 def ancestors(computation: Computation, instruction: Instruction) -> Iterator[Instruction]:
@@ -34,14 +34,14 @@ def carried_by(computation: Computation, loop: Instruction) -> list[Instruction]
     return computation.operands_of(state) if state.opcode == "tuple" else []
 
 
-def array_of(instruction: Instruction) -> Array:
+def array_of(instruction: Instruction) -> CarriedArray:
     is_element = instruction.opcode == "get-tuple-element"
     return (instruction.operands[0], (instruction.number,)) if is_element else (instruction.name, ())
 
 
-def slice_writers(module: Module, computation: Computation) -> dict[Array, tuple[Computation, Instruction]]:
+def slice_writers(module: Module, computation: Computation) -> dict[CarriedArray, tuple[Computation, Instruction]]:
     """For each array that a loop here updates slice by slice: the body, and the instruction that does."""
-    found: dict[Array, tuple[Computation, Instruction]] = {}
+    found: dict[CarriedArray, tuple[Computation, Instruction]] = {}
     for loop in (each for each in computation.callers if each.opcode == "while"):
         body = module.callees(loop)[1]
         results = body.operands_of(body.root) if body.root.opcode == "tuple" else []

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from autoreorder.durations.table import Kind, Work
+from autoreorder.durations.table import Work, WorkKind
 from autoreorder.hlo import loops
 from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.sources import Sources
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from cost_models import Cluster
 
 _GEMM, _ATTENTION, _RECOMPUTATION, _OTHER = "GEMM", "attention", "recomputation", "other"
-_NOT_KERNELS = (Kind.COLLECTIVE, Kind.HOST_COPY, Kind.HOST_WORK, Kind.CALL)
+_NOT_KERNELS = (WorkKind.COLLECTIVE, WorkKind.HOST_COPY, WorkKind.HOST_WORK, WorkKind.CALL)
 _JAX_REMAT_SCOPE = "rematted_computation"  # in the names of what `jax.checkpoint` runs again
 _EINSUM = re.compile(r"(?<![a-zA-Z])([a-zA-Z]++),([a-zA-Z]++)->([a-zA-Z]++)")
 _CLONE = re.compile(r"\.remat\d*(\.|$)")  # the names that XLA's rematerialization and ours give
@@ -99,7 +99,9 @@ def remat_hint(lowered: Lowered, cluster: Cluster, free_bytes: int, step_us: flo
     trips = {body.name: runs for caller in callers for body, runs in loops.callee_runs(module, *caller)}
     ns_per_byte = _STACK_PASSES / (cluster.hbm_gb_per_s * cluster.hbm_efficiency)
     for _, work, computation, each in _kernels(lowered):
-        if work.kind in (Kind.GEMM, Kind.ATTENTION) and _JAX_REMAT_SCOPE in sources.op_name(_gemm_in(module, each)):
+        if work.kind in (WorkKind.GEMM, WorkKind.ATTENTION) and _JAX_REMAT_SCOPE in sources.op_name(
+            _gemm_in(module, each)
+        ):
             size = next((leaf.size_bytes for _, leaf in each.shape.leaves()), 0)  # the others are mostly workspace
             count, runs = trips.get(computation.name, 1), lowered.durations.runs.get(computation.name, 0)
             offers.append(
@@ -130,7 +132,7 @@ def _kernels(lowered: Lowered) -> Iterator[tuple[str, Work, Computation, Instruc
     module, durations, sources = lowered.module, lowered.durations, Sources(lowered.module)
     for computation in (source.computation for source in lowered.sources):
         works = {each: work for each in computation.instructions if (work := durations.work(computation, each))}
-        gemms = {each: (each.operands[:2], work.flops) for each, work in works.items() if work.kind is Kind.GEMM}
+        gemms = {each: (each.operands[:2], work.flops) for each, work in works.items() if work.kind is WorkKind.GEMM}
         unfused = {factors for each, factors in gemms.items() if each.opcode != "fusion"}
         for each, work in works.items():
             if work.kind in _NOT_KERNELS:
@@ -147,11 +149,11 @@ def _gemm_in(module: Module, kernel: Instruction) -> Instruction:
     return next((each for each in inside if each.opcode in ("custom-call", "dot")), kernel)
 
 
-def _part(kind: Kind, op_name: str) -> str:
+def _part(kind: WorkKind, op_name: str) -> str:
     """Unfused attention is told by its einsums, which have two batch axes: the sequences and the heads."""
     if _JAX_REMAT_SCOPE in op_name:
         return _RECOMPUTATION
     einsum = _EINSUM.search(op_name) if "->" in op_name else None
-    if kind is Kind.ATTENTION or (einsum and len(set(einsum[1]) & set(einsum[2]) & set(einsum[3])) >= 2):
+    if kind is WorkKind.ATTENTION or (einsum and len(set(einsum[1]) & set(einsum[2]) & set(einsum[3])) >= 2):
         return _ATTENTION
-    return _GEMM if kind is Kind.GEMM else _OTHER
+    return _GEMM if kind is WorkKind.GEMM else _OTHER

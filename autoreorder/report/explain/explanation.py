@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from autoreorder.model.step import StepSchedule
     from autoreorder.report.explain.compute import Compute
     from autoreorder.report.explain.peak import Peak
-    from autoreorder.report.explain.terms import Labels, Term
+    from autoreorder.report.explain.terms import Facet, Labels
     from autoreorder.report.explain.waits import Wait
     from autoreorder.target import Target
 
@@ -82,7 +82,7 @@ class Explanation:
 
         return find_peak(self.lowered, self.schedule, self.terms)
 
-    def exposed_us_by(self, term: Term) -> dict[str, float]:
+    def exposed_us_by(self, term: Facet) -> dict[str, float]:
         from autoreorder.report.explain.waits import exposed_us_by
 
         return exposed_us_by(term, self.lowered, self.schedule, self.terms)

@@ -24,7 +24,7 @@ _TRANSFORMED = re.compile(r"(?:(?:transpose|jvp|vmap)\()+([\w.]+)\)+")
 _LEAST_SIBLINGS = 3  # names that differ only in a number, and so are taken for the layers of one stack
 
 
-class Layers:
+class LayerNames:
     def __init__(self, module: Module, sources: Sources) -> None:
         self._module, self._sources = module, sources
 

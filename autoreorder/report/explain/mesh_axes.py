@@ -13,7 +13,7 @@ from functools import cached_property
 
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module
-from autoreorder.hlo.replica_groups import Groups, device_groups, parse_groups
+from autoreorder.hlo.replica_groups import RankGroups, device_groups, parse_groups
 
 _MESH = re.compile(r"mesh\[([^\]]{0,4096})\](?:,\s*device_ids=\([^{]*\))?")
 _AXIS = re.compile(r"'([^'=,]+)'\s*=\s*(\d+)")
@@ -23,7 +23,7 @@ _MADE_UP = re.compile(r"_?axis_\d+")
 class MeshAxes:
     def __init__(self, module: Module, devices: int) -> None:
         self._module, self._devices = module, devices
-        self._named: dict[Groups, str] = {}
+        self._named: dict[RankGroups, str] = {}
 
     def of(self, instruction: Instruction) -> str:
         """Such as `fsdp` or `fsdp+tp`. Empty if it is no collective, or if the dump names no axis."""

@@ -10,7 +10,7 @@ from autoreorder.lowering.lower import Lowered
 from autoreorder.lowering.source_map import SourceMap
 from autoreorder.model.problem import positions
 from autoreorder.model.step import StepSchedule
-from autoreorder.report.explain.terms import Labels, Term, totals
+from autoreorder.report.explain.terms import Facet, Labels, totals
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Peak:
     problem: int
     position: int
 
-    def bytes_by(self, term: Term) -> dict[str, int]:
+    def bytes_by(self, term: Facet) -> dict[str, int]:
         """By `mesh_axis`, `model_pass` or `layer`, the largest first. The empty name has what the dump leaves open."""
         amounts = ((e.size_bytes, e.layers if term == "layer" else {getattr(e, term): 1.0}) for e in self.buffers)
         return {name: round(size) for name, size in totals(term, amounts).items()}

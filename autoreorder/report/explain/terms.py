@@ -11,13 +11,13 @@ from autoreorder.hlo.module import Computation, Instruction
 from autoreorder.hlo.shapes import Index
 from autoreorder.hlo.sources import Sources
 from autoreorder.lowering.lower import Lowered
-from autoreorder.report.explain.carried import Array, ancestors, array_of, slice_writers
-from autoreorder.report.explain.layers import Layers, folded
+from autoreorder.report.explain.carried import CarriedArray, ancestors, array_of, slice_writers
+from autoreorder.report.explain.layers import LayerNames, folded
 from autoreorder.report.explain.mesh_axes import MeshAxes
 from autoreorder.report.explain.passes import Passes
 
-Term = Literal["mesh_axis", "model_pass", "layer"]
-TERMS: tuple[Term, ...] = ("mesh_axis", "model_pass", "layer")
+Facet = Literal["mesh_axis", "model_pass", "layer"]
+TERMS: tuple[Facet, ...] = ("mesh_axis", "model_pass", "layer")
 UNNAMED = ""  # the key of whatever the dump gives no name
 _MOST_OPERANDS, _INDEX_BYTES = 32, 8
 _LEAST_SHARE = 1e-9  # less is rounding
@@ -27,9 +27,9 @@ class Labels:
     def __init__(self, lowered: Lowered) -> None:
         self._module = module = lowered.module
         self._durations = lowered.durations
-        self._writers: dict[str, dict[Array, tuple[Computation, Instruction]]] = {}
+        self._writers: dict[str, dict[CarriedArray, tuple[Computation, Instruction]]] = {}
         self.sources = Sources(module)
-        self.passes, self.layers = Passes(module, self.sources), Layers(module, self.sources)
+        self.passes, self.layers = Passes(module, self.sources), LayerNames(module, self.sources)
         self._axes = MeshAxes(module, lowered.durations.device_count)
 
     def mesh_axis(self, computation: Computation, instruction: Instruction) -> str:
@@ -51,14 +51,14 @@ class Labels:
         arrays = (e for e in islice(ancestors(body, writer), _MOST_OPERANDS) if e.shape.size_bytes > _INDEX_BYTES)
         return body, next((each for each in arrays if self.sources.frame(each).line not in of_the_scan), writer)
 
-    def shares(self, term: Term, computation: Computation, instruction: Instruction) -> dict[str, float]:
+    def shares(self, term: Facet, computation: Computation, instruction: Instruction) -> dict[str, float]:
         if term == "layer":
             return self.layers.of(computation, instruction)
         name = self.mesh_axis if term == "mesh_axis" else self.passes.of
         return {name(computation, instruction): 1.0}
 
 
-def totals(term: Term, amounts: Iterable[tuple[float, dict[str, float]]]) -> dict[str, float]:
+def totals(term: Facet, amounts: Iterable[tuple[float, dict[str, float]]]) -> dict[str, float]:
     """Divides each amount by its shares. The largest total is first, and `UNNAMED` is last."""
     found = defaultdict[str, float](float)
     for amount, shares in amounts:

@@ -14,7 +14,7 @@ from autoreorder.model.step import StepSchedule
 from autoreorder.model.step_bounds import rooms
 from autoreorder.report.explain.causes import Cause, Diagnosis, Headroom, Share, saved_share
 from autoreorder.report.explain.stalls import Stall, stalls
-from autoreorder.report.explain.terms import Labels, Term, totals
+from autoreorder.report.explain.terms import Facet, Labels, totals
 
 # Each wait looks this far for work, in nodes. It keeps the time linear in the largest modules.
 _NODES_FOR_ALL_WAITS, _LEAST_REACH = 10_000_000, 1000
@@ -62,7 +62,7 @@ def rank_waits(
     return [_described(lowered, terms, stall, diagnoses[stall.problem].shares(stall, headroom)) for stall in found]
 
 
-def exposed_us_by(term: Term, lowered: Lowered, step: StepSchedule, terms: Labels) -> dict[str, float]:
+def exposed_us_by(term: Facet, lowered: Lowered, step: StepSchedule, terms: Labels) -> dict[str, float]:
     """It needs no reasons, which take far longer to find."""
     amounts = []
     for stall in stalls(step):

@@ -16,7 +16,7 @@ from autoreorder.hlo.shapes import Shape, parse_shape
 from autoreorder.rewrites.candidates import Edit
 from autoreorder.rewrites.dead_code import without_unread_results
 from autoreorder.rewrites.editing import ComputationEditor, Editor, Names, source_metadata
-from autoreorder.rewrites.pipelining.moves import Ahead, Late, Loop, loops_of
+from autoreorder.rewrites.pipelining.moves import Ahead, Late, LoopBody, loops_of
 
 _FLAG = parse_shape("s32[]")
 _OFFSETS = "dynamic_slice_config"
@@ -33,7 +33,7 @@ def pipeline_collectives(module: Module, chosen: Sequence[Edit]) -> Module:
 
 
 class _Mover:
-    def __init__(self, editor: Editor, loop: Loop) -> None:
+    def __init__(self, editor: Editor, loop: LoopBody) -> None:
         self.editor, self.loop = editor, loop
         self.home, self.body = editor[loop.home.name], editor[loop.body.name]
         self.initial = self.home[loop.loop.operands[0]]

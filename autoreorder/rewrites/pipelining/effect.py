@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from autoreorder.hlo import opcodes
 from autoreorder.rewrites.candidates import Edit
 from autoreorder.rewrites.effects import Effect, OrderedStep, Span
-from autoreorder.rewrites.pipelining.moves import Move
+from autoreorder.rewrites.pipelining.moves import Shift
 
 _LEAST_GAIN = 0.002  # of a trip; less is not worth a search
 
 
 def pipeline_effect(move: Edit, step: OrderedStep, _offered: Sequence[Edit]) -> Effect:
     """Its wait goes, as far as the network has room elsewhere in the trip, but it runs once more outside the loop."""
-    assert isinstance(move, Move)
+    assert isinstance(move, Shift)
     body = step[move.computation]
     trip, duration = body.time_at(len(body)), body.duration(move.instruction)
     starts = (each for each in body.computation.instructions if each.opcode != "copy-start" and opcodes.is_start(each))

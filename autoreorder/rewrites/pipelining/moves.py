@@ -53,7 +53,7 @@ class Late(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Move(Edit):
+class Shift(Edit):
     trips: int = 1
     carried_bytes: int = 0  # what the loop's state grows by
 
@@ -79,18 +79,20 @@ def find_pipelines(module: Module, target: Target) -> Offer:
                 continue
             if isinstance(move, Late):
                 size = sum(loop.body.by_name[name].shape.size_bytes for name in move.carried)
-            offer.candidates.append(Move(*identity, trips=loop.trips, carried_bytes=size))
+            offer.candidates.append(Shift(*identity, trips=loop.trips, carried_bytes=size))
     return offer
 
 
-def loops_of(module: Module) -> Iterator[Loop]:
+def loops_of(module: Module) -> Iterator[LoopBody]:
     """None in a module that sends: its peers may run another program, and rely on the order of its collectives."""
     sequences = opcodes.sequences(module)
     if module.is_scheduled and not any(each.opcodes & opcodes.POINT_TO_POINT for each in sequences):
-        yield from (Loop(module, home, each) for home in sequences for each in home.callers if each.opcode == "while")
+        yield from (
+            LoopBody(module, home, each) for home in sequences for each in home.callers if each.opcode == "while"
+        )
 
 
-class Loop:
+class LoopBody:
     def __init__(self, module: Module, home: Computation, loop: Instruction) -> None:
         self.module, self.home, self.loop = module, home, loop
         self.trips = opcodes.trip_count(module, loop) or 0

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from autoreorder.rewrites.candidates import Edit
 from autoreorder.rewrites.effects import Effect, OrderedStep, Span, Traffic
-from autoreorder.rewrites.stacks.offers import ACCUMULATOR, StackEdit, Transfer
+from autoreorder.rewrites.stacks.offers import ACCUMULATOR, StackEdit, StackTransfer
 
 
 def stack_effect(stack: Edit, step: OrderedStep, offered: Sequence[Edit]) -> Effect:
@@ -28,7 +28,7 @@ def stack_effect(stack: Edit, step: OrderedStep, offered: Sequence[Edit]) -> Eff
     return Effect((*freed, *windows) if freed else (), time, stack.size_bytes, traffic, holds, cost, stack.replaces)
 
 
-def _traffic(transfer: Transfer, step: OrderedStep, home: str) -> Traffic:
+def _traffic(transfer: StackTransfer, step: OrderedStep, home: str) -> Traffic:
     """A slice that is made late has little time to hide in its own iteration, and much in the next."""
     sequence = step[transfer.computation]
     release = sequence.earliest_after(transfer.after) if transfer.computation != home else 0
@@ -60,7 +60,7 @@ def _parked(stack: StackEdit, step: OrderedStep, life: Span, offered: Sequence[E
     home = step[stack.computation]
     loop, _ = home.span(stack.loop)
     loads, stores = (
-        stack.transfers.count(Transfer(stack.computation, stack.size_bytes, each)) for each in (False, True)
+        stack.transfers.count(StackTransfer(stack.computation, stack.size_bytes, each)) for each in (False, True)
     )
     store, load = (step.copy_time(stack.size_bytes, to_host) for to_host in (True, False))
     room = home.time_at(loop) - home.time_at(max((at + 1 for at in home.calls if at < loop), default=0))

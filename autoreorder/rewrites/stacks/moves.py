@@ -19,7 +19,7 @@ from autoreorder.rewrites.editing import ComputationEditor, Editor, source_metad
 from autoreorder.rewrites.offloading import in_host_memory
 from autoreorder.rewrites.stacks.fills import ELEMENT, allocate, park, replace_fill
 from autoreorder.rewrites.stacks.loads import Load, Prefetch, late_writers, plan_loads
-from autoreorder.rewrites.stacks.slice_copies import Part, SliceCopies
+from autoreorder.rewrites.stacks.slice_copies import SliceCopies, StackPart
 from autoreorder.rewrites.stacks.slices import Rows, array, one_slice, slice_by_slice
 from autoreorder.rewrites.stacks.uses import Access, Stack, Visit, copied_parameter, filler_of
 from autoreorder.rewrites.stacks.windows import add_operand, take_window, window_shape
@@ -46,7 +46,7 @@ class _Mover:
         self.late = late_writers(editor.module, stack) if is_late else []
         self.stores: list[tuple[ComputationEditor, str]] = []  # their dones
         self.newest = ""  # the stack on the host, after the last store
-        self.sources: dict[Access, list[Part]] = {}  # from which each reader's slice is loaded
+        self.sources: dict[Access, list[StackPart]] = {}  # from which each reader's slice is loaded
         self.rests: dict[Visit, tuple[str, str]] = {}  # the stack on the device, before each loop and in it
         # The windows that a kernel takes in place of one operand, each with its own operand's number.
         self.operands: dict[tuple[str, int], dict[tuple[str, Shape], int]] = defaultdict(dict)
@@ -83,9 +83,9 @@ class _Mover:
         for visit in self.rests:
             self.editor[visit.home.name].drop_unused(lambda each: each.name.startswith("stack.rest"))
 
-    def parts(self, on_host: str, rest: str) -> list[Part]:
+    def parts(self, on_host: str, rest: str) -> list[StackPart]:
         """The copy on the device comes first: it is short, and need not wait for the link."""
-        return [Part(rest, self.cut), Part(on_host, 0)] if rest else [Part(on_host)]
+        return [StackPart(rest, self.cut), StackPart(on_host, 0)] if rest else [StackPart(on_host)]
 
     def follow(self, events: list[Access | Visit], rest: str) -> str:
         """Writes the stores. `rest` is the stack on the device before these events, and the result is after them."""
@@ -211,7 +211,7 @@ class _Mover:
         return results
 
     def store(
-        self, sequence: ComputationEditor, parts: list[Part], source: str, writer: Access, rows: Rows
+        self, sequence: ComputationEditor, parts: list[StackPart], source: str, writer: Access, rows: Rows
     ) -> list[tuple[str, str]]:
         """A start and a done for each part."""
         fill, metadata = self.stack.fill.name, source_metadata(writer.user)
@@ -222,7 +222,7 @@ class _Mover:
     def load(
         self,
         sequence: ComputationEditor,
-        parts: list[Part],
+        parts: list[StackPart],
         access: Access,
         rows: Rows,
         reader: str,

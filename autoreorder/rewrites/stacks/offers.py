@@ -35,7 +35,7 @@ REVISITED = "revisited"
 _Holder = tuple[str, str, Index]
 
 
-class Transfer(NamedTuple):
+class StackTransfer(NamedTuple):
     """A copy over the host link, in each run of a computation. It has a buffer of its size on the device."""
 
     computation: str
@@ -47,7 +47,7 @@ class Transfer(NamedTuple):
 
 @dataclass(frozen=True)
 class StackEdit(Edit):
-    transfers: tuple[Transfer, ...] = ()
+    transfers: tuple[StackTransfer, ...] = ()
     copies: tuple[str, ...] = ()  # of the whole stack, in `computation`; they leave the device with it
     loop: str = ""  # if it is on the host during this loop alone
     replaces: tuple[tuple[str, str], ...] = ()  # by computation and name, the kernels that go or get shorter
@@ -201,15 +201,17 @@ def _candidates(module: Module, stack: Stack) -> Iterator[StackEdit]:
             yield replace(plain, variant=UNFILLED, transfers=_transfers(module, unfilled, is_late=False))
 
 
-def _candidate(stack: Stack, transfers: tuple[Transfer, ...]) -> StackEdit:
+def _candidate(stack: Stack, transfers: tuple[StackTransfer, ...]) -> StackEdit:
     identity = OFFLOAD, stack.home.name, stack.fill.name, stack.fill.shape.size_bytes
     return StackEdit(*identity, transfers=transfers, loop=stack.visits[0].loop.name if stack.is_parked else "")
 
 
 def _accumulator(stack: Stack, touches: Touches) -> StackEdit:
     inside = touches.body.name, stack.fill.shape.size_bytes
-    stores = [Transfer(*inside, True, after=(touches.maker,))] if touches.maker else []
-    candidate = _candidate(stack, (*_whole_transfers(stack), Transfer(*inside, False, before=touches.readers), *stores))
+    stores = [StackTransfer(*inside, True, after=(touches.maker,))] if touches.maker else []
+    candidate = _candidate(
+        stack, (*_whole_transfers(stack), StackTransfer(*inside, False, before=touches.readers), *stores)
+    )
     return replace(candidate, variant=ACCUMULATOR, writer=(touches.body.name, touches.readers[0]))
 
 
@@ -230,22 +232,24 @@ def _is_divisible(module: Module, stack: Stack) -> bool:
     return not stack.is_parked and is_long and not is_mixed and all(may_grow(module, each) for each in visits)
 
 
-def _whole_transfers(stack: Stack) -> list[Transfer]:
+def _whole_transfers(stack: Stack) -> list[StackTransfer]:
     whole = stack.home.name, stack.fill.shape.size_bytes
     loads = len(stack.visits[0].takers) if stack.is_parked else 0
-    return [Transfer(*whole, True)] * stack.keeps_fill + [Transfer(*whole, False)] * loads
+    return [StackTransfer(*whole, True)] * stack.keeps_fill + [StackTransfer(*whole, False)] * loads
 
 
-def _transfers(module: Module, stack: Stack, is_late: bool) -> tuple[Transfer, ...]:
+def _transfers(module: Module, stack: Stack, is_late: bool) -> tuple[StackTransfer, ...]:
     size, late = window_shape(stack.accesses[0]).size_bytes, late_writers(module, stack) if is_late else []
     found = _whole_transfers(stack)
     for writer in (each for each in stack.accesses if each.is_write and each not in late):
-        found.append(Transfer(writer.computation.name, size, True, after=sources_of(writer)))
+        found.append(StackTransfer(writer.computation.name, size, True, after=sources_of(writer)))
     for visit in stack.visits:
         for writer in (each for each in visit.own if each in late):
-            found.append(Transfer(writer.computation.name, size, True, before=(writer.user.name,)))
-            found += [Transfer(visit.home.name, size, to_host) for to_host in (True, False)[: 1 + writer.follows_write]]
+            found.append(StackTransfer(writer.computation.name, size, True, before=(writer.user.name,)))
+            found += [
+                StackTransfer(visit.home.name, size, to_host) for to_host in (True, False)[: 1 + writer.follows_write]
+            ]
     for load in plan_loads(module, stack.events):
-        found.append(Transfer(load.readers[0].computation.name, size, False))
-        found += [Transfer(load.visit.home.name, size, False)] if load.visit and load.prefetch else []
+        found.append(StackTransfer(load.readers[0].computation.name, size, False))
+        found += [StackTransfer(load.visit.home.name, size, False)] if load.visit and load.prefetch else []
     return tuple(found)

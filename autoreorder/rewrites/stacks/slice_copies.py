@@ -13,7 +13,7 @@ from autoreorder.rewrites.stacks.slices import Rows, array, counter_of, offset_c
 _CONTEXT, _INDEX, _LONG_INDEX = map(parse_shape, ("u32[]", "s32[]", "s64[]"))
 
 
-class Part(NamedTuple):
+class StackPart(NamedTuple):
     """A stack by the instruction that holds it now. It may have only a piece of each slice, from element `start` on."""
 
     stack: str
@@ -33,7 +33,7 @@ class SliceCopies:
         self,
         sequence: ComputationEditor,
         fill: str,
-        part: Part,
+        part: StackPart,
         window: str | None,
         rows: Rows,
         is_store: bool,

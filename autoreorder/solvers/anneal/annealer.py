@@ -11,9 +11,9 @@ import numpy as np
 
 from autoreorder.model.problem import KERNEL, UNLIMITED, Integers, Order, identity, integers, positions, zeros
 from autoreorder.model.simulator import Schedule, simulate
-from autoreorder.solvers.anneal.annealing import ODDS_BITS, Annealing, Objective, anneal, new_state
+from autoreorder.solvers.anneal.annealing import ODDS_BITS, Annealing, Energy, anneal, new_state
 from autoreorder.solvers.anneal.precompile import wait_for_annealer
-from autoreorder.solvers.task import LEAST_LANES, MOST_LANES, SPECK, Rank, Runner, Task, Window, merged, typical
+from autoreorder.solvers.task import LEAST_LANES, MOST_LANES, SPECK, LaneRunner, Rank, Task, Window, merged, typical
 
 _SPECK_ODDS = 24  # a speck is picked for a move about a tenth as often
 _NEAR = 300  # positions: a layer or two
@@ -37,7 +37,7 @@ class Level(NamedTuple):
 
 
 class Annealer:
-    def __init__(self, task: Task, runner: Runner, budget: int) -> None:
+    def __init__(self, task: Task, runner: LaneRunner, budget: int) -> None:
         self.task, self.runner, self.budget = task, runner, budget
         self.spent = 0
         self.random = random.Random(0)
@@ -54,13 +54,13 @@ class Annealer:
     def is_spent(self) -> bool:
         return self.spent >= self.budget or self.runner.is_stopped
 
-    def objective(self, time_weights: tuple[float, float], pressure: float, slope: float) -> Objective:
+    def objective(self, time_weights: tuple[float, float], pressure: float, slope: float) -> Energy:
         """At `pressure` 1, a typical buffer above the limit at one position costs as much as a typical transfer.
 
         `slope` is the same for a buffer below the limit.
         """
         per_byte = self.time_unit / self.memory_unit
-        return Objective(
+        return Energy(
             time_weights=time_weights,
             deadlines=(self.task.deadline, self.task.stressed_deadline),
             lateness_weight=_LATENESS_WEIGHT,
@@ -72,7 +72,7 @@ class Annealer:
             good_enough=-1 if self.task.minimize_memory else self.task.good_enough,
         )
 
-    def sweep(self, start: Schedule, objective: Objective, level: Level, need: Integers, rank: Rank) -> Schedule:
+    def sweep(self, start: Schedule, objective: Energy, level: Level, need: Integers, rank: Rank) -> Schedule:
         """One pass over the windows near which `need`, by position, is not zero. The result ranks no worse."""
         windows = self._windows(level.width, need)
         wanted = level.work_per_node * min(
@@ -120,7 +120,7 @@ class Annealer:
         self,
         start: Schedule,
         stressed: Schedule,
-        objective: Objective,
+        objective: Energy,
         odds: Integers,
         runs: list[Annealing],
         seed: int,
@@ -132,7 +132,7 @@ class Annealer:
         return order
 
 
-def _with_share_of_slack(objective: Objective, times: tuple[int, int], lanes: int) -> Objective:
+def _with_share_of_slack(objective: Energy, times: tuple[int, int], lanes: int) -> Energy:
     """Lanes that each used up the time to a deadline could not be merged."""
     nominal, stressed = (
         deadline if deadline == UNLIMITED else min(deadline, time + (deadline - time) // lanes)

@@ -41,7 +41,7 @@ _STAGES = 16  # of temperature, in one run
 _EARLY_EXIT = 1.5  # allowances; the terms that are not yet counted very seldom make up for more
 
 
-class Objective(NamedTuple):
+class Energy(NamedTuple):
     """The cost, in nanoseconds, that the search lowers. The pairs are for the nominal and the stressed durations."""
 
     time_weights: tuple[float, float]
@@ -94,7 +94,7 @@ def anneal(
     state: State,
     checks_rules: bool,
     odds: Integers,
-    objective: Objective,
+    objective: Energy,
     run: Annealing,
     halt: Integers,
     best: Order,
@@ -191,14 +191,14 @@ def _exponential(word: int) -> float:
 
 
 @compiled_helper
-def _time_cost(objective: Objective, scenario: int, old: int, new: int) -> float:
+def _time_cost(objective: Energy, scenario: int, old: int, new: int) -> float:
     deadline = objective.deadlines[scenario]
     later = max(new, deadline) - max(old, deadline)
     return objective.time_weights[scenario] * (new - old) + objective.lateness_weight * later
 
 
 @compiled_helper
-def _excess(objective: Objective, memory: Integers, low: int, high: int) -> tuple[int, float]:
+def _excess(objective: Energy, memory: Integers, low: int, high: int) -> tuple[int, float]:
     """The bytes above the level, summed over a span, and their cost."""
     total, cost = 0, 0.0
     for at in range(low, high):

@@ -14,9 +14,9 @@ from autoreorder.model.memory_floor import MemoryFloor
 from autoreorder.model.problem import UNLIMITED, Integers
 from autoreorder.model.simulator import Schedule, simulate
 from autoreorder.solvers.anneal.annealer import Annealer, Level
-from autoreorder.solvers.anneal.annealing import Objective
+from autoreorder.solvers.anneal.annealing import Energy
 from autoreorder.solvers.effort import SMALL_NODES
-from autoreorder.solvers.task import Runner, Task
+from autoreorder.solvers.task import LaneRunner, Task
 
 # Cheap passes come first: they end an easy problem, and free memory for the large moves of a hard one.
 _FIRST, _FIRST_PASSES, _FIRST_SHARE = Level(200, 600, 0.05, 7), 6, 0.015
@@ -53,7 +53,7 @@ def _most_work_per_node(schedule: Schedule) -> int:
     return min(20 * len(schedule.order) ** 2, 1_000_000)
 
 
-def speed_up(task: Task, best: Schedule, runner: Runner, budget: int) -> Schedule:
+def speed_up(task: Task, best: Schedule, runner: LaneRunner, budget: int) -> Schedule:
     """`best` is within the memory limit, and so is the result."""
     return _SpeedUp(Annealer(task, runner, budget), best).run()
 
@@ -96,7 +96,7 @@ class _SpeedUp:
             idle_rounds = 0 if any(has_gained) else idle_rounds + 1
         return self.best
 
-    def sweep(self, objective: Objective, level: Level, progress: int = _PROGRESS) -> bool:
+    def sweep(self, objective: Energy, level: Level, progress: int = _PROGRESS) -> bool:
         """One pass over the waits. Says whether it gained."""
         before, waits = self.gap, self.best.wait[self.best.order]
         self.best = self.annealer.sweep(self.best, objective, level, waits, self.task.rank)
@@ -106,7 +106,7 @@ class _SpeedUp:
         return has_gained
 
 
-def add_slack(task: Task, best: Schedule, runner: Runner, budget: int) -> Schedule:
+def add_slack(task: Task, best: Schedule, runner: LaneRunner, budget: int) -> Schedule:
     """Gives transfers slack, within the task's deadline and memory limit."""
     annealer = Annealer(task, runner, budget)
     objective = annealer.objective((0.0, 1.0), pressure=0.5, slope=1e-4)
@@ -127,7 +127,7 @@ def add_slack(task: Task, best: Schedule, runner: Runner, budget: int) -> Schedu
     return best
 
 
-def lower_peak(task: Task, best: Schedule, runner: Runner, budget: int) -> Schedule:
+def lower_peak(task: Task, best: Schedule, runner: LaneRunner, budget: int) -> Schedule:
     """Lowers the peak within the deadline: step by step, and from below if the floor stays far."""
     floor = MemoryFloor(task.problem)
     if task.deadline == UNLIMITED or task.stressed_deadline != UNLIMITED:
@@ -176,7 +176,7 @@ def _lower_stepwise(annealer: Annealer, floor: MemoryFloor, best: Schedule) -> S
     return best
 
 
-def _bisect_limit(task: Task, floor: MemoryFloor, best: Schedule, runner: Runner, budget: int) -> Schedule:
+def _bisect_limit(task: Task, floor: MemoryFloor, best: Schedule, runner: LaneRunner, budget: int) -> Schedule:
     """A much smaller order may lie behind slow ones: go low at any cost in time, and then win the time back.
 
     The limit for that is bisected between the lowest peak seen and the best one that met the deadline.

@@ -14,7 +14,7 @@ from autoreorder.job.children import Child, command_for
 from autoreorder.model.compiled import is_missing_from_cache
 from autoreorder.model.problem import Node, Nodes, Problem, identity, zeros
 from autoreorder.model.simulator import Schedule
-from autoreorder.solvers.anneal.annealing import Annealing, Objective, anneal, new_state
+from autoreorder.solvers.anneal.annealing import Annealing, Energy, anneal, new_state
 
 _children: list[Child] = []
 
@@ -38,7 +38,7 @@ def _compile() -> None:
     """Anneals one node, and calls no other compiled function."""
     none = zeros(1)
     start = Schedule(Problem(Nodes.of([Node()])), identity(1), none, 0, 0, none, none, none, none)
-    objective = Objective((1.0, 0.0), (0, 0), 0.0, 0, 0.0, 1.0, True, 0.0, 0)
+    objective = Energy((1.0, 0.0), (0, 0), 0.0, 0, 0.0, 1.0, True, 0.0, 0)
     run = Annealing(0, 1, 0, 0.0, 1.0, 1, False, False)
     anneal(start.problem.arrays, new_state(start, start, 0), False, none, objective, run, none, identity(1))
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 from autoreorder.solvers.choice.greedy import Ledger, choose_greedily
 from autoreorder.solvers.choice.menu import Breadth, build_menu
 from autoreorder.solvers.choice.placement import place
-from autoreorder.solvers.choice.program import Answer, Formulation, LinearProgram
+from autoreorder.solvers.choice.program import LinearProgram, LinearSolution, RewriteFormulation
 from autoreorder.solvers.choice.rounding import Relaxation, is_whole, rounded, with_switches_rounded
 from autoreorder.solvers.choice.scales import Scales
 from autoreorder.solvers.choice.timeline import Forecast, Question, Return
@@ -18,13 +18,13 @@ from autoreorder.solvers.choice.timeline import Forecast, Question, Return
 _FEW_DECISIONS = 60  # up to here the whole program is solved, with nothing fixed
 
 
-class Backend(Protocol):
+class LinearSolver(Protocol):
     @property
     def Relaxation(self) -> Callable[[LinearProgram], Relaxation]: ...
 
     def solve(
         self, program: LinearProgram, fixed: Mapping[int, int], hint: Mapping[int, int], effort: float
-    ) -> Answer: ...
+    ) -> LinearSolution: ...
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class _Solution(NamedTuple):
     forecast: Forecast
 
 
-def choose(question: Question, backend: Backend | None, breadth: Breadth, effort: float) -> Choice:
+def choose(question: Question, backend: LinearSolver | None, breadth: Breadth, effort: float) -> Choice:
     """With no back end, the greedy choice stands."""
     menu = build_menu(question, breadth)
     untouched = Ledger(menu)
@@ -51,7 +51,7 @@ def choose(question: Question, backend: Backend | None, breadth: Breadth, effort
     greedy = _priced(choose_greedily(menu, scales), scales)
     best, bound = min(_priced(untouched, scales), greedy, key=lambda each: each.cost), -math.inf
     if backend and menu.decisions:
-        best, bound = _improved(Formulation(menu, scales), backend, best, effort)
+        best, bound = _improved(RewriteFormulation(menu, scales), backend, best, effort)
     counts = {number: menu.counts.get(number, number) for number in range(len(question.switches))}
     switches = {number: best.taken[count] for number, count in counts.items() if count in best.taken}
     return Choice(
@@ -68,7 +68,9 @@ def _priced(ledger: Ledger, scales: Scales) -> _Solution:
     return _Solution(scales.cost(*forecast, ledger.host_size), dict(ledger.taken), stalls, forecast)
 
 
-def _improved(formulation: Formulation, backend: Backend, best: _Solution, effort: float) -> tuple[_Solution, float]:
+def _improved(
+    formulation: RewriteFormulation, backend: LinearSolver, best: _Solution, effort: float
+) -> tuple[_Solution, float]:
     """Also returns a bound on the cost."""
     menu, program, fixed, bound = formulation.menu, formulation.program, dict[int, int](), -math.inf
 
@@ -94,7 +96,7 @@ def _improved(formulation: Formulation, backend: Backend, best: _Solution, effor
     return better(values), bound if fixed else max(bound, proven)
 
 
-def _read(formulation: Formulation, values: list[float]) -> _Solution:
+def _read(formulation: RewriteFormulation, values: list[float]) -> _Solution:
     program, scales = formulation.program, formulation.scales
     added_time = sum(values[variable] * time for variable, time in formulation.time.items()) * scales.time_unit
     return _Solution(

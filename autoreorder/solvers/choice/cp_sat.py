@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from ortools.linear_solver import linear_solver_pb2, pywraplp
 from ortools.sat.python import cp_model
 
-from autoreorder.solvers.choice.program import Answer, LinearProgram
+from autoreorder.solvers.choice.program import LinearProgram, LinearSolution
 
 _DETERMINISTIC_UNITS_PER_EFFORT = 0.1
 # A solve of the relaxation that needs more has met a badly conditioned basis, and the next from there seldom ends.
@@ -33,20 +33,20 @@ class Relaxation:
             f"use_dual_simplex: true use_preprocessing: false max_deterministic_time: {work}"
         )
 
-    def solve(self, newly_fixed: Mapping[int, int]) -> Answer:
+    def solve(self, newly_fixed: Mapping[int, int]) -> LinearSolution:
         for number, value in newly_fixed.items():
             self._variables[number].SetBounds(value, value)
         if self._unfinished == _MOST_UNFINISHED:
-            return Answer(None, -math.inf)
+            return LinearSolution(None, -math.inf)
         if (status := self._solver.Solve()) != pywraplp.Solver.OPTIMAL:
             self._unfinished += status != pywraplp.Solver.INFEASIBLE
-            return Answer(None, -math.inf)
+            return LinearSolution(None, -math.inf)
         response = linear_solver_pb2.MPSolutionResponse()
         self._solver.FillSolutionResponseProto(response)
-        return Answer(list(response.variable_value), response.objective_value)
+        return LinearSolution(list(response.variable_value), response.objective_value)
 
 
-def solve(program: LinearProgram, fixed: Mapping[int, int], hint: Mapping[int, int], effort: float) -> Answer:
+def solve(program: LinearProgram, fixed: Mapping[int, int], hint: Mapping[int, int], effort: float) -> LinearSolution:
     model, solver = cp_model.CpModel(), cp_model.CpSolver()
     proto, free = model.proto, [number for number in range(len(program.bounds)) if number not in fixed]
     column = {number: at for at, number in enumerate(free)}
@@ -78,6 +78,6 @@ def solve(program: LinearProgram, fixed: Mapping[int, int], hint: Mapping[int, i
     if status == cp_model.MODEL_INVALID:
         raise AssertionError(f"CP-SAT refuses our model: {model.validate()}")
     if status not in (cp_model.OPTIMAL, cp_model.FEASIBLE):
-        return Answer(None, -math.inf)
+        return LinearSolution(None, -math.inf)
     values = {**fixed, **dict(zip(free, solver.response_proto.solution, strict=True))}
-    return Answer([float(values[number]) for number in range(len(program.bounds))], solver.best_objective_bound)
+    return LinearSolution([float(values[number]) for number in range(len(program.bounds))], solver.best_objective_bound)

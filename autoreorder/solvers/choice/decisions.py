@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from autoreorder.model.problem import NONE
 from autoreorder.solvers.choice.checkpoints import Checkpoints
-from autoreorder.solvers.choice.timeline import Question, Traffic
+from autoreorder.solvers.choice.timeline import LinkLoad, Question
 
 # What is counted at each checkpoint, in bytes. The last two have a track for each direction of the host link.
 MEMORY = 0
@@ -29,7 +29,7 @@ class Decision(NamedTuple):
     changes: tuple[Change, ...] = ()
     time: int = 0  # added to the step
     host_size: int = 0
-    traffic: tuple[Traffic, ...] = ()
+    traffic: tuple[LinkLoad, ...] = ()
     stall: tuple[int, int] = (NONE, 0)  # a stage, and how long the main stream must wait for the link there
     most: int = 1  # it may be taken so many times
 
@@ -92,7 +92,7 @@ class Menu:
     def bottlenecks(self) -> list[Bottleneck]:
         """One for each direction and each stretch from a release to a deadline, with all that lies within it."""
         question, found = self.question, []
-        copies = defaultdict[int, list[tuple[int, Traffic]]](list)
+        copies = defaultdict[int, list[tuple[int, LinkLoad]]](list)
         for number, decision in enumerate(self.decisions):
             for each in decision.traffic:
                 end = len(question.timelines[each.timeline].memory)

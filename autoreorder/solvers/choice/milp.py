@@ -9,7 +9,7 @@ from typing import Any
 import highspy
 import pulp
 
-from autoreorder.solvers.choice.program import Answer, LinearProgram
+from autoreorder.solvers.choice.program import LinearProgram, LinearSolution
 from autoreorder.solvers.exact.highs import run_highs
 
 _NODES_PER_EFFORT = 30  # of branch and bound
@@ -23,21 +23,25 @@ class Relaxation:
         model, self._columns = _model(program, {}, 0)
         self._highs, _ = run_highs(model, pulp.HiGHS(msg=False, threads=1))
 
-    def solve(self, newly_fixed: Mapping[int, int]) -> Answer:
+    def solve(self, newly_fixed: Mapping[int, int]) -> LinearSolution:
         for number, value in newly_fixed.items():
             self._highs.changeColBounds(self._columns[number], value, value)
         self._highs.run()
         if self._highs.getModelStatus() != highspy.HighsModelStatus.kOptimal:
-            return Answer(None, -math.inf)
-        return Answer(_values(self._highs, self._columns), self._highs.getInfo().objective_function_value)
+            return LinearSolution(None, -math.inf)
+        return LinearSolution(_values(self._highs, self._columns), self._highs.getInfo().objective_function_value)
 
 
-def solve(program: LinearProgram, fixed: Mapping[int, int], hint: Mapping[int, int], effort: float) -> Answer:
+def solve(program: LinearProgram, fixed: Mapping[int, int], hint: Mapping[int, int], effort: float) -> LinearSolution:
     """PuLP 3 cannot warm-start HiGHS, so the hint is not used."""
     model, columns = _model(program, fixed, program.decisions)
     most_nodes = max(1, int(effort * _NODES_PER_EFFORT))
     highs, found = run_highs(model, pulp.HiGHS(msg=False, threads=1, gapRel=0, mip_max_nodes=most_nodes))
-    return Answer(_values(highs, columns), highs.getInfo().mip_dual_bound) if found else Answer(None, -math.inf)
+    return (
+        LinearSolution(_values(highs, columns), highs.getInfo().mip_dual_bound)
+        if found
+        else LinearSolution(None, -math.inf)
+    )
 
 
 def _model(program: LinearProgram, fixed: Mapping[int, int], integers: int) -> tuple[Any, list[int]]:

@@ -17,18 +17,20 @@ from autoreorder.solvers.choice.timeline import FROM_HOST, TO_HOST, Return
 
 
 @dataclass(eq=False)
-class _Draft:
+class _Placement:
     decision: int
     work: int
     position: int
     gap: Gap
-    readers: list[tuple[int, int | _Draft]] = field(default_factory=list)  # an array, and a first position or a return
+    readers: list[tuple[int, int | _Placement]] = field(
+        default_factory=list
+    )  # an array, and a first position or a return
     start: int = NONE
     store: tuple[int, int] = (NONE, NONE)
     is_move: bool = False
 
 
-_Need = tuple[int, int | _Draft]  # where an array is read, and by what
+_Need = tuple[int, int | _Placement]  # where an array is read, and by what
 
 
 def place(menu: Menu, taken: Set[int], stalls: Sequence[int]) -> list[Return]:
@@ -42,7 +44,7 @@ def place(menu: Menu, taken: Set[int], stalls: Sequence[int]) -> list[Return]:
             draft.position,
             draft.start,
             tuple((array, reader) for array, reader in draft.readers if isinstance(reader, int)),
-            tuple((array, number[reader]) for array, reader in draft.readers if isinstance(reader, _Draft)),
+            tuple((array, number[reader]) for array, reader in draft.readers if isinstance(reader, _Placement)),
             draft.store,
             draft.is_move,
         )
@@ -50,7 +52,7 @@ def place(menu: Menu, taken: Set[int], stalls: Sequence[int]) -> list[Return]:
     ]
 
 
-def _useful(menu: Menu, index: int, taken: Set[int], stalls: Sequence[int]) -> list[_Draft]:
+def _useful(menu: Menu, index: int, taken: Set[int], stalls: Sequence[int]) -> list[_Placement]:
     """Without the offloads for which the link has no room after all: their load would follow their store at once."""
     drafts = _Placer(menu, index, taken, stalls).place()
     idle = {draft.decision for draft in drafts if draft.work == NONE and draft.start <= draft.store[1]}
@@ -67,9 +69,9 @@ class _Placer:
             self.gaps[gap.array].append(gap)
         self.needs: list[list[_Need]] = [[(read.first, read.first) for read in a.reads] for a in self.timeline.arrays]
 
-    def place(self) -> list[_Draft]:
+    def place(self) -> list[_Placement]:
         """Readers come before what they read, so that only what some reader takes is brought back."""
-        arrays, drafts = self.timeline.arrays, list[_Draft]()
+        arrays, drafts = self.timeline.arrays, list[_Placement]()
         latest_first = sorted(range(len(arrays)), key=lambda array: -arrays[array].made.last)
         for _, outputs in groupby(latest_first, key=lambda array: arrays[array].made):
             drafts += self.returns_of(list(outputs))
@@ -78,9 +80,9 @@ class _Placer:
         self.time_loads(offloads)
         return sorted(drafts, key=lambda draft: draft.position)
 
-    def returns_of(self, outputs: list[int]) -> list[_Draft]:
+    def returns_of(self, outputs: list[int]) -> list[_Placement]:
         """Of all the results of one instruction."""
-        drafts: dict[int, _Draft] = {}  # by decision
+        drafts: dict[int, _Placement] = {}  # by decision
         for array in outputs:
             self.bring_back(array, drafts)
         clones = sorted((draft for draft in drafts.values() if draft.work != NONE), key=lambda draft: draft.position)
@@ -97,12 +99,12 @@ class _Placer:
                 self.needs[array].append((clone.position, work.position if clone.is_move else clone))
         return list(drafts.values())
 
-    def move(self, clone: _Draft) -> None:
+    def move(self, clone: _Placement) -> None:
         clone.is_move, work = True, self.timeline.works[clone.work]
         for array in work.inputs:
             self.needs[array].remove((work.position, work.position))
 
-    def bring_back(self, array: int, drafts: dict[int, _Draft]) -> None:
+    def bring_back(self, array: int, drafts: dict[int, _Placement]) -> None:
         """Hands each read to the last return before it. Those of the original stay in `needs`."""
         for gap in reversed(self.gaps[array]):
             for absence in reversed(gap.absences):
@@ -117,7 +119,7 @@ class _Placer:
                 position = min(position for position, _ in later)
                 if work != NONE:  # its inputs are there in this stage only
                     position = min(position, self.checkpoints.position(absence.stage))
-                draft = drafts.setdefault(source, _Draft(source, work, position, gap))
+                draft = drafts.setdefault(source, _Placement(source, work, position, gap))
                 draft.position = min(draft.position, position)
                 draft.readers += [(array, reader) for _, reader in later]
                 if work == NONE:
@@ -136,10 +138,10 @@ class _Placer:
         at = np.searchsorted(idle, booked).clip(0, len(idle) - 1)
         return sorted((booked + (stalled - idle)[at]).tolist())
 
-    def duration(self, offload: _Draft, direction: int) -> int:
+    def duration(self, offload: _Placement, direction: int) -> int:
         return self.question.links[direction].duration(self.timeline.arrays[offload.gap.array].size)
 
-    def time_stores(self, offloads: list[_Draft]) -> None:
+    def time_stores(self, offloads: list[_Placement]) -> None:
         """First come, first served."""
         before, after = self.stalled(TO_HOST)
         booked = self.booked(TO_HOST, before)
@@ -155,7 +157,7 @@ class _Placer:
             latest = min(self.timeline.between_calls(offload.gap.begin)[1], offload.position)
             offload.store = min(start, latest), min(max(int(np.searchsorted(after, free)), start), latest)
 
-    def time_loads(self, offloads: list[_Draft]) -> None:
+    def time_loads(self, offloads: list[_Placement]) -> None:
         """From the end backwards, each as late as it can be."""
         before, after = self.stalled(FROM_HOST)
         taken_from, backwards = int(after[-1]), [-each for each in reversed(self.booked(FROM_HOST, after))]

@@ -17,14 +17,14 @@ from autoreorder.solvers.choice.decisions import IN_TRANSIT, MEMORY, QUEUED, TRA
 from autoreorder.solvers.choice.scales import Scales, capacities
 from autoreorder.solvers.choice.timeline import DIRECTIONS, TO_HOST
 
-Terms = dict[int, int]  # coefficients by variable
+Coefficients = dict[int, int]  # coefficients by variable
 _LONGEST_OVERRUN = 1 << 40  # in units of time: 100,000 steps
 
 
-class Row(NamedTuple):
+class Constraint(NamedTuple):
     """The sum of the terms is at least `least`, or exactly that."""
 
-    terms: Terms
+    terms: Coefficients
     least: int
     is_equation: bool = False
 
@@ -35,23 +35,23 @@ class LinearProgram:
 
     decisions: int
     bounds: list[tuple[int, int]]
-    costs: Terms = field(default_factory=dict)
-    rows: list[Row] = field(default_factory=list)
+    costs: Coefficients = field(default_factory=dict)
+    rows: list[Constraint] = field(default_factory=list)
 
     def variable(self, least: int, most: int) -> int:
         self.bounds.append((least, most))
         return len(self.bounds) - 1
 
-    def at_least(self, terms: Terms, least: int) -> None:
-        self.rows.append(Row({variable: factor for variable, factor in terms.items() if factor}, least))
+    def at_least(self, terms: Coefficients, least: int) -> None:
+        self.rows.append(Constraint({variable: factor for variable, factor in terms.items() if factor}, least))
 
 
-class Answer(NamedTuple):
+class LinearSolution(NamedTuple):
     values: list[float] | None  # None if no solution was found
     bound: float  # no solution costs less
 
 
-class Formulation:
+class RewriteFormulation:
     def __init__(self, menu: Menu, scales: Scales) -> None:
         self.menu, self.question, self.scales = menu, menu.question, scales
         count = len(menu.decisions)
@@ -59,7 +59,7 @@ class Formulation:
         self.by_track = self._sorted_changes()
         sizes = (abs(scales.size(change.size)) * each.most for each in menu.decisions for change in each.changes)
         self.most = scales.size(scales.peak) + sum(sizes) + len(self.question.timelines)
-        self.time: Terms = {number: scales.time(each.time) for number, each in enumerate(menu.decisions)}
+        self.time: Coefficients = {number: scales.time(each.time) for number, each in enumerate(menu.decisions)}
         self.peaks = [program.variable(0, self.most) for _ in self.question.timelines]
         self.stalls = [self._new_stall(i) for i, each in enumerate(menu.checkpoints) for _ in each.positions]
         self.add_clauses()
@@ -70,9 +70,9 @@ class Formulation:
         self.add_host_limit()
         self.add_goal()
 
-    def _sorted_changes(self) -> list[dict[int, Terms]]:
+    def _sorted_changes(self) -> list[dict[int, Coefficients]]:
         """By track and checkpoint. For memory they are the steps from the checkpoint before, which keeps rows short."""
-        found: list[dict[int, Terms]] = [defaultdict(lambda: defaultdict(int)) for _ in range(TRACKS)]
+        found: list[dict[int, Coefficients]] = [defaultdict(lambda: defaultdict(int)) for _ in range(TRACKS)]
         ends = {each.stop for each in self.menu.checkpoints}
         for number, decision in enumerate(self.menu.decisions):
             for track, first, stop, size in (each for each in decision.changes if each.first < each.stop):
@@ -110,7 +110,7 @@ class Formulation:
         numbers = range(checkpoints.first, checkpoints.stop)
         whole, inner = (each.tolist() for each in capacities(checkpoints, self.question.links[direction], direction))
         backlogs: dict[int, int] = {}
-        before: Terms = {}
+        before: Coefficients = {}
         for at in numbers if direction == TO_HOST else reversed(numbers[:-1]):
             if not before and at not in queued:
                 continue
@@ -135,7 +135,7 @@ class Formulation:
             if steps := self.by_track[MEMORY].get(at):
                 total = program.variable(-self.most, self.most)
                 program.rows.append(
-                    Row({total: 1} | changed | {n: -size for n, size in steps.items() if size}, 0, True)
+                    Constraint({total: 1} | changed | {n: -size for n, size in steps.items() if size}, 0, True)
                 )
                 changed = {total: -1}
             room = {self.peaks[index]: 1} | changed | {each[at]: -1 for each in backlogs if at in each}

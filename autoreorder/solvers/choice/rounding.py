@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from autoreorder.solvers.choice.decisions import Menu
-from autoreorder.solvers.choice.program import Answer
+from autoreorder.solvers.choice.program import LinearSolution
 
 _TOLERANCE = 1e-4
 _LEAST_SOLVES, _MOST_SOLVES, _WORK = 20, 60, 100_000  # a solve takes about a unit of work for each decision
 
 
 class Relaxation(Protocol):
-    def solve(self, newly_fixed: Mapping[int, int]) -> Answer: ...
+    def solve(self, newly_fixed: Mapping[int, int]) -> LinearSolution: ...
 
 
 def is_whole(share: float) -> bool:

@@ -20,7 +20,7 @@ class Read(NamedTuple):
     last: int
 
 
-class Array(NamedTuple):
+class Temporary(NamedTuple):
     """A temporary that may leave the device between its reads, or stay beyond the last of them."""
 
     size: int
@@ -30,7 +30,7 @@ class Array(NamedTuple):
     may_offload: bool = False
 
 
-class Work(NamedTuple):
+class Recomputation(NamedTuple):
     """An instruction that may run again."""
 
     position: int
@@ -51,8 +51,8 @@ class Timeline:
     booked: tuple[Sequence[int], Sequence[int]] = ((), ())  # the readings at which each of those stands still
     calls: tuple[tuple[int, int], ...] = ()  # a position, and the timeline that it runs
     runs: int = 1  # in one step
-    arrays: tuple[Array, ...] = ()
-    works: tuple[Work, ...] = ()
+    arrays: tuple[Temporary, ...] = ()
+    works: tuple[Recomputation, ...] = ()
 
     def between_calls(self, position: int) -> tuple[int, int]:
         """The first and the last position to precede, if no call is to run between that and this one.
@@ -68,7 +68,7 @@ class Timeline:
         return min(max(early, self.between_calls(position)[0]), position)
 
 
-class Span(NamedTuple):
+class MemoryChange(NamedTuple):
     """So many bytes more are alive at the positions from `first` up to `stop`, which is not one of them."""
 
     timeline: int
@@ -77,7 +77,7 @@ class Span(NamedTuple):
     size: int
 
 
-class Traffic(NamedTuple):
+class LinkLoad(NamedTuple):
     """A copy in each run of a timeline. It has to end within that run."""
 
     timeline: int
@@ -90,10 +90,10 @@ class Traffic(NamedTuple):
 class Switch(NamedTuple):
     """A rewrite on offer, such as a stack in host memory. Of a part, only the spans that add bytes are whole."""
 
-    spans: tuple[Span, ...] = ()
+    spans: tuple[MemoryChange, ...] = ()
     time: int = 0  # added to the step; an expected gain is negative
     host_size: int = 0
-    traffic: tuple[Traffic, ...] = ()
+    traffic: tuple[LinkLoad, ...] = ()
     excludes: tuple[tuple[int, int], ...] = ()  # a timeline and one of its arrays, which then stays as it is
     rivals: tuple[int, ...] = ()  # switches that cannot be taken with it
     parts: int = 1  # any number of them may be taken

@@ -12,7 +12,7 @@ from ortools.sat.python import cp_model
 
 from autoreorder.model.problem import DONE, START, UNLIMITED, Order, integers
 from autoreorder.model.timing import forwards
-from autoreorder.solvers.exact.formulation import PAIRWISE_SIZE, Formulation, Literal
+from autoreorder.solvers.exact.formulation import PAIRWISE_SIZE, Boolean, Formulation
 from autoreorder.solvers.task import Task
 
 _DETERMINISTIC_UNITS_PER_EFFORT = 0.1  # one unit takes about ten seconds
@@ -67,7 +67,7 @@ class CpSat(Formulation):
             queued = [i for i in self.starts if self.nodes[i].stream == stream and self.lengths[i]]
             self.model.add_no_overlap(interval(self.transfer[i], self.lengths[i] * self.ticks, "") for i in queued)
 
-    def add_within_peak(self, terms: list[tuple[int, Literal]]) -> None:
+    def add_within_peak(self, terms: list[tuple[int, Boolean]]) -> None:
         self.model.add(sum(size * literal for size, literal in terms) <= self.peak)
 
     def add_cumulative_memory(self) -> None:
@@ -81,25 +81,25 @@ class CpSat(Formulation):
         capacity = self.peak if self.task.minimize_memory else self.task.memory_limit
         self.model.add_cumulative(intervals, list(sizes.values()), capacity)
 
-    def new_literal(self) -> Literal:
+    def new_literal(self) -> Boolean:
         return self.model.new_bool_var("")
 
-    def new_ordering(self, a: int, b: int) -> Literal:
+    def new_ordering(self, a: int, b: int) -> Boolean:
         literal = self.model.new_bool_var(f"{a}_before_{b}")
         self.model.add(self.begin[b] >= self.begin[a] + self._main_length(a)).only_enforce_if(literal)
         self.model.add(self.begin[a] >= self.begin[b] + self._main_length(b)).only_enforce_if(~literal)
         return literal
 
-    def negated(self, literal: Literal) -> Literal:
+    def negated(self, literal: Boolean) -> Boolean:
         return ~literal
 
-    def add_clause(self, literals: list[Literal]) -> None:
+    def add_clause(self, literals: list[Boolean]) -> None:
         self.model.add_bool_or(literals)
 
-    def add_at_most(self, literals: list[Literal], count: int) -> None:
+    def add_at_most(self, literals: list[Boolean], count: int) -> None:
         self.model.add(sum(literals) <= count)
 
-    def add_queueing(self, first: int, second: int, condition: Literal) -> None:
+    def add_queueing(self, first: int, second: int, condition: Boolean) -> None:
         end = self.transfer[first] + self.lengths[first] * self.ticks
         self.model.add(self.transfer[second] >= end).only_enforce_if(condition)
 

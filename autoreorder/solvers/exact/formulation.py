@@ -12,7 +12,7 @@ from autoreorder.model.bounds import heads_and_tails
 from autoreorder.model.problem import EARLY, NONE, START, UNLIMITED, Order
 from autoreorder.solvers.task import Task
 
-Literal = Any  # a back end's 0/1 expression, or a bool where the edges decide
+Boolean = Any  # a back end's 0/1 expression, or a bool where the edges decide
 Sizes = dict[tuple[int, tuple[int, ...]], int]  # of all the buffers with one maker and the same users
 PAIRWISE_SIZE = 200  # nodes, up to which memory is stated for each pair. That solves far faster, but is quadratic
 
@@ -32,31 +32,31 @@ class Formulation(ABC):
             self._ancestors.append(0)
             for earlier in node.predecessors:
                 self._ancestors[-1] |= self._ancestors[earlier] | 1 << earlier
-        self._pairs: dict[tuple[int, int], Literal] = {}
-        self._alive: dict[tuple[int, tuple[int, ...], int], Literal] = {}  # by maker, users and the node that runs
+        self._pairs: dict[tuple[int, int], Boolean] = {}
+        self._alive: dict[tuple[int, tuple[int, ...], int], Boolean] = {}  # by maker, users and the node that runs
 
     @abstractmethod
-    def new_literal(self) -> Literal: ...
+    def new_literal(self) -> Boolean: ...
 
     @abstractmethod
-    def new_ordering(self, a: int, b: int) -> Literal:
+    def new_ordering(self, a: int, b: int) -> Boolean:
         """A literal that is true if a runs before b, and false if b runs before a."""
 
     @abstractmethod
-    def negated(self, literal: Literal) -> Literal: ...
+    def negated(self, literal: Boolean) -> Boolean: ...
 
     @abstractmethod
-    def add_clause(self, literals: list[Literal]) -> None: ...
+    def add_clause(self, literals: list[Boolean]) -> None: ...
 
     @abstractmethod
-    def add_at_most(self, literals: list[Literal], count: int) -> None: ...
+    def add_at_most(self, literals: list[Boolean], count: int) -> None: ...
 
     @abstractmethod
-    def add_within_peak(self, terms: list[tuple[int, Literal]]) -> None:
+    def add_within_peak(self, terms: list[tuple[int, Boolean]]) -> None:
         """The sizes whose literals hold add up to no more than the peak."""
 
     @abstractmethod
-    def add_queueing(self, first: int, second: int, condition: Literal) -> None:
+    def add_queueing(self, first: int, second: int, condition: Boolean) -> None:
         """If the condition holds, the second transfer begins after the first one ends."""
 
     @abstractmethod
@@ -76,7 +76,7 @@ class Formulation(ABC):
     @abstractmethod
     def export(self, suffix: str) -> bytes: ...
 
-    def before(self, a: int, b: int) -> Literal:
+    def before(self, a: int, b: int) -> Boolean:
         if a > b:
             return self.no(self.before(b, a))
         if a == b or self._precedes(a, b):
@@ -85,10 +85,10 @@ class Formulation(ABC):
             self._pairs[a, b] = self.new_ordering(a, b)
         return self._pairs[a, b]
 
-    def no(self, literal: Literal) -> Literal:
+    def no(self, literal: Boolean) -> Boolean:
         return not literal if isinstance(literal, bool) else self.negated(literal)
 
-    def require_any(self, *literals: Literal) -> None:
+    def require_any(self, *literals: Boolean) -> None:
         if not any(literal is True for literal in literals):
             self.add_clause([literal for literal in literals if literal is not False])
 
@@ -113,7 +113,7 @@ class Formulation(ABC):
             if self.may_matter(sum(sizes[life] for life in lives)):
                 self.add_within_peak([(sizes[life], self._is_alive(*life, at)) for life in lives])
 
-    def _is_alive(self, maker: int, users: tuple[int, ...], at: int) -> Literal:
+    def _is_alive(self, maker: int, users: tuple[int, ...], at: int) -> Boolean:
         is_made = self.no(self.before(at, maker))
         if any(user == at or self._precedes(at, user) for user in users):
             return is_made
@@ -204,7 +204,7 @@ class Formulation(ABC):
             self.require_any(is_busy[outer], *outside)
             self.require_any(is_busy[inner], *outside)
 
-    def _holds_work(self, start: int) -> Literal:
+    def _holds_work(self, start: int) -> Boolean:
         node = self.nodes[start]
         if not self.problem.arrays.runs_alone_if_idle[start] or node.partner == NONE:
             return True
@@ -220,7 +220,7 @@ class Formulation(ABC):
     def _windows(self, starts: Iterable[int]) -> Iterator[int]:
         return (i for i in starts if self.problem.arrays.opens_window[i])
 
-    def _outside(self, node: int, start: int) -> list[Literal]:
+    def _outside(self, node: int, start: int) -> list[Boolean]:
         """One of these holds unless the node runs between the start and its done."""
         done = self.nodes[start].partner
         return [self.before(node, start), False if done == NONE else self.before(done, node)]

@@ -17,7 +17,7 @@ import numpy as np
 import pulp
 
 from autoreorder.model.problem import DONE, START, UNLIMITED, Order, integers
-from autoreorder.solvers.exact.formulation import Formulation, Literal
+from autoreorder.solvers.exact.formulation import Boolean, Formulation
 from autoreorder.solvers.exact.highs import run_highs
 from autoreorder.solvers.task import Task
 
@@ -57,12 +57,12 @@ class Milp(Formulation):
     def _main_length(self, i: int) -> int:
         return self.lengths[i] if self.nodes[i].role != START or self.nodes[i].blocks else 0
 
-    def _separate(self, times: Any, first: int, second: int, length: int, condition: Literal) -> None:
+    def _separate(self, times: Any, first: int, second: int, length: int, condition: Boolean) -> None:
         """If the condition holds, `second` begins at least `length` after `first`."""
         big = max(self._latest(first) + length - self.heads[second], 0) / self.scale
         self.model += times[second] - times[first] + big * (1 - condition) >= length / self.scale
 
-    def _follow(self, first: int, second: int, condition: Literal) -> None:
+    def _follow(self, first: int, second: int, condition: Boolean) -> None:
         """Nodes of no length may share a time, so positions keep the binaries a sequence."""
         self._separate(self.begin, first, second, self._main_length(first), condition)
         self.model += self.position[second] - self.position[first] + len(self.nodes) * (1 - condition) >= 1
@@ -90,32 +90,32 @@ class Milp(Formulation):
             rest = pulp.lpSum(length * self.before(i, other) for length, other in load if length)
             self.model += self.makespan >= at + self._main_length(i) / self.scale + rest
 
-    def add_within_peak(self, terms: list[tuple[int, Literal]]) -> None:
+    def add_within_peak(self, terms: list[tuple[int, Boolean]]) -> None:
         self.model += self.peak >= pulp.lpSum(size / self.total_bytes * literal for size, literal in terms)
 
-    def new_literal(self) -> Literal:
+    def new_literal(self) -> Boolean:
         self.literal_count += 1
         return self.model.add_variable(f"flag_{self.literal_count}", 0, 1, pulp.LpInteger)
 
-    def new_ordering(self, a: int, b: int) -> Literal:
+    def new_ordering(self, a: int, b: int) -> Boolean:
         literal = self.model.add_variable(f"before_{a}_{b}", 0, 1, pulp.LpInteger)
         self._follow(a, b, literal)
         self._follow(b, a, 1 - literal)
         return literal
 
-    def negated(self, literal: Literal) -> Literal:
+    def negated(self, literal: Boolean) -> Boolean:
         return 1 - literal
 
-    def add_clause(self, literals: list[Literal]) -> None:
+    def add_clause(self, literals: list[Boolean]) -> None:
         if literals:
             self.model += pulp.lpSum(literals) >= 1
         self.is_contradictory |= not literals
 
-    def add_at_most(self, literals: list[Literal], count: int) -> None:
+    def add_at_most(self, literals: list[Boolean], count: int) -> None:
         if literals:
             self.model += pulp.lpSum(literals) <= count
 
-    def add_queueing(self, first: int, second: int, condition: Literal) -> None:
+    def add_queueing(self, first: int, second: int, condition: Boolean) -> None:
         self._separate(self.transfer, first, second, self.lengths[first], condition)
 
     def suggest(self, order: Order, peak: int) -> None:

@@ -16,7 +16,7 @@ from autoreorder.model.problem import UNLIMITED, Flags, Integers, Order, Problem
 from autoreorder.model.simulator import Schedule, simulate
 from autoreorder.solvers.exact.formulation import PAIRWISE_SIZE, Formulation
 from autoreorder.solvers.exact.windows import excerpt, joinable, widened
-from autoreorder.solvers.task import LEAST_LANES, MOST_LANES, SPECK, Runner, Task, Window, merged
+from autoreorder.solvers.task import LEAST_LANES, MOST_LANES, SPECK, LaneRunner, Task, Window, merged
 
 WORK_PER_EFFORT = 50_000_000  # nodes that the local search visits in the time of one unit of an exact solver's effort
 # CP-SAT adds up times, and in a cumulative multiplies them by sizes, in 64 bits.
@@ -69,7 +69,7 @@ def horizon_of(task: Task, start: Schedule) -> int:
 
 
 class ExactSearch:
-    def __init__(self, backend: Backend, runner: Runner) -> None:
+    def __init__(self, backend: Backend, runner: LaneRunner) -> None:
         self.backend, self.runner = backend, runner
         self.random = random.Random(0)
         self._active: list[Formulation] = []

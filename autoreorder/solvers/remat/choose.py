@@ -5,24 +5,26 @@ from __future__ import annotations
 from collections.abc import Collection
 from importlib import import_module
 
-from autoreorder.solvers.remat.formulation import Formulation
-from autoreorder.solvers.remat.question import Cut, Form, Question, Region, Solution
+from autoreorder.solvers.remat.formulation import RematFormulation
+from autoreorder.solvers.remat.question import Cut, LoopForm, Region, RematQuestion, RematSolution
 
 _EFFORT = 3.0
 # Of the forward pass's time. A second loop compiles longer, and nothing overlaps across its edges.
 _SECOND_LOOP_SHARE = 0.005
 
 
-def choose(question: Question, uses_pulp: bool = False, forms: Collection[Form] = tuple(Form)) -> Solution:
+def choose(
+    question: RematQuestion, uses_pulp: bool = False, forms: Collection[LoopForm] = tuple(LoopForm)
+) -> RematSolution:
     """The fastest choice within the sizes, or else the smallest."""
     second_loop = _SECOND_LOOP_SHARE * sum(each.forward_time * each.length * each.runs for each in question.regions)
-    uniform = solve(question, Form.UNIFORM, uses_pulp)
+    uniform = solve(question, LoopForm.UNIFORM, uses_pulp)
     found = [uniform] if uniform else []
     has_loop = any(region.length > 1 for region in question.regions)
-    if Form.TWO_PARTS in forms and has_loop and uniform and uniform.time > second_loop:
-        found += filter(None, [solve(question, Form.TWO_PARTS, uses_pulp)])
-    if Form.SEGMENTS in forms and has_loop and _lacks_room_for_carries(question):
-        found += filter(None, [solve(question, Form.SEGMENTS, uses_pulp)])
+    if LoopForm.TWO_PARTS in forms and has_loop and uniform and uniform.time > second_loop:
+        found += filter(None, [solve(question, LoopForm.TWO_PARTS, uses_pulp)])
+    if LoopForm.SEGMENTS in forms and has_loop and _lacks_room_for_carries(question):
+        found += filter(None, [solve(question, LoopForm.SEGMENTS, uses_pulp)])
     if question.gpu_size is None:
         return min(found, key=lambda each: each.gpu_size)
     if not found:
@@ -30,8 +32,8 @@ def choose(question: Question, uses_pulp: bool = False, forms: Collection[Form] 
     return min(found, key=lambda each: each.time + second_loop * any(len(cuts) > 1 for cuts in each.cuts))
 
 
-def solve(question: Question, form: Form, uses_pulp: bool = False) -> Solution | None:
-    formulation = Formulation(question, form)
+def solve(question: RematQuestion, form: LoopForm, uses_pulp: bool = False) -> RematSolution | None:
+    formulation = RematFormulation(question, form)
     backend = import_module(f"autoreorder.solvers.choice.{'milp' if uses_pulp else 'cp_sat'}")
     values = backend.solve(formulation.program, {}, {}, _EFFORT).values
     if values is None:
@@ -40,7 +42,7 @@ def solve(question: Question, form: Form, uses_pulp: bool = False) -> Solution |
     return solution._replace(cuts=[*map(_lighter_first, question.regions, solution.cuts)])
 
 
-def _lacks_room_for_carries(question: Question) -> bool:
+def _lacks_room_for_carries(question: RematQuestion) -> bool:
     """Only then can it pay to run the forward pass a third time."""
     carries = sum((region.carried_size or 0) * region.length for region in question.regions)
     return question.gpu_size is None or carries > question.gpu_size

@@ -11,8 +11,8 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
-from autoreorder.solvers.choice.program import LinearProgram, Terms
-from autoreorder.solvers.remat.question import Cut, Form, Question, Region, Solution
+from autoreorder.solvers.choice.program import Coefficients, LinearProgram
+from autoreorder.solvers.remat.question import Cut, LoopForm, Region, RematQuestion, RematSolution
 
 _STEPS = 10_000  # units in the largest size and in the longest time
 _HOST_WINDOWS = 3  # of a value on the host, the GPU holds the one in use and one on its way, and XLA may copy one
@@ -23,23 +23,23 @@ _BACKWARD_SHARE = 2  # of the forward pass's time
 @dataclass(eq=False)
 class _Part:
     region: Region
-    count: Terms  # its iterations
+    count: Coefficients  # its iterations
     every: int
     gpu: dict[int, int] = field(default_factory=dict)  # the flags, by value or work
     host: dict[int, int] = field(default_factory=dict)
     works: dict[int, int] = field(default_factory=dict)
-    counts: dict[int, Terms] = field(default_factory=dict)  # by flag
+    counts: dict[int, Coefficients] = field(default_factory=dict)  # by flag
 
 
-def _sum(*weighted: tuple[Terms, int]) -> Terms:
+def _sum(*weighted: tuple[Coefficients, int]) -> Coefficients:
     total = Counter[int]()
     for terms, weight in weighted:
         total.update({variable: factor * weight for variable, factor in terms.items()})
     return dict(total)
 
 
-class Formulation:
-    def __init__(self, question: Question, form: Form) -> None:
+class RematFormulation:
+    def __init__(self, question: RematQuestion, form: LoopForm) -> None:
         self.question, self.form, self.program = question, form, LinearProgram(0, [])
         regions = question.regions
         sizes = [each.size for region in regions for each in region.values.values()]
@@ -70,8 +70,8 @@ class Formulation:
 
     def _parts_of(self, region: Region) -> list[_Part]:
         length = region.length
-        has_segments = self.form is Form.SEGMENTS and region.carried_size is not None
-        if self.form is Form.UNIFORM or length < 4:
+        has_segments = self.form is LoopForm.SEGMENTS and region.carried_size is not None
+        if self.form is LoopForm.UNIFORM or length < 4:
             return [_Part(region, {self._one: length}, 0)]
         stride = math.isqrt(length) if has_segments else 2  # XLA may run two iterations as one
         strides = self.program.variable(0, length // stride)
@@ -118,7 +118,7 @@ class Formulation:
             if part.count.keys() != {self._one}:
                 self.program.at_least(_sum(*((part.counts[each], 1) for each in sources), (count, -1)), 0)
 
-    def add_time(self, part: _Part) -> Terms:
+    def add_time(self, part: _Part) -> Coefficients:
         """What the host link cannot move during an iteration makes that iteration longer."""
         region, question = part.region, self.question
         times = [(part.counts[flag], float(region.works[index].time)) for index, flag in part.works.items()]
@@ -137,10 +137,10 @@ class Formulation:
                 )
         return _sum(*((terms, self._time(time * region.runs)) for terms, time in times))
 
-    def _stored(self, part: _Part, flags: dict[int, int]) -> Terms:
+    def _stored(self, part: _Part, flags: dict[int, int]) -> Coefficients:
         return _sum(*((part.counts[flag], self._size(part.region.values[n].size)) for n, flag in flags.items()))
 
-    def add_peak(self, parts: list[_Part]) -> Terms:
+    def add_peak(self, parts: list[_Part]) -> Coefficients:
         """A segment runs again when the later part's stacks are gone."""
         region, peak = parts[0].region, self.program.variable(0, self._most)
         windows = _HOST_WINDOWS if region.length > 1 else 0
@@ -164,8 +164,8 @@ class Formulation:
         program.at_least(_sum((self.gpu_size, -1)), -min(question.gpu_size // self._size_unit, self._most))
         program.costs = _sum((self.time, 1), ({self._rounds: 1}, self._time(question.rounding_time)))
 
-    def solution(self, found: list[float]) -> Solution:
-        def total(terms: Terms) -> int:
+    def solution(self, found: list[float]) -> RematSolution:
+        def total(terms: Coefficients) -> int:
             return sum(factor * round(found[variable]) for variable, factor in terms.items())
 
         def cut(part: _Part) -> Cut:
@@ -176,4 +176,4 @@ class Formulation:
 
         cuts = [[each for each in map(cut, parts) if each.iterations] for parts in self.parts]
         sizes = (total(each) * self._size_unit for each in (self.gpu_size, self.host_size))
-        return Solution(cuts, total(self.time) * self._time_unit, *sizes)
+        return RematSolution(cuts, total(self.time) * self._time_unit, *sizes)

@@ -15,7 +15,7 @@ class Value(NamedTuple):
     time_to_leave: float = 1.0  # the share of the forward pass in which it can go to the host
 
 
-class Work(NamedTuple):
+class RematWork(NamedTuple):
     time: int
     inputs: tuple[int, ...]
     size: int = 0  # what it holds while its iteration runs
@@ -24,7 +24,7 @@ class Work(NamedTuple):
 
 class Region(NamedTuple):
     values: dict[int, Value]
-    works: list[Work]
+    works: list[RematWork]
     needs: list[int]  # the values that the gradient reads
     length: int = 1
     runs: int = 1  # of the whole, in a step
@@ -32,7 +32,7 @@ class Region(NamedTuple):
     carried_size: int | None = None  # None if the forward pass cannot run again from its carry
 
 
-class Question(NamedTuple):
+class RematQuestion(NamedTuple):
     regions: list[Region]
     gpu_size: int | None  # what may be stored; None for as little as can be
     host_size: int = 0
@@ -41,7 +41,7 @@ class Question(NamedTuple):
     rounding_time: int = 0  # what a choice has to gain, in a step, if it changes the rounding
 
 
-class Form(Enum):
+class LoopForm(Enum):
     """How a loop's iterations may differ."""
 
     UNIFORM = auto()
@@ -59,7 +59,7 @@ class Cut(NamedTuple):
     works: list[int]
 
 
-class Solution(NamedTuple):
+class RematSolution(NamedTuple):
     cuts: list[list[Cut]]  # by region, the earlier iterations first
     time: int  # in a step: storing, computing again and waiting for the host
     gpu_size: int

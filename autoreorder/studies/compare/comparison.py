@@ -19,7 +19,7 @@ from autoreorder.options import Options
 from autoreorder.report.describe import describe_input
 from autoreorder.report.results import Analysis
 from autoreorder.search.baseline import Baseline, prepare
-from autoreorder.studies.compare.inputs import Pair
+from autoreorder.studies.compare.inputs import RunFiles
 from autoreorder.studies.compare.misses import KindError, Miss, by_kind, misses
 from cost_models import Cluster
 from cost_models.hardware import gpu_named
@@ -75,7 +75,7 @@ class Comparison:
     warnings: list[str]
 
 
-def compare(pairs: Sequence[Pair], options: Options) -> Comparison:
+def compare(pairs: Sequence[RunFiles], options: Options) -> Comparison:
     cluster = options.cluster
     traces = [traced(*pair, cluster, dict(options.trip_count)) for pair in pairs]
     _refuse_unknown_loops(traces, options)

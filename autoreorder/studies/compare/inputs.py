@@ -25,12 +25,12 @@ _USAGE = "compare takes one run or two, each as MODULE TRACE, or as a trace that
 _SINGLE_RUN_WEIGHT = 0.02
 
 
-class Pair(NamedTuple):
+class RunFiles(NamedTuple):
     module: Module
     trace: Profile
 
 
-def read_pairs(paths: Sequence[str]) -> list[Pair]:
+def read_pairs(paths: Sequence[str]) -> list[RunFiles]:
     grouped = _grouped(paths)
     if not 1 <= len(grouped) <= 2:
         advice = "; put the traces of one job's processes in a folder, and name that" if grouped else ""
@@ -38,7 +38,7 @@ def read_pairs(paths: Sequence[str]) -> list[Pair]:
     pairs = []
     for module_path, trace_path in grouped:
         trace = _read_trace(trace_path)
-        pairs.append(Pair(read_module(module_path), trace) if module_path else _with_own_module(trace_path, trace))
+        pairs.append(RunFiles(read_module(module_path), trace) if module_path else _with_own_module(trace_path, trace))
     return pairs
 
 
@@ -94,18 +94,18 @@ def _read_trace(path: str) -> Profile:
     return trace
 
 
-def _with_own_module(path: str, trace: Profile) -> Pair:
+def _with_own_module(path: str, trace: Profile) -> RunFiles:
     recording = max(trace.recordings, key=_importance)
     trace = replace(trace, recordings=(recording,))
     if archives := find_archives(path):
-        return Pair(read_archived_module(archives[0], recording.program_id), trace)
+        return RunFiles(read_archived_module(archives[0], recording.program_id), trace)
     first = traces_of_one_run(Path(path))[0] if os.path.isdir(path) else path
     embedded = xplane.embedded_module(xplane.parse_planes(files.read_bytes(first), trace.source), recording)
     if embedded is None:
         raise InputError(
             f"{trace.source}: the trace does not hold its module {recording.owner}; name the dump before it"
         )
-    return Pair(replace(read_module(embedded), source=trace.source), trace)
+    return RunFiles(replace(read_module(embedded), source=trace.source), trace)
 
 
 def _importance(recording: Recording) -> float:

@@ -12,7 +12,7 @@ from autoreorder.studies.compare.comparison import Comparison, Gain, TracedRun
 JSON_VERSION = 1
 _NOT_IN_JSON = ("timeline", "prediction")
 
-Block = Table | str
+Passage = Table | str
 
 
 def comparison_json(comparison: Comparison) -> str:
@@ -44,7 +44,7 @@ def _overlap(fits: list[Fit]) -> dict[str, object]:
 
 
 def format_comparison(comparison: Comparison, top: int) -> str:
-    blocks: list[Block] = []
+    blocks: list[Passage] = []
     for run in comparison.runs:
         blocks += [run_title(run), *run_blocks(run, comparison.cluster.name, top)]
     blocks += [*fit_blocks(comparison.fits), *gain_blocks(comparison.gain)]
@@ -57,7 +57,7 @@ def run_title(run: TracedRun) -> str:
     return f"{run.module} in {run.trace}: {counted(len(run.steps_us), 'step')} on {gpus}{skipped}"
 
 
-def run_blocks(run: TracedRun, cluster: str, top: int) -> list[Block]:
+def run_blocks(run: TracedRun, cluster: str, top: int) -> list[Passage]:
     return [_steps(run, cluster), _remarks(run), _kinds(run), *([_misses(run, top)] if top else [])]
 
 
@@ -119,7 +119,7 @@ def _misses(run: TracedRun, top: int) -> Table:
     return Table(header, "<<>>>><", rows)
 
 
-def fit_blocks(fits: list[Fit]) -> list[Block]:
+def fit_blocks(fits: list[Fit]) -> list[Passage]:
     rows = [
         (
             fit.key,
@@ -131,13 +131,13 @@ def fit_blocks(fits: list[Fit]) -> list[Block]:
         )
         for fit in fits
     ]
-    blocks: list[Block] = [Table(("Cluster key", "Was", "Fitted", "90% interval", "Data", "Method"), "<>>><<", rows)]
+    blocks: list[Passage] = [Table(("Cluster key", "Was", "Fitted", "90% interval", "Data", "Method"), "<>>><<", rows)]
     if not any("_overlap_" in fit.key for fit in fits):
         blocks.append("No kernel ran long enough beside a collective, so the overlap factors stay as they were.")
     return blocks
 
 
-def gain_blocks(gain: Gain | None) -> list[Block]:
+def gain_blocks(gain: Gain | None) -> list[Passage]:
     if gain is None:
         return []
     spread = "" if gain.uncertainty is None else f"give or take {gain.uncertainty:.1%}"

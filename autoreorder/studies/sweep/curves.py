@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from autoreorder.report.text import Table, counted, format_time
-from autoreorder.studies.rows import Row, Value, is_numeric, place, spelled, varying
+from autoreorder.studies.rows import Cell, Row, is_numeric, place, spelled, varying
 
 FLAT_SHARE = 0.02  # of the step time; above the search's own scatter at low effort
 
@@ -62,7 +62,7 @@ def findings_table(rows: Sequence[Row]) -> Table:
 
 def fastest(rows: Sequence[Row]) -> list[str]:
     """The sweep's answer, for each module: two modules need not do the same work."""
-    by_module: dict[Value, list[Row]] = {}
+    by_module: dict[Cell, list[Row]] = {}
     for row in rows:
         by_module.setdefault(row.coordinates["module"], []).append(row)
     return [(f"{name}: " if len(by_module) > 1 else "") + _fastest(own) for name, own in by_module.items()]

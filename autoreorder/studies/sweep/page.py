@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from autoreorder.report import markup
-from autoreorder.report.chart import COLOURS, Bar, Dot, Line, Titles, bar_chart, line_charts
+from autoreorder.report.chart import COLOURS, ChartBar, Dot, Polyline, Titles, bar_chart, line_charts
 from autoreorder.report.text import counted, format_time
 from autoreorder.studies.rows import Row, failures, is_numeric, place, spelled, varying
 from autoreorder.studies.sweep.curves import FLAT_SHARE, Curve, curves, fastest, findings_table
@@ -53,17 +53,17 @@ def _charts(rows: Sequence[Row]) -> Iterator[str]:
                 yield bar_chart(f"Step time by {axis}", bars, "optimized", "input")
 
 
-def _bar(curve: Curve, row: Row) -> Bar:
+def _bar(curve: Curve, row: Row) -> ChartBar:
     name = ": ".join(filter(None, (curve.label, spelled(row.coordinates[curve.axis]))))
     before, after = (getattr(row.priced, side).step_us for side in ("input", "output"))
-    return Bar(name, after, before, format_time(after))
+    return ChartBar(name, after, before, format_time(after))
 
 
-def _line(curve: Curve) -> Line:
+def _line(curve: Curve) -> Polyline:
     def dot(row: Row, side: str, name: str) -> Dot:
         us, is_knee = getattr(row.priced, side).step_us, row is curve.knee and side == "output"
         hint = f"{place(row, [curve.axis])}, {name} {format_time(us)}"
         return Dot(float(row.coordinates[curve.axis]), us / 1000, hint, is_knee)
 
     sides = ("output", "optimized"), ("input", "input")
-    return Line(curve.label, *([dot(row, *side) for row in curve.rows] for side in sides))
+    return Polyline(curve.label, *([dot(row, *side) for row in curve.rows] for side in sides))

@@ -15,9 +15,9 @@ from autoreorder.errors import InputError, as_input_error
 from autoreorder.hlo.text_writer import format_module
 from autoreorder.options import Options
 from autoreorder.options.values import parse_memory_limit
-from autoreorder.studies.rows import Value, distinct_names
+from autoreorder.studies.rows import Cell, distinct_names
 from autoreorder.studies.runner import Runner, key_of
-from autoreorder.studies.sweep.settings import Settings
+from autoreorder.studies.sweep.settings import SweepSettings
 from autoreorder.studies.sweep.worker import Search, Searched, Subject
 from cost_models import load_cluster
 
@@ -25,13 +25,13 @@ MAX_POINTS = 100_000
 
 
 @dataclass(frozen=True)
-class Point:
-    coordinates: dict[str, Value]  # module, cluster, each varied key, memory_limit
+class SweepPoint:
+    coordinates: dict[str, Cell]  # module, cluster, each varied key, memory_limit
     search: Search
 
 
 @as_input_error()
-def plan(settings: Settings, options: Options) -> tuple[list[Point], dict[str, Subject]]:
+def plan(settings: SweepSettings, options: Options) -> tuple[list[SweepPoint], dict[str, Subject]]:
     """A point's anchor is its own cluster with nothing varied, so no row depends on which other points there are.
 
     With rewrites there are no anchors, as each point ends with a module of its own.
@@ -56,7 +56,7 @@ def plan(settings: Settings, options: Options) -> tuple[list[Point], dict[str, S
             unvaried = replace(target, cluster=base)
             anchor = None if cluster == base or options.rewrite else Search(subject.digest, goal, unvaried)
             search = Search(subject.digest, goal, replace(unvaried, cluster=cluster), anchor)
-            points.append(Point({"module": label, "cluster": name, **values, "memory_limit": limit}, search))
+            points.append(SweepPoint({"module": label, "cluster": name, **values, "memory_limit": limit}, search))
     return points, {subject.digest: subject for subject in subjects}
 
 
@@ -77,7 +77,7 @@ def complete(
     found |= runner.compute(followers, lambda digest: subjects[digest].packed)
 
 
-def _check_counts(settings: Settings) -> None:
+def _check_counts(settings: SweepSettings) -> None:
     if not settings.modules:
         raise InputError('a sweep needs a module: name one in the command, or as modules = ["FILE"] in the sweep file')
     if settings.profiles and len(settings.profiles) != len(settings.modules):

@@ -18,7 +18,7 @@ from autoreorder.errors import InputError, as_input_error
 from autoreorder.goal import MemoryLimit
 from autoreorder.options import DEFAULT_CLUSTER, Keyword, Use, keywords
 from autoreorder.options.values import parse_memory_limit
-from autoreorder.studies.rows import Value
+from autoreorder.studies.rows import Cell
 from cost_models import Cluster, preset_names
 from cost_models.cluster import cluster_values
 from cost_models.toml_files import TomlFile
@@ -32,7 +32,7 @@ _OPTIONS = {name: keyword for name, keyword in keywords(Use.OPTIMIZE).items() if
 _Words = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Field(min_length=1)]
 
 
-class Settings(TomlFile):
+class SweepSettings(TomlFile):
     """Each field is a key of a sweep file, and so is each option. The context of validation is the file's folder."""
 
     noun: ClassVar[str] = "a sweep file"
@@ -95,7 +95,7 @@ def _option_value(keyword: Keyword, value: object) -> object:
 _OPTION_FIELDS: dict[str, Any] = {
     name: (Annotated[Any, AfterValidator(partial(_option_value, keyword))], None) for name, keyword in _OPTIONS.items()
 }
-_SweepFile = create_model("SweepFile", __base__=Settings, **_OPTION_FIELDS)
+_SweepFile = create_model("SweepFile", __base__=SweepSettings, **_OPTION_FIELDS)
 
 
 def preset_path(name: str) -> str:
@@ -106,7 +106,7 @@ def preset_path(name: str) -> str:
     return str(presets[name.strip().lower()])
 
 
-def parse_vary(flags: Iterable[str]) -> dict[str, tuple[Value, ...]]:
+def parse_vary(flags: Iterable[str]) -> dict[str, tuple[Cell, ...]]:
     """Of `--vary KEY=V1,V2`."""
     return _axes([split_axis("--vary", flag, "nic_gbit_per_gpu=100,400") for flag in flags], lambda _: "--vary")
 
@@ -138,10 +138,10 @@ def _limits(limits: Iterable[str]) -> tuple[str, ...]:
 
 
 @as_input_error()
-def _axes(pairs: Iterable[tuple[str, object]], place: Callable[[str], str]) -> dict[str, tuple[Value, ...]]:
-    axes: dict[str, tuple[Value, ...]] = {}
+def _axes(pairs: Iterable[tuple[str, object]], place: Callable[[str], str]) -> dict[str, tuple[Cell, ...]]:
+    axes: dict[str, tuple[Cell, ...]] = {}
     for spelling, given in pairs:
-        key, values, where = Settings.key(spelling), given if isinstance(given, list) else [given], place(spelling)
+        key, values, where = SweepSettings.key(spelling), given if isinstance(given, list) else [given], place(spelling)
         if key in axes:
             raise InputError(f"{where}: {key} is varied twice")
         if key in _SweepFile.model_fields:
@@ -155,9 +155,9 @@ def _axes(pairs: Iterable[tuple[str, object]], place: Callable[[str], str]) -> d
 
 
 @as_input_error()
-def read_settings(path: str) -> Settings:
+def read_settings(path: str) -> SweepSettings:
     """Paths in the file are relative to its folder."""
     source, text = files.display_name(path), files.read_text(path)
-    settings: Settings = _SweepFile.from_text(text, source, os.path.dirname(path))
-    axes = _axes(settings.vary.items(), lambda key: Settings.place(key, text, source))
+    settings: SweepSettings = _SweepFile.from_text(text, source, os.path.dirname(path))
+    axes = _axes(settings.vary.items(), lambda key: SweepSettings.place(key, text, source))
     return settings.model_copy(update={"vary": axes})

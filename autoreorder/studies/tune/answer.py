@@ -14,7 +14,7 @@ from autoreorder.sizes import format_size
 from autoreorder.studies.rows import place, varying
 from autoreorder.studies.tune.flags import short_flags, spelled_flags
 from autoreorder.studies.tune.grid import Grid
-from autoreorder.studies.tune.points import Order, Point, best_first, most_promising, scaling_efficiencies
+from autoreorder.studies.tune.points import TunePoint, WhoseOrder, best_first, most_promising, scaling_efficiencies
 from autoreorder.studies.tune.rows import distinct, format_price, points_table, speed_columns, table_of
 
 CAVEAT = (
@@ -26,7 +26,7 @@ _JOB = "python", "train.py"  # stands for the user's own command
 
 @dataclass(frozen=True)
 class Tuned:
-    points: Sequence[Point]  # best first
+    points: Sequence[TunePoint]  # best first
     grid: Grid
 
     @property
@@ -35,30 +35,30 @@ class Tuned:
         return f"{self.grid.program.name} on {clusters}: {counted(len(self.points), 'point')}"
 
     @cached_property
-    def listed(self) -> list[Point]:
+    def listed(self) -> list[TunePoint]:
         return distinct(self.points)
 
     @cached_property
     def keys(self) -> list[str]:
         return varying([each.row() for each in self.points]) or ["nodes"]
 
-    def label(self, point: Point) -> str:
+    def label(self, point: TunePoint) -> str:
         return ", ".join(filter(None, (place(point.row(), self.keys), short_flags(point.flags))))
 
-    def table(self, points: Sequence[Point]) -> Table:
+    def table(self, points: Sequence[TunePoint]) -> Table:
         scales = len({each.nodes for each in self.grid.settings}) > 1
         return points_table(points, self.keys, scaling_efficiencies(self.points) if scales else {})
 
     @cached_property
-    def fitting(self) -> list[Point]:
-        return [each for each in self.points if each.fits(Order.OURS)]
+    def fitting(self) -> list[TunePoint]:
+        return [each for each in self.points if each.fits(WhoseOrder.OURS)]
 
     @cached_property
-    def fastest(self) -> Point | None:
-        return max(self.fitting, key=lambda each: each.speed(Order.OURS), default=None)
+    def fastest(self) -> TunePoint | None:
+        return max(self.fitting, key=lambda each: each.speed(WhoseOrder.OURS), default=None)
 
     @cached_property
-    def cheapest(self) -> Point | None:
+    def cheapest(self) -> TunePoint | None:
         """Unless every cluster has a price, the one that takes the fewest GPU hours."""
         counted_ = [each for each in self.fitting if each.tokens]
         if counted_ and all(each.price for each in counted_):
@@ -66,19 +66,19 @@ class Tuned:
         return counted_[0] if counted_ else None
 
     @cached_property
-    def rival(self) -> Point | None:
+    def rival(self) -> TunePoint | None:
         """The best that XLA reaches alone, on the machine of the fastest point."""
         own = self.fastest and (self.fastest.setting.cluster_name, self.fastest.setting.nodes)
-        alike = (p for p in self.points if (p.setting.cluster_name, p.setting.nodes) == own and p.fits(Order.XLA))
-        return next(iter(best_first(alike, Order.XLA)), None)
+        alike = (p for p in self.points if (p.setting.cluster_name, p.setting.nodes) == own and p.fits(WhoseOrder.XLA))
+        return next(iter(best_first(alike, WhoseOrder.XLA)), None)
 
     @property
-    def winners(self) -> list[tuple[str, Point, Order]]:
+    def winners(self) -> list[tuple[str, TunePoint, WhoseOrder]]:
         cheapest = self.cheapest if self.cheapest is not self.fastest else None
         named = (
-            (Order.XLA.value, self.rival, Order.XLA),
-            (Order.OURS.value, self.fastest, Order.OURS),
-            ("The cheapest", cheapest, Order.OURS),
+            (WhoseOrder.XLA.value, self.rival, WhoseOrder.XLA),
+            (WhoseOrder.OURS.value, self.fastest, WhoseOrder.OURS),
+            ("The cheapest", cheapest, WhoseOrder.OURS),
         )
         return [(name, point, order) for name, point, order in named if point]
 
@@ -87,19 +87,19 @@ class Tuned:
         fastest = self.fastest
         if fastest is None:
             return [self._why_none()]
-        rate = f"{fastest.speed(Order.OURS):,.0f} tokens a second"
-        speed = rate if fastest.tokens else f"{format_time(1e6 / (fastest.speed(Order.OURS) or 1e300))} a step"
+        rate = f"{fastest.speed(WhoseOrder.OURS):,.0f} tokens a second"
+        speed = rate if fastest.tokens else f"{format_time(1e6 / (fastest.speed(WhoseOrder.OURS) or 1e300))} a step"
         memory = (
-            f"XLA compiled it in full, and allocated {format_size(fastest.temporary_bytes(Order.OURS))} for "
+            f"XLA compiled it in full, and allocated {format_size(fastest.temporary_bytes(WhoseOrder.OURS))} for "
             "temporaries. Its speed is only simulated: run the job with --trial to measure that."
         )
         found = f"The fastest point is {self.label(fastest)}, with {speed}. {self._gain(fastest)}"
         return [found, *self._cheapest_verdict(), memory]
 
-    def _gain(self, fastest: Point) -> str:
+    def _gain(self, fastest: TunePoint) -> str:
         if self.rival is None:
             return "With XLA alone, no point fits those GPUs."
-        gain = fastest.speed(Order.OURS) / (self.rival.speed(Order.XLA) or 1e300) - 1
+        gain = fastest.speed(WhoseOrder.OURS) / (self.rival.speed(WhoseOrder.XLA) or 1e300) - 1
         if round(gain, 3) <= 0:
             return "XLA alone is as fast there."
         measure = "more tokens a second" if fastest.tokens else "more steps a second"
@@ -107,7 +107,7 @@ class Tuned:
 
     def _cheapest_verdict(self) -> Iterator[str]:
         if point := self.cheapest:
-            name, rate = self.label(point), f"{point.merit(Order.OURS):,.0f} tokens a second for each GPU"
+            name, rate = self.label(point), f"{point.merit(WhoseOrder.OURS):,.0f} tokens a second for each GPU"
             if all(each.price for each in self.fitting):
                 yield f"The cheapest point is {name}, at {format_price(point)} for a million tokens, with {rate}."
             else:
@@ -117,9 +117,9 @@ class Tuned:
     def _why_none(self) -> str:
         if not self.listed:
             return "Every point failed."
-        nearest = most_promising(self.points, Order.OURS)
+        nearest = most_promising(self.points, WhoseOrder.OURS)
         hint = "" if self.grid.options.get("remat") == "auto" or self.grid.program.stablehlo else " Try --remat auto."
-        excess = format_size(int(nearest.excess_bytes(Order.OURS)))
+        excess = format_size(int(nearest.excess_bytes(WhoseOrder.OURS)))
         return f"No point fits. The nearest is {self.label(nearest)}, with {excess} too much.{hint}"
 
     @property
@@ -138,13 +138,13 @@ class Tuned:
         """For each winner, lines for a shell."""
         return [list(self._lines(*each)) for each in self.winners]
 
-    def _lines(self, name: str, point: Point, order: Order) -> Iterator[str]:
+    def _lines(self, name: str, point: TunePoint, order: WhoseOrder) -> Iterator[str]:
         grid, setting, step = self.grid, point.setting, point.compiled.step
         yield f"# {name}: {place(point.row(), list(setting.coordinates))}"
         yield f"export XLA_FLAGS={shlex.quote(spelled_flags({**grid.base, **point.flags}))}"
         yield from (f"export {variable}={shlex.quote(value)}" for variable, value in grid.environment)
         job = list(map(setting.filled, grid.program.command))
-        if order is Order.OURS:
+        if order is WhoseOrder.OURS:
             options = {"cluster": setting.cluster_word, "only": f"^{re.escape(step.record['module'])}$"} | grid.options
             yield shlex.join(["autoreorder", "run", *_words(options), "--", *(job or _JOB)])
         elif job:

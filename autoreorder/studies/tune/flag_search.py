@@ -9,8 +9,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from autoreorder.studies.tune.flags import Choice, Flags, choices, for_each_setting
-from autoreorder.studies.tune.points import Order, Point, most_promising
+from autoreorder.studies.tune.flags import FlagGroup, XlaFlags, choices, for_each_setting
+from autoreorder.studies.tune.points import TunePoint, WhoseOrder, most_promising
 from autoreorder.studies.tune.tuner import Tuner, Wish
 from autoreorder.studies.tune.worker import Setting
 
@@ -29,10 +29,10 @@ def search_flags(tuner: Tuner, settings: Sequence[Setting]) -> None:
     _round(tuner, is_fine=True)
 
 
-def _leaders(points: Sequence[Point]) -> dict[Order, Point]:
+def _leaders(points: Sequence[TunePoint]) -> dict[WhoseOrder, TunePoint]:
     """Of the points that are all but as good as the best, the one with the fewest flags."""
     leaders = {}
-    for order in Order:
+    for order in WhoseOrder:
         best = most_promising(points, order)
         if best.figures(order):
             leaders[order] = min((t for t in points if not _beats(best, t, order)), key=lambda t: len(t.flags))
@@ -47,21 +47,21 @@ def _round(tuner: Tuner, is_fine: bool) -> None:
     )
     piles: list[Wish] = []
     for order, leader in leaders.items():
-        piled: Flags = {}
+        piled: XlaFlags = {}
         for flags in _gains(tuner, leader, offered[order], order):
             piled = {**piled, **flags}
             piles.append(_moved(leader, piled))
     tuner.evaluate(piles)
 
 
-def _is_done(leader: Point, order: Order) -> bool:
+def _is_done(leader: TunePoint, order: WhoseOrder) -> bool:
     figures = leader.figures(order)
     return bool(figures and leader.fits(order) and figures.exposed_us < _LEAST_WAITING * figures.step_us)
 
 
-def _gains(tuner: Tuner, leader: Point, offered: Sequence[Choice], order: Order) -> list[Flags]:
+def _gains(tuner: Tuner, leader: TunePoint, offered: Sequence[FlagGroup], order: WhoseOrder) -> list[XlaFlags]:
     """The best alternative of each choice, if it beats the leader, the largest gain first."""
-    winners: dict[Point, Flags] = {}
+    winners: dict[TunePoint, XlaFlags] = {}
     for choice in offered:
         points = tuner.evaluate(_moved(leader, each) for each in choice.alternatives)
         best = most_promising(points, order)
@@ -70,19 +70,19 @@ def _gains(tuner: Tuner, leader: Point, offered: Sequence[Choice], order: Order)
     return [winners[each] for each in sorted(winners, key=lambda each: (each.excess_bytes(order), -each.merit(order)))]
 
 
-def _choices(leader: Point, order: Order, is_fine: bool) -> list[Choice]:
+def _choices(leader: TunePoint, order: WhoseOrder, is_fine: bool) -> list[FlagGroup]:
     cluster = leader.setting.cluster
     spans_domains = leader.setting.nodes * cluster.gpus_per_node > cluster.domain_gpus
     version = tuple(map(int, re.findall(r"\d+", leader.compiled.step.jax_version)[:2]))
     found = choices(leader.compiled.step.opcodes, spans_domains, version, is_fine)
-    return [each for each in found if order is Order.XLA or not each.changes_only_order]
+    return [each for each in found if order is WhoseOrder.XLA or not each.changes_only_order]
 
 
-def _moved(leader: Point, flags: Flags) -> Wish:
+def _moved(leader: TunePoint, flags: XlaFlags) -> Wish:
     return leader.setting, {**leader.flags, **flags}
 
 
-def _beats(point: Point, other: Point, order: Order) -> bool:
+def _beats(point: TunePoint, other: TunePoint, order: WhoseOrder) -> bool:
     if point.excess_bytes(order) != other.excess_bytes(order):
         return point.excess_bytes(order) < other.excess_bytes(order)
     return (1 - _LEAST_GAIN) * point.merit(order) > other.merit(order)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-Flags = Mapping[str, str]  # names with no hyphens, and values as `XLA_FLAGS` spells them
+XlaFlags = Mapping[str, str]  # names with no hyphens, and values as `XLA_FLAGS` spells them
 
 # Beneath the user's own. docs/tune.md says why.
-BASE: Flags = {
+BASE: XlaFlags = {
     "xla_gpu_enable_latency_hiding_scheduler": "true",
     "xla_gpu_enable_triton_gemm": "false",
     "xla_disable_hlo_passes": "rematerialization",
@@ -26,7 +26,7 @@ _FENCING = "xla_gpu_experimental_scheduler_memory_fencing_threshold_bytes"
 _FENCES_BY_DEFAULT = (0, 12)  # the first JAX that does
 
 # XLA's own, so that no compile is spent on stating one.
-DEFAULTS: Flags = {_DOUBLE_BUFFERING: "false", _OVERLAP_LIMIT: "1", _SLOP_FACTOR: "95", _DOMAINS: ""}
+DEFAULTS: XlaFlags = {_DOUBLE_BUFFERING: "false", _OVERLAP_LIMIT: "1", _SLOP_FACTOR: "95", _DOMAINS: ""}
 _SHORT_NAMES = {
     **{name: f"{kind}-threshold" for kind, name in _THRESHOLDS.items()},
     _DOUBLE_BUFFERING: "double-buffering",
@@ -38,14 +38,14 @@ _SHORT_NAMES = {
 }
 
 
-class Choice(NamedTuple):
+class FlagGroup(NamedTuple):
     """Settings of which at most one holds."""
 
-    alternatives: list[Flags]
+    alternatives: list[XlaFlags]
     changes_only_order: bool = False  # which our search replaces, so it is tried only for XLA alone
 
 
-def for_each_setting(opcodes: Collection[str]) -> list[Flags]:
+def for_each_setting(opcodes: Collection[str]) -> list[XlaFlags]:
     """Alternatives whose gain the best setting may not show.
 
     With slice fusion, XLA runs a GEMM twice if a loop both uses and saves its result. That undoes a policy such as
@@ -54,33 +54,37 @@ def for_each_setting(opcodes: Collection[str]) -> list[Flags]:
     return [{_SLICE_FUSION: "false"}] if "while" in opcodes else []
 
 
-def choices(opcodes: Collection[str], spans_domains: bool, jax_version: tuple[int, ...], is_fine: bool) -> list[Choice]:
+def choices(
+    opcodes: Collection[str], spans_domains: bool, jax_version: tuple[int, ...], is_fine: bool
+) -> list[FlagGroup]:
     """Those that can matter to a module with these opcodes. The fine ones set each kind's threshold by itself."""
-    found = [Choice([{_SLOP_FACTOR: factor} for factor in ("70", "95", "120")], changes_only_order=True)]
+    found = [FlagGroup([{_SLOP_FACTOR: factor} for factor in ("70", "95", "120")], changes_only_order=True)]
     kinds = [kind for kind in _KINDS if any(opcode.startswith(kind) for opcode in opcodes)]
     if "while" in opcodes:
         modes = ("on", "off") if kinds else ()
         pipelined = [dict.fromkeys(_PIPELINING, mode) for mode in modes] or [{}]
-        found.append(Choice([each | {_DOUBLE_BUFFERING: state} for each in pipelined for state in ("false", "true")]))
+        found.append(
+            FlagGroup([each | {_DOUBLE_BUFFERING: state} for each in pipelined for state in ("false", "true")])
+        )
     if jax_version >= _FENCES_BY_DEFAULT:
-        found.append(Choice([{_FENCING: "-1"}]))
+        found.append(FlagGroup([{_FENCING: "-1"}]))
     if not kinds:
         return found
     together = [[_THRESHOLDS[kind]] for kind in kinds] if is_fine else [[_THRESHOLDS[kind] for kind in kinds]]
     sizes = (0, 256 << 20) if is_fine else (0, 256 << 20, 2 << 30)  # XLA's own is 30 MiB; 0 combines nothing
-    found += [Choice([dict.fromkeys(names, str(size)) for size in sizes]) for names in together]
-    found.append(Choice([{_OVERLAP_LIMIT: limit} for limit in ("1", "2", "4")], changes_only_order=True))
+    found += [FlagGroup([dict.fromkeys(names, str(size)) for size in sizes]) for names in together]
+    found.append(FlagGroup([{_OVERLAP_LIMIT: limit} for limit in ("1", "2", "4")], changes_only_order=True))
     if spans_domains:
-        found.append(Choice([{_DOMAINS: ""}, {_DOMAINS: "scale_up_fabric"}]))
+        found.append(FlagGroup([{_DOMAINS: ""}, {_DOMAINS: "scale_up_fabric"}]))
     return found
 
 
-def spelled_flags(flags: Flags) -> str:
+def spelled_flags(flags: XlaFlags) -> str:
     """As `XLA_FLAGS` holds them."""
     return " ".join(f'--{name}="{value}"' if " " in value else f"--{name}={value}" for name, value in flags.items())
 
 
-def short_flags(flags: Flags) -> str:
+def short_flags(flags: XlaFlags) -> str:
     """For a table. Names lose what all have in common, and those that are set alike for every kind become one."""
     short: dict[str, str] = {}
     for name, value in flags.items():

@@ -16,8 +16,8 @@ from autoreorder.job.compile_facts import flags_from_environment
 from autoreorder.options.values import parse_tokens
 from autoreorder.studies.rows import distinct_names
 from autoreorder.studies.sweep.settings import split_axis
-from autoreorder.studies.tune.flags import BASE, Flags
-from autoreorder.studies.tune.program import Program, knob_value, placeholders
+from autoreorder.studies.tune.flags import BASE, XlaFlags
+from autoreorder.studies.tune.program import UserProgram, knob_value, placeholders
 from autoreorder.studies.tune.rows import OWN_COLUMNS
 from autoreorder.studies.tune.stablehlo import StableHlo
 from autoreorder.studies.tune.worker import JAX_VARIABLES, Setting
@@ -28,17 +28,17 @@ MAX_POINTS = 10_000  # each is a compile of seconds to minutes
 
 @dataclass(frozen=True)
 class Grid:
-    program: Program
+    program: UserProgram
     settings: list[Setting]
-    base: Flags  # what every point has
-    flag_sets: list[Flags]  # empty: none was named
+    base: XlaFlags  # what every point has
+    flag_sets: list[XlaFlags]  # empty: none was named
     options: dict[str, Any]  # of the pass
     environment: tuple[tuple[str, str], ...]
 
 
 @as_input_error()
 def grid_of(
-    program: Program,
+    program: UserProgram,
     options: dict[str, Any],
     *,
     clusters: Sequence[str],
@@ -65,7 +65,7 @@ def grid_of(
             settings += [Setting(name, word, cluster, described, each, values) for values in _combinations(knobs)]
     settings = [replace(each, tokens=_tokens(tokens, each)) for each in settings] if tokens else settings
     own = {name: value for name, value in flags_from_environment().items() if not name.startswith("xla_dump_")}
-    flag_sets: list[Flags] = list(map(dict, _combinations(flag_axes))) if flag_axes else []
+    flag_sets: list[XlaFlags] = list(map(dict, _combinations(flag_axes))) if flag_axes else []
     return Grid(program, settings, {**BASE, **own}, flag_sets, options, _jax_environment())
 
 
@@ -89,7 +89,7 @@ def _node_counts(words: Iterable[str]) -> list[int]:
     return list(dict.fromkeys(map(int, counts)))
 
 
-def _nodes_of_file(program: Program, cluster: Cluster, counts: Sequence[int]) -> list[int]:
+def _nodes_of_file(program: UserProgram, cluster: Cluster, counts: Sequence[int]) -> list[int]:
     gpus = StableHlo(program.stablehlo, program.name).device_count
     nodes = math.ceil(gpus / cluster.gpus_per_node)
     if set(counts) - {nodes}:
@@ -106,7 +106,7 @@ def _tokens(product: str, setting: Setting) -> int | None:
     return parse_tokens(round(math.prod(map(float, factors))))
 
 
-def _knobs(words: Iterable[str], program: Program) -> dict[str, list[str]]:
+def _knobs(words: Iterable[str], program: UserProgram) -> dict[str, list[str]]:
     axes = _axes("--vary", words, "remat=full,dots")
     for name in axes:
         if program.stablehlo:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from autoreorder.report import markup
-from autoreorder.report.chart import Bar, Dot, Line, Titles, bar_chart, line_charts
+from autoreorder.report.chart import ChartBar, Dot, Polyline, Titles, bar_chart, line_charts
 from autoreorder.report.records import remat_blocks
 from autoreorder.report.text import counted
 from autoreorder.sizes import format_size
 from autoreorder.studies.rows import failures, is_numeric, place, spelled, varying
 from autoreorder.studies.tune.answer import CAVEAT, Tuned
-from autoreorder.studies.tune.points import Order, Point, best_first
+from autoreorder.studies.tune.points import TunePoint, WhoseOrder, best_first
 from autoreorder.studies.tune.rows import format_price
 
 KIND = "autoreorder tune"
@@ -43,58 +43,65 @@ def tune_page(tuned: Tuned) -> str:
     )
 
 
-def _unit(point: Point) -> str:
+def _unit(point: TunePoint) -> str:
     return "Tokens a second for each GPU" if point.tokens else "Steps a second"
 
 
-def _merit_text(point: Point, order: Order) -> str:
+def _merit_text(point: TunePoint, order: WhoseOrder) -> str:
     return f"{point.merit(order):,.{0 if point.tokens else 3}f}"
 
 
-def _speed_bars(title: str, points: Sequence[Point], name: Callable[[Point], str]) -> str:
-    def bar(point: Point) -> Bar:
-        ours, xla = (point.merit(order) * point.fits(order) for order in (Order.OURS, Order.XLA))
-        return Bar(name(point), ours, xla, _merit_text(point, Order.OURS) if ours else "does not fit")
+def _speed_bars(title: str, points: Sequence[TunePoint], name: Callable[[TunePoint], str]) -> str:
+    def bar(point: TunePoint) -> ChartBar:
+        ours, xla = (point.merit(order) * point.fits(order) for order in (WhoseOrder.OURS, WhoseOrder.XLA))
+        return ChartBar(name(point), ours, xla, _merit_text(point, WhoseOrder.OURS) if ours else "does not fit")
 
-    return bar_chart(title, list(map(bar, points)), Order.OURS.value, f"{Order.XLA.value}, where that fits")
+    return bar_chart(title, list(map(bar, points)), WhoseOrder.OURS.value, f"{WhoseOrder.XLA.value}, where that fits")
 
 
-def _bars(tuned: Tuned, points: Sequence[Point]) -> Iterator[str]:
-    def memory(point: Point) -> Bar:
-        ours, room = point.temporary_bytes(Order.OURS), point.compiled.step.room_bytes
+def _bars(tuned: Tuned, points: Sequence[TunePoint]) -> Iterator[str]:
+    def memory(point: TunePoint) -> ChartBar:
+        ours, room = point.temporary_bytes(WhoseOrder.OURS), point.compiled.step.room_bytes
         text = f"{format_size(ours)} of {format_size(room)}"
-        return Bar(tuned.label(point), ours, point.temporary_bytes(Order.XLA), text, room)
+        return ChartBar(tuned.label(point), ours, point.temporary_bytes(WhoseOrder.XLA), text, room)
 
     yield _speed_bars(_unit(points[0]), points, tuned.label)
     yield bar_chart(
-        "Temporaries on each GPU", list(map(memory, points)), Order.OURS.value, Order.XLA.value, "the limit"
+        "Temporaries on each GPU", list(map(memory, points)), WhoseOrder.OURS.value, WhoseOrder.XLA.value, "the limit"
     )
-    priced = [Bar(tuned.label(p), p.price, 0, format_price(p)) for p in points if p.price and p.fits(Order.OURS)]
+    priced = [
+        ChartBar(tuned.label(p), p.price, 0, format_price(p)) for p in points if p.price and p.fits(WhoseOrder.OURS)
+    ]
     if priced:
-        yield bar_chart("Price of a million tokens", sorted(priced, key=lambda bar: bar.value), Order.OURS.value, "")
+        yield bar_chart(
+            "Price of a million tokens", sorted(priced, key=lambda bar: bar.value), WhoseOrder.OURS.value, ""
+        )
 
 
 def _along_knobs(tuned: Tuned) -> Iterator[str]:
     """For a number, a line for each setting of the others. For a name, the best point that has it."""
-    fitting = [each for each in tuned.points if each.fits(Order.OURS)]
+    fitting = [each for each in tuned.points if each.fits(WhoseOrder.OURS)]
     rows = [each.row() for each in fitting]
     keys = varying(rows) if rows else []
     for key in keys:
         if not is_numeric(rows, key):
             best = {each.setting.coordinates[key]: each for each in reversed(fitting)}
-            points = best_first(best.values(), Order.OURS)
+            points = best_first(best.values(), WhoseOrder.OURS)
             yield _speed_bars(f"{_unit(fitting[0])}: the best for each {key}", points, tuned.label)
             continue
-        curves: dict[str, list[Point]] = {}
+        curves: dict[str, list[TunePoint]] = {}
         for point, row in zip(fitting, rows, strict=True):
             curves.setdefault(place(row, [each for each in keys if each != key]), []).append(point)
-        lines = [Line(label, *(_dots(own, key, o) for o in (Order.OURS, Order.XLA))) for label, own in curves.items()]
-        titles = Titles(key, _unit(fitting[0]), Order.OURS.value, Order.XLA.value)
+        lines = [
+            Polyline(label, *(_dots(own, key, o) for o in (WhoseOrder.OURS, WhoseOrder.XLA)))
+            for label, own in curves.items()
+        ]
+        titles = Titles(key, _unit(fitting[0]), WhoseOrder.OURS.value, WhoseOrder.XLA.value)
         yield from line_charts(lines, titles, [float(row.coordinates[key]) for row in rows])
 
 
-def _dots(points: Sequence[Point], key: str, order: Order) -> list[Dot]:
-    best: dict[float, Point] = {}
+def _dots(points: Sequence[TunePoint], key: str, order: WhoseOrder) -> list[Dot]:
+    best: dict[float, TunePoint] = {}
     for point in best_first((each for each in points if each.fits(order)), order):
         best.setdefault(float(point.setting.coordinates[key]), point)
     return [

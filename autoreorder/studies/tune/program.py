@@ -21,7 +21,7 @@ _PLACEHOLDER = re.compile(r"\{([\w-]+)(?:/([1-9]\d{0,8}))?\}")
 
 
 @dataclass(frozen=True)
-class Program:
+class UserProgram:
     folder: str  # in which the tune was asked for, and the program runs
     path: str  # absolute, so that a worker starts the same one
     function: str = ""
@@ -37,7 +37,7 @@ class Program:
         return ":".join(filter(None, (os.path.basename(self.path), self.function)))
 
 
-def read_program(words: Sequence[str]) -> Program:
+def read_program(words: Sequence[str]) -> UserProgram:
     if not words:
         raise InputError("name the step: FILE.py:FUNCTION, a StableHLO file, or a command after two hyphens")
     if len(words) == 1:
@@ -46,10 +46,10 @@ def read_program(words: Sequence[str]) -> Program:
         except InputError:
             if not shutil.which(words[0]):
                 raise
-    return Program(os.getcwd(), os.path.abspath(find_program(words[0])), command=tuple(words))
+    return UserProgram(os.getcwd(), os.path.abspath(find_program(words[0])), command=tuple(words))
 
 
-def _read_file(given: str) -> Program:
+def _read_file(given: str) -> UserProgram:
     path, _, function = given.rpartition(":")
     if given.endswith(".py"):
         raise InputError(f"{given}: name the function that builds the step ({given}:build), or give -- python {given}")
@@ -57,7 +57,7 @@ def _read_file(given: str) -> Program:
         files.read_bytes(path)  # for its message, if the file cannot be read
         if not function.isidentifier():
             raise InputError(f"{given}: {function!r} is not the name of a function")
-        return Program(os.getcwd(), os.path.abspath(path), function)
+        return UserProgram(os.getcwd(), os.path.abspath(path), function)
     if os.path.isdir(given):
         largest = max(Path(given).glob("*.mlir*"), key=lambda each: each.stat().st_size, default=None)
         raise InputError(f"{given}: a folder; name the step's own file" + (f", such as {largest}" if largest else ""))
@@ -69,7 +69,7 @@ def _read_file(given: str) -> Program:
                 f"{given}: not StableHLO. JAX writes that to the folder that JAX_DUMP_IR_TO names. HLO that XLA has "
                 "dumped is past the flags: give it to `autoreorder optimize` or `sweep`"
             )
-    return Program(os.getcwd(), os.path.abspath(given), stablehlo=data)
+    return UserProgram(os.getcwd(), os.path.abspath(given), stablehlo=data)
 
 
 def placeholders(words: Sequence[str]) -> set[str]:

@@ -13,10 +13,10 @@ from typing import Any
 
 from autoreorder.compiler.mock_job import MockJob, MockStep
 from autoreorder.job.mock import POOL_VARIABLES
-from autoreorder.studies.rows import Priced, Value
+from autoreorder.studies.rows import Cell, Priced
 from autoreorder.studies.runner import key_of
-from autoreorder.studies.tune.flags import Flags, spelled_flags
-from autoreorder.studies.tune.program import Program, filled, knob_value
+from autoreorder.studies.tune.flags import XlaFlags, spelled_flags
+from autoreorder.studies.tune.program import UserProgram, filled, knob_value
 from cost_models import Cluster, format_cluster
 
 JAX_VARIABLES = "JAX_", "XLA_PYTHON_CLIENT_ALLOCATOR", "XLA_PJRT_", *POOL_VARIABLES  # beginnings
@@ -35,7 +35,7 @@ class Setting:
     tokens: int | None = None  # as the user stated them
 
     @property
-    def coordinates(self) -> dict[str, Value]:
+    def coordinates(self) -> dict[str, Cell]:
         return {"cluster": self.cluster_name, "nodes": self.nodes, **{k: knob_value(v) for k, v in self.knobs}}
 
     def filled(self, word: str) -> str:
@@ -44,7 +44,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Compiled(Priced):
+class CompiledPoint(Priced):
     step: MockStep = field(default_factory=MockStep)
 
     @property
@@ -55,10 +55,10 @@ class Compiled(Priced):
 
 @dataclass(frozen=True)
 class Compile:
-    program: Program  # without its StableHLO, which travels as the subject
+    program: UserProgram  # without its StableHLO, which travels as the subject
     setting: Setting
-    base: Flags
-    flags: Flags
+    base: XlaFlags
+    flags: XlaFlags
     options: dict[str, Any]  # of the pass, as the user gave them
     environment: tuple[tuple[str, str], ...]  # JAX's variables, so that every worker has the command's own
     known: str = ""  # the digest of a step that need not be compiled again
@@ -72,7 +72,7 @@ class Compile:
         step = program.command or os.path.basename(program.path), program.function, setting.knobs
         return key_of(step, machine, {**self.base}, {**self.flags}, self.options, self.environment)
 
-    def run(self, packed: bytes) -> Compiled:
+    def run(self, packed: bytes) -> CompiledPoint:
         setting = self.setting
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(JAX_VARIABLES)}
         environment = inherited | dict(self.environment) | {"XLA_FLAGS": spelled_flags(self.base)}
@@ -85,7 +85,9 @@ class Compile:
             job = MockJob(command, setting.nodes, setting.description, options, launch, environment)
             job = replace(job, flags=spelled_flags(self.flags), known=self.known, folder=self.program.folder)
             step = job.run(Path(scratch), is_quiet=True)
-        return Compiled(step.input, step.output, step.lower_bound_us, step.error, step.warnings, step.compute, step)
+        return CompiledPoint(
+            step.input, step.output, step.lower_bound_us, step.error, step.warnings, step.compute, step
+        )
 
     def _command(self, stablehlo: str) -> list[str]:
         program = self.program

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Computation, Instruction
 from autoreorder.hlo.shapes import Shape, parse_shape
-from autoreorder.verify.pipelines.reference import ELEMENT, Block, Reference, needed, require
+from autoreorder.verify.pipelines.reference import ELEMENT, Reference, StraightLine, needed, require
 
 _FLAG = parse_shape("s32[]")
 _AT_ONCE = "its result is needed at once"
@@ -93,7 +93,7 @@ def _finish_trips(
 
 
 def _select(loop: Reference, has_run: str, new: str, old: str, shape: Shape) -> str:
-    inside = Block(loop.top.fresh)
+    inside = StraightLine(loop.top.fresh)
     flag, *both = (inside.add("parameter", each, literal=str(n)) for n, each in enumerate((_FLAG, shape, shape)))
     test = inside.add("convert", parse_shape("pred[]"), [flag])
     tests = inside.add(

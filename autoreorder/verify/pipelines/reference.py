@@ -34,7 +34,7 @@ def needed(instructions: dict[str, Instruction], names: Iterable[str]) -> list[I
     return [each for each in instructions.values() if each.name in wanted]
 
 
-class Block:
+class StraightLine:
     """New instructions that run one after the other."""
 
     def __init__(self, fresh: Iterator[int]) -> None:
@@ -69,7 +69,7 @@ class Reference:
         states = {self.state.name, self.condition.parameters[0].name, root.name}
         users = (each for each in (*self.body.values(), *self.condition.instructions) if states & set(each.operands))
         require(root.opcode == "tuple" and all(each.opcode == ELEMENT for each in users), "its state is used whole")
-        self.prologue, self.top, self.bottom, self.epilogue = (Block(fresh) for _ in range(4))
+        self.prologue, self.top, self.bottom, self.epilogue = (StraightLine(fresh) for _ in range(4))
         self.shapes, self.nexts = list(self.state.shape.elements), list(root.operands)
         self.firsts = [self.prologue.take(loop.operands[0], k, shape) for k, shape in enumerate(self.shapes)]
         self.callees: dict[str, Computation] = {}
@@ -111,7 +111,11 @@ class Reference:
         return len(self.shapes) - 1
 
     def again(
-        self, block: Block, part: list[Instruction], state: Callable[[int], str], given: dict[str, str] | None = None
+        self,
+        block: StraightLine,
+        part: list[Instruction],
+        state: Callable[[int], str],
+        given: dict[str, str] | None = None,
     ) -> dict[str, str]:
         """Runs a part of the body, which must be pure, on another state. Returns its new names."""
         renamed = dict(given or {})

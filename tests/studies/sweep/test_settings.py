@@ -5,7 +5,13 @@ import pytest
 
 from autoreorder import cli
 from autoreorder.errors import InputError
-from autoreorder.studies.sweep.settings import Settings, parse_memory_limits, parse_vary, preset_path, read_settings
+from autoreorder.studies.sweep.settings import (
+    SweepSettings,
+    parse_memory_limits,
+    parse_vary,
+    preset_path,
+    read_settings,
+)
 from tests.studies.sweep.support import STEP, run_in_this_process, sweep
 
 FILE = """\
@@ -49,8 +55,8 @@ def test_files_as_people_save_them(read, tmp_path, text, encoding):
     settings = read(text, encoding)
     assert settings.options == {"effort": "low"}
     assert (
-        settings.model_dump(include=set(Settings.model_fields))
-        == Settings(
+        settings.model_dump(include=set(SweepSettings.model_fields))
+        == SweepSettings(
             modules=(str(tmp_path / "step.hlo"),),
             clusters=("aws-p5", str(tmp_path / "ours.toml")),
             memory_limits=("input", "37.5 GiB", "40000000000"),

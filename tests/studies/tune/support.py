@@ -7,7 +7,7 @@ from autoreorder.cli import studies
 from autoreorder.compiler.mock_job import MockStep
 from autoreorder.figures import Figures
 from autoreorder.report.explain.compute import Compute
-from autoreorder.studies.tune.worker import Compiled
+from autoreorder.studies.tune.worker import CompiledPoint
 from tests.studies.sweep.support import read_rows
 
 STEP = f"{Path(__file__).with_name('small_step.py')}:build"
@@ -37,7 +37,7 @@ def priced(xla_us, our_us, xla_bytes=100, our_bytes=100, waiting=0.5, **step):
     compute = Compute(1e6, 2e5, 1e10, 0, 0, 0, 0)
     before, after = Figures(xla_us, waiting * xla_us, xla_bytes), Figures(our_us, waiting * our_us, our_bytes)
     usual = {"record": {"module": "jit_step", "remat": None}, "allocated_bytes": our_bytes, "room_bytes": ROOM}
-    return Compiled(before, after, our_us, compute=compute, step=MockStep(**usual | step))
+    return CompiledPoint(before, after, our_us, compute=compute, step=MockStep(**usual | step))
 
 
 class Formula:
@@ -62,9 +62,9 @@ class Formula:
         knobs = task.setting.coordinates
         step = {"digest": repr(knobs), "jax_version": "0.11.2", "gpus": 8 * knobs["nodes"]} | self.lowering(knobs)
         if "error" in step:
-            return Compiled(error=step["error"])
+            return CompiledPoint(error=step["error"])
         if step["digest"] == task.known:
-            return Compiled(step=MockStep(digest=task.known))
+            return CompiledPoint(step=MockStep(digest=task.known))
         self.compiled.append(task)
         found = self.price(knobs, task.flags)
         return replace(found, step=replace(found.step, opcodes=self.opcodes, resident_bytes=1 << 30, **step))
