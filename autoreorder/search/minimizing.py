@@ -48,10 +48,11 @@ def _after_rounds(rewriting: Rewriting, proposal: Proposal) -> Candidate:
             continue
         if not proposal.stage.candidates and found.peak >= current.peak:
             break
-        current = ordering.cautiously_leaner(found)
+        before, current = current, ordering.cautiously_leaner(found)
         if not proposal.stage.candidates:  # after edits, the copies that were forecast with them are still to come
             rounds, least_gain = rounds - 1, NOTABLE
-            if not rounds or (current.nodes > _LARGE_NODES and budget.spendable(current) < NOTABLE * current.time):
+            is_idle = current.nodes > _LARGE_NODES and budget.spendable(current) < NOTABLE * current.time
+            if not rounds or is_idle or current.peak > before.peak * (1 - NOTABLE):
                 break
         proposal = rewriting.propose(current, Allowance(budget.spendable(current)))
     return current

@@ -15,7 +15,7 @@ from autoreorder.goal import Objective
 from autoreorder.model.problem import UNLIMITED
 from autoreorder.model.step import StepSchedule
 from autoreorder.model.step_bounds import Bounds
-from autoreorder.search.budget import NOTABLE, WORTHWHILE, Budget
+from autoreorder.search.budget import NOISE, NOTABLE, WORTHWHILE, Budget
 from autoreorder.search.candidate import Candidate
 from autoreorder.search.repacking import GAIN_PARTS, repack, usual_tries
 from autoreorder.solvers.effort import EFFORTS, SMALL_NODES
@@ -138,7 +138,7 @@ class Ordering:
             best = min(found, best, key=budget.rank) if budget.fits(found) else self._best_stage(solution, best, share)
             yield best
             hoped = solution.unlimited_bound if budget.fits(raw) else raw.time
-            if self.is_stopped or hoped >= best.time * (1 if small else 1 - WORTHWHILE):
+            if self.is_stopped or hoped >= best.time * (1 - (NOISE if small else WORTHWHILE)):
                 break
             shift = max(abs(budget.headroom(found)), int(_LEAST_SHIFT * raw.peak))
             if budget.fits(raw):
@@ -187,7 +187,7 @@ class Ordering:
         return min(found, greedy, key=self.budget.excess) if is_as_fast else found
 
     def _loosened(self, fit: Candidate, guide: int, shift: int, high: int) -> int:
-        """Results and the gaps in carried arrays are free memory, so a search that is short of it may try more."""
+        """XLA may keep temporaries in results, so a search that is short of memory may try more than it was given."""
         if high != UNLIMITED:
             return (guide + high) // 2 if is_small(fit) else guide
         most, is_huge = self._most_live(fit), fit.nodes > _HUGE_NODES
@@ -195,7 +195,10 @@ class Ordering:
             return guide
         if is_small(fit):
             return most
-        return min(fit.peak + 2 * shift, most) if fit.peak >= guide * (1 - _LEAST_SHIFT) else guide
+        in_results = max(fit.peak - fit.allocation.fullest_bytes, 0)
+        most = min(most, self.budget.limits_of(fit).temporary_bytes + 2 * in_results, fit.peak + 2 * shift)
+        is_short = fit.peak >= guide * (1 - _LEAST_SHIFT)
+        return most if is_short and most > guide * (1 + WORTHWHILE) else guide
 
     def _stages(self, solution: Solution, share: float) -> list[StepSchedule]:
         """An order on the search's way may be nearly as good as its last, and pack better."""
