@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from autoreorder.errors import NoLegalOrderError
+from autoreorder.hlo import opcodes
 from autoreorder.options.values import parse_rewrites
 from autoreorder.report.explain.peak import LiveBuffer, Peak, find_peak
 from autoreorder.report.explain.terms import Labels
@@ -159,6 +160,11 @@ def _remedy(outcome: Outcome, nearest: Candidate, peak: Peak, limit: int) -> str
         return ""
     if _is_host_full(outcome, nearest, peak):
         return "Allow more host memory with --host-memory-limit, or store less with --remat auto or jax.checkpoint"
+    largest, module = peak.buffers[0] if peak.buffers else None, nearest.rewritten.lowered.module
+    if largest and largest.problem != peak.problem:
+        maker = module.computations[largest.computation].by_name[largest.name]
+        if opcodes.kind(module, maker) == "all-gather":
+            return "Those are gathered ahead of a loop: gather each layer's share inside the loop instead"
     return "Store less with --remat auto or jax.checkpoint, shard those arrays further, or take a smaller batch"
 
 

@@ -83,21 +83,23 @@ def _on_ladder(rewriting: Rewriting, fast: Candidate) -> list[Candidate]:
 
 
 def _other_starts(rewriting: Rewriting, start: Candidate, fast: Candidate, best: Candidate) -> Iterator[Candidate]:
-    """Where a fit costs time, or none was found, the time may be better spent on the order.
+    """Where a fit costs time, or none was found, the time may be better spent.
 
-    Microbatches may run one after the other, say. The least memory within that time is the last hope.
+    On the order: microbatches may run one after the other, say. Or on rounds for the least memory, which take the
+    cheap bytes first, whereas a round under a far limit pays any price for its last ones.
     """
-    budget, fits = rewriting.budget, rewriting.budget.fits(best)
-    if (fits and best.time <= fast.time * (1 + 2 * WORTHWHILE)) or rewriting.ordering.is_stopped:
+    budget, fits, cost = rewriting.budget, rewriting.budget.fits(best), best.time - fast.time
+    if (fits and cost <= 2 * WORTHWHILE * fast.time) or rewriting.ordering.is_stopped:
         return
-    lean = rewriting.ordering.leaner(fast, ROUND_SHARE, (best.time - fast.time) // 2 if fits else UNLIMITED)
-    if fast.peak - lean.peak > max(2 * NOTABLE * fast.peak, budget.excess(fast) / 4 * fits):
-        yield lean
-    if not fits or start.nodes <= _LUCKY_NODES[budget.goal.effort]:
-        goal, deadline = replace(budget.goal, minimize="memory"), best.time if fits else UNLIMITED
-        found = least_memory(rewriting.under(replace(budget, goal=goal, deadline=deadline)), start)
-        if budget.fits(found) or not fits:
-            yield found
+    is_lucky, is_dear = start.nodes <= _LUCKY_NODES[budget.goal.effort], cost > 2 * NOTABLE * fast.time
+    if is_lucky or not (fits and is_dear):
+        lean = rewriting.ordering.leaner(fast, ROUND_SHARE, cost // 2 if fits else UNLIMITED)
+        if fast.peak - lean.peak > max(2 * NOTABLE * fast.peak, budget.excess(fast) / 4 * fits):
+            yield lean
+    if is_lucky or is_dear or not fits:
+        deadline = best.time - (0 if is_lucky else cost // 3) if fits else UNLIMITED
+        goal = replace(budget.goal, minimize="memory")
+        yield least_memory(rewriting.under(replace(budget, goal=goal, deadline=deadline)), start)
 
 
 def _within_limit(rewriting: Rewriting, current: Candidate) -> Candidate:
