@@ -16,9 +16,10 @@ import autoreorder
 from autoreorder.model.bounds import heads_and_tails, on_main_stream
 from autoreorder.model.construct import construct
 from autoreorder.model.overlap import scaled
-from autoreorder.model.problem import DONE, NONE, START, Problem, positions
+from autoreorder.model.problem import DONE, NONE, START, Problem
 from autoreorder.model.simulator import Schedule
 from autoreorder.model.step import simulate_step
+from autoreorder.model.vectors import positions
 from autoreorder.options import Options
 from autoreorder.search.baseline import prepare
 from autoreorder.search.candidate import figures_of

@@ -5,8 +5,9 @@ from __future__ import annotations
 import heapq
 from collections.abc import Sequence
 
-from autoreorder.model.problem import DONE, NONE, Order, Problem, integers
+from autoreorder.model.problem import DONE, NONE, Order, Problem
 from autoreorder.model.timing import MAIN, forwards
+from autoreorder.model.vectors import integers
 
 
 def list_schedule(problem: Problem, priority: Sequence[float]) -> Order:

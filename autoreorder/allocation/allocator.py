@@ -18,7 +18,8 @@ from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import NO_SUCH_FLAG, Module
 from autoreorder.lowering.apply import is_as_written, opened_windows, splits_in_place
 from autoreorder.lowering.lower import Lowered
-from autoreorder.model.problem import NONE, Flags, Integers, Order, identity
+from autoreorder.model.problem import NONE, Order
+from autoreorder.model.vectors import Flags, Integers, identity
 from autoreorder.target import Target
 
 _KEPT_ALLOCATIONS = 8

@@ -16,7 +16,8 @@ import numpy as np
 from autoreorder.allocation import assignment_loops as loops
 from autoreorder.allocation.assignment_loops import ALIGNMENT, BUFFER, END, FIRST, LAST, SIZE, SPACE, START
 from autoreorder.model.lists import Lists
-from autoreorder.model.problem import NONE, UNLIMITED, Flags, Integers, identity, integers, positions, zeros
+from autoreorder.model.problem import NONE, UNLIMITED
+from autoreorder.model.vectors import Flags, Integers, identity, integers, positions, zeros
 
 DEVICE_SPACE, COLLECTIVE_SPACE, HOST_SPACES = 0, 1, (5, 6)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from autoreorder.model.compiled import compiled
-from autoreorder.model.problem import NONE, UNLIMITED, Integers
+from autoreorder.model.problem import NONE, UNLIMITED
+from autoreorder.model.vectors import Integers
 
 ALIGNMENT = 256  # XLA's kXlaAllocatedBufferAlignBytes
 

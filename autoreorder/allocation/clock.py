@@ -15,7 +15,8 @@ from autoreorder.errors import InputError
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.flow import Flow, flow_of
 from autoreorder.hlo.module import Computation, Module
-from autoreorder.model.problem import NONE, Flags, Integers, Order, identity, integers
+from autoreorder.model.problem import NONE, Order
+from autoreorder.model.vectors import Flags, Integers, identity, integers
 
 MAX_REPEATED_INSTRUCTIONS = 500_000  # XLA copies a computation for each of its callers
 _TICKS = 2  # of a slot: what an async start wraps may run one tick before it

@@ -23,7 +23,8 @@ from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.shapes import Shape, tuple_of
 from autoreorder.lowering.aliasing import forced_sharing
 from autoreorder.model.lists import Lists
-from autoreorder.model.problem import NONE, Integers, columns, identity, integers, positions, zeros
+from autoreorder.model.problem import NONE
+from autoreorder.model.vectors import Integers, columns, identity, integers, positions, zeros
 from autoreorder.rewrites.async_pairs import InstructionFilter
 
 _POSITIONS = 1 << 32  # more than any computation has instructions

@@ -18,7 +18,8 @@ from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module, parse_aliasing
 from autoreorder.hlo.shapes import Shape
 from autoreorder.model.lists import Lists
-from autoreorder.model.problem import NONE, Flags, Integers, columns, identity, integers, zeros
+from autoreorder.model.problem import NONE
+from autoreorder.model.vectors import Flags, Integers, columns, identity, integers, zeros
 from autoreorder.target import Target
 
 _BASE_PERCENT = 80  # of the device, where the compile states no size (`gpu_hlo_schedule.cc`)

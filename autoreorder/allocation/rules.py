@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import re
 from typing import NamedTuple
 
+from autoreorder.job.releases import is_before_0_12, release_of
 from autoreorder.target import Target
 
 AGREEMENT = 0.001  # as a share: how near XLA's own figure ours is promised to be
@@ -28,7 +28,9 @@ def rules_of(target: Target) -> AllocationRules:
     release, mode = _release(target.jax_version), target.temp_buffer_mode
     if mode not in (SHARE_RESULTS, SHARE_DONATED, SHARE_NOTHING):
         mode = SHARE_RESULTS if release < (0, 12, 2) else SHARE_DONATED
-    return AllocationRules(mode == SHARE_RESULTS, mode != SHARE_NOTHING, release < (0, 12), release < (0, 12, 2))
+    return AllocationRules(
+        mode == SHARE_RESULTS, mode != SHARE_NOTHING, is_before_0_12(target.jax_version), release < (0, 12, 2)
+    )
 
 
 def is_checked_release(jax_version: str) -> bool:
@@ -38,4 +40,4 @@ def is_checked_release(jax_version: str) -> bool:
 
 def _release(jax_version: str) -> tuple[int, ...]:
     """The newest, unless one is named."""
-    return tuple(map(int, re.findall(r"\d+", jax_version or CHECKED_JAX_RELEASES[-1])[:3]))
+    return release_of(jax_version or CHECKED_JAX_RELEASES[-1])

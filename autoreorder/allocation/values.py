@@ -10,7 +10,7 @@ from autoreorder.allocation.clock import Clock
 from autoreorder.hlo import opcodes, workspaces
 from autoreorder.hlo.shapes import Index, Shape
 from autoreorder.model.lists import Lists
-from autoreorder.model.problem import Flags, Integers, integers
+from autoreorder.model.vectors import Flags, Integers, integers
 
 POINTER_BYTES = 8
 

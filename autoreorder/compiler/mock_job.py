@@ -21,7 +21,7 @@ from autoreorder.compiler.page import final_analysis
 from autoreorder.errors import InputError
 from autoreorder.figures import Figures
 from autoreorder.job import mock
-from autoreorder.job.children import Ended
+from autoreorder.job.children import Ended, end_of
 from autoreorder.job.dispatch import OFF_SWITCH
 from autoreorder.options import Options, Use
 from autoreorder.report.explain.compute import Compute
@@ -31,7 +31,6 @@ from cost_models import Cluster
 
 _WITHOUT_A_GPU = "--xla_gpu_autotune_level=0"
 _FATAL = re.compile(r"(?m)^F\d{4} [^\]\n]*\] (.*)")  # as XLA logs the cause of an abort
-_LOG_BYTES = 1 << 16  # of its end
 _NO_STEP = (
     "the job compiled no step for the mock GPUs. It must use JAX in a Python that keeps PYTHONPATH, and --only must "
     "match the step's name"
@@ -109,6 +108,7 @@ class MockJob:
         return {**inherited, **variables, "JAX_PLATFORMS": "cpu"}  # no search for real devices
 
     def _start(self, environment: dict[str, str], is_quiet: bool) -> Ended:
+        """The user's job is no `Child`: it has a folder of its own, and may keep the terminal and its signals."""
         with tempfile.TemporaryFile() as log:
             quiet: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, "process_group": 0}
             try:
@@ -121,8 +121,7 @@ class MockJob:
                 with suppress(ProcessLookupError):
                     os.killpg(job.pid, signal.SIGKILL) if is_quiet else job.kill()
                 job.wait()
-            log.seek(max(log.seek(0, os.SEEK_END) - _LOG_BYTES, 0))
-            return Ended(None, job.returncode, log.read().decode(errors="replace"))
+            return Ended(None, job.returncode, end_of(log))
 
     def _read(self, report: dict[str, Any], final_module: bytes, target: Target) -> MockStep:
         """The pass has priced only a step that was worth a search, and has not counted its FLOPs."""

@@ -21,6 +21,7 @@ from autoreorder.hlo.module import Module
 from autoreorder.hlo.proto_reader import parse_proto
 from autoreorder.hlo.proto_writer import format_proto
 from autoreorder.job.dispatch import KEPT, REORDERED, REPLAYED, Answer, Fields
+from autoreorder.job.releases import is_before_0_12
 from autoreorder.model.overlap import step_bound
 from autoreorder.report.describe import describe
 from autoreorder.report.explain.compute import remat_hint
@@ -147,7 +148,7 @@ def _finished(answer: Answer, result: Result, is_shared: bool) -> tuple[Answer, 
     if answer.outcome == KEPT:
         return answer, None
     collectives, has_slice_copies = collective_order(source, result.module, calls), _copies_slices(result.module)
-    needs_plan = is_shared or (has_slice_copies and result.target.jax_version.startswith("0.11."))  # to compile again
+    needs_plan = is_shared or (has_slice_copies and is_before_0_12(result.target.jax_version))  # to compile again
     answer = replace(
         answer,
         module=_written(result),

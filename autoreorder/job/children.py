@@ -40,6 +40,11 @@ class Ended(NamedTuple):
         return f"ended with status {self.status}"
 
 
+def end_of(log: IO[bytes]) -> str:
+    log.seek(max(log.seek(0, os.SEEK_END) - _LOG_BYTES, 0))
+    return log.read().decode(errors="replace")
+
+
 def command_for(module: str, function: str, isolated: bool = False) -> list[str]:
     """Runs `function(request: bytes) -> bytes` in this Python, and with this copy of the package.
 
@@ -98,8 +103,7 @@ class Child:
         _, output, log = self._streams
         output.seek(0)
         data = output.read()
-        log.seek(max(log.seek(0, os.SEEK_END) - _LOG_BYTES, 0))
-        return Ended(data[: -len(_END)] if data.endswith(_END) else None, status, log.read().decode(errors="replace"))
+        return Ended(data[: -len(_END)] if data.endswith(_END) else None, status, end_of(log))
 
     def _reap(self) -> int:
         if self._status is None:

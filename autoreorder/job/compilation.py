@@ -17,6 +17,7 @@ from .dispatch import KEPT, SMALL_BYTES, Answer
 from .hosts import named
 from .outline import outline_of
 from .program import Program, allocated_bytes
+from .releases import is_before_0_12
 from .sizes import format_size
 
 # What may follow a compile: nothing, a search, XLA's own order for its figure, or XLA without us for good.
@@ -107,7 +108,7 @@ class Compilation:
             return None
         self._searches += 1
         program.answer = answers.agreed_answer(program, data, self._facts())
-        is_serialized = program.answer.has_slice_copies and program.flags.jax_version.startswith("0.11.")
+        is_serialized = program.answer.has_slice_copies and is_before_0_12(program.flags.jax_version)
         if is_serialized and has_slices_in_graphs(self._options):
             if options := without_slices_in_graphs(self._options):
                 self._options = options

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from functools import partial, wraps
 from typing import Any
 
+from .releases import release_of
 from .wire import Message
 
 OLDEST_JAX = (0, 11, 2)
@@ -139,7 +140,7 @@ class Hook:
         if active() is not self or self._plugins:
             return
         for name, version in _plugin_versions().items():
-            if _numbers(version) < OLDEST_JAX:
+            if release_of(version) < OLDEST_JAX:
                 raise self.error(f"{_needs('a GPU plugin of JAX')}, but {name} is {version}. {_WHY_NOT_OLDER}")
         for platform in filter(_jax.pjrt_plugin_loaded, _GPU_PLATFORMS):
             try:
@@ -193,16 +194,12 @@ def require_working_jax(error: type[Exception]) -> None:
         from jaxlib import version
     except ImportError as cause:
         raise error(f"{needed}, but JAX cannot be imported: {cause}") from cause
-    if min(jax.__version_info__, _numbers(version.__version__)) < OLDEST_JAX:
+    if min(jax.__version_info__, release_of(version.__version__)) < OLDEST_JAX:
         raise error(f"{needed}, but this is JAX {jax.__version__} with jaxlib {version.__version__}. {_WHY_NOT_OLDER}")
 
 
 def _needs(what: str) -> str:
     return f"autoreorder needs {what} {'.'.join(map(str, OLDEST_JAX))} or newer"
-
-
-def _numbers(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 def _plugin_versions() -> dict[str, str]:

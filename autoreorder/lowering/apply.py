@@ -13,7 +13,8 @@ from autoreorder.hlo.module import Instruction, Module
 from autoreorder.lowering.lower import Lowered
 from autoreorder.lowering.source_map import SourceMap
 from autoreorder.lowering.storage import analyze_storage
-from autoreorder.model.problem import NONE, START, Integers, Order, Problem, positions
+from autoreorder.model.problem import NONE, START, Order, Problem
+from autoreorder.model.vectors import Integers, positions
 from autoreorder.rewrites.async_pairs import InstructionFilter, split, with_sync
 
 

@@ -26,11 +26,9 @@ from autoreorder.model.problem import (
     Nodes,
     Problem,
     Records,
-    columns,
-    identity,
-    integers,
     table_of,
 )
+from autoreorder.model.vectors import columns, identity, integers
 from autoreorder.rewrites.async_pairs import is_stream_call
 
 _HINTS = {"SCHEDULE_EARLIEST": EARLY, "SCHEDULE_LATEST": LATE}

@@ -20,20 +20,9 @@ from autoreorder.model.construct import construct, topological, with_annotations
 from autoreorder.model.folding import Folding
 from autoreorder.model.legality import Fault, faults
 from autoreorder.model.lists import Lists
-from autoreorder.model.problem import (
-    DONE,
-    NONE,
-    UNLIMITED,
-    Integers,
-    Nodes,
-    Order,
-    Problem,
-    columns,
-    identity,
-    integers,
-    positions,
-)
+from autoreorder.model.problem import DONE, NONE, UNLIMITED, Nodes, Order, Problem
 from autoreorder.model.simulator import simulate
+from autoreorder.model.vectors import Integers, columns, identity, integers, positions
 
 Edges = list[tuple[int, int]]
 

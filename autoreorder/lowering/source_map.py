@@ -9,7 +9,8 @@ from autoreorder.hlo.shapes import Shape
 from autoreorder.lowering.edges import Reason
 from autoreorder.lowering.graph import Graph
 from autoreorder.model.folding import Folding
-from autoreorder.model.problem import Integers, Problem, positions
+from autoreorder.model.problem import Problem
+from autoreorder.model.vectors import Integers, positions
 
 
 class SourceMap:

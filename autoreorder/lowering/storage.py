@@ -14,7 +14,7 @@ from autoreorder.hlo.module import Computation, Instruction, Module
 from autoreorder.hlo.shapes import Index
 from autoreorder.lowering.aliasing import Sharing, Slot, forced_sharing, is_optionally_in_place
 from autoreorder.model.lists import Lists
-from autoreorder.model.problem import Flags, Integers, identity, integers
+from autoreorder.model.vectors import Flags, Integers, identity, integers
 
 
 class Touch(NamedTuple):

@@ -13,7 +13,8 @@ from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.streams import FROM_HOST, TO_HOST
 from autoreorder.lowering.graph import Graph
 from autoreorder.model.calls import Call
-from autoreorder.model.problem import FREE, KERNEL, NO_DUPLEX, Duplex, Integers, Records, Slowdown
+from autoreorder.model.problem import FREE, KERNEL, NO_DUPLEX, Duplex, Records, Slowdown
+from autoreorder.model.vectors import Integers
 from autoreorder.target import Target
 
 MAX_STEP_NS = 1 << 52  # 52 days; it keeps every sum far from overflow

@@ -8,20 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from autoreorder.model.compiled import compiled
-from autoreorder.model.problem import (
-    DONE,
-    NONE,
-    START,
-    UNLIMITED,
-    Arrays,
-    Flags,
-    Integers,
-    PackedLists,
-    Problem,
-    Records,
-    identity,
-    zeros,
-)
+from autoreorder.model.problem import DONE, NONE, START, UNLIMITED, Arrays, PackedLists, Problem, Records
+from autoreorder.model.vectors import Flags, Integers, identity, zeros
 
 # How far a node looks for the work that precedes it. It spans 30 unrolled layers, and keeps the time linear.
 _REACH = 8192

@@ -9,18 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autoreorder.model.legality import Fault, broken_edges, faults
-from autoreorder.model.problem import (
-    EARLY,
-    LATE,
-    NONE,
-    START,
-    Integers,
-    Order,
-    Problem,
-    identity,
-    integers,
-    positions,
-)
+from autoreorder.model.problem import EARLY, LATE, NONE, START, Order, Problem
+from autoreorder.model.vectors import Integers, identity, integers, positions
 
 _MOST_REPAIRS = 12  # two or three suffice unless the rules contradict each other, and then none do
 _JUST_BEFORE, _JUST_AFTER = -0.5, 0.25  # places between two positions, which leave room for breaking ties

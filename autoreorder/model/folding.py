@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from autoreorder.model.lists import Lists
-from autoreorder.model.problem import DONE, EARLY, NONE, VIEW, Nodes, Order, Problem, identity, integers, positions
+from autoreorder.model.problem import DONE, EARLY, NONE, VIEW, Nodes, Order, Problem
+from autoreorder.model.vectors import identity, integers, positions
 
 _ANCESTRY_BAND = 4096  # an edge longer than this many nodes is kept unseen, which keeps the work linear
 _BAND_MASK = (1 << _ANCESTRY_BAND) - 1

@@ -13,14 +13,12 @@ from autoreorder.model.problem import (
     NONE,
     START,
     Arrays,
-    Integers,
     Order,
     PackedLists,
     Problem,
     Records,
-    positions,
-    zeros,
 )
+from autoreorder.model.vectors import Integers, positions, zeros
 
 
 class Fault(IntEnum):

@@ -13,8 +13,9 @@ import numpy as np
 
 from autoreorder.model.calls import Phase
 from autoreorder.model.lists import Lists
-from autoreorder.model.problem import NONE, Buffer, Buffers, Node, Nodes, Order, Problem, identity, integers, table_of
+from autoreorder.model.problem import NONE, Buffer, Buffers, Node, Nodes, Order, Problem, table_of
 from autoreorder.model.step import Step
+from autoreorder.model.vectors import identity, integers
 
 
 def with_lending(step: Step) -> Step:

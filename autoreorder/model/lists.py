@@ -8,15 +8,16 @@ from functools import cached_property
 from itertools import chain, pairwise
 
 import numpy as np
-from numpy.typing import NDArray
+
+from autoreorder.model.vectors import Integers
 
 
 @dataclass(frozen=True, eq=False)
 class Lists:
     """List i is `values[offsets[i] : offsets[i + 1]]`."""
 
-    offsets: NDArray[np.int64]
-    values: NDArray[np.int64]
+    offsets: Integers
+    values: Integers
 
     @classmethod
     def of(cls, lists: Sequence[Collection[int]]) -> Lists:
@@ -24,13 +25,13 @@ class Lists:
         return cls(np.cumsum(lengths), np.fromiter(chain.from_iterable(lists), np.int64))
 
     @classmethod
-    def of_pairs(cls, owners: NDArray[np.int64], values: NDArray[np.int64], count: int) -> Lists:
+    def of_pairs(cls, owners: Integers, values: Integers, count: int) -> Lists:
         """Each value joins its owner's list, in the order given."""
         offsets = np.cumsum(np.bincount(owners + 1, minlength=count + 1), dtype=np.int64)
         return cls(offsets, values[np.argsort(owners, kind="stable")])
 
     @classmethod
-    def of_distinct(cls, owners: NDArray[np.int64], values: NDArray[np.int64], count: int) -> Lists:
+    def of_distinct(cls, owners: Integers, values: Integers, count: int) -> Lists:
         """Each list is sorted, and has no value twice. None may be negative."""
         span = int(values.max(initial=0)) + 1
         keys = np.sort(owners * span + values)
@@ -49,11 +50,11 @@ class Lists:
         return [values[first:stop] for first, stop in pairwise(self.offsets.tolist())]
 
     @cached_property
-    def lengths(self) -> NDArray[np.int64]:
+    def lengths(self) -> Integers:
         return np.diff(self.offsets)
 
     @cached_property
-    def owners(self) -> NDArray[np.int64]:
+    def owners(self) -> Integers:
         """By value: the list that it is in."""
         return np.repeat(np.arange(len(self)), self.lengths)
 
@@ -63,11 +64,11 @@ class Lists:
         return Lists.of_pairs(self.values, self.owners, len(self))
 
     @cached_property
-    def packed(self) -> NDArray[np.int64]:
+    def packed(self) -> Integers:
         """In one array that begins with the offsets, as compiled code takes them."""
         return np.concatenate((self.offsets + len(self.offsets), self.values))
 
-    def taken(self, chosen: NDArray[np.int64]) -> Lists:
+    def taken(self, chosen: Integers) -> Lists:
         """The chosen lists, in that order."""
         lengths = self.lengths[chosen]
         offsets = np.concatenate(([0], np.cumsum(lengths)))
@@ -84,7 +85,7 @@ class Lists:
         owners = np.append(self.owners[stays], owners[added.owners])
         return Lists.of_pairs(owners, np.append(self.values[stays], added.values), len(self))
 
-    def most(self, keys: NDArray[np.int64], default: int) -> NDArray[np.int64]:
+    def most(self, keys: Integers, default: int) -> Integers:
         """For each list, the highest key of its values."""
         found, is_filled = np.full(len(self), default, np.int64), self.lengths > 0
         found[is_filled] = np.maximum.reduceat(keys[self.values], self.offsets[:-1][is_filled])

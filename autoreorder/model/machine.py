@@ -10,7 +10,8 @@ from __future__ import annotations
 import numpy as np
 
 from autoreorder.model.compiled import compiled, compiled_helper
-from autoreorder.model.problem import DONE, KERNEL, NONE, START, Duplex, Floats, Integers, Order, Records, zeros
+from autoreorder.model.problem import DONE, KERNEL, NONE, START, Duplex, Order, Records
+from autoreorder.model.vectors import Floats, Integers, zeros
 
 
 def contended_times(

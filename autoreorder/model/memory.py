@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from autoreorder.model.compiled import compiled_helper
-from autoreorder.model.problem import Arrays, Integers, Order
+from autoreorder.model.problem import Arrays, Order
+from autoreorder.model.vectors import Integers
 
 
 @compiled_helper

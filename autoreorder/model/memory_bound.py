@@ -10,20 +10,9 @@ import numpy as np
 
 from autoreorder.model.bounds import heads_and_tails, one_at_a_time
 from autoreorder.model.memory_floor import CUT_WORK, MemoryFloor
-from autoreorder.model.problem import (
-    DONE,
-    KERNEL,
-    NONE,
-    START,
-    Flags,
-    Integers,
-    Problem,
-    identity,
-    integers,
-    pairs,
-    zeros,
-)
+from autoreorder.model.problem import DONE, KERNEL, NONE, START, Problem, pairs
 from autoreorder.model.simulator import Schedule
+from autoreorder.model.vectors import Flags, Integers, identity, integers, zeros
 
 _HARMLESS_CUTS = 8  # a layer has about as many kinds of long kernels
 _MOST_SIZES = 8  # that are tried on one stream; a model has few sizes of weights

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from autoreorder.model.problem import Flags, Problem, identity, pairs
+from autoreorder.model.problem import Problem, pairs
 from autoreorder.model.simulator import Schedule
+from autoreorder.model.vectors import Flags, identity
 
 CUT_WORK = 200_000  # nodes in all the cuts that one purpose may take of one problem: about a fifth of a second
 

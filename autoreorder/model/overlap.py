@@ -16,10 +16,11 @@ import numpy as np
 from autoreorder.model import relaxation
 from autoreorder.model.bounds import lower_bound
 from autoreorder.model.calls import Call, Phase
-from autoreorder.model.problem import FREE, NETWORK, NO_DUPLEX, UNLIMITED, Floats, Problem, Slowdown
+from autoreorder.model.problem import FREE, NETWORK, NO_DUPLEX, UNLIMITED, Problem, Slowdown
 from autoreorder.model.simulator import Schedule
 from autoreorder.model.step import Step, StepSchedule
 from autoreorder.model.step_bounds import Bounds
+from autoreorder.model.vectors import Floats
 
 
 def is_contended(step: Step) -> bool:

@@ -13,10 +13,8 @@ from numpy.typing import NDArray
 
 from autoreorder.model.calls import Call, Carry, Phase
 from autoreorder.model.lists import Lists
+from autoreorder.model.vectors import Flags, Floats, Integers, identity, integers, zeros
 
-Integers = NDArray[np.int64]
-Floats = NDArray[np.float64]
-Flags = NDArray[np.bool_]
 Order = Integers  # the nodes, first to last
 Records = NDArray[Any]
 PackedLists = Integers  # `Lists.packed`: list i is rows[rows[i] : rows[i + 1]]
@@ -364,28 +362,6 @@ class Problem:
         column = self.buffers.size.copy()
         column[list(sizes)] = list(sizes.values())
         return replace(self, buffers=replace(self.buffers, size=column))
-
-
-def integers(values: Sequence[int] | NDArray[np.integer]) -> Integers:
-    return np.array(values, np.int64)
-
-
-def columns(rows: Iterable[tuple[int, ...]], width: int = 2) -> Integers:
-    return np.array(list(rows), np.int64).reshape(-1, width).T
-
-
-def zeros(*shape: int) -> Integers:
-    return np.zeros(shape, np.int64)
-
-
-def identity(count: int) -> Order:
-    return np.arange(count, dtype=np.int64)
-
-
-def positions(order: Order) -> Integers:
-    found = np.empty_like(order)
-    found[order] = identity(len(order))
-    return found
 
 
 def pairs(rows: PackedLists) -> tuple[Integers, Integers]:

@@ -8,8 +8,9 @@ from functools import cached_property
 from autoreorder.model.compiled import compiled
 from autoreorder.model.machine import contended_times
 from autoreorder.model.memory import count_alive
-from autoreorder.model.problem import DONE, KERNEL, Arrays, Floats, Integers, Order, Problem, Records, positions, zeros
+from autoreorder.model.problem import DONE, KERNEL, Arrays, Order, Problem, Records
 from autoreorder.model.timing import forwards
+from autoreorder.model.vectors import Floats, Integers, positions, zeros
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,8 @@ spare last entry, where NONE points too. So all nodes take the same path, and th
 from __future__ import annotations
 
 from autoreorder.model.compiled import compiled, compiled_helper
-from autoreorder.model.problem import NETWORK, NONE, START, Integers, Node, Order, Records
+from autoreorder.model.problem import NETWORK, NONE, START, Node, Order, Records
+from autoreorder.model.vectors import Integers
 
 MAIN = NONE
 

@@ -15,8 +15,9 @@ from autoreorder.hlo.module import Module
 from autoreorder.lowering.lower import Lowered, lower
 from autoreorder.model.lending import framed, with_lending
 from autoreorder.model.overlap import with_slowdown
-from autoreorder.model.problem import FREE, NETWORK, NONE, Integers, Order, Problem
+from autoreorder.model.problem import FREE, NETWORK, NONE, Order, Problem
 from autoreorder.model.step import Step, StepSchedule, simulate_step
+from autoreorder.model.vectors import Integers
 from autoreorder.rewrites.records import Rewrite, Round
 from autoreorder.rewrites.stages import Stage
 

@@ -11,9 +11,10 @@ from autoreorder.hlo.flow import flow_of
 from autoreorder.hlo.shapes import Index
 from autoreorder.lowering.lower import Lowered
 from autoreorder.lowering.source_map import SourceMap
-from autoreorder.model.problem import KERNEL, NONE, Integers
+from autoreorder.model.problem import KERNEL, NONE
 from autoreorder.model.simulator import Schedule
 from autoreorder.model.step import StepSchedule
+from autoreorder.model.vectors import Integers
 from autoreorder.rewrites.effects import Span
 from autoreorder.solvers.choice.timeline import FROM_HOST, TO_HOST, Link, Read
 from cost_models import host_copy_us

@@ -16,8 +16,9 @@ from autoreorder.hlo.flow import flow_of
 from autoreorder.hlo.sources import Sources
 from autoreorder.lowering.lower import Lowered
 from autoreorder.model.construct import construct
-from autoreorder.model.problem import DONE, NONE, UNLIMITED, Integers, Order
+from autoreorder.model.problem import DONE, NONE, UNLIMITED, Order
 from autoreorder.model.step import StepSchedule
+from autoreorder.model.vectors import Integers
 from autoreorder.rewrites.candidates import OFFLOAD, PARTS, RECOMPUTE, Edit, Refusal
 from autoreorder.rewrites.copies import Copy, Reader
 from autoreorder.rewrites.kinds import KINDS

@@ -17,9 +17,10 @@ from autoreorder.allocation.allocator import Allocator
 from autoreorder.allocation.assignment import Allocation, Limits
 from autoreorder.model.construct import settle
 from autoreorder.model.legality import faults, is_legal
-from autoreorder.model.problem import NONE, UNLIMITED, Order, Problem, integers, positions
+from autoreorder.model.problem import NONE, UNLIMITED, Order, Problem
 from autoreorder.model.simulator import Schedule, simulate
 from autoreorder.model.step import Step, StepSchedule, simulate_step
+from autoreorder.model.vectors import integers, positions
 from autoreorder.search.candidate import Candidate
 
 # A judgement costs as much as a hundred simulations, so each gets several moves. Measured on the benchmark's modules.

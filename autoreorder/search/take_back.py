@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from autoreorder.hlo.module import Module
-from autoreorder.model.problem import Integers
+from autoreorder.model.vectors import Integers
 from autoreorder.rewrites.candidates import PARTS, RECOMPUTE, Edit
 from autoreorder.rewrites.copies import Copy, Reader, why_not_applied
 from autoreorder.rewrites.kinds import KINDS

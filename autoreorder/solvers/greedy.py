@@ -9,8 +9,9 @@ import numpy as np
 
 from autoreorder.model.bounds import heads_and_tails
 from autoreorder.model.construct import construct
-from autoreorder.model.problem import START, UNLIMITED, Integers, Order, Problem, integers, positions, zeros
+from autoreorder.model.problem import START, UNLIMITED, Order, Problem
 from autoreorder.model.simulator import Schedule, simulate
+from autoreorder.model.vectors import Integers, integers, positions, zeros
 from autoreorder.solvers.anneal.justification import justified
 from autoreorder.solvers.task import LaneRunner, Rank, Task, Window
 

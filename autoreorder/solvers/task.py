@@ -16,8 +16,9 @@ import numpy as np
 
 from autoreorder.model.construct import settle
 from autoreorder.model.legality import faults, is_legal
-from autoreorder.model.problem import NONE, START, UNLIMITED, Integers, Order, Problem
+from autoreorder.model.problem import NONE, START, UNLIMITED, Order, Problem
 from autoreorder.model.simulator import Schedule, simulate
+from autoreorder.model.vectors import Integers
 
 # Searches that run side by side. How many depends on the problem alone, so the result does not depend on the cores.
 LEAST_LANES, MOST_LANES = 2, 8

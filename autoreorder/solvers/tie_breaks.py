@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from autoreorder.model.legality import is_legal
-from autoreorder.model.problem import EARLY, NONE, Order, positions
+from autoreorder.model.problem import EARLY, NONE, Order
 from autoreorder.model.simulator import Schedule, simulate
+from autoreorder.model.vectors import positions
 from autoreorder.solvers.task import Task
 
 _MOST_WORK = 20_000_000  # nodes simulated in all: about a second

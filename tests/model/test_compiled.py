@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from autoreorder.model.problem import identity
 from autoreorder.model.simulator import simulate
+from autoreorder.model.vectors import identity
 from tests.solvers.samples import layers
 from tests.tiny import FOLDER
 
@@ -71,7 +71,7 @@ def test_a_cache_that_can_be_neither_read_nor_written_is_done_without(run, tmp_p
 UNTESTED = """
 import sys, numba
 numba.__version__ = "0.999.0"
-from autoreorder.model.problem import identity
+from autoreorder.model.vectors import identity
 from autoreorder.model.simulator import simulate
 from tests.solvers.samples import layers
 found = simulate(problem := layers(3), identity(len(problem)))

@@ -1,7 +1,7 @@
 """Lists of integers as arrays."""
 
 from autoreorder.model.lists import Lists
-from autoreorder.model.problem import integers
+from autoreorder.model.vectors import integers
 
 EDGES = Lists.of([(), (0,), (1, 0), ()])
 

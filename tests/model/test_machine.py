@@ -12,9 +12,10 @@ import autoreorder
 from autoreorder.goal import Goal
 from autoreorder.model.calls import Call
 from autoreorder.model.overlap import step_bound, with_slowdown
-from autoreorder.model.problem import DONE, KERNEL, NETWORK, START, Buffer, Duplex, Node, Problem, Slowdown, integers
+from autoreorder.model.problem import DONE, KERNEL, NETWORK, START, Buffer, Duplex, Node, Problem, Slowdown
 from autoreorder.model.simulator import simulate, times
 from autoreorder.model.step import simulate_step
+from autoreorder.model.vectors import integers
 from autoreorder.options import Options
 from autoreorder.solvers.request import Request
 from autoreorder.solvers.solve import solve

@@ -10,8 +10,9 @@ from autoreorder.model.folding import Folding
 from autoreorder.model.legality import is_legal
 from autoreorder.model.memory_bound import bound_within
 from autoreorder.model.memory_floor import MemoryFloor
-from autoreorder.model.problem import NONE, integers
+from autoreorder.model.problem import NONE
 from autoreorder.model.simulator import simulate
+from autoreorder.model.vectors import integers
 from tests import oracle
 
 SEEDS = range(60)

@@ -6,8 +6,9 @@ import pytest
 
 from autoreorder.goal import Goal, SolverName
 from autoreorder.model.construct import construct
-from autoreorder.model.problem import UNLIMITED, integers
+from autoreorder.model.problem import UNLIMITED
 from autoreorder.model.simulator import simulate
+from autoreorder.model.vectors import integers
 from autoreorder.solvers.exact.search import CP_SAT, MILP, ExactSearch, horizon_of
 from autoreorder.solvers.solve import Request, solve
 from autoreorder.solvers.task import LaneRunner, Task

@@ -6,7 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from autoreorder.model.problem import NONE, integers
+from autoreorder.model.problem import NONE
+from autoreorder.model.vectors import integers
 from autoreorder.solvers.choice import cp_sat, milp
 from autoreorder.solvers.choice.choose import choose
 from autoreorder.solvers.choice.greedy import Ledger

@@ -4,8 +4,9 @@ import pytest
 
 from autoreorder.goal import Goal
 from autoreorder.model.calls import Call
-from autoreorder.model.problem import DONE, KERNEL, NETWORK, START, UNLIMITED, Buffer, Node, Problem, identity
+from autoreorder.model.problem import DONE, KERNEL, NETWORK, START, UNLIMITED, Buffer, Node, Problem
 from autoreorder.model.simulator import simulate
+from autoreorder.model.vectors import identity
 from autoreorder.solvers.anneal import precompile
 from autoreorder.solvers.exact.search import CP_SAT, MILP, ExactSearch
 from autoreorder.solvers.greedy import packed

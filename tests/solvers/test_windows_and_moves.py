@@ -4,8 +4,9 @@ import pytest
 
 from autoreorder.model.construct import construct
 from autoreorder.model.legality import broken_edges, is_legal
-from autoreorder.model.problem import UNLIMITED, identity, integers, zeros
+from autoreorder.model.problem import UNLIMITED
 from autoreorder.model.simulator import simulate
+from autoreorder.model.vectors import identity, integers, zeros
 from autoreorder.solvers.anneal.annealing import Annealing, Energy, anneal, new_state
 from autoreorder.solvers.anneal.incremental import CURRENT
 from autoreorder.solvers.anneal.justification import justified

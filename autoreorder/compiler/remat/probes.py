@@ -74,10 +74,17 @@ class Probes:
             return self._leave("the speeds of this GPU are not known; describe it with --cluster")
         if state["wanted"] == "link":
             return self._propose()
+        takers = {
+            "written": self._take_written,
+            "survey": self._take_survey,
+            "probe": self._take_probe,
+            "rival": self._take_rival,
+            "finalist": self._take_finalist,
+        }
         try:
             module = parse_proto(data or b"", state["name"])
             measured = Measured(module, self.situation.target, state.get("kernels_us", {}))
-            return getattr(self, f"_take_{state['wanted']}")(measured)  # type: ignore[no-any-return]
+            return takers[state["wanted"]](measured)
         except (InputError, NoLegalOrderError) as error:
             return self._leave(f"a probe could not be priced: {error}")
 

@@ -39,6 +39,7 @@ class FirstCalls:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._recalled = ByModule()  # the `trial` of an earlier job
+        self._texts = ByModule()  # a digest of its text, which takes long to print
         self._unloaded: dict[int, Program] = {}  # by the executable's id, until JAX has made a function of it
         self._pending: weakref.WeakKeyDictionary[Any, _Pending] = weakref.WeakKeyDictionary()  # by that function
 
@@ -76,7 +77,7 @@ class FirstCalls:
     def _recall(self, program: Program) -> Fields | None:
         """With a verdict from an earlier job, only the winner is compiled. The first host's memory holds for all."""
         is_known = any(each["module"] == program.name for each in self._kept.values())
-        kept = self._kept.get(_key_of(program)) if is_known else None
+        kept = self._kept.get(self._key_of(program)) if is_known else None
         if store := self._store_for(program):
             shared = store.first(f"{self._folder(store, program)}/kept", zlib.compress(json.dumps(kept).encode()))
             kept = json.loads(zlib.decompress(shared))
@@ -91,7 +92,20 @@ class FirstCalls:
         return store if store and len(processes) > 1 and store.process in processes else None
 
     def _folder(self, store: hosts.KeyValueStore, program: Program) -> str:
-        return store.folder_of(f"{_PROCESSES}-{hosts.identify(program.module, program.devices)}", _variant_of(program))
+        return store.folder_of(
+            f"{_PROCESSES}-{hosts.identify(program.module, program.devices)}", self._variant_of(program)
+        )
+
+    def _variant_of(self, program: Program) -> str:
+        if program.module not in self._texts:
+            self._texts[program.module] = _digest(program.module.operation.get_asm(enable_debug_info=False))
+        return _digest(f"{program.flags}{program.options.env_option_overrides}{self._texts.get(program.module)}")
+
+    def _key_of(self, program: Program) -> str:
+        """A verdict holds for this program on this kind of machine, with this much memory free."""
+        machine = program.machine
+        room = machine and (machine.link_key, machine.free_bytes, machine.host_bytes)
+        return _digest(f"{self._variant_of(program)} {room}")
 
     # After it.
 
@@ -160,7 +174,10 @@ class FirstCalls:
         return store.first(f"{self._folder(store, program)}/absent", f"{reason}.".encode())[:-1].decode()
 
     def _keep(self, program: Program, trial: Fields, changes: Fields | None) -> None:
-        kept = [*self._kept.items(), (_key_of(program), {"module": program.name, "trial": trial, "changes": changes})]
+        kept = [
+            *self._kept.items(),
+            (self._key_of(program), {"module": program.name, "trial": trial, "changes": changes}),
+        ]
         self._kept = dict(kept[-_MOST_KEPT:])
         self._job.keep(self._kept_key, self._kept)
 
@@ -178,17 +195,6 @@ def _use(executable: Any, call: Any, compiled: Any) -> None:
     call.xla_executable = executable
     if compiled is not None:
         compiled.xla_executable = compiled._unloaded_executable.xla_executable = executable
-
-
-def _variant_of(program: Program) -> str:
-    text = f"{program.flags}{program.options.env_option_overrides}"
-    return _digest(text + program.module.operation.get_asm(enable_debug_info=False))
-
-
-def _key_of(program: Program) -> str:
-    """A verdict holds for this program on this kind of machine, with this much memory free."""
-    machine = program.machine
-    return _digest(f"{_variant_of(program)} {machine and (machine.link_key, machine.free_bytes, machine.host_bytes)}")
 
 
 def _digest(text: str) -> str:

@@ -15,8 +15,9 @@ import numpy as np
 
 from autoreorder.lowering.edges import Reason
 from autoreorder.lowering.source_map import SourceMap
-from autoreorder.model.problem import KERNEL, NETWORK, NONE, Flags, Floats, Integers, Problem, Slowdown, positions
+from autoreorder.model.problem import KERNEL, NETWORK, NONE, Problem, Slowdown
 from autoreorder.model.simulator import Schedule
+from autoreorder.model.vectors import Flags, Floats, Integers, positions
 from autoreorder.report.explain.obstacles import FREE, Obstacles
 from autoreorder.report.explain.stalls import Stall, calls_on_main_stream, main_clock
 

@@ -7,7 +7,8 @@ import numpy as np
 from autoreorder.lowering.edges import Reason
 from autoreorder.lowering.source_map import SourceMap
 from autoreorder.model.compiled import compiled
-from autoreorder.model.problem import Integers, Order, columns, identity, positions, zeros
+from autoreorder.model.problem import Order
+from autoreorder.model.vectors import Integers, columns, identity, positions, zeros
 
 FREE, DATA = -1, -2  # any other obstacle is the number of a rule's edge
 

@@ -8,8 +8,8 @@ from typing import Any
 from autoreorder.hlo import opcodes
 from autoreorder.lowering.lower import Lowered
 from autoreorder.lowering.source_map import SourceMap
-from autoreorder.model.problem import positions
 from autoreorder.model.step import StepSchedule
+from autoreorder.model.vectors import positions
 from autoreorder.report.explain.terms import Facet, Labels, totals
 
 

@@ -8,9 +8,10 @@ from statistics import median
 
 import numpy as np
 
-from autoreorder.model.problem import START, Floats, Integers, Problem, Slowdown, integers
+from autoreorder.model.problem import START, Problem, Slowdown
 from autoreorder.model.simulator import times
 from autoreorder.model.step import StepSchedule
+from autoreorder.model.vectors import Floats, Integers, integers
 from autoreorder.report.explain.explanation import Explanation
 from cost_models import Cluster
 from cost_models.overlap import NETWORK, NVLINK, link_overlap

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autoreorder.model.problem import DONE, KERNEL, Integers, Problem
+from autoreorder.model.problem import DONE, KERNEL, Problem
 from autoreorder.model.simulator import Schedule
 from autoreorder.model.step import StepSchedule
+from autoreorder.model.vectors import Integers
 
 
 class Stall(NamedTuple):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from autoreorder.hlo import opcodes
 from autoreorder.hlo.module import Instruction, Module
+from autoreorder.job.releases import is_before_0_12
 from autoreorder.rewrites.editing import Editor
 
 _STORES, _LOADS = 4, 5  # the first streams to which XLA deals nothing
@@ -23,7 +24,7 @@ def with_copy_streams(given: Module, rewritten: Module, jax_version: str) -> Mod
         for each in sequence.instructions
         if each.opcode in ("async-start", "copy-start") and each.shape.on_host and not old & {each.name, *each.aliases}
     ]
-    is_old = jax_version.startswith("0.11.")
+    is_old = is_before_0_12(jax_version)
     if not is_old and not any(_loads_piece(rewritten, each) for _, each in added):
         return rewritten
     editor = Editor(rewritten)

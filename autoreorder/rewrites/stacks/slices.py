@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from autoreorder.hlo.module import Instruction, Module
 from autoreorder.hlo.shapes import Shape, parse_shape
 from autoreorder.hlo.syntax import integers
+from autoreorder.job.releases import is_before_0_12
 
 CONFIG_KEY = "dynamic_slice_config"
 CONFIG_FIELDS = frozenset({"byte_offset", "byte_stride", "linear", "loop_index", "table"})
@@ -98,7 +99,7 @@ def nests_offsets(module: Module, jax_version: str) -> bool:
     That guess is safe: an older XLA cannot read such a config, and so obeys the index.
     """
     config = first_config(module)
-    return "linear" in config or "table" in config if config else not jax_version.startswith("0.11.")
+    return "linear" in config or "table" in config if config else not is_before_0_12(jax_version)
 
 
 def configured_offsets(op: Instruction, rows: Rows) -> dict[int, int]:

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autoreorder.model.problem import KERNEL, UNLIMITED, Integers, Order, identity, integers, positions, zeros
+from autoreorder.model.problem import KERNEL, UNLIMITED, Order
 from autoreorder.model.simulator import Schedule, simulate
+from autoreorder.model.vectors import Integers, identity, integers, positions, zeros
 from autoreorder.solvers.anneal.annealing import ODDS_BITS, Annealing, Energy, anneal, new_state
 from autoreorder.solvers.anneal.precompile import wait_for_annealer
 from autoreorder.solvers.task import LEAST_LANES, MOST_LANES, SPECK, LaneRunner, Rank, Task, Window, merged, typical

@@ -14,8 +14,9 @@ import numpy as np
 
 from autoreorder.model.compiled import compiled, compiled_helper
 from autoreorder.model.legality import IN_FLIGHT_COUNTS, mark_faults, note_in_flight
-from autoreorder.model.problem import UNLIMITED, Arrays, Integers, Order, Records, zeros
+from autoreorder.model.problem import UNLIMITED, Arrays, Order, Records
 from autoreorder.model.simulator import Schedule
+from autoreorder.model.vectors import Integers, zeros
 from autoreorder.solvers.anneal.incremental import (
     CURRENT,
     TRIAL,

@@ -8,9 +8,10 @@ import numpy as np
 
 from autoreorder.model.compiled import compiled_helper
 from autoreorder.model.memory import count_alive
-from autoreorder.model.problem import DONE, Arrays, Integers, Order, Records, integers, pairs, zeros
+from autoreorder.model.problem import DONE, Arrays, Order, Records, pairs
 from autoreorder.model.simulator import Schedule
 from autoreorder.model.timing import MAIN, copy_side_streams, fill_tails, forwards
+from autoreorder.model.vectors import Integers, integers, zeros
 
 
 class Orders(NamedTuple):

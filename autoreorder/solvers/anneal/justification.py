@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from autoreorder.model.compiled import compiled, compiled_helper
 from autoreorder.model.legality import lists
-from autoreorder.model.problem import DONE, START, UNLIMITED, Arrays, Integers, Order, zeros
+from autoreorder.model.problem import DONE, START, UNLIMITED, Arrays, Order
 from autoreorder.model.simulator import Schedule
 from autoreorder.model.timing import MAIN
+from autoreorder.model.vectors import Integers, zeros
 from autoreorder.solvers.anneal.incremental import CURRENT, Orders, Times, new_orders, new_times, reach
 from autoreorder.solvers.anneal.moves import RandomState, random_word, take_bits
 

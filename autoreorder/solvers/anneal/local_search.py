@@ -11,8 +11,9 @@ from itertools import cycle
 import numpy as np
 
 from autoreorder.model.memory_floor import MemoryFloor
-from autoreorder.model.problem import UNLIMITED, Integers
+from autoreorder.model.problem import UNLIMITED
 from autoreorder.model.simulator import Schedule, simulate
+from autoreorder.model.vectors import Integers
 from autoreorder.solvers.anneal.annealer import Annealer, Level
 from autoreorder.solvers.anneal.annealing import Energy
 from autoreorder.solvers.effort import SMALL_NODES

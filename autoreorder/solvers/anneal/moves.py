@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from autoreorder.model.compiled import compiled_helper
 from autoreorder.model.legality import is_glued
-from autoreorder.model.problem import DONE, START, Arrays, Integers, Order, Records
+from autoreorder.model.problem import DONE, START, Arrays, Order, Records
+from autoreorder.model.vectors import Integers
 from autoreorder.solvers.anneal.incremental import Orders
 
 RandomState = NDArray[np.uint64]

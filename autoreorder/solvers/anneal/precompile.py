@@ -12,8 +12,9 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from autoreorder.job.children import Child, command_for
 from autoreorder.model.compiled import is_missing_from_cache
-from autoreorder.model.problem import Node, Nodes, Problem, identity, zeros
+from autoreorder.model.problem import Node, Nodes, Problem
 from autoreorder.model.simulator import Schedule
+from autoreorder.model.vectors import identity, zeros
 from autoreorder.solvers.anneal.annealing import Annealing, Energy, anneal, new_state
 
 _children: list[Child] = []

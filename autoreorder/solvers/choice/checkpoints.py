@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from autoreorder.model.problem import Integers, integers
+from autoreorder.model.vectors import Integers, integers
 from autoreorder.solvers.choice.timeline import Timeline
 
 _CHECKPOINTS_FOR_A_SLOT = 3  # the time is cut into slots, and each has at least one

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autoreorder.model.problem import NONE, Integers, zeros
+from autoreorder.model.problem import NONE
+from autoreorder.model.vectors import Integers, zeros
 from autoreorder.solvers.choice.decisions import IN_TRANSIT, MEMORY, QUEUED, TRACKS, Menu
 from autoreorder.solvers.choice.scales import Scales, capacities
 from autoreorder.solvers.choice.timeline import DIRECTIONS, TO_HOST, Forecast

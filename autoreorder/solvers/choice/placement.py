@@ -10,7 +10,8 @@ from itertools import groupby
 
 import numpy as np
 
-from autoreorder.model.problem import NONE, Integers, integers, zeros
+from autoreorder.model.problem import NONE
+from autoreorder.model.vectors import Integers, integers, zeros
 from autoreorder.solvers.choice.decisions import Gap, Menu
 from autoreorder.solvers.choice.menu import release
 from autoreorder.solvers.choice.timeline import FROM_HOST, TO_HOST, Return

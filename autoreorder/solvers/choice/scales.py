@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from autoreorder.goal import HOST_WORTH
-from autoreorder.model.problem import Integers
+from autoreorder.model.vectors import Integers
 from autoreorder.solvers.choice.checkpoints import Checkpoints
 from autoreorder.solvers.choice.timeline import TO_HOST, Link, Question
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autoreorder.model.problem import NONE, UNLIMITED, Integers
+from autoreorder.model.problem import NONE, UNLIMITED
+from autoreorder.model.vectors import Integers
 
 TO_HOST, FROM_HOST = DIRECTIONS = (0, 1)
 

@@ -10,8 +10,9 @@ from __future__ import annotations
 import numpy as np
 from ortools.sat.python import cp_model
 
-from autoreorder.model.problem import DONE, START, UNLIMITED, Order, integers
+from autoreorder.model.problem import DONE, START, UNLIMITED, Order
 from autoreorder.model.timing import forwards
+from autoreorder.model.vectors import integers
 from autoreorder.solvers.exact.formulation import PAIRWISE_SIZE, Boolean, Formulation
 from autoreorder.solvers.task import Task
 

@@ -16,7 +16,8 @@ import highspy
 import numpy as np
 import pulp
 
-from autoreorder.model.problem import DONE, START, UNLIMITED, Order, integers
+from autoreorder.model.problem import DONE, START, UNLIMITED, Order
+from autoreorder.model.vectors import integers
 from autoreorder.solvers.exact.formulation import Boolean, Formulation
 from autoreorder.solvers.exact.highs import run_highs
 from autoreorder.solvers.task import Task

@@ -12,8 +12,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from autoreorder.model.legality import is_legal
-from autoreorder.model.problem import UNLIMITED, Flags, Integers, Order, Problem, identity, zeros
+from autoreorder.model.problem import UNLIMITED, Order, Problem
 from autoreorder.model.simulator import Schedule, simulate
+from autoreorder.model.vectors import Flags, Integers, identity, zeros
 from autoreorder.solvers.exact.formulation import PAIRWISE_SIZE, Formulation
 from autoreorder.solvers.exact.windows import excerpt, joinable, widened
 from autoreorder.solvers.task import LEAST_LANES, MOST_LANES, SPECK, LaneRunner, Task, Window, merged

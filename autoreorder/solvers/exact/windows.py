@@ -14,26 +14,10 @@ import numpy as np
 
 from autoreorder.model.bounds import on_main_stream
 from autoreorder.model.legality import is_glued
-from autoreorder.model.problem import (
-    DONE,
-    KERNEL,
-    NONE,
-    START,
-    Buffer,
-    Buffers,
-    Flags,
-    Integers,
-    Node,
-    Nodes,
-    Order,
-    Problem,
-    integers,
-    pairs,
-    positions,
-    zeros,
-)
+from autoreorder.model.problem import DONE, KERNEL, NONE, START, Buffer, Buffers, Node, Nodes, Order, Problem, pairs
 from autoreorder.model.simulator import Schedule
 from autoreorder.model.timing import MAIN, fill_tails_compiled
+from autoreorder.model.vectors import Flags, Integers, integers, positions, zeros
 from autoreorder.solvers.task import Window
 
 

@@ -12,7 +12,7 @@ from autoreorder.durations.profile import Profile
 from autoreorder.errors import AutoreorderError
 from autoreorder.goal import Goal
 from autoreorder.hlo.module import Module
-from autoreorder.model.problem import integers
+from autoreorder.model.vectors import integers
 from autoreorder.report.describe import describe
 from autoreorder.studies.rows import Priced
 from autoreorder.studies.runner import key_of
