@@ -120,8 +120,8 @@ class Budget:
         """Lower is better: the memory limits come first, then the deadline, then the goal."""
         over = max(-self.spare_host_bytes(candidate), 0), max(self.excess(candidate), 0)
         footprint, own = candidate.allocation.footprint, self.baseline.agreed
-        # A step that fits as it is stays as it is, unless rewrites gain enough.
-        is_needless = candidate.rewritten.has_rewrites and not self._is_input_over
+        # A step that fits as it is stays as it is, unless rewrites gain enough or only take work away.
+        is_needless = any(each.cost_us for each in candidate.rewritten.rewrites) and not self._is_input_over
         limits = self.limits_of(candidate)  # which may forgive a few tables
         size = (limits.temporary_bytes - limits.spare(candidate.allocation)) * (1 + WORTHWHILE * is_needless)
         if self.goal.minimize == "memory" and not self.is_late(candidate):

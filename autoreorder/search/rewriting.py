@@ -58,12 +58,13 @@ class Rewriting:
         return current
 
     def with_less_work(self, fit: Candidate) -> Iterator[Candidate]:
-        """In the same order, unless XLA then packs it worse."""
+        """In the same order, and in one that hides anew the transfers which that work hid."""
         fit = self.budget.baseline.opened if fit is self.budget.baseline.start else fit
         if edits := [edit for kind in KINDS.values() if kind.is_last for edit in self._found(kind, fit)]:
             proposal = self.propose(fit, Allowance(live_limit=UNLIMITED), edits)
             if -proposal.choice.forecast.added_time > NOISE * fit.time:
-                found = proposal.carried_out()
+                yield (found := proposal.carried_out())
+                found = self.ordering.faster(found, ROUND_SHARE, 0)
                 yield self.ordering.repacked(found, (found.time + fit.time) // 2, ROUND_SHARE)
 
     def _borne_out(self, current: Candidate, edits: Sequence[Edit], live_limit: int) -> Candidate:

@@ -13,7 +13,7 @@ from autoreorder.solvers.remat.question import Cut, Region, RematSolution, Remat
 # Times that a value's bytes pass through the GPU's memory.
 _STACK_PASSES = 3  # a copy in and a copy out, of which one end is often fused
 _HELD_PASSES = 0.05  # between unrolled layers a GEMM's result just stays where it is
-_WRITTEN_PASSES = 2  # there, what would have been fused is written and read
+_UNFUSED_PASSES = 2  # more in either case, for what would have been fused and is now written and read
 _JOIN_PASSES = 2  # to join two shares of rows
 _WORTH_A_PRICE = 1  # a light step that takes less than this is done again in any case
 _WORTH_A_COPY = 4 << 20  # bytes; a smaller copy to the host is mostly latency
@@ -100,7 +100,7 @@ class RematMenu:
     ) -> None:
         """A value that two regions share, as one that no loop changes, may come from either."""
         is_stacked, number = owner["kind"] == "scan", facts["number"]
-        passes = _STACK_PASSES if is_stacked else _WRITTEN_PASSES if is_light else _HELD_PASSES
+        passes = (_STACK_PASSES if is_stacked else _HELD_PASSES) + _UNFUSED_PASSES * is_light
         time = round(repeats * (self._time(facts["size"], passes) - self._prices.kernel_ns * (not is_stacked)))
         makers, rounds = () if work is None else (work,), is_light and facts["is_rounded"]
         can_move = facts["can_move"] and facts["size"] >= _WORTH_A_COPY
