@@ -36,12 +36,14 @@ def fastest_fits(rewriting: Rewriting, start: Candidate, best: Candidate) -> Ite
         return
     fast = fast if budget.fits(fast) else ordering.leaner(fast, ROUND_SHARE, int(fast.time * WORTHWHILE))
     yield (best := min(best, fitted(rewriting, fast), key=budget.rank))
-    is_dear = budget.fits(best) and best.time > fast.time * (1 + 2 * NOTABLE)
-    if is_dear and fast.nodes <= _LUCKY_NODES[budget.goal.effort]:
-        best = min([best, *_on_ladder(rewriting, fast)], key=budget.rank)
-        yield (best := fitted(rewriting, _swapped(rewriting, best)))
-    if least_bytes(budget.baseline) <= budget.limits.temporary_bytes:
-        yield from (fitted(rewriting, each) for each in _other_starts(rewriting, start, fast, best))
+    if least_bytes(budget.baseline) > budget.limits.temporary_bytes:
+        return
+    is_dear = not budget.fits(best) or best.time > fast.time * (1 + 2 * NOTABLE)
+    tries_ladder = is_dear and fast.nodes <= _LUCKY_NODES[budget.goal.effort]
+    if tries_ladder and budget.fits(lucky := min([best, *_on_ladder(rewriting, fast)], key=budget.rank)):
+        yield (lucky := fitted(rewriting, _swapped(rewriting, lucky)))
+        best = lucky if budget.fits(best) else best  # after a miss, the other starts get no deadline
+    yield from (fitted(rewriting, each) for each in _other_starts(rewriting, start, fast, best))
 
 
 def fitted(rewriting: Rewriting, current: Candidate) -> Candidate:
@@ -75,7 +77,7 @@ def _on_ladder(rewriting: Rewriting, fast: Candidate) -> list[Candidate]:
     for limit in islice((each for each in limits if each <= budget.limits.temporary_bytes), _MOST_RUNGS):
         rung = rewriting.under(Budget.of(budget.baseline, replace(budget.goal, memory_limit=limit)))
         if not budget.fits(found := _within_limit(rung, fast)):
-            break
+            continue
         fits.append(_taken_back(rung.ordering, found))
         if fits[-1].time - fast.time > _FAR_SLOWER * (min(each.time for each in fits) - fast.time):
             break
