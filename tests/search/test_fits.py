@@ -4,6 +4,7 @@ import pickle
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +16,7 @@ from autoreorder.report.describe import describe
 from autoreorder.report.verdicts import result_verdict
 from autoreorder.rewrites.candidates import OFFLOAD
 from autoreorder.search.take_back import needless, resized
+from cost_models import load_cluster
 from tests import tiny
 from tests.compiler.support import hook_bytes
 from tests.search.test_rewrite_option import CLUSTER, COSTS, MB, idle
@@ -56,6 +58,14 @@ def test_a_looser_limit_is_not_slower_and_no_fit_beats_a_bound(seed):
     assert times == sorted(times, reverse=True)
     assert all(each.lower_bound_us <= each.output.step_us for each in results)
     assert results[-1].lower_bound_us <= results[-1].input.step_us
+
+
+def test_a_narrow_miss_does_not_fall_back_on_a_far_smaller_and_slower_step():
+    """The first fit misses by 1%. A limit of 4.52 MB is met for 19% more time, so this one must cost less."""
+    module = autoreorder.load(Path(__file__).parent / "modules" / "few_arrays.hlo.xz")
+    cluster = load_cluster("dgx-h100").with_values({"host_gb_per_s": 64, "host_duplex_efficiency": 1})
+    result = autoreorder.optimize(module, cluster=cluster, rewrite="all", memory_limit=5_608_625, jax_version="0.11.2")
+    assert result.output.step_us < 1.19 * result.input.step_us
 
 
 @pytest.mark.parametrize("seed", range(2))
