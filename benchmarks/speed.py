@@ -74,6 +74,8 @@ def restart(folder: str, python: str) -> Measured:
 
 def print_comparison(label: str, command: Command, pythons: Sequence[str], runs: int) -> None:
     found = list(zip(*([command(python) for python in pythons] for _ in range(runs)), strict=True))
+    if not all(each.report for own in found for each in own):
+        sys.exit(f"{label}: a run has failed, so its time means nothing")
     seconds = [median(each.cpu_seconds for each in own) for own in found]
 
     def shares(key: str) -> str:
