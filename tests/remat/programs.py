@@ -38,9 +38,12 @@ clipped = jax.custom_vjp(jnp.tanh)  # its rule is not the derivative, so losing 
 clipped.defvjp(lambda x: (jnp.tanh(x), jnp.cos(x)), lambda saved, d: (jnp.sin(d * saved),))
 
 
+def _mesh():
+    return jax.sharding.Mesh(np.array(jax.devices()[:2]), ("d",))
+
+
 def _mapped(f):
-    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("d",))
-    return jax.shard_map(f, mesh=mesh, in_specs=P("d"), out_specs=P("d"), check_vma=False)
+    return jax.shard_map(f, mesh=_mesh(), in_specs=P("d"), out_specs=P("d"), check_vma=False)
 
 
 def _noted(x):
@@ -83,9 +86,11 @@ def _operation(rng, allows):
 def random_program(seed):
     """A function of weights and activations, and its arguments."""
     rng = random.Random(seed)
-    shape = rng.choice(["scan"] * 4 + ["unrolled", "two scans", "checkpointed scan"])
+    shape = rng.choice(["scan"] * 4 + ["unrolled", "two scans", "two towers", "checkpointed scan"])
     around = rng.choice(["grad"] * 4 + ["accumulated", "second", "in shard_map"])
-    allows = {"effect": rng.random() < 0.5 and around != "in shard_map", "mapped": around != "in shard_map"}
+    within = rng.choice(["nothing"] * 3 + ["shard_map"] * 2 + ["jit"]) if around != "in shard_map" else "nothing"
+    is_split = around == "in shard_map" or within != "nothing"
+    allows = {"effect": rng.random() < 0.5 and not is_split, "mapped": not is_split or within == "jit"}
     allows["mapped"] &= not allows["effect"]  # ordered effects need a single device
     length, reverse, unroll = rng.choice([2, 3, 4, 5, 7]), rng.random() < 0.3, rng.choice([1, 1, 1, 2])
     operations = [_operation(rng, allows) for _ in range(rng.randint(1, 3))]
@@ -109,9 +114,21 @@ def random_program(seed):
             carry, (means, peaks) = (jax.checkpoint(scan) if shape == "checkpointed scan" else scan)(carry)
         if shape == "two scans":
             carry, _ = scan(carry)
+        if shape == "two towers":
+            carry = (carry[0] * scan((jnp.cos(x), carry[1]))[0][0], carry[1])
         return jnp.square(carry[0]).mean() + reads_stack * jnp.square(means).sum(), peaks
 
-    gradient = jax.value_and_grad(loss, (0, 1), has_aux=True)
+    def mapped(every, x):
+        """Its loss ends outside the map, so the gradient's map has an operand of its own."""
+        specs = {"in_specs": (P(), P("d")), "out_specs": P("d"), "check_vma": checks_vma}
+        local = jax.shard_map(lambda *each: jax.tree.map(jnp.atleast_1d, loss(*each)), mesh=_mesh(), **specs)
+        losses, peaks = outer_wrap(local)(every, jnp.concatenate([x, -x / 2]))
+        return jnp.sqrt(losses).sum(), peaks
+
+    checks_vma, outer_wrap = rng.random() < 0.5, rng.choice(CHECKPOINTS[:1] * 8 + CHECKPOINTS)
+    whole = jax.NamedSharding(_mesh(), P())
+    inner = {"nothing": loss, "shard_map": mapped, "jit": jax.jit(loss, in_shardings=whole, out_shardings=whole)}
+    gradient = jax.value_and_grad(inner[within], (0, 1), has_aux=True)
     functions = {
         "grad": gradient,
         "accumulated": lambda w, x: lax.scan(

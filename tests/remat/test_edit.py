@@ -1,6 +1,7 @@
 """The edit of a jaxpr: one graph whatever the checkpoint, and the same numbers whatever the choice."""
 
 from collections import Counter
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +35,38 @@ def unrolled(wrap):
     return jax.grad(loss, (0, 1))
 
 
+def twice(wrap):
+    """Two passes through the same layers, which both stack the doubled weights."""
+
+    def tower(w, x):
+        return lax.scan(wrap(lambda x, w: layer(x, 2 * w)), x, w)[0]
+
+    return jax.grad(lambda w, x: (tower(w, x) * tower(w, -x)).sum(), (0, 1))
+
+
+def enclosed(enclose, is_unrolled=False):
+    """The layers lie inside something that the gradient is taken from outside of."""
+
+    def model(wrap):
+        def layers(w, x):
+            if is_unrolled:
+                return reduce(lambda x, each: wrap(layer)(x, each)[0], w, x)
+            return lax.scan(wrap(layer), x, w)[0]
+
+        mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("d",))
+        return jax.grad(lambda w, x: jnp.square(enclose(layers, mesh)(w, x)).sum(), (0, 1))
+
+    return model
+
+
+def in_shard_map(f, mesh):
+    return jax.shard_map(f, mesh=mesh, in_specs=(jax.P(), jax.P("d")), out_specs=jax.P("d"))
+
+
+def in_jit(f, mesh):
+    return jax.jit(f, out_shardings=jax.NamedSharding(mesh, jax.P("d")))
+
+
 def runs(jaxpr, times=1):
     """How often each primitive runs."""
     found = Counter()
@@ -45,11 +78,21 @@ def runs(jaxpr, times=1):
 
 
 def products(subject):
-    return [each["number"] for each in subject.description.regions[0]["values"] if each["name"] == "dot_general"]
+    values = (each for region in subject.description.regions for each in region["values"])
+    return [each["number"] for each in values if each["name"] == "dot_general"]
 
 
 @pytest.mark.parametrize("wrap", [*CHECKPOINTS, lambda f: jax.checkpoint(f, policy=OFFLOADED)])
-@pytest.mark.parametrize(("model", "redone"), [(scanned, LAYERS), (unrolled, LAYERS - 1)])
+@pytest.mark.parametrize(
+    ("model", "redone"),
+    [
+        (scanned, LAYERS),
+        (unrolled, LAYERS - 1),
+        (enclosed(in_jit), LAYERS),
+        (enclosed(in_shard_map), LAYERS),
+        (enclosed(in_shard_map, is_unrolled=True), LAYERS - 1),
+    ],
+)
 def test_every_checkpoint_gives_the_same_choices(wrap, model, redone):
     """A layer has two GEMMs and its gradient four. Only the first is worth running again, and not in the last layer."""
     subject = Subject(model(wrap), ARGUMENTS)
@@ -57,6 +100,31 @@ def test_every_checkpoint_gives_the_same_choices(wrap, model, redone):
         jaxpr = subject.edited(choice)
         assert (runs(jaxpr)["dot_general"], runs(jaxpr)["device_put"]) == (gemms, 0)
         assert difference(subject.jaxpr, jaxpr) == ""
+
+
+@pytest.mark.parametrize("wrap", CHECKPOINTS[:2])
+def test_each_pass_through_shared_layers_is_paired_with_its_own_gradient(wrap):
+    subject = Subject(twice(wrap), ARGUMENTS)
+    assert runs(jaxpr := subject.edited([[{}], [{}]]))["dot_general"] == 2 * (6 * LAYERS + LAYERS)
+    assert difference(subject.jaxpr, jaxpr) == ""
+
+
+def test_the_shardings_of_an_inner_jit_stay():
+    subject = Subject(enclosed(in_jit)(jax.checkpoint), ARGUMENTS)
+    calls = (each.params for each in subject.edited([[{}]]).eqns if each.primitive.name == "jit")
+    assert [each["out_shardings"][0].spec for each in calls] == [jax.P("d")] * 2  # the result, and its cotangent
+
+
+def test_a_loop_that_stacks_random_keys_can_run_in_two_parts():
+    def keyed(carry, w):
+        return (layer(carry[0], w)[0], jax.random.split(carry[1])[0]), carry[1]
+
+    def loss(w, x):
+        (x, _), keys = lax.scan(keyed, (x, jax.random.key(0)), w)
+        return x.sum(), keys
+
+    subject = Subject(jax.grad(loss, has_aux=True), ARGUMENTS)
+    assert difference(subject.jaxpr, subject.edited([[{"count": 4}, {"count": 2}]])) == ""
 
 
 def test_all_forms_in_one_loop_give_the_same_gradient():

@@ -25,6 +25,7 @@ from autoreorder.hlo.sources import Sources
 from autoreorder.job.remat.messages import MADE, REDONE, Cost
 from autoreorder.lowering.lower import Lowered, lower
 from autoreorder.model.overlap import step_bound
+from autoreorder.model.step import StepSchedule
 from autoreorder.target import Target
 
 _MARK = re.compile(rf"({MADE}|{REDONE})(\d+)_")
@@ -57,12 +58,16 @@ class Measured:
         return lower(counted, self.target, self._profile)
 
     @cached_property
+    def _as_written(self) -> StepSchedule:
+        return self._lowered.as_written()
+
+    @cached_property
     def footprint(self) -> Footprint:
         return footprint_of(self.module, self.target, agreed_workspaces=True)
 
     @property
     def in_xlas_order(self) -> Cost:
-        return _cost(self._lowered.as_written().time, self.footprint)
+        return _cost(self._as_written.time, self.footprint)
 
     def in_our_order(self, goal: Goal) -> Cost:
         """The best that the search finds within the limit, or else the nearest to it."""
@@ -131,11 +136,11 @@ class Measured:
         return Prices(dict(made), dict(redone), ns_per_byte, round(1000 * cluster.kernel_launch_us))
 
     def _works(self, durations: Durations) -> Iterator[tuple[Computation, Instruction, Work, int]]:
-        """Each with its nanoseconds in a whole step."""
-        for part in (source.computation for source in self._lowered.sources):
-            for each in part.instructions:
+        """Each with its nanoseconds in a whole step, which takes one branch of a conditional."""
+        for source, runs in zip(self._lowered.sources, self._as_written.main_stream_runs, strict=True):
+            for each in (part := source.computation).instructions:
                 if (work := durations.work(part, each)) and work.kind is not WorkKind.CALL:
-                    yield part, each, work, work.duration_ns * durations.runs.get(part.name, 0)
+                    yield part, each, work, work.duration_ns * runs
 
 
 def quick(goal: Goal, limit_bytes: int, may_rewrite: bool) -> Goal:

@@ -12,10 +12,11 @@ from jax import lax
 from jax._src import core
 
 from .layers import Layers
+from .maps import run_map
 from .messages import MADE, REDONE, ROW_PARTS, Part, Policy, by_number
 from .numbering import NumberedJaxpr
-from .regions import Block, ScanPair, regions_of
-from .steps import REMAT_SCOPE, Equation, Scan, Tracers, reads, redoable
+from .regions import Block, MapPair, ScanPair, regions_of
+from .steps import REMAT_SCOPE, Equation, Scan, Tracers, makers, needed, reads, redoable
 from .sweeps import Sweep, to_gpu, to_host, trace, whole_scan
 
 
@@ -57,26 +58,38 @@ class _Editor:
         changed = {step: self._around(step, inner) for step, inner in block.inside.items()}
         for pair in block.pairs:
             changed |= self._scans(pair)
+        for maps in block.maps:
+            changed |= self._maps(maps)
         if block.layers:
             return self._layers(block.layers, changed)
         return [changed.get(step, step) for step in block.steps]
 
     def _around(self, step: Equation, block: Block) -> Equation:
         """A scan or a `shard_map` that holds regions."""
-        body, params, steps = block.body, step.eqn.params, self.steps_of(block)
+        body, steps = block.body, self.steps_of(block)
         if isinstance(body, Scan):
             return replace(step, run=partial(whole_scan, self.program, step, replace(body, steps=steps)))
+        return replace(step, run=lambda values, _used: run_map(self.program, step, steps, values)[0])
 
-        def local(*shards: Any) -> tuple[Any, ...]:
-            values = trace(self.program, steps, dict(zip(body.inputs, shards, strict=True)), body.results)
-            return tuple(values[n] for n in body.results)
+    def _maps(self, pair: MapPair) -> dict[Equation, Equation]:
+        """The first runs what its own results need, and the second all else."""
+        program, first, second, saved = self.program, pair.forward, pair.backward, self.program.fresh()
+        steps, given = self.steps_of(pair.block), {*second.map.inputs, *program.constants}
+        early = needed(steps, first.map.results, given)
+        late = needed(steps, second.map.results, given.union(makers(early)))
+        crossing = [n for n in reads(late, second.map.results) if n not in given]
 
-        def run(values: Tracers, _used: Collection[int]) -> Tracers:
-            settings = {name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
-            mapped = jax.shard_map(local, axis_names=params["newly_manual_axes"], **settings)
-            return dict(zip(step.outputs, mapped(*(values[n] for n in step.inputs)), strict=True))
+        def forward(values: Tracers, _used: Collection[int]) -> Tracers:
+            results, handed = run_map(program, first, early, values, hands_on=crossing)
+            return results | {saved: handed}
 
-        return replace(step, run=run)
+        def backward(values: Tracers, _used: Collection[int]) -> Tracers:
+            return run_map(program, second, late, values, handed=values[saved])[0]
+
+        return {
+            first: replace(first, outputs=(*first.outputs, saved), run=forward),
+            second: replace(second, inputs=(*second.inputs, saved), run=backward),
+        }
 
     def _made(self, steps: Sequence[Equation]) -> list[Equation]:
         return [_marked(step, MADE) if self.marks else step for step in steps]

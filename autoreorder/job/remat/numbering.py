@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from jax._src import source_info_util
 from jax._src.sharding_impls import UnspecifiedValue
-from jax.extend.core import Literal, jaxprs_in_params, subjaxprs
+from jax.extend.core import Literal, jaxpr_as_fun, jaxprs_in_params, subjaxprs
 
 from .steps import REMAT_SCOPE, Body, Equation, Scan, ScanCarry, Tracers, ancestors, makers, needed
 
@@ -89,7 +89,7 @@ class NumberedJaxpr:
         for eqn in jaxpr.eqns:
             operands, (scope, place) = [*map(read, eqn.invars)], _enter(eqn, outer_scope, outer)
             if _is_plain_call(eqn):
-                results = self._walk(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], operands, steps, scope, place)
+                results = self._walk(_callee(eqn), operands, steps, scope, place)
             elif _is_of_a_checkpoint(eqn, place, tracebacks):
                 results = operands
             else:
@@ -155,6 +155,7 @@ class NumberedJaxpr:
             outputs.append(self._number("whole", mesh, manual, spec, local))
             if params["check_vma"] or all(mesh.shape[axis] == 1 for axis in manual - _axes(spec)):
                 self._numbers["shard", mesh, manual, spec, outputs[-1]] = local
+        body = replace(body, in_specs=tuple(params["in_specs"]), out_specs=tuple(params["out_specs"]))
         return replace(step, outputs=tuple(outputs), body=body, is_pinned=_holds_pinned(body))
 
     def _scan(self, step: Equation, place: _Place) -> Equation:
@@ -253,12 +254,40 @@ def _enter(eqn: Any, scope: Any, place: _Place) -> tuple[Any, _Place]:
 
 
 def _is_plain_call(eqn: Any) -> bool:
-    """A `jit` that states shardings or layouts stays whole."""
+    """A `jit` that states layouts stays whole, and so does one that only states shardings."""
     if eqn.primitive.name != "jit":
         return eqn.primitive.name in _CALLS
     params = eqn.params
-    is_free = all(isinstance(each, UnspecifiedValue) for each in (*params["in_shardings"], *params["out_shardings"]))
-    return is_free and not any((*params["in_layouts"], *params["out_layouts"], *params["compiler_options_kvs"]))
+    has_work = params["jaxpr"].eqns or not _stated_shardings(eqn)
+    return has_work and not any((*params["in_layouts"], *params["out_layouts"], *params["compiler_options_kvs"]))
+
+
+def _stated_shardings(eqn: Any) -> list[Any]:
+    shardings = *eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ())
+    return [each for each in shardings if not isinstance(each, UnspecifiedValue)]
+
+
+def _callee(eqn: Any) -> Any:
+    """Each sharding that the call states gets an empty `jit` of its own. A constraint would change the value's type."""
+    jaxpr = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+    if not _stated_shardings(eqn):
+        return jaxpr
+
+    def constrained(values: Sequence[Any], side: str) -> list[Any]:
+        return [
+            value if isinstance(sharding, UnspecifiedValue) else jax.jit(_same, out_shardings=sharding)(value)
+            for value, sharding in zip(values, eqn.params[side], strict=True)
+        ]
+
+    def call(*operands: Any) -> list[Any]:
+        return constrained(jaxpr_as_fun(jaxpr)(*constrained(operands, "in_shardings")), "out_shardings")
+
+    with eqn.ctx.manager, source_info_util.user_context(eqn.source_info.traceback):
+        return jax.make_jaxpr(call)(*jaxpr.in_avals)
+
+
+def _same(value: Any) -> Any:
+    return value
 
 
 def _is_of_a_checkpoint(eqn: Any, place: _Place, tracebacks: dict[Any, Any]) -> bool:

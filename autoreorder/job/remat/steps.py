@@ -59,6 +59,8 @@ class Body:
     steps: list[Equation]
     inputs: list[int]
     results: list[int]
+    in_specs: tuple[Any, ...] = ()
+    out_specs: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +88,11 @@ class Equation:
     @property
     def loop(self) -> Scan:
         assert isinstance(self.body, Scan)
+        return self.body
+
+    @property
+    def map(self) -> Body:
+        assert isinstance(self.body, Body)
         return self.body
 
     def within(self, name: str) -> Equation:

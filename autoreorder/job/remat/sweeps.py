@@ -97,7 +97,7 @@ class Sweep:
         if is_whole:
             return SweepState(None, carry, [])
         avals = (core.unmapped_leading_aval(loop.length, self.program.avals[n]) for n in loop.stacks.values())
-        return SweepState(np.int32((loop.length - 1) * loop.reverse), carry, [*map(ad_util.zeros_like_aval, avals)])
+        return SweepState(np.int32((loop.length - 1) * loop.reverse), carry, [*map(_zeros, avals)])
 
     def outputs(self, state: SweepState) -> Tracers:
         return dict(zip(self.loop.outputs, state.carry + state.stacks, strict=True))
@@ -136,7 +136,7 @@ class Sweep:
             held = {n: made[n] for n in host} | {n: to_gpu(row) for n, row in from_host.items()}
             return (SweepState(position, carry, stacks), held), (new_rows, {n: made[n] for n in gpu}, sent)
 
-        held = read.latest | {n: ad_util.zeros_like_aval(self.program.avals[n]) for n in host}
+        held = read.latest | {n: _zeros(self.program.avals[n]) for n in host}
         rows = arrays if is_whole else {}, read.gpu, read.host
         (state, held), (stacks, on_gpu, on_host) = lax.scan(
             iteration, (state, held), rows, length=count, reverse=loop.reverse, unroll=self.unroll
@@ -166,6 +166,13 @@ def to_host(value: Any) -> Any:
 
 def to_gpu(value: Any) -> Any:
     return jax.device_put(value, jax.memory.Space.Device)
+
+
+def _zeros(aval: Any) -> Any:
+    """For random keys JAX's own gives a tangent, which holds nothing."""
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(_zeros(core.physical_aval(aval)), dtype=aval.dtype)
+    return ad_util.zeros_like_aval(aval)
 
 
 def _row(array: Any, position: Any) -> Any:
