@@ -182,7 +182,7 @@ class Mock:
 
 def attach(job: Job, settings: dict[str, Any]) -> None:
     import jax
-    from jax._src import pjit
+    from jax._src import compiler, pjit
     from jax._src.interpreters import pxla
 
     mock = Mock(job, settings)
@@ -191,7 +191,16 @@ def attach(job: Job, settings: dict[str, Any]) -> None:
     mock_gpus.show(mock.make_devices, settings["domain_gpus"], partial(job.dispatcher.say_once, logging.WARNING))
     mock_gpus.wrap(pjit, "_pjit_call_impl_python", mock.call)
     mock_gpus.wrap(pxla.MeshComputation, "compile", mock.compile)
+    mock_gpus.wrap(compiler, "backend_compile_and_load", _without_callbacks)
     mock_gpus.wrap(sys, "excepthook", mock.on_exception)
+
+
+def _without_callbacks(
+    inner: Any, backend: Any, module: Any, executable_devices: Any, options: Any, host_callbacks: Any
+) -> Any:
+    """A client that only compiles refuses the Python functions of `jax.debug.print`, and would never call them."""
+    callbacks = host_callbacks if is_present(executable_devices[0]) else ()
+    return inner(backend, module, executable_devices, options, callbacks)
 
 
 def active() -> Mock:

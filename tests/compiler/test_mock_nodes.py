@@ -50,5 +50,11 @@ def test_small_work_runs_on_the_cpu_but_no_job_fills_its_memory(capfd):
     assert said.startswith("error: the job ends here, as it would run")
 
 
+def test_a_step_that_prints_is_compiled(capfd):
+    step = "jax.jit(lambda x: [jax.debug.print('{}', x.sum()), x @ x][1]).lower(jax.ShapeDtypeStruct((8, 8), 'f'))"
+    status, shown, _ = run(capfd, "-c", f"import jax; {step}.compile()")
+    assert (status, "It fits" in shown) == (0, True)
+
+
 def test_a_job_with_no_step_is_told_so(capfd):
     assert "compiled no step for the mock GPUs" in run(capfd, "-c", "pass")[2]
