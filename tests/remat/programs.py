@@ -87,10 +87,13 @@ def random_program(seed):
     """A function of weights and activations, and its arguments."""
     rng = random.Random(seed)
     shape = rng.choice(["scan"] * 4 + ["unrolled", "two scans", "two towers", "checkpointed scan"])
-    around = rng.choice(["grad"] * 4 + ["accumulated", "second", "in shard_map"])
+    around = rng.choice(["grad"] * 4 + ["accumulated", "second", "in shard_map", "in while", "in cond"])
     within = rng.choice(["nothing"] * 3 + ["shard_map"] * 2 + ["jit"]) if around != "in shard_map" else "nothing"
     is_split = around == "in shard_map" or within != "nothing"
-    allows = {"effect": rng.random() < 0.5 and not is_split, "mapped": not is_split or within == "jit"}
+    allows = {
+        "effect": rng.random() < 0.5 and not is_split and around not in ("in while", "in cond"),
+        "mapped": not is_split or within == "jit",
+    }
     allows["mapped"] &= not allows["effect"]  # ordered effects need a single device
     length, reverse, unroll = rng.choice([2, 3, 4, 5, 7]), rng.random() < 0.3, rng.choice([1, 1, 1, 2])
     operations = [_operation(rng, allows) for _ in range(rng.randint(1, 3))]
@@ -134,6 +137,8 @@ def random_program(seed):
         "accumulated": lambda w, x: lax.scan(
             lambda s, c: (s + gradient(w, x * c)[1][0], None), 0 * w, jnp.arange(1.0, 3)
         )[0],
+        "in while": lambda w, x: lax.fori_loop(0, 2 + (x[0, 0] > 0), lambda _, w: w - gradient(w, x)[1][0] / 64, w),
+        "in cond": lambda w, x: lax.cond(x[0, 0] > 0, gradient, lambda w, x: gradient(w / 2, -x), w, x),
         "second": jax.grad(lambda w, x: jnp.square(gradient(w, x)[1][1]).sum()),
         "in shard_map": lambda w, x: _mapped(lambda h: gradient(w, h)[1][1])(jnp.concatenate([x, -x / 2])),
     }

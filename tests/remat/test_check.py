@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from jax import lax
 
-from autoreorder.job.remat import check, edit, numbering, sweeps
+from autoreorder.job.remat import check, edit, maps, numbering, sweeps
 from autoreorder.job.remat.check import difference
 from tests.remat.programs import Subject
-from tests.remat.test_edit import ARGUMENTS, layer, products, scanned
+from tests.remat.test_edit import ARGUMENTS, enclosed, in_cond, in_shard_map, in_while, layer, products, scanned
 
 
 def nested(w, x):
@@ -64,6 +64,12 @@ def latest_forgotten(monkeypatch):
     )
 
 
+def handed_in_reverse(monkeypatch):
+    handed = maps.Handed
+    flipped = lambda specs, arrays, unpack: handed(specs, jax.tree.map(lambda a: a[::-1], arrays), unpack)  # noqa: E731
+    monkeypatch.setattr(maps, "Handed", flipped)
+
+
 def rounded_too_far(monkeypatch):
     monkeypatch.setattr(sweeps, "_rounded", lambda value: lax.reduce_precision(value, 8, 7))
 
@@ -78,6 +84,9 @@ PLANTED = [
     (row_not_written, scanned(jax.checkpoint), lambda _: [[{"count": 2}, {"count": 4}]]),
     (latest_forgotten, scanned(jax.checkpoint), lambda n: [[{"host": n}]]),
     (latest_forgotten, accumulated, lambda n: [[{"host": n}]]),
+    (latest_forgotten, in_while(jax.checkpoint), lambda n: [[{"host": n}]]),
+    (latest_forgotten, in_cond(jax.checkpoint), lambda n: [[{"host": n}]]),
+    (handed_in_reverse, enclosed(in_shard_map)(jax.checkpoint), lambda _: [[{}]]),
     (rounded_too_far, scanned(jax.checkpoint), lambda n: [[{"gpu": n}]]),
     (effects_unseen, jax.grad(noisy), lambda _: [[{}]]),
 ]
@@ -118,6 +127,10 @@ def summed(reverse):
     return lambda x: lax.scan(lambda total, row: (total * row, total), x[0], x, reverse=reverse)[1]
 
 
+def repeated(below=9, factor=2, first=0):
+    return lambda x: lax.while_loop(lambda y: y.sum() < below, lambda y: y * factor + x, x + first)
+
+
 @pytest.mark.parametrize(
     ("one", "other", "verdict"),
     [
@@ -126,6 +139,8 @@ def summed(reverse):
         (draw(0), draw_otherwise, "its result 0 differs"),
         (say("a"), twice(say("a")), "its effects differ"),
         (summed(False), summed(True), "its result 0 differs"),
+        (repeated(), repeated(), ""),
+        *((repeated(), repeated(**{name: 3}), "its result 0 differs") for name in ("below", "factor", "first")),
         (lambda x: x * 0.0, lambda x: x * -0.0, "its result 0 differs"),
         (lambda x: x @ x.T, lambda x: jnp.concatenate([(x @ x.T)[:3], x[3:] @ x.T]), ""),
         (lambda x: x @ x.T, lambda x: jnp.concatenate([(x @ x.T)[:4], x[:4] @ x.T]), "its result 0 differs"),

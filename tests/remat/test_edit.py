@@ -67,6 +67,14 @@ def in_jit(f, mesh):
     return jax.jit(f, out_shardings=jax.NamedSharding(mesh, jax.P("d")))
 
 
+def in_while(wrap):
+    return lambda w, x: lax.fori_loop(0, 2 + (x[0, 0] > 0), lambda _, w: w - scanned(wrap)(w, x)[0], w)
+
+
+def in_cond(wrap):
+    return lambda w, x: lax.cond(x[0, 0] > 0, scanned(wrap), lambda *same: same, w, x)
+
+
 def runs(jaxpr, times=1):
     """How often each primitive runs."""
     found = Counter()
@@ -88,6 +96,8 @@ def products(subject):
     [
         (scanned, LAYERS),
         (unrolled, LAYERS - 1),
+        (in_while, LAYERS),
+        (in_cond, LAYERS),
         (enclosed(in_jit), LAYERS),
         (enclosed(in_shard_map), LAYERS),
         (enclosed(in_shard_map, is_unrolled=True), LAYERS - 1),

@@ -139,7 +139,9 @@ class _Interpreter:
         operation = self.terms.of("primitive", eqn.primitive, params, generator, types)
         if _acts(eqn):
             return partial(self._act, operation, len(types))
-        law = partial(self._cond, eqn.params["branches"]) if name == "cond" else _law(self.terms, eqn, operation)
+        if name in ("cond", "while"):
+            return partial(self._cond if name == "cond" else self._while, eqn.params)
+        law = _law(self.terms, eqn, operation)
         of, indices = self.terms.of, range(len(types))
         return lambda operands: (law and law(operands)) or [of(operation, index, *operands) for index in indices]
 
@@ -147,9 +149,20 @@ class _Interpreter:
         self._effects = self.terms.of("effect", self._effects, operation, *operands)
         return [self.terms.of("result of", self._effects, index) for index in range(count)]
 
-    def _cond(self, branches: Any, operands: list[Term]) -> list[Term]:
-        results = [self._call(branch, operands[1:]) for branch in branches]
+    def _cond(self, params: Any, operands: list[Term]) -> list[Term]:
+        results = [self._call(branch, operands[1:]) for branch in params["branches"]]
         return [self.terms.of("case", operands[0], *each) for each in zip(*results, strict=True)]
+
+    def _while(self, params: Any, operands: list[Term]) -> list[Term]:
+        """By induction: loops that begin alike are the same if their tests and bodies do the same to any carry."""
+        of, test, body = self.terms.of, params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        self._depth += 1
+        carry = [of("any carry", self._depth, index) for index in range(len(operands) - body)]
+        goes_on = self._call(params["cond_jaxpr"], operands[:test] + carry)
+        results = self._call(params["body_jaxpr"], operands[test:body] + carry)
+        self._depth -= 1
+        loop = of("while", self._depth, tuple(operands[body:]), *goes_on, tuple(results))
+        return [of("last", loop, each) for each in carry]
 
     def _shard_map(self, params: Any, operands: list[Term]) -> list[Term]:
         mesh, manual, terms = params["mesh"], params["newly_manual_axes"], self.terms

@@ -16,7 +16,7 @@ from .maps import run_map
 from .messages import MADE, REDONE, ROW_PARTS, Part, Policy, by_number
 from .numbering import NumberedJaxpr
 from .regions import Block, MapPair, ScanPair, regions_of
-from .steps import REMAT_SCOPE, Equation, Scan, Tracers, makers, needed, reads, redoable
+from .steps import REMAT_SCOPE, Body, Equation, Scan, Tracers, makers, needed, reads, redoable
 from .sweeps import Sweep, to_gpu, to_host, trace, whole_scan
 
 
@@ -33,13 +33,7 @@ def edited(
     program: NumberedJaxpr, block: Block, choice: Policy, row_axes: dict[int, int], is_survey: bool = False
 ) -> Any:
     """In the survey each step has a mark in its scope, by which its time and its sharding are found."""
-    steps, body = _Editor(program, block, choice, row_axes, is_survey).steps_of(block), program.body
-
-    def run(*arguments: Any) -> list[Any]:
-        values = trace(program, steps, dict(zip(body.inputs, arguments, strict=True)), body.results)
-        return [values[n] for n in body.results]
-
-    return jax.make_jaxpr(run)(*program.jaxpr.in_avals).replace(debug_info=program.jaxpr.debug_info)
+    return _Editor(program, block, choice, row_axes, is_survey).jaxpr_of(block)
 
 
 def least_choice(block: Block) -> Policy:
@@ -54,6 +48,16 @@ class _Editor:
         self.program, self.row_axes, self.marks = program, row_axes, marks
         self.parts = {region: parts for (region, _, _), parts in zip(regions_of(block), choice, strict=True)}
 
+    def jaxpr_of(self, block: Block) -> Any:
+        steps, body = self.steps_of(block), block.body
+        assert isinstance(body, Body)
+
+        def run(*arguments: Any) -> list[Any]:
+            values = trace(self.program, steps, dict(zip(body.inputs, arguments, strict=True)), body.results)
+            return [values[n] for n in body.results]
+
+        return jax.make_jaxpr(run)(*body.jaxpr.in_avals).replace(debug_info=body.jaxpr.debug_info)
+
     def steps_of(self, block: Block) -> list[Equation]:
         changed = {step: self._around(step, inner) for step, inner in block.inside.items()}
         for pair in block.pairs:
@@ -64,12 +68,23 @@ class _Editor:
             return self._layers(block.layers, changed)
         return [changed.get(step, step) for step in block.steps]
 
-    def _around(self, step: Equation, block: Block) -> Equation:
-        """A scan or a `shard_map` that holds regions."""
-        body, steps = block.body, self.steps_of(block)
+    def _around(self, step: Equation, blocks: list[Block]) -> Equation:
+        """A step that holds regions."""
+        if not step.body:
+            return replace(step, run=partial(self._with_new_bodies, step, blocks))
+        body, steps = step.body, self.steps_of(blocks[0])
         if isinstance(body, Scan):
             return replace(step, run=partial(whole_scan, self.program, step, replace(body, steps=steps)))
         return replace(step, run=lambda values, _used: run_map(self.program, step, steps, values)[0])
+
+    def _with_new_bodies(self, step: Equation, blocks: list[Block], values: Tracers, _used: Collection[int]) -> Tracers:
+        """Runs a `while_loop` or a `cond`."""
+        new = {each.body.jaxpr: self.jaxpr_of(each) for each in blocks if isinstance(each.body, Body)}
+        key = "branches" if step.name == "cond" else "body_jaxpr"
+        params = step.eqn.params | {key: jax.tree.map(lambda each: new.get(each, each), step.eqn.params[key])}
+        return dict(
+            zip(step.outputs, step.eqn.primitive.bind(*(values[n] for n in step.inputs), **params), strict=True)
+        )
 
     def _maps(self, pair: MapPair) -> dict[Equation, Equation]:
         """The first runs what its own results need, and the second all else."""

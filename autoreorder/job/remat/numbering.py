@@ -42,7 +42,11 @@ class NumberedJaxpr:
         self._scalars: dict[int, int] = {}  # what a broadcast spreads
         self._on_host: dict[int, int] = {}  # what a copy to the host holds
         self._loops: dict[tuple[int, int, bool], list[Scan]] = defaultdict(list)
-        self.body = self._body(jaxpr, [self.fresh() for _ in jaxpr.invars], _Place())
+        self.body = self.apart(jaxpr)
+
+    def apart(self, jaxpr: Any) -> Body:
+        """For any arguments."""
+        return self._body(jaxpr, [self.fresh() for _ in jaxpr.invars], _Place())
 
     def fresh(self) -> int:
         return next(self._count)
@@ -71,7 +75,7 @@ class NumberedJaxpr:
         steps: list[Equation] = []
         self.avals.update(zip(inputs, jaxpr.in_avals, strict=True))
         results = self._walk(jaxpr, inputs, steps, _NO_SCOPE, place)
-        return Body(needed(self.merged(steps, inputs), results, {*inputs, *self.constants}), inputs, results)
+        return Body(needed(self.merged(steps, inputs), results, {*inputs, *self.constants}), inputs, results, jaxpr)
 
     def _walk(
         self, jaxpr: Any, inputs: Sequence[int], steps: list[Equation], outer_scope: Any, outer: _Place

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from .layers import Layers, find_layers
 from .numbering import NumberedJaxpr, work_of
@@ -41,7 +42,7 @@ class Block:
     pairs: list[ScanPair]
     maps: list[MapPair]
     layers: Layers | None
-    inside: dict[Equation, Block]
+    inside: dict[Equation, list[Block]]
     runs: int
 
 
@@ -49,14 +50,18 @@ def find_block(program: NumberedJaxpr, body: Body | Scan, runs: int = 1) -> Bloc
     pairs, steps = _pair_up(program, body.steps, body.inputs, body.results)
     maps, steps = _pair_up_maps(program, steps, body.results, runs)
     paired = {step for each in (pairs, maps) for pair in each for step in (pair.forward, pair.backward)}
-    inside = {
-        step: block
-        for step in steps
-        if step.body and step not in paired
-        if (block := find_block(program, step.body, runs * (step.body.length if isinstance(step.body, Scan) else 1)))
-    }
+    inside = {step: blocks for step in steps if step not in paired and (blocks := _blocks_in(program, step, runs))}
     layers = find_layers(program, steps, body, whole=paired | inside.keys())
     return Block(body, steps, pairs, maps, layers, inside, runs) if paired or layers or inside else None
+
+
+def _blocks_in(program: NumberedJaxpr, step: Equation, runs: int) -> list[Block]:
+    """A `while_loop` or a `cond` counts only where it holds a whole gradient, and has no effects."""
+    bodies = [step.body] if step.body else []
+    if step.name in ("while", "cond") and not (step.is_pinned or step.is_backward or step.is_redone):
+        bodies = [*map(program.apart, step.eqn.params.get("branches") or [step.eqn.params["body_jaxpr"]])]
+    runs *= step.body.length if isinstance(step.body, Scan) else 1
+    return [block for body in bodies if (block := find_block(program, body, runs))]
 
 
 def regions_of(block: Block) -> Iterator[tuple[ScanPair | Layers, ScanPair | None, int]]:
@@ -66,7 +71,7 @@ def regions_of(block: Block) -> Iterator[tuple[ScanPair | Layers, ScanPair | Non
         yield from ((each, pair, block.runs * pair.forward.loop.length) for each in pair.inner)
     if block.layers:
         yield block.layers, None, block.runs
-    for each in (*block.inside.values(), *(pair.block for pair in block.maps)):
+    for each in (*chain(*block.inside.values()), *(pair.block for pair in block.maps)):
         yield from regions_of(each)
 
 

@@ -54,11 +54,12 @@ class Scan:
 
 @dataclass(frozen=True, eq=False)
 class Body:
-    """Of a `shard_map`, or of the whole program."""
+    """Of a `shard_map`, a `while_loop`, a branch, or the whole program."""
 
     steps: list[Equation]
     inputs: list[int]
     results: list[int]
+    jaxpr: Any = None  # that it was read from
     in_specs: tuple[Any, ...] = ()
     out_specs: tuple[Any, ...] = ()
 
