@@ -53,7 +53,7 @@ def _noted(x):
 
 def _operation(rng, allows):
     """A function of the activations, a layer's three matrices, all layers' matrices and a key."""
-    wrap, reverse = rng.choice(CHECKPOINTS), rng.random() < 0.3
+    wrap, reverse, checks = rng.choice(CHECKPOINTS), rng.random() < 0.3, rng.random() < 0.5
 
     def inner(x, w, every, key):  # it runs over the same array as the scan around it
         body = wrap(lambda h, each: (h + jnp.tanh(h @ (each[0] + w[1])) @ each[2] / 4, None))
@@ -61,6 +61,15 @@ def _operation(rng, allows):
 
     def chunked(x, w, every, key):
         return lax.map(wrap(lambda rows: jnp.sin(rows @ w[0]) @ w[1]), x.reshape(2, -1, WIDTH)).reshape(x.shape)
+
+    def experts(x, w, every, key):
+        def local(w, h):
+            sent = lax.all_to_all(jax.nn.gelu(h @ w[0]), "d", 0, 0, tiled=True)
+            return h + jnp.sin(inner(sent, w, w[None].repeat(2, 0), None) if reverse else sent @ w[1]) * h.mean()
+
+        return jax.shard_map(wrap(local), mesh=_mesh(), in_specs=(P(), P("d")), out_specs=P("d"), check_vma=checks)(
+            w, x
+        )
 
     def counted(x, w, every, key):
         return x * lax.while_loop(lambda s: s < 1, lambda s: s + 0.3, jnp.abs(lax.stop_gradient(x).mean()) % 1)
@@ -78,6 +87,7 @@ def _operation(rng, allows):
         "counted": counted,
         "custom": lambda x, w, every, key: clipped(x @ w[1]),
         "mapped": lambda x, w, every, key: _mapped(lambda h: 2 * jnp.tanh(h) + lax.pmean(h, "d") / 4)(x @ w[0]),
+        "experts": experts,
         "effect": lambda x, w, every, key: _noted(x),
     }
     return operations[rng.choice([name for name in operations if allows.get(name, True)])]
@@ -95,6 +105,7 @@ def random_program(seed):
         "mapped": not is_split or within == "jit",
     }
     allows["mapped"] &= not allows["effect"]  # ordered effects need a single device
+    allows["experts"] = allows["mapped"]
     length, reverse, unroll = rng.choice([2, 3, 4, 5, 7]), rng.random() < 0.3, rng.choice([1, 1, 1, 2])
     operations = [_operation(rng, allows) for _ in range(rng.randint(1, 3))]
     wrap, reads_stack, carries_key = rng.choice(CHECKPOINTS), rng.random() < 0.4, rng.random() < 0.5

@@ -64,10 +64,9 @@ def latest_forgotten(monkeypatch):
     )
 
 
-def handed_in_reverse(monkeypatch):
-    handed = maps.Handed
-    flipped = lambda specs, arrays, unpack: handed(specs, jax.tree.map(lambda a: a[::-1], arrays), unpack)  # noqa: E731
-    monkeypatch.setattr(maps, "Handed", flipped)
+def shards_swapped(monkeypatch):
+    run = maps.Manual.run
+    monkeypatch.setattr(maps.Manual, "run", lambda *given: jax.tree.map(lambda whole: whole[::-1], run(*given)))
 
 
 def rounded_too_far(monkeypatch):
@@ -86,7 +85,7 @@ PLANTED = [
     (latest_forgotten, accumulated, lambda n: [[{"host": n}]]),
     (latest_forgotten, in_while(jax.checkpoint), lambda n: [[{"host": n}]]),
     (latest_forgotten, in_cond(jax.checkpoint), lambda n: [[{"host": n}]]),
-    (handed_in_reverse, enclosed(in_shard_map)(jax.checkpoint), lambda _: [[{}]]),
+    (shards_swapped, enclosed(in_shard_map)(jax.checkpoint), lambda _: [[{}]]),
     (rounded_too_far, scanned(jax.checkpoint), lambda n: [[{"gpu": n}]]),
     (effects_unseen, jax.grad(noisy), lambda _: [[{}]]),
 ]
@@ -144,6 +143,7 @@ def repeated(below=9, factor=2, first=0):
         (lambda x: x * 0.0, lambda x: x * -0.0, "its result 0 differs"),
         (lambda x: x @ x.T, lambda x: jnp.concatenate([(x @ x.T)[:3], x[3:] @ x.T]), ""),
         (lambda x: x @ x.T, lambda x: jnp.concatenate([(x @ x.T)[:4], x[:4] @ x.T]), "its result 0 differs"),
+        (lambda x: x, sweeps.to_host, "the types of its arguments or results differ"),
         (lambda x: x, lambda x: x.astype("bfloat16"), "the types of its arguments or results differ"),
     ],
 )

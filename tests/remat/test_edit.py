@@ -67,6 +67,13 @@ def in_jit(f, mesh):
     return jax.jit(f, out_shardings=jax.NamedSharding(mesh, jax.P("d")))
 
 
+def mapped_layers(wrap):
+    """Each layer is a map, as one with experts is."""
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("d",))
+    mapped = in_shard_map(lambda w, x: layer(x, w)[0], mesh)
+    return scanned(lambda _: wrap(lambda x, w: (mapped(w, x), None)))
+
+
 def in_while(wrap):
     return lambda w, x: lax.fori_loop(0, 2 + (x[0, 0] > 0), lambda _, w: w - scanned(wrap)(w, x)[0], w)
 
@@ -96,6 +103,7 @@ def products(subject):
     [
         (scanned, LAYERS),
         (unrolled, LAYERS - 1),
+        (mapped_layers, LAYERS),
         (in_while, LAYERS),
         (in_cond, LAYERS),
         (enclosed(in_jit), LAYERS),

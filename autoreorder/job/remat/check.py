@@ -30,7 +30,7 @@ _Rule = Callable[[list[Term]], list[Term] | None]  # None: no law applies
 
 def difference(original: Any, edited: Any) -> str:
     """Why the two are not proven to be the same. Empty if they are."""
-    if (original.in_avals, original.out_avals) != (edited.in_avals, edited.out_avals):
+    if _types(original) != _types(edited):
         return "the types of its arguments or results differ"
     folds = _operations(original, folds=False) > _UNROLLED_OPERATIONS
     if (count := _operations(original, folds)) > _MOST_OPERATIONS:
@@ -42,6 +42,11 @@ def difference(original: Any, edited: Any) -> str:
         return "its effects differ"
     differing = [index for index, pair in enumerate(zip(results, new_results, strict=True)) if pair[0] != pair[1]]
     return f"its result {differing[0]} differs" if differing else ""
+
+
+def _types(jaxpr: Any) -> str:
+    """As printed. That leaves out only a mesh of automatic axes, which spreads from value to value and binds nothing."""
+    return repr((jaxpr.in_avals, jaxpr.out_avals))
 
 
 def _operations(jaxpr: Any, folds: bool) -> int:

@@ -139,6 +139,7 @@ class Description:
         aval = self._program.avals[number]
         is_array = isinstance(aval, core.ShapedArray)
         is_float = is_array and jax.numpy.issubdtype(aval.dtype, jax.numpy.floating)
+        can_move = self._can_move and not (maker.is_edge and number in maker.outputs)  # its input can
         if maker.name == "dot_general" and number in maker.outputs:
             self._find_rows(number, maker)
         scopes = [each.name for each in maker.scope.stack if isinstance(each, source_info_util.Scope)]
@@ -148,7 +149,7 @@ class Description:
             name="/".join([*scopes[-1:], maker.name]),
             source=_source(maker),
             is_rounded=is_float and aval.dtype.itemsize < 4,
-            can_move=self._can_move and is_float and aval.ndim > 1 and aval.memory_space is jax.memory.Space.Device,
+            can_move=can_move and is_float and aval.ndim > 1 and aval.memory_space is jax.memory.Space.Device,
             has_rows=number in self.row_axes,
         )
 
@@ -159,6 +160,8 @@ class Description:
         return self._ways.get((maker.outputs[0] if maker.outputs else -1, shape), usual)
 
     def _size(self, number: int, maker: Equation) -> int:
+        if maker.is_edge:  # a GPU holds one shard, on either side
+            return min(size_of(self._program.avals[n]) for n in (*maker.inputs, *maker.outputs))
         return -(-size_of(self._program.avals[number]) // math.prod(self._split(number, maker)))
 
     def _find_rows(self, number: int, gemm: Equation) -> None:

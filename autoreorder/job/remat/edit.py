@@ -12,11 +12,10 @@ from jax import lax
 from jax._src import core
 
 from .layers import Layers
-from .maps import run_map
 from .messages import MADE, REDONE, ROW_PARTS, Part, Policy, by_number
 from .numbering import NumberedJaxpr
-from .regions import Block, MapPair, ScanPair, regions_of
-from .steps import REMAT_SCOPE, Body, Equation, Scan, Tracers, makers, needed, reads, redoable
+from .regions import Block, ScanPair, regions_of
+from .steps import REMAT_SCOPE, Body, Equation, Tracers, reads, redoable
 from .sweeps import Sweep, to_gpu, to_host, trace, whole_scan
 
 
@@ -62,8 +61,6 @@ class _Editor:
         changed = {step: self._around(step, inner) for step, inner in block.inside.items()}
         for pair in block.pairs:
             changed |= self._scans(pair)
-        for maps in block.maps:
-            changed |= self._maps(maps)
         if block.layers:
             return self._layers(block.layers, changed)
         return [changed.get(step, step) for step in block.steps]
@@ -72,10 +69,8 @@ class _Editor:
         """A step that holds regions."""
         if not step.body:
             return replace(step, run=partial(self._with_new_bodies, step, blocks))
-        body, steps = step.body, self.steps_of(blocks[0])
-        if isinstance(body, Scan):
-            return replace(step, run=partial(whole_scan, self.program, step, replace(body, steps=steps)))
-        return replace(step, run=lambda values, _used: run_map(self.program, step, steps, values)[0])
+        loop = replace(step.body, steps=self.steps_of(blocks[0]))
+        return replace(step, run=partial(whole_scan, self.program, step, loop))
 
     def _with_new_bodies(self, step: Equation, blocks: list[Block], values: Tracers, _used: Collection[int]) -> Tracers:
         """Runs a `while_loop` or a `cond`."""
@@ -85,26 +80,6 @@ class _Editor:
         return dict(
             zip(step.outputs, step.eqn.primitive.bind(*(values[n] for n in step.inputs), **params), strict=True)
         )
-
-    def _maps(self, pair: MapPair) -> dict[Equation, Equation]:
-        """The first runs what its own results need, and the second all else."""
-        program, first, second, saved = self.program, pair.forward, pair.backward, self.program.fresh()
-        steps, given = self.steps_of(pair.block), {*second.map.inputs, *program.constants}
-        early = needed(steps, first.map.results, given)
-        late = needed(steps, second.map.results, given.union(makers(early)))
-        crossing = [n for n in reads(late, second.map.results) if n not in given]
-
-        def forward(values: Tracers, _used: Collection[int]) -> Tracers:
-            results, handed = run_map(program, first, early, values, hands_on=crossing)
-            return results | {saved: handed}
-
-        def backward(values: Tracers, _used: Collection[int]) -> Tracers:
-            return run_map(program, second, late, values, handed=values[saved])[0]
-
-        return {
-            first: replace(first, outputs=(*first.outputs, saved), run=forward),
-            second: replace(second, inputs=(*second.inputs, saved), run=backward),
-        }
 
     def _made(self, steps: Sequence[Equation]) -> list[Equation]:
         return [_marked(step, MADE) if self.marks else step for step in steps]
@@ -218,12 +193,13 @@ class _Editor:
         again with the forward pass, and the gathers of the weights too. The order decides when a copy runs."""
         steps, avals = again + segment, self.program.avals
         inputs = [n for n in reads(steps) if n not in self.program.constants]
-        gradient = again + [step for step in segment if step.is_backward and not step.run]
+        gradient = again + [step for step in segment if step.is_backward and (step.is_edge or not step.run)]
         tied = {n for step in gradient for n in step.inputs if isinstance(avals[n], core.ShapedArray)}
+        context = segment[0].manual[0].context if segment[0].manual else segment[0].eqn.ctx
         outputs = tuple(n for step in segment for n in step.outputs)
 
         def run(values: Tracers, used: Collection[int]) -> Tracers:
-            with segment[0].eqn.ctx.manager:  # XLA would cancel two copies with no barrier between them
+            with context.manager:  # XLA would cancel two copies with no barrier between them
                 values |= {n: to_gpu(lax.optimization_barrier(to_host(values[n]))) for n in inputs if n in on_host}
                 values |= lax.optimization_barrier({n: values[n] for n in inputs if n in tied})
             return trace(self.program, steps, values, [n for n in outputs if n in used])

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from .maps import shard_count
 from .numbering import NumberedJaxpr
 from .steps import Body, Equation, Scan, ancestors, makers, needed, reads, size_of
 
@@ -31,11 +32,10 @@ def find_layers(
     program: NumberedJaxpr, steps: list[Equation], body: Body | Scan, whole: Collection[Equation]
 ) -> Layers | None:
     """The steps of `whole` have regions of their own, so they run once, and what they read is stored."""
-    given = {*body.inputs, *program.constants}
-    arriving = {*reads(steps)} - given - makers(steps).keys()  # in a pair of maps, what only the second is given
-    pool, rest = _passes(steps, whole, arriving)
-    late = arriving | (makers(rest).keys() - makers(pool).keys())
+    pool, rest = _passes(steps, whole)
+    late = set(makers(rest)) - set(makers(pool))
     first_time = [step for step in pool if step.is_heavy and not step.is_redone]
+    given = {*body.inputs, *program.constants}
     primal = needed(pool, [*makers(first_time), *body.results], given)
     if not rest or (whole and sum(step not in whole for step in first_time) < _FEWEST_HEAVY_STEPS):
         return None
@@ -47,17 +47,15 @@ def find_layers(
     free = given | crossing | {*reads(segments[0], body.results), *makers(step for step in pool if step in whole)}
     free.update(n for step in steps if step in whole for n in step.inputs)
     free.update(n for step in rest if not step.is_backward for n in step.inputs)  # the optimizer's
-    needs = [n for n in reads(rest) if n not in free and n not in arriving]
+    needs = [n for n in reads(rest) if n not in free]
     return Layers(pool, primal, segments, needs, free - late, late)
 
 
-def _passes(
-    steps: list[Equation], whole: Collection[Equation], arriving: set[int]
-) -> tuple[list[Equation], list[Equation]]:
+def _passes(steps: list[Equation], whole: Collection[Equation]) -> tuple[list[Equation], list[Equation]]:
     """Effects keep their order: one that follows a late one is late too."""
-    forward_scans = (step for step in whole if isinstance(step.body, Scan) and not step.is_backward)
+    forward_scans = (step for step in whole if step.body and not step.is_backward)
     early = ancestors(forward_scans, makers(steps))
-    pool, rest, late, has_late_effect = [], [], set(arriving), False
+    pool, rest, late, has_late_effect = [], [], set[int](), False
     for step in steps:
         if (step.is_backward and step not in early) or late & {*step.inputs} or (step.is_pinned and has_late_effect):
             rest.append(step)
@@ -77,8 +75,9 @@ def _narrows(program: NumberedJaxpr, forward: list[Equation]) -> tuple[list[int]
     changes = [0] * (len(forward) + 1)
     for number, (first, last) in spans.items():
         if bisect(heavy, last) - bisect(heavy, first) <= _SKIPPED:
-            changes[first] += size_of(program.avals[number])
-            changes[last] -= size_of(program.avals[number])
+            size = size_of(program.avals[number]) * shard_count(program.avals[number])
+            changes[first] += size
+            changes[last] -= size
     live = [*itertools.accumulate(changes)]
     gaps = [min(range(*each), key=live.__getitem__) for each in itertools.pairwise(heavy)]
     sizes = [live[place] for place in gaps]

@@ -1,84 +1,87 @@
-"""Traces a `shard_map` around other steps, and hands values from one to a later one with each GPU keeping its own."""
+"""A `shard_map` is taken apart into its steps, so that any value inside it can be stored. This traces them again.
+
+Outside a map, a value of its body is a `Shards`. Each GPU keeps its own shard, so XLA moves nothing between two maps.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
 from jax import lax
-from jax._src import core
 
-from .numbering import NumberedJaxpr
-from .steps import Equation, Tracers
-from .sweeps import trace
+
+@partial(jax.tree_util.register_dataclass, data_fields=["whole"], meta_fields=["spec", "is_scalar"])
+@dataclass(frozen=True)
+class Shards:
+    whole: Any
+    spec: Any
+    is_scalar: bool = False  # then each shard has an axis of one
 
 
 @dataclass(frozen=True)
-class Handed:
-    """Values of a map's body as whole arrays outside it, joined along their first axis as JAX's residuals are."""
+class Manual:
+    """What maps must have in common for their steps to run in one."""
 
-    specs: list[Any]
-    arrays: list[list[Any]]  # by spec
-    unpack: Callable[[list[list[Any]]], Tracers]  # from their shards
+    mesh: Any
+    axes: frozenset[str]
+    check_vma: bool
+    context: Any = field(compare=False)  # JAX's, around the map
 
+    def run(self, function: Callable[[Any], Any], operands: Any, types: Iterable[Any]) -> Any:
+        """From a tree of `Shards` to another. `types` has each way in which a result may vary between GPUs."""
+        specs, unpacks = [*dict.fromkeys(map(self._spec, types))], list[Callable[[Any], Any]]()
 
-_NOTHING = Handed([], [], lambda _: {})
+        def local(shards: Any) -> list[list[Any]]:
+            (leaves, tree), packed, places = jax.tree.flatten(function(shards)), [list[Any]() for _ in specs], []
+            for leaf in leaves:
+                group, is_scalar = specs.index(self._spec(jax.typeof(leaf).mat)), not jax.typeof(leaf).ndim
+                places.append((group, len(packed[group]), is_scalar))
+                packed[group].append(lax.broadcast(leaf, (1,)) if is_scalar else leaf)
+            unpacks.append(lambda wholes: tree.unflatten(Shards(wholes[g][at], specs[g], s) for g, at, s in places))
+            return packed
 
+        wholes = self.call(local, operands, specs)  # by spec, since those must be stated before the body is traced
+        return unpacks[-1](wholes)
 
-def run_map(
-    program: NumberedJaxpr,
-    step: Equation,
-    steps: Sequence[Equation],
-    values: Tracers,
-    hands_on: Sequence[int] = (),
-    handed: Handed = _NOTHING,
-) -> tuple[Tracers, Handed]:
-    """The map of `step` with `steps` as its body. With its results come the body's values that it `hands_on`."""
-    body, params, unpacks = step.map, step.eqn.params, list[Callable[[list[list[Any]]], Tracers]]()
-    manual = params["newly_manual_axes"]
+    def call(self, function: Callable[[Any], Any], operands: Any, out_specs: Any) -> Any:
+        leaves, tree = jax.tree.flatten(operands, lambda each: _is_shards(each) and not _is_shards(each.whole))
 
-    def spec_of(aval: Any) -> Any:
-        return aval.nospec(params["mesh"], params["check_vma"], core.order_wrt_mesh(params["mesh"], manual))
+        def local(*shards: Any) -> Any:
+            pairs = zip(shards, leaves, strict=True)
+            return function(tree.unflatten(lax.squeeze(shard, (0,)) if of.is_scalar else shard for shard, of in pairs))
 
-    # They must be stated before the body is traced. A stack varies over the axes that its rows do.
-    arrays = (
-        each for each in program.avals.values() if isinstance(each, core.ShapedArray) and each.mat.varying <= manual
-    )
-    kinds = [core.typeof(0), *{each.mat: each for each in arrays}.values()]
-    specs = [*dict.fromkeys(map(spec_of, kinds))] if hands_on else []
+        settings = {"mesh": self.mesh, "axis_names": self.axes, "check_vma": self.check_vma, "out_specs": out_specs}
+        with self.context.manager:
+            mapped = jax.shard_map(local, in_specs=tuple(each.spec for each in leaves), **settings)
+            return mapped(*(each.whole for each in leaves))
 
-    def local(shards: tuple[Any, ...], others: list[list[Any]]) -> tuple[tuple[Any, ...], list[list[Any]]]:
-        given = dict(zip(body.inputs, shards, strict=True)) | handed.unpack(others)
-        made = trace(program, steps, given, [*body.results, *hands_on])
-        packed, unpack = _packed({n: made[n] for n in hands_on}, specs, spec_of)
-        unpacks.append(unpack)
-        return tuple(made[n] for n in body.results), packed
+    def _spec(self, varies: Any) -> Any:
+        """Shards are joined along their first axis, as JAX's own residuals are."""
+        axes = tuple(name for name in self.mesh.axis_names if name in self.axes)
+        if not self.check_vma:
+            return jax.P(axes)
+        split = [tuple(name for name in axes if name in varies.varying)] * bool(self.axes & varies.varying)
+        return jax.P(*split, unreduced=varies.unreduced & self.axes, reduced=varies.reduced & self.axes)
 
-    results, packed = jax.shard_map(
-        local,
-        mesh=params["mesh"],
-        in_specs=(body.in_specs, handed.specs),
-        out_specs=(body.out_specs, specs),
-        axis_names=manual,
-        check_vma=params["check_vma"],
-    )(tuple(values[n] for n in step.inputs), handed.arrays)
-    return dict(zip(step.outputs, results, strict=True)), Handed(specs, packed, unpacks[-1])
+    def is_exact(self, spec: Any) -> bool:
+        """Whether the whole array holds every GPU's shard, so that another map gets back what this one gave."""
+        return self.check_vma or all(self.mesh.shape[axis] == 1 for axis in self.axes - axes_of(spec))
 
 
-def _packed(
-    values: Tracers, specs: list[Any], spec_of: Callable[[Any], Any]
-) -> tuple[list[list[Any]], Callable[[list[list[Any]]], Tracers]]:
-    """By spec, with the way back. A scalar gets an axis."""
-    (leaves, tree), packed, places = jax.tree.flatten(values), [list[Any]() for _ in specs], []
-    for leaf in leaves:
-        group = specs.index(spec_of(aval := jax.typeof(leaf)))
-        places.append((group, len(packed[group]), aval.ndim))
-        packed[group].append(leaf if aval.ndim else lax.broadcast(leaf, (1,)))
+def axes_of(spec: Any) -> set[str]:
+    return set(jax.tree.leaves(spec.partitions))
 
-    def unpack(shards: list[list[Any]]) -> Tracers:
-        found = (shards[group][at] if rank else lax.squeeze(shards[group][at], (0,)) for group, at, rank in places)
-        return dict(tree.unflatten(found))
 
-    return packed, unpack
+def shard_count(aval: Any) -> int:
+    """Of the maps around a value."""
+    mesh = getattr(getattr(aval, "sharding", None), "mesh", None)
+    return math.prod(mesh.shape[axis] for axis in mesh.manual_axes) if mesh else 1
+
+
+def _is_shards(value: Any) -> bool:
+    return isinstance(value, Shards)

@@ -10,6 +10,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -18,6 +19,7 @@ from jax._src import source_info_util
 from jax._src.sharding_impls import UnspecifiedValue
 from jax.extend.core import Literal, jaxpr_as_fun, jaxprs_in_params, subjaxprs
 
+from .maps import Manual, Shards
 from .steps import REMAT_SCOPE, Body, Equation, Scan, ScanCarry, Tracers, ancestors, makers, needed
 
 _CALLS = {"jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call"}
@@ -29,6 +31,7 @@ class _Place(NamedTuple):
     depth: int = 0  # of scans
     is_transposed: bool = False
     is_redone: bool = False
+    manual: tuple[Manual, ...] = ()  # all maps around it
 
 
 class NumberedJaxpr:
@@ -41,12 +44,17 @@ class NumberedJaxpr:
         self._unbarred: dict[int, int] = {}  # what a barrier passes on
         self._scalars: dict[int, int] = {}  # what a broadcast spreads
         self._on_host: dict[int, int] = {}  # what a copy to the host holds
-        self._loops: dict[tuple[int, int, bool], list[Scan]] = defaultdict(list)
+        self._loops: dict[Hashable, list[Scan]] = defaultdict(list)
         self.body = self.apart(jaxpr)
 
     def apart(self, jaxpr: Any) -> Body:
         """For any arguments."""
         return self._body(jaxpr, [self.fresh() for _ in jaxpr.invars], _Place())
+
+    @cached_property
+    def manual_types(self) -> list[Any]:
+        """Each way in which a value varies between the GPUs of a map."""
+        return [*dict.fromkeys(each.mat for each in (jax.typeof(0), *self.avals.values()) if hasattr(each, "mat"))]
 
     def fresh(self) -> int:
         return next(self._count)
@@ -98,9 +106,12 @@ class NumberedJaxpr:
                 results = operands
             else:
                 is_backward = place.is_transposed and not place.is_redone
-                step = Equation(eqn, tuple(operands), (), scope, is_backward, place.is_redone, _has_effect(eqn))
-                steps.append(step := self._numbered(step, place))
-                results = [*step.outputs]
+                step = Equation(eqn, tuple(operands), (), scope, is_backward, place.is_redone)
+                if step.is_edge:
+                    results = self._shard_map(step, steps, place)
+                else:
+                    steps.append(step := self._numbered(replace(step, is_pinned=_has_effect(eqn)), place))
+                    results = [*step.outputs]
                 for number, var in zip(results, eqn.outvars, strict=True):
                     self.avals.setdefault(number, var.aval)
             known.update(zip(eqn.outvars, results, strict=True))
@@ -110,8 +121,6 @@ class NumberedJaxpr:
     def _numbered(self, step: Equation, place: _Place) -> Equation:
         if step.name == "scan":
             return self._scan(step, place._replace(depth=place.depth + 1))
-        if step.name == "shard_map":
-            return self._shard_map(step, place)
         if step.is_pinned:
             return replace(step, outputs=tuple(self.fresh() for _ in step.eqn.outvars))
         return replace(step, outputs=tuple(self._outputs(step, place)))
@@ -131,7 +140,7 @@ class NumberedJaxpr:
             return [self._scalars[inputs[0]]]  # JAX 0.11 hoists a shard_map's constants, as vectors of one
         params = tuple((name, _hashable(value)) for name, value in sorted(eqn.params.items()))
         generator = repr(eqn.ctx) if step.name.startswith("random") else ""  # it holds the variant of Threefry
-        call = self._number(eqn.primitive, params, generator, *inputs)
+        call = self._number(eqn.primitive, params, generator, place.manual, *inputs)
         outputs = [self._number(call, index, var.aval) for index, var in enumerate(eqn.outvars)]
         if step.name == "broadcast_in_dim" and not eqn.invars[0].aval.shape:
             self._scalars[outputs[0]] = inputs[0]
@@ -146,28 +155,30 @@ class NumberedJaxpr:
             self._on_host[number] = value
         return number
 
-    def _shard_map(self, step: Equation, place: _Place) -> Equation:
-        """It is numbered inside, since the forward pass's copy has lost the results that only the gradient reads."""
-        params = step.eqn.params
-        mesh, manual = params["mesh"], params["newly_manual_axes"]
-        inputs = [
-            n if n in self.constants and not _axes(spec) else self._number("shard", mesh, manual, spec, self._plain(n))
-            for n, spec in zip(step.inputs, params["in_specs"], strict=True)
-        ]
-        body, outputs = self._body(params["jaxpr"], inputs, place), []
-        for local, spec in zip(body.results, params["out_specs"], strict=True):
-            outputs.append(self._number("whole", mesh, manual, spec, local))
-            if params["check_vma"] or all(mesh.shape[axis] == 1 for axis in manual - _axes(spec)):
-                self._numbers["shard", mesh, manual, spec, outputs[-1]] = local
-        body = replace(body, in_specs=tuple(params["in_specs"]), out_specs=tuple(params["out_specs"]))
-        return replace(step, outputs=tuple(outputs), body=body, is_pinned=_holds_pinned(body))
+    def _shard_map(self, step: Equation, steps: list[Equation], place: _Place) -> list[int]:
+        """Appends its body's steps between its edges, and gives the numbers of its results."""
+        params, inputs, outputs, inner = step.eqn.params, [], [], list[Equation]()
+        manual = Manual(params["mesh"], params["newly_manual_axes"], params["check_vma"], step.eqn.ctx)
+        for whole, spec, aval in zip(step.inputs, params["in_specs"], params["jaxpr"].in_avals, strict=True):
+            is_literal = whole in self.constants and _is_small(self.constants[whole])
+            inputs.append(shard := whole if is_literal else self._number("shard", manual, spec, self._plain(whole)))
+            self.avals.setdefault(shard, aval)
+            steps.append(replace(step, inputs=(whole,), outputs=(shard,), run=partial(_entered, shard, spec)))
+        results = self._walk(params["jaxpr"], inputs, inner, step.scope, place._replace(manual=(*place.manual, manual)))
+        steps += [replace(each, manual=(manual, *each.manual)) for each in inner]
+        for shard, spec in zip(results, params["out_specs"], strict=True):
+            outputs.append(whole := self._number("whole", manual, spec, shard))
+            if manual.is_exact(spec):
+                self._numbers["shard", manual, spec, whole] = shard
+            steps.append(replace(step, inputs=(shard,), outputs=(whole,), run=partial(_left, manual, whole, spec)))
+        return outputs
 
     def _scan(self, step: Equation, place: _Place) -> Equation:
         """A carry takes the number of an earlier scan's if both begin alike and, supposing that, go on alike."""
         params = step.eqn.params
         constants, firsts, arrays = map(list, params["ft_in"].update(step.inputs).unpack())
         slices = [self._number("slice", place.depth, self._plain(n)) for n in arrays]
-        earlier = self._loops[place.depth, params["length"], params["reverse"]]
+        earlier = self._loops[place.depth, place.manual, params["length"], params["reverse"]]
         twins = self._twins(firsts, step.inputs, earlier)
         while True:
             currents = [twins[index].current if index in twins else self.fresh() for index in range(len(firsts))]
@@ -183,7 +194,7 @@ class NumberedJaxpr:
         stacked = body.results[len(carries) :]
         stacks = [self.stack(loop, n) for n in stacked]
         earlier.append(loop := replace(loop, stacks=dict(zip(stacks, stacked, strict=True))))
-        return replace(step, outputs=(*lasts, *stacks), body=loop, is_pinned=_holds_pinned(loop))
+        return replace(step, outputs=(*lasts, *stacks), body=loop, is_pinned=any(each.is_pinned for each in loop.steps))
 
     def _twins(self, firsts: list[int], operands: Collection[int], earlier: list[Scan]) -> dict[int, ScanCarry]:
         """A guess, from the scan that shares the most operands."""
@@ -212,12 +223,12 @@ class NumberedJaxpr:
                 continue
             kept[step] = step
             maker |= {n: step for n in step.outputs if n not in given and n not in maker}
-            scans += [step] * (isinstance(step.body, Scan) and not step.is_pinned)
+            scans += [step] * bool(step.body and not step.is_pinned)
         return [*kept.values()]
 
     def _joined(self, narrow: Equation, wide: Equation) -> Equation:
-        if not isinstance(wide.body, Scan):
-            return replace(narrow, eqn=wide.eqn, inputs=wide.inputs, outputs=wide.outputs, body=wide.body)
+        if not wide.body:
+            return replace(narrow, eqn=wide.eqn, inputs=wide.inputs, outputs=wide.outputs)
         one, other = narrow.loop, wide.body
         loop = replace(
             one,
@@ -236,7 +247,7 @@ def _narrower(step: Equation, maker: dict[int, Equation], scans: list[Equation])
     """An earlier step whose work this one repeats."""
     if step.is_pinned:
         return None
-    if not isinstance(loop := step.body, Scan):
+    if not (loop := step.body):
         overlapping = (maker[n] for n in step.outputs if n in maker and maker[n].name == step.name)
         return next((each for each in overlapping if not each.is_pinned and {*each.outputs} <= {*step.outputs}), None)
     alike = (each for each in scans if (each.loop.length, each.loop.reverse) == (loop.length, loop.reverse))
@@ -312,7 +323,7 @@ def _has_effect(eqn: Any) -> bool:
         return True
     if eqn.primitive.name == "rng_uniform" or "callback" in eqn.primitive.name:
         return True
-    inner = () if eqn.primitive.name in ("scan", "shard_map") else jaxprs_in_params(eqn.params)
+    inner = () if eqn.primitive.name == "scan" else jaxprs_in_params(eqn.params)
     return any(_holds_effect(jaxpr) for jaxpr in inner)
 
 
@@ -322,12 +333,15 @@ def _holds_effect(jaxpr: Any) -> bool:
     return has_one or any(map(_holds_effect, subjaxprs(jaxpr)))
 
 
-def _holds_pinned(body: Scan | Body) -> bool:
-    return any(step.is_pinned for step in body.steps)
+def _entered(shard: int, spec: Any, values: Tracers, _used: Collection[int]) -> Tracers:
+    (whole,) = values.values()
+    return {shard: Shards(whole, spec)}
 
 
-def _axes(spec: Any) -> set[str]:
-    return set(jax.tree.leaves(spec.partitions))
+def _left(manual: Manual, whole: int, spec: Any, values: Tracers, _used: Collection[int]) -> Tracers:
+    (value,) = values.values()
+    operands = [value] if isinstance(value, Shards) else []  # else a literal
+    return {whole: manual.call(lambda shards: shards[0] if shards else value, operands, spec)}
 
 
 def _is_small(value: Any) -> bool:

@@ -1,16 +1,14 @@
-"""Finds where a backward pass reads a forward one: pairs of scans or of maps, and layers that are unrolled."""
+"""Finds where a backward pass reads a forward one: pairs of scans, and layers that are unrolled."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 
 from .layers import Layers, find_layers
 from .numbering import NumberedJaxpr, work_of
 from .steps import Body, Equation, Scan, makers, needed, reads
-
-_LEAST_MAPPED = 0.25  # of the forward pass's heavy steps. A map with fewer is part of a layer, and runs again whole.
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,22 +23,12 @@ class ScanPair:
 
 
 @dataclass(frozen=True, eq=False)
-class MapPair:
-    """A `shard_map` that is differentiated from outside, and its gradient's."""
-
-    forward: Equation  # without the results that only the gradient reads
-    backward: Equation  # with the forward map's operands in the place of those
-    block: Block  # both bodies as one sequence
-
-
-@dataclass(frozen=True, eq=False)
 class Block:
     """A sequence that holds regions."""
 
     body: Body | Scan
     steps: list[Equation]
     pairs: list[ScanPair]
-    maps: list[MapPair]
     layers: Layers | None
     inside: dict[Equation, list[Block]]
     runs: int
@@ -48,19 +36,18 @@ class Block:
 
 def find_block(program: NumberedJaxpr, body: Body | Scan, runs: int = 1) -> Block | None:
     pairs, steps = _pair_up(program, body.steps, body.inputs, body.results)
-    maps, steps = _pair_up_maps(program, steps, body.results, runs)
-    paired = {step for each in (pairs, maps) for pair in each for step in (pair.forward, pair.backward)}
+    paired = {step for pair in pairs for step in (pair.forward, pair.backward)}
     inside = {step: blocks for step in steps if step not in paired and (blocks := _blocks_in(program, step, runs))}
     layers = find_layers(program, steps, body, whole=paired | inside.keys())
-    return Block(body, steps, pairs, maps, layers, inside, runs) if paired or layers or inside else None
+    return Block(body, steps, pairs, layers, inside, runs) if pairs or layers or inside else None
 
 
 def _blocks_in(program: NumberedJaxpr, step: Equation, runs: int) -> list[Block]:
     """A `while_loop` or a `cond` counts only where it holds a whole gradient, and has no effects."""
-    bodies = [step.body] if step.body else []
+    bodies: list[Body | Scan] = [step.body] if step.body else []
     if step.name in ("while", "cond") and not (step.is_pinned or step.is_backward or step.is_redone):
         bodies = [*map(program.apart, step.eqn.params.get("branches") or [step.eqn.params["body_jaxpr"]])]
-    runs *= step.body.length if isinstance(step.body, Scan) else 1
+    runs *= step.body.length if step.body else 1
     return [block for body in bodies if (block := find_block(program, body, runs))]
 
 
@@ -71,66 +58,8 @@ def regions_of(block: Block) -> Iterator[tuple[ScanPair | Layers, ScanPair | Non
         yield from ((each, pair, block.runs * pair.forward.loop.length) for each in pair.inner)
     if block.layers:
         yield block.layers, None, block.runs
-    for each in (*chain(*block.inside.values()), *(pair.block for pair in block.maps)):
+    for each in chain(*block.inside.values()):
         yield from regions_of(each)
-
-
-def _pair_up_maps(
-    program: NumberedJaxpr, steps: list[Equation], results: Collection[int], runs: int
-) -> tuple[list[MapPair], list[Equation]]:
-    """With the steps, among which each pair has its new forms."""
-    pairs, changed = [], dict[Equation, Equation]()
-    maps = [step for step in steps if isinstance(step.body, Body) and not step.is_pinned]
-    for place, forward in enumerate(maps):
-        shared = {each: _shared_by_maps(forward, each) for each in maps[place + 1 :] if each not in changed}
-        if forward in changed or not any(shared.values()):
-            continue
-        if _heavy_runs([forward]) < _LEAST_MAPPED * _heavy_runs(step for step in steps if not step.is_backward):
-            continue
-        backward = max(shared, key=shared.__getitem__)
-        read_elsewhere = {*results, *(n for step in steps if step is not backward for n in step.inputs)}
-        if pair := _map_pair(program, forward, backward, read_elsewhere, runs):
-            pairs.append(pair)
-            changed |= {forward: pair.forward, backward: pair.backward}
-    return pairs, [changed.get(step, step) for step in steps]
-
-
-def _heavy_runs(steps: Iterable[Equation]) -> int:
-    def of(step: Equation) -> int:
-        trips = step.body.length if isinstance(step.body, Scan) else 1
-        return trips * _heavy_runs(step.body.steps) if step.body else step.is_heavy
-
-    return sum(map(of, steps))
-
-
-def _shared_by_maps(forward: Equation, backward: Equation) -> int:
-    """The values of the first that the second reads."""
-    is_alike = all(forward.eqn.params[n] == backward.eqn.params[n] for n in ("mesh", "newly_manual_axes", "check_vma"))
-    return len({*forward.map.inputs, *forward.map.results} & {*backward.map.inputs}) * is_alike * backward.is_backward
-
-
-def _map_pair(
-    program: NumberedJaxpr, first: Equation, second: Equation, read_elsewhere: set[int], runs: int
-) -> MapPair | None:
-    forward, backward = first.map, second.map
-    known = {*forward.inputs, *makers(forward.steps)}
-    own = [each for each in zip(second.inputs, backward.inputs, backward.in_specs, strict=True) if each[1] not in known]
-    wholes, shards, in_specs = ([each[at] for each in own] for at in range(3))
-    shown = [at for at, number in enumerate(first.outputs) if number in read_elsewhere or number in wholes]
-    forward = replace(
-        forward, results=[forward.results[at] for at in shown], out_specs=tuple(forward.out_specs[at] for at in shown)
-    )
-    backward = replace(backward, inputs=forward.inputs + shards, in_specs=(*forward.in_specs, *in_specs))
-    results, both = forward.results + backward.results, program.merged(forward.steps + backward.steps, backward.inputs)
-    both = needed(both, results, {*backward.inputs, *program.constants})
-    block = find_block(program, Body(both, forward.inputs, results), runs)
-    if not block or {*shards} & {*reads(needed(block.steps, forward.results, shards))}:  # a scan of each became one
-        return None
-    return MapPair(
-        replace(first, outputs=tuple(first.outputs[at] for at in shown), body=forward),
-        replace(second, inputs=(*first.inputs, *wholes), body=backward),
-        block,
-    )
 
 
 def _pair_up(
@@ -159,7 +88,7 @@ def _pair_up(
 
 
 def _is_scan(step: Equation) -> bool:
-    return isinstance(step.body, Scan) and step.body.length > 1
+    return step.body is not None and step.body.length > 1
 
 
 def _shared(forward: Scan, backward: Scan) -> int:
@@ -172,7 +101,7 @@ def _shared(forward: Scan, backward: Scan) -> int:
 def _early(steps: list[Equation], place: int, given: set[int]) -> set[int]:
     """What there is before a step, or could be."""
     for index, step in enumerate(steps):
-        if index < place or (not step.is_pinned and not isinstance(step.body, Scan) and given.issuperset(step.inputs)):
+        if index < place or (not step.is_pinned and not step.body and given.issuperset(step.inputs)):
             given.update(step.outputs)
     return given
 

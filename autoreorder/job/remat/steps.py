@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from jax._src import source_info_util
 
+from .maps import Manual
+
 Tracers = dict[int, Any]  # tracers by number
 
 REMAT_SCOPE = "rematted_computation"  # JAX's own name for what runs again
@@ -54,14 +56,12 @@ class Scan:
 
 @dataclass(frozen=True, eq=False)
 class Body:
-    """Of a `shard_map`, a `while_loop`, a branch, or the whole program."""
+    """Of a `while_loop`, a branch, or the whole program."""
 
     steps: list[Equation]
     inputs: list[int]
     results: list[int]
-    jaxpr: Any = None  # that it was read from
-    in_specs: tuple[Any, ...] = ()
-    out_specs: tuple[Any, ...] = ()
+    jaxpr: Any  # that it was read from
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +73,8 @@ class Equation:
     is_backward: bool = False
     is_redone: bool = False  # as written
     is_pinned: bool = False  # it has an effect, so it runs exactly once, and in its turn
-    body: Scan | Body | None = None
+    manual: tuple[Manual, ...] = ()  # the maps around it within its sequence, the outermost first
+    body: Scan | None = None
     is_joined: bool = False  # its body is that of two scans, so `eqn` is not all of it
     run: Callable[[Tracers, Collection[int]], Tracers] | None = None  # in the place of `eqn`; told which are wanted
 
@@ -88,13 +89,13 @@ class Equation:
 
     @property
     def loop(self) -> Scan:
-        assert isinstance(self.body, Scan)
+        assert self.body
         return self.body
 
     @property
-    def map(self) -> Body:
-        assert isinstance(self.body, Body)
-        return self.body
+    def is_edge(self) -> bool:
+        """It gives a map a shard of an array, or makes an array of a map's shards. That moves no data."""
+        return self.name == "shard_map"
 
     def within(self, name: str) -> Equation:
         return replace(self, scope=source_info_util.new_name_stack(name) + self.scope)

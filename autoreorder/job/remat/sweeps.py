@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import jax
@@ -26,13 +27,36 @@ def trace(
     values = program.constants | given
     steps = needed(steps, wanted, values)
     read = {n for step in steps for n in step.inputs}
-    rounded, used = read.intersection(stored), read.union(wanted)
-    for step in steps:
-        with _as_written(step) if step.eqn else nullcontext():
-            for number, value in _results(program, step, values, used).items():
-                if number not in values:
-                    values[number] = _rounded(value) if number in rounded else value
+    _run(program, steps, values, {*wanted}, read.intersection(stored))
     return {number: values[number] for number in wanted}
+
+
+def _run(program: NumberedJaxpr, steps: list[Equation], values: Tracers, wanted: set[int], rounded: set[int]) -> None:
+    """Neighbours that lie in like maps run in one."""
+    last_read = {n: place for place, step in enumerate(steps) for n in step.inputs}
+    used = wanted | last_read.keys()
+    for manual, places in groupby(range(len(steps)), lambda place: steps[place].manual[:1]):
+        group = [steps[last := place] for place in places]
+        if manual:
+            later = (n for n in makers(group, values) if n in wanted or last_read.get(n, 0) > last)
+            values |= _run_mapped(program, group, values, [*later], rounded)
+        for step in () if manual else group:
+            with _as_written(step) if step.eqn else nullcontext():
+                for number, value in _results(program, step, values, used).items():
+                    if number not in values:
+                        values[number] = jax.tree.map(_rounded, value) if number in rounded else value
+
+
+def _run_mapped(
+    program: NumberedJaxpr, steps: list[Equation], values: Tracers, wanted: list[int], rounded: set[int]
+) -> Any:
+    def local(shards: Tracers) -> Tracers:
+        made = program.constants | shards
+        _run(program, [replace(step, manual=step.manual[1:]) for step in steps], made, {*wanted}, rounded)
+        return {n: made[n] for n in wanted}
+
+    operands = {n: values[n] for step in steps for n in step.inputs if n in values and n not in program.constants}
+    return steps[0].manual[0].run(local, operands, program.manual_types)
 
 
 @contextmanager
@@ -136,12 +160,22 @@ class Sweep:
             held = {n: made[n] for n in host} | {n: to_gpu(row) for n, row in from_host.items()}
             return (SweepState(position, carry, stacks), held), (new_rows, {n: made[n] for n in gpu}, sent)
 
-        held = read.latest | {n: _zeros(self.program.avals[n]) for n in host}
+        held = read.latest | self._zeros_like(host)
         rows = arrays if is_whole else {}, read.gpu, read.host
         (state, held), (stacks, on_gpu, on_host) = lax.scan(
             iteration, (state, held), rows, length=count, reverse=loop.reverse, unroll=self.unroll
         )
         return state._replace(stacks=stacks) if is_whole else state, Saved(on_gpu, on_host, held)
+
+    def _zeros_like(self, numbers: Sequence[int]) -> Tracers:
+        """Each is made in the maps that its value is."""
+        maker, avals = makers(self.loop.steps), self.program.avals
+
+        def step(n: int) -> Equation:
+            manual = maker[n].manual if n in maker else ()
+            return Equation(None, (), (n,), None, manual=manual, run=lambda *_: {n: _zeros(avals[n])})
+
+        return trace(self.program, [*map(step, numbers)], {}, numbers)
 
     def run_segments(self, state: SweepState, count: int, every: int) -> tuple[SweepState, SweepState]:
         """With the state before each segment, stacked."""
