@@ -56,6 +56,24 @@ def test_a_limit_under_the_carries_is_kept_with_no_host_memory_and_a_restart_rep
 
 
 @needs_gpu_compiler
+def test_an_inner_loop_is_priced_although_xla_names_its_second_run_after_its_first(jax):
+    def chunk(x, w):
+        return jax.lax.scan(jax.checkpoint(lambda x, _: (jax.numpy.tanh(x @ w), None)), x, length=3)[0]
+
+    def layer(x, w):
+        return jax.lax.map(lambda x: chunk(x, w), x) @ w, None
+
+    step = jax.grad(lambda w, x: jax.lax.scan(jax.checkpoint(layer), x, w)[0].astype("f").sum())
+    shapes = (4, 8192, 8192), (2, 8192, 8192)
+    on_gpu = jax.NamedSharding(jax.sharding.Mesh(steps.gpus(), ["d"]), jax.P())
+    with autoreorder.jax.install(remat="auto", effort="low") as installed:
+        jax.jit(step).lower(*(jax.ShapeDtypeStruct(e, "bfloat16", sharding=on_gpu) for e in shapes)).compile(
+            steps.QUICK
+        )
+    assert stored(installed.records[-1], "gpu")["scan"] >= 4 * 2 * 8192 * 8192 * 2
+
+
+@needs_gpu_compiler
 def test_a_profile_of_the_step_as_written_prices_the_choice(jax, tmp_path):
     names = re.findall(
         r"%(\S+) = .*(?:__cublas|kind=kCustom)", steps.scanned(steps.gpus()).compile(steps.QUICK).as_text()

@@ -118,14 +118,9 @@ class Measured:
     def prices(self, gathers: set[int]) -> Prices:
         """A gather that XLA inserted is left out, since the gradient needs its result in any case. `gathers` are the
         marks of those that the program asks for. The forward pass counts with its kernels alone."""
-        sources, cluster, made, redone = (
-            Sources(self._lowered.module),
-            self.target.cluster,
-            Counter[int](),
-            Counter[int](),
-        )
-        for _, each, work, time in self._works(self._lowered.durations):
-            marks = [(kind, int(mark)) for kind, mark in _MARK.findall(sources.op_name(each))]
+        cluster, made, redone = self.target.cluster, Counter[int](), Counter[int]()
+        for part, each, work, time in self._works(self._lowered.durations):
+            marks = self._marks[part.name, each.name]
             is_gather = work.transfer is not None and work.transfer.kind == "all-gather"
             results = len([*each.shape.leaves()]) if work.kind is WorkKind.STREAMING else 1  # it has only one's mark
             for mark in (mark for kind, mark in marks if kind == REDONE and (mark in gathers or not is_gather)):
@@ -134,6 +129,21 @@ class Measured:
                 made[marks[0][1]] += time
         ns_per_byte = 1 / (cluster.hbm_gb_per_s * cluster.hbm_efficiency)
         return Prices(dict(made), dict(redone), ns_per_byte, round(1000 * cluster.kernel_launch_us))
+
+    @cached_property
+    def _marks(self) -> dict[tuple[str, str], list[tuple[str, int]]]:
+        """By sequence and instruction, the outermost first. XLA gives equal bodies the names of one of them, so a
+        loop that runs again is told from its first run by its caller."""
+        module, sources, found = self._lowered.module, Sources(self._lowered.module), {}
+        outer: dict[str, list[tuple[str, int]]] = {}
+        for part in (source.computation for source in reversed(self._lowered.sources)):
+            around = outer.get(part.name, [])
+            for each in part.instructions:
+                own = [(kind, int(mark)) for kind, mark in _MARK.findall(sources.op_name(each))]
+                found[part.name, each.name] = marks = around + own[len(around) :]
+                if each.opcode in ("while", "conditional"):
+                    outer |= {callee.name: marks for callee in module.callees(each)}
+        return found
 
     def _works(self, durations: Durations) -> Iterator[tuple[Computation, Instruction, Work, int]]:
         """Each with its nanoseconds in a whole step, which takes one branch of a conditional."""

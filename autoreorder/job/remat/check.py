@@ -45,7 +45,7 @@ def difference(original: Any, edited: Any) -> str:
 
 
 def _types(jaxpr: Any) -> str:
-    """As printed. That leaves out only a mesh of automatic axes, which spreads from value to value and binds nothing."""
+    """As printed. That omits only a mesh of automatic axes, which spreads from value to value and binds nothing."""
     return repr((jaxpr.in_avals, jaxpr.out_avals))
 
 
