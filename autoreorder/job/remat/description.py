@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter, defaultdict
+from itertools import chain
 from typing import Any
 
 import jax
@@ -174,6 +175,6 @@ class Description:
 
 
 def _source(step: Equation | None) -> str:
-    frames = source_info_util.user_frames(step.eqn.source_info.traceback if step else None)
+    frames = chain.from_iterable(map(source_info_util.user_frames, step.tracebacks if step else ()))
     own = next((each for each in frames if not _LIBRARY.search(each.file_name)), None)
     return f"{own.file_name}:{own.start_line}" if own else ""

@@ -32,6 +32,7 @@ class _Place(NamedTuple):
     is_transposed: bool = False
     is_redone: bool = False
     manual: tuple[Manual, ...] = ()  # all maps around it
+    tracebacks: tuple[Any, ...] = ()
 
 
 class NumberedJaxpr:
@@ -106,7 +107,9 @@ class NumberedJaxpr:
                 results = operands
             else:
                 is_backward = place.is_transposed and not place.is_redone
-                step = Equation(eqn, tuple(operands), (), scope, is_backward, place.is_redone)
+                step = Equation(
+                    eqn, tuple(operands), (), scope, is_backward, place.is_redone, tracebacks=place.tracebacks
+                )
                 if step.is_edge:
                     results = self._shard_map(step, steps, place)
                 else:
@@ -265,7 +268,11 @@ def _enter(eqn: Any, scope: Any, place: _Place) -> tuple[Any, _Place]:
     names = {each.name for each in own}
     is_transposed = any(isinstance(each, source_info_util.Transform) and each.name == "transpose" for each in own)
     scope += source_info_util.NameStack(tuple(each for each in own if each.name != REMAT_SCOPE))
-    return scope, _Place(place.depth, place.is_transposed or is_transposed, place.is_redone or REMAT_SCOPE in names)
+    return scope, place._replace(
+        is_transposed=place.is_transposed or is_transposed,
+        is_redone=place.is_redone or REMAT_SCOPE in names,
+        tracebacks=(eqn.source_info.traceback, *place.tracebacks),
+    )
 
 
 def _is_plain_call(eqn: Any) -> bool:

@@ -73,6 +73,7 @@ class Equation:
     is_backward: bool = False
     is_redone: bool = False  # as written
     is_pinned: bool = False  # it has an effect, so it runs exactly once, and in its turn
+    tracebacks: tuple[Any, ...] = ()  # its own, which ends at the nearest `jit`, and then its callers'
     manual: tuple[Manual, ...] = ()  # the maps around it within its sequence, the outermost first
     body: Scan | None = None
     is_joined: bool = False  # its body is that of two scans, so `eqn` is not all of it
