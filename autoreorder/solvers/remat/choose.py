@@ -8,7 +8,7 @@ from importlib import import_module
 from autoreorder.solvers.remat.formulation import RematFormulation
 from autoreorder.solvers.remat.question import Cut, LoopForm, Region, RematQuestion, RematSolution
 
-_EFFORT = 3.0
+_EFFORT = 8.0  # with less, a loop in two parts ends up to 0.5% of the step from its optimum
 # Of the forward pass's time. A second loop compiles longer, and nothing overlaps across its edges.
 _SECOND_LOOP_SHARE = 0.005
 
