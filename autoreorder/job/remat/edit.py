@@ -77,9 +77,8 @@ class _Editor:
         new = {each.body.jaxpr: self.jaxpr_of(each) for each in blocks if isinstance(each.body, Body)}
         key = "branches" if step.name == "cond" else "body_jaxpr"
         params = step.eqn.params | {key: jax.tree.map(lambda each: new.get(each, each), step.eqn.params[key])}
-        return dict(
-            zip(step.outputs, step.eqn.primitive.bind(*(values[n] for n in step.inputs), **params), strict=True)
-        )
+        results = step.eqn.primitive.bind(*(values[n] for n in step.inputs), **params)
+        return dict(zip(step.outputs, results, strict=True))
 
     def _made(self, steps: Sequence[Equation]) -> list[Equation]:
         return [_marked(step, MADE) if self.marks else step for step in steps]

@@ -70,11 +70,8 @@ class Manual:
 
     def is_exact(self, spec: Any) -> bool:
         """Whether the whole array holds every GPU's shard, so that another map gets back what this one gave."""
-        return self.check_vma or all(self.mesh.shape[axis] == 1 for axis in self.axes - axes_of(spec))
-
-
-def axes_of(spec: Any) -> set[str]:
-    return set(jax.tree.leaves(spec.partitions))
+        unnamed = self.axes.difference(jax.tree.leaves(spec.partitions))
+        return self.check_vma or all(self.mesh.shape[axis] == 1 for axis in unnamed)
 
 
 def shard_count(aval: Any) -> int:

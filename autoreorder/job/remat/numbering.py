@@ -276,7 +276,7 @@ def _enter(eqn: Any, scope: Any, place: _Place) -> tuple[Any, _Place]:
 
 
 def _is_plain_call(eqn: Any) -> bool:
-    """A `jit` that states layouts stays whole, and so does one that only states shardings."""
+    """A `jit` that states layouts stays whole, and so does an empty one that states shardings."""
     if eqn.primitive.name != "jit":
         return eqn.primitive.name in _CALLS
     params = eqn.params

@@ -34,13 +34,14 @@ def trace(
 def _run(program: NumberedJaxpr, steps: list[Equation], values: Tracers, wanted: set[int], rounded: set[int]) -> None:
     """Neighbours that lie in like maps run in one."""
     last_read = {n: place for place, step in enumerate(steps) for n in step.inputs}
-    used = wanted | last_read.keys()
-    for manual, places in groupby(range(len(steps)), lambda place: steps[place].manual[:1]):
-        group = [steps[last := place] for place in places]
+    used, done = wanted | last_read.keys(), 0
+    for manual, neighbours in groupby(steps, lambda step: step.manual[:1]):
+        done += len(group := [*neighbours])
         if manual:
-            later = (n for n in makers(group, values) if n in wanted or last_read.get(n, 0) > last)
-            values |= _run_mapped(program, group, values, [*later], rounded)
-        for step in () if manual else group:
+            read_later = [n for n in makers(group, values) if n in wanted or last_read.get(n, -1) >= done]
+            values |= _run_mapped(program, group, values, read_later, rounded)
+            continue
+        for step in group:
             with _as_written(step) if step.eqn else nullcontext():
                 for number, value in _results(program, step, values, used).items():
                     if number not in values:
