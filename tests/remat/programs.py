@@ -38,12 +38,12 @@ clipped = jax.custom_vjp(jnp.tanh)  # its rule is not the derivative, so losing 
 clipped.defvjp(lambda x: (jnp.tanh(x), jnp.cos(x)), lambda saved, d: (jnp.sin(d * saved),))
 
 
-def _mesh():
+def two_devices():
     return jax.sharding.Mesh(np.array(jax.devices()[:2]), ("d",))
 
 
 def _mapped(f):
-    return jax.shard_map(f, mesh=_mesh(), in_specs=P("d"), out_specs=P("d"), check_vma=False)
+    return jax.shard_map(f, mesh=two_devices(), in_specs=P("d"), out_specs=P("d"), check_vma=False)
 
 
 def _noted(x):
@@ -67,9 +67,9 @@ def _operation(rng, allows):
             sent = lax.all_to_all(jax.nn.gelu(h @ w[0]), "d", 0, 0, tiled=True)
             return h + jnp.sin(inner(sent, w, w[None].repeat(2, 0), None) if reverse else sent @ w[1]) * h.mean()
 
-        return jax.shard_map(wrap(local), mesh=_mesh(), in_specs=(P(), P("d")), out_specs=P("d"), check_vma=checks)(
-            w, x
-        )
+        return jax.shard_map(
+            wrap(local), mesh=two_devices(), in_specs=(P(), P("d")), out_specs=P("d"), check_vma=checks
+        )(w, x)
 
     def counted(x, w, every, key):
         return x * lax.while_loop(lambda s: s < 1, lambda s: s + 0.3, jnp.abs(lax.stop_gradient(x).mean()) % 1)
@@ -135,12 +135,12 @@ def random_program(seed):
     def mapped(every, x):
         """Its loss ends outside the map, so the gradient's map has an operand of its own."""
         specs = {"in_specs": (P(), P("d")), "out_specs": P("d"), "check_vma": checks_vma}
-        local = jax.shard_map(lambda *each: jax.tree.map(jnp.atleast_1d, loss(*each)), mesh=_mesh(), **specs)
+        local = jax.shard_map(lambda *each: jax.tree.map(jnp.atleast_1d, loss(*each)), mesh=two_devices(), **specs)
         losses, peaks = outer_wrap(local)(every, jnp.concatenate([x, -x / 2]))
         return jnp.sqrt(losses).sum(), peaks
 
     checks_vma, outer_wrap = rng.random() < 0.5, rng.choice(CHECKPOINTS[:1] * 8 + CHECKPOINTS)
-    whole = jax.NamedSharding(_mesh(), P())
+    whole = jax.NamedSharding(two_devices(), P())
     inner = {"nothing": loss, "shard_map": mapped, "jit": jax.jit(loss, in_shardings=whole, out_shardings=whole)}
     gradient = jax.value_and_grad(inner[within], (0, 1), has_aux=True)
     functions = {

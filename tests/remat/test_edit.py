@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import jaxprs_in_params
 
 from autoreorder.job.remat.check import difference
-from tests.remat.programs import CHECKPOINTS, Subject, evaluate, try_seed
+from tests.remat.programs import CHECKPOINTS, Subject, evaluate, try_seed, two_devices
 
 LAYERS = 6
 ARGUMENTS = np.float32(np.random.default_rng(0).standard_normal((LAYERS, 2, 4, 4)) / 2), np.ones((8, 4), "float32")
@@ -53,24 +53,22 @@ def enclosed(enclose, is_unrolled=False):
                 return reduce(lambda x, each: wrap(layer)(x, each)[0], w, x)
             return lax.scan(wrap(layer), x, w)[0]
 
-        mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("d",))
-        return jax.grad(lambda w, x: jnp.square(enclose(layers, mesh)(w, x)).sum(), (0, 1))
+        return jax.grad(lambda w, x: jnp.square(enclose(layers)(w, x)).sum(), (0, 1))
 
     return model
 
 
-def in_shard_map(f, mesh):
-    return jax.shard_map(f, mesh=mesh, in_specs=(jax.P(), jax.P("d")), out_specs=jax.P("d"))
+def in_shard_map(f):
+    return jax.shard_map(f, mesh=two_devices(), in_specs=(jax.P(), jax.P("d")), out_specs=jax.P("d"))
 
 
-def in_jit(f, mesh):
-    return jax.jit(f, out_shardings=jax.NamedSharding(mesh, jax.P("d")))
+def in_jit(f):
+    return jax.jit(f, out_shardings=jax.NamedSharding(two_devices(), jax.P("d")))
 
 
 def mapped_layers(wrap):
     """Each layer is a map, as one with experts is."""
-    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("d",))
-    mapped = in_shard_map(lambda w, x: layer(x, w)[0], mesh)
+    mapped = in_shard_map(lambda w, x: layer(x, w)[0])
     return scanned(lambda _: wrap(lambda x, w: (mapped(w, x), None)))
 
 

@@ -280,19 +280,19 @@ def _is_plain_call(eqn: Any) -> bool:
     if eqn.primitive.name != "jit":
         return eqn.primitive.name in _CALLS
     params = eqn.params
-    has_work = params["jaxpr"].eqns or not _stated_shardings(eqn)
+    has_work = params["jaxpr"].eqns or not _states_shardings(eqn)
     return has_work and not any((*params["in_layouts"], *params["out_layouts"], *params["compiler_options_kvs"]))
 
 
-def _stated_shardings(eqn: Any) -> list[Any]:
+def _states_shardings(eqn: Any) -> bool:
     shardings = *eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ())
-    return [each for each in shardings if not isinstance(each, UnspecifiedValue)]
+    return not all(isinstance(each, UnspecifiedValue) for each in shardings)
 
 
 def _callee(eqn: Any) -> Any:
     """Each sharding that the call states gets an empty `jit` of its own. A constraint would change the value's type."""
     jaxpr = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
-    if not _stated_shardings(eqn):
+    if not _states_shardings(eqn):
         return jaxpr
 
     def constrained(values: Sequence[Any], side: str) -> list[Any]:
